@@ -1,0 +1,1 @@
+"""One forward step: checkpoints, tokenizers, models, back ends and sampling."""

@@ -1,0 +1,97 @@
+"""The two faces of a back end: the operations that a model is written in, and the calls that a runner makes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from msgspec import Struct
+
+from heddle.core.architecture import Architecture
+from heddle.core.plan import PAGE, Score, pages_for
+from heddle.core.sampling import Draw
+
+LOGIT_ROWS = 64  # logits are made this many rows at a time, so that scoring a long prompt needs little memory
+
+# Each back end has its own types for these, and a model only passes them on.
+Rows = Any  # activations, [rows, width]
+Matrix = Any
+Gain = Any
+
+Reducer = Callable[[torch.Tensor], None]  # sums a tensor across ranks, in place
+
+
+class Ops(Protocol):
+    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        """Take in weights [outputs, inputs], stacked along their outputs."""
+
+    def gain(self, weight: torch.Tensor) -> Gain:
+        """Take in a norm's weights."""
+
+    def embed(self, table: Matrix) -> Rows:
+        """A row of the table for each token of the step."""
+
+    def norm(self, x: Rows, gain: Gain, eps: float, add: Rows | None = None) -> Rows:
+        """The RMS norm of `x`, after `add` has been added to it in place."""
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    def rotate_and_store(self, qkv: Rows, layer: int) -> Rows:
+        """Rotate the queries and keys, put the keys and values into the cache, and return the queries."""
+
+    def attend(self, queries: Rows, layer: int, scale: float) -> Rows:
+        """Causal attention over each sequence's pages."""
+
+    def gate(self, x: Rows) -> Rows:
+        """SiLU of a row's first half, times its second half."""
+
+    def reduce(self, x: Rows) -> Rows:
+        """The sum of every rank's `x`."""
+
+    def wanted(self, x: Rows) -> Rows:
+        """Only the rows whose logits the step wants."""
+
+
+class Capacity(Struct, frozen=True):
+    context: int
+    slots: int  # sequences in a step
+    rows: int  # tokens in a step
+    pages: int
+
+
+class Span(NamedTuple):
+    """Neighbouring positions of one sequence."""
+
+    slot: int
+    start: int
+    length: int
+
+
+class Batch(Struct):
+    """A ragged batch: the spans' tokens, end to end."""
+
+    tokens: list[int] = []
+    spans: list[Span] = []
+    wanted: list[int] = []  # indices into `tokens`
+
+
+class Backend(Protocol):
+    arithmetic: str  # for the log
+    page_tables: np.ndarray  # int64 [slots, pages of a context]; the runner fills them
+
+    def forward(self, batch: Batch) -> None: ...
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        """[count, vocabulary], for up to LOGIT_ROWS of the last batch's wanted rows. Valid until the next call."""
+
+    def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
+        """A token for each row of the last logits, or -1 where none can be drawn."""
+
+    def progress(self) -> int:
+        """A count that grows while a step advances. Any thread may ask."""
+
+
+def rotary_table(shape: Architecture, context: int) -> torch.Tensor:
+    """float32 [position, cos and sin, head_dim / 2]."""
+    angles = torch.outer(torch.arange(pages_for(context) * PAGE).float(), torch.tensor(shape.frequencies))
+    return torch.stack([angles.cos(), angles.sin()], 1) * shape.rotary_gain

@@ -1,0 +1,195 @@
+"""Attention over the paged cache. Keys and values are bfloat16 panels for the same tile as everything else.
+
+A page holds, for each layer and key head, a cell: the keys as one panel [dim / 2][32 positions], then the values as
+panels [dim / 32][16 pairs of positions][32]. A task is one key head of one block: up to 16 neighbouring tokens of a
+sequence, whose query heads share each pass over the cell.
+
+Softmax runs over fixed stretches of absolute positions, the same for a prompt as for a decoded token. What lies past a
+row's own position adds an exact zero, so a row's bits do not depend on its block.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import float32
+
+from heddle.core.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
+from heddle.core.cpu.linear import TILE_ROWS, pair_count, row_words
+from heddle.core.cpu.primitives import as_shorts
+from heddle.core.cpu.tile import PAIRED, PANEL, adding_bfloat16_tile, bfloat16_tile
+from heddle.core.cpu.vectors import (
+    LANES,
+    LOG2_E,
+    exp2,
+    lane,
+    lane_numbers,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    to_bfloat16,
+    total,
+    where,
+)
+from heddle.core.plan import PAGE
+
+BLOCK = 16  # a block never crosses a multiple of this, so it lies in one page and no two blocks share a word
+STRETCH = 8 * PAGE
+SCORES = STRETCH + LANES  # the stride of a row of scores
+PAIR_WORDS = 1 if PAIRED else 2  # that two values of the tile's A take
+
+# A block's fields: its first row in the batch, its length, its first position, and its slot's place in the page tables.
+FIRST, LENGTH, POSITION, PAGES, BLOCK_WORDS = range(5)
+
+
+@shared
+def cell_words(dim: int) -> int:
+    return 2 * pair_count(dim) * PAGE
+
+
+@shared
+def scratch_words(share: int, dim: int) -> int:
+    """For each thread: a tile's scores and weights; then for each row its query, its result and its softmax."""
+    return 2 * TILE_ROWS * SCORES + BLOCK * share * (2 * row_words(dim) + LANES)
+
+
+@inline
+def _store_operand(row: Floats, index: int, x: Any) -> None:
+    if PAIRED:
+        store(as_shorts(row) + index, to_bfloat16(x))
+    else:
+        store(row + index, x)
+
+
+@inline
+def _rotate(head: Floats, half: int, angles: Floats) -> None:
+    for i in range(0, half - half % LANES, LANES):
+        low, high, cos, sin = load(head + i), load(head + half + i), load(angles + i), load(angles + half + i)
+        store(head + i, low * cos - high * sin)
+        store(head + half + i, high * cos + low * sin)
+    for i in range(half - half % LANES, half):
+        x, y = head[i], head[half + i]
+        head[i], head[half + i] = x * angles[i] - y * angles[half + i], y * angles[i] + x * angles[half + i]
+
+
+@Kernel
+def rotate_and_store(
+    task: int,
+    thread: int,
+    block_count: Ints,
+    blocks: Ints,
+    page_tables: Ints,
+    layer: Words,
+    page_words: int,
+    kv_heads: int,
+    share: int,
+    dim: int,
+    qkv: Floats,
+    rotary: Floats,
+) -> None:
+    head, index = divmod(task, block_count[0])
+    block = blocks + index * BLOCK_WORDS
+    keys = layer + (page_tables[block[PAGES] + block[POSITION] // PAGE] * page_words + head * cell_words(dim))
+    values = keys + cell_words(dim) // 2
+    for token in range(block[LENGTH]):
+        row, position = qkv + (block[FIRST] + token) * row_words((share + 2) * kv_heads * dim), block[POSITION] + token
+        key, value = row + (share * kv_heads + head) * dim, row + ((share + 1) * kv_heads + head) * dim
+        for query in range(head * share, (head + 1) * share):
+            _rotate(row + query * dim, dim // 2, rotary + position * dim)
+        _rotate(key, dim // 2, rotary + position * dim)
+        place = position % PAGE
+        for pair in range(dim // 2):
+            keys[pair * PAGE + place] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
+        for i in range(0, dim, LANES):
+            words = values + (i // PANEL * PAGE // 2 * PANEL + place // 2 * PANEL + i % PANEL)
+            bits = to_bfloat16(load(value + i))
+            # An even position clears its neighbour's half, so nothing that the page held before is ever multiplied.
+            store(words, (load(words) << 16 >> 16) + (bits << 16) if place % 2 else bits)
+
+
+@routine
+def _weigh(scores: Floats, seen: int, used: int, scale: float, state: Floats, result: Floats, dim: int) -> None:
+    """One row's softmax over one stretch, of which it sees `seen` positions and its tile uses `used`.
+
+    `state` is the highest score so far, and the sum of the weights. The weights go a tile's height below the scores.
+    """
+    weights, whole = scores + TILE_ROWS * SCORES, -(-seen // LANES) * LANES
+    last = scores + (whole - LANES)
+    store(last, where(lane_numbers() < seen - (whole - LANES), load(last), -np.inf))
+    peak = splat(state[0])
+    for i in range(0, whole, LANES):
+        peak = larger(load(scores + i), peak)
+    top, mass = largest(peak), splat(0.0)
+    for i in range(0, whole, LANES):
+        weight = exp2((load(scores + i) - top) * scale)
+        _store_operand(weights, i, weight)
+        mass += weight
+    fade = exp2(splat(state[0] - top) * scale)
+    for i in range(0, dim, LANES):
+        store(result + i, load(result + i) * fade)
+    state[0], state[1] = top, state[1] * lane(fade, 0) + total(mass)
+    for i in range(whole, used, LANES):
+        _store_operand(weights, i, splat(0.0))
+
+
+@Kernel
+def attend(
+    task: int,
+    thread: int,
+    block_count: Ints,
+    blocks: Ints,
+    page_tables: Ints,
+    layer: Words,
+    page_words: int,
+    kv_heads: int,
+    share: int,
+    dim: int,
+    qkv: Floats,
+    scale: Floats,
+    scratch: Floats,
+    out: Floats,
+) -> None:
+    head, index = divmod(task, block_count[0])
+    block = blocks + index * BLOCK_WORDS
+    pages, keys = page_tables + block[PAGES], layer + head * cell_words(dim)
+    values, last_page = keys + cell_words(dim) // 2, (block[POSITION] + block[LENGTH] - 1) // PAGE
+    rows, stride = block[LENGTH] * share, 2 * row_words(dim) + LANES
+    scores = scratch + thread * scratch_words(share, dim)
+    weights, queries = scores + TILE_ROWS * SCORES, scores + 2 * TILE_ROWS * SCORES
+    results, states = queries + row_words(dim), queries + 2 * row_words(dim)
+
+    for row in range(rows):
+        query = qkv + (block[FIRST] + row // share) * row_words((share + 2) * kv_heads * dim)
+        for i in range(0, dim, LANES):
+            _store_operand(queries + row * stride, i, load(query + ((head * share + row % share) * dim + i)))
+            store(results + row * stride + i, splat(0.0))
+        states[row * stride], states[row * stride + 1] = -np.inf, 0
+
+    tiles, factor = -(-rows // TILE_ROWS), scale[0] * float32(LOG2_E)
+    for start in range(0, block[POSITION] + block[LENGTH], STRETCH):
+        for tile in range(tiles):
+            low, high = rows * tile // tiles, rows * (tile + 1) // tiles
+            used = min(STRETCH, block[POSITION] + (high - 1) // share + 1 - start)
+            for at in range(0, used, PAGE):
+                page = pages[(start + at) // PAGE] * page_words
+                a, c = queries + low * stride, scores + at
+                bfloat16_tile(high - low, a, stride, keys + page, dim // 2, c, SCORES, values + page, PANEL)
+            for row in range(low, high):
+                seen = min(STRETCH, block[POSITION] + row // share + 1 - start)
+                own = scores + (row - low) * SCORES
+                _weigh(own, seen, used, factor, states + row * stride, results + row * stride, dim)
+            for at in range(0, used, PAGE):
+                page = pages[(start + at) // PAGE] * page_words
+                later = pages[min((start + STRETCH + at) // PAGE, last_page)] * page_words
+                pairs = (min(PAGE, used - at) + 1) // 2
+                for i in range(0, dim, PANEL):
+                    a, c, panel = weights + at // 2 * PAIR_WORDS, results + (low * stride + i), i * PAGE // 2
+                    w, ahead = values + page + panel, keys + later + panel
+                    adding_bfloat16_tile(high - low, a, SCORES, w, pairs, c, stride, ahead, PANEL)
+
+    for row in range(rows):
+        mixed = out + ((block[FIRST] + row // share) * row_words(share * kv_heads * dim))
+        inverse = float32(1) / states[row * stride + 1]
+        for i in range(dim):
+            mixed[(head * share + row % share) * dim + i] = results[row * stride + i] * inverse

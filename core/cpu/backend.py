@@ -1,0 +1,86 @@
+"""The CPU back end: runs the model once to record its tables, and replays them for each step."""
+
+import numpy as np
+import torch
+
+from heddle.core.architecture import Architecture
+from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, Reducer
+from heddle.core.checkpoint import Checkpoint
+from heddle.core.cpu import sampler
+from heddle.core.cpu.form import FORM
+from heddle.core.cpu.recorder import Count, Recorder, page_words
+from heddle.core.cpu.table import Table
+from heddle.core.cpu.team import Team
+from heddle.core.llama import Llama
+from heddle.core.plan import Score
+from heddle.core.sampling import Draw
+
+
+class CpuBackend:
+    WEIGHT_BYTES = 2
+    arithmetic = f"{FORM.name} kernels: int16 products with exact sums, bfloat16 cache, float32 elsewhere"
+
+    @staticmethod
+    def page_bytes(shape: Architecture) -> int:
+        return 4 * page_words(shape)
+
+    def __init__(
+        self,
+        shape: Architecture,
+        checkpoint: Checkpoint,
+        capacity: Capacity,
+        drawable: int,
+        threads: int,
+        reducer: Reducer | None = None,
+    ) -> None:
+        torch.set_num_threads(1)  # its idle threads would spin against the team's
+        self._drawable, self._team = drawable, Team(threads)
+        self.recorder = Recorder(shape, capacity, self._team, reducer)
+        self.page_tables = self.recorder.page_tables
+        model = Llama(shape, checkpoint, self.recorder)
+
+        self._body = self.recorder.table
+        self._hidden = model.hidden()
+
+        self._head = self.recorder.table = Table()
+        self._count, self._sources = Count(LOGIT_ROWS), np.zeros(LOGIT_ROWS, np.int64)
+        self._logits = model.logits(self.recorder.gather(self._hidden, self._sources, self._count))
+
+        self._sampling = Table()
+        self._orders = np.zeros(LOGIT_ROWS, sampler.ORDER)
+        self._tokens = np.zeros((LOGIT_ROWS, sampler.RESULT), np.int32)
+        self._logprobs = np.zeros((LOGIT_ROWS, sampler.RESULT), np.float32)
+        scratch = np.zeros((threads, self._logits.floats.shape[1]), np.float32)
+        arguments = self._orders, self._logits.floats, shape.vocabulary, drawable, scratch, self._tokens, self._logprobs
+        self._sampling.add(sampler.sample, self._count.rows, 1, *arguments)
+
+    def forward(self, batch: Batch) -> None:
+        self.recorder.describe(batch)
+        self._body.replay(self._team.run)
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        self._sources[:count] = range(first, first + count)
+        self._count.set(count)
+        self._head.replay(self._team.run)
+        return self._logits.tensor()
+
+    def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
+        tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, self._drawable) for draw in draws]
+        self._orders[: len(draws)] = [_order(draw, top) for draw, top in zip(draws, tops, strict=True)]
+        self._sampling.replay(self._team.run)
+        tokens = self._tokens[: len(draws), 0].tolist()
+        return [(tokens[row], None if top < 0 else self._score(row, top)) for row, top in enumerate(tops)]
+
+    def progress(self) -> int:
+        return self._team.progress()
+
+    def _score(self, row: int, top: int) -> Score:
+        own, *others = self._logprobs[row, : 1 + top].tolist()
+        return Score(own, list(zip(self._tokens[row, 1 : 1 + top].tolist(), others, strict=True)))
+
+
+def _order(draw: Draw, top: int) -> tuple[float, ...]:
+    """A record of sampler.ORDER."""
+    how, count = draw.sampling, len(draw.edits)
+    edits = draw.edits.ctypes.data if count else 0
+    return draw.forced, *draw.key, edits, count, top, how.top_k, how.temperature, how.top_p, how.min_p

@@ -1,0 +1,23 @@
+"""Which form of the kernels this processor gets. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can ask for a lesser one."""
+
+from msgspec import Struct
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+
+class Form(Struct, frozen=True):
+    name: str
+    needs: tuple[str, ...]  # LLVM's names of processor features
+    lanes: int  # 32-bit lanes in a register
+    sums: int  # registers that a tile may fill with running sums
+    rows: int  # of the tallest tile
+
+
+FORMS = (
+    Form("avx512-bf16", ("avx512f", "avx512bw", "avx512bf16"), lanes=16, sums=16, rows=8),
+    Form("avx512", ("avx512f", "avx512bw"), lanes=16, sums=16, rows=8),
+    Form("avx2", ("avx2", "fma"), lanes=8, sums=8, rows=4),
+    Form("portable", (), lanes=4, sums=12, rows=6),
+)
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FORM = next(form for form in FORMS if all(f"+{name}" in FEATURES.split(",") for name in form.needs))

@@ -1,0 +1,180 @@
+"""The model's operations on a CPU. They compute nothing: each adds entries to a table, and returns a buffer."""
+
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from msgspec import Struct
+
+from heddle.core.architecture import Architecture
+from heddle.core.backend import Batch, Capacity, Reducer, rotary_table
+from heddle.core.cpu import attention, linear, rowwise
+from heddle.core.cpu.compiler import Kernel
+from heddle.core.cpu.linear import row_words, staged_words
+from heddle.core.cpu.memory import Arena, padded
+from heddle.core.cpu.table import Table
+from heddle.core.cpu.team import Team
+from heddle.core.cpu.tile import PANEL
+from heddle.core.plan import pages_for
+
+PACK_ROWS = 8 * PANEL  # that are widened to float32 at a time
+
+
+class Count:
+    """How many rows there are in this step, where kernels can read it."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.rows = np.zeros(2, np.int64)
+        self.groups = self.rows[1:]
+
+    def set(self, rows: int) -> None:
+        self.rows[:] = rows, -(-rows // linear.GROUP_ROWS)
+
+
+class Buffer:
+    """Rows of activations. The memory goes back to the recorder when the model lets go of this object."""
+
+    def __init__(self, count: Count, width: int, floats: np.ndarray, staged: np.ndarray) -> None:
+        self.count, self.width, self.floats, self.staged = count, width, floats, staged
+        self.is_staged = False
+
+    def tensor(self) -> torch.Tensor:
+        return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
+
+
+class Panels(Struct, frozen=True):
+    words: np.ndarray
+    outputs: int
+    inputs: int
+
+
+def page_words(shape: Architecture) -> int:
+    """An odd number of cells, so that one head's cells in different pages do not compete for the same cache sets."""
+    return (shape.layers * shape.kv_heads | 1) * attention.cell_words(shape.head_dim)
+
+
+class Recorder:
+    def __init__(self, shape: Architecture, capacity: Capacity, team: Team, reducer: Reducer | None) -> None:
+        self.table = Table()
+        self.page_tables = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
+        self.cache = Arena().zeros((capacity.pages, page_words(shape)), np.uint32)
+        self._shape, self._team, self._reducer = shape, team, reducer
+        self._arena = Arena()
+        self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        self._all, self._wanted = Count(capacity.rows), Count(capacity.rows)
+        self._tokens, self._wanted_rows = np.zeros((2, capacity.rows), np.int64)
+        self._blocks = np.zeros((capacity.rows, attention.BLOCK_WORDS), np.int64)
+        self._block_count = np.zeros(1, np.int64)
+        self._rotary = rotary_table(shape, capacity.context).numpy()
+        scratch = attention.scratch_words(shape.heads // shape.kv_heads, shape.head_dim)
+        self._scratch = self._arena.zeros((team.threads, scratch), np.float32)
+
+    def describe(self, batch: Batch) -> None:
+        """Put a batch where the recorded entries look for it."""
+        blocks, row = [], 0
+        for slot, position, length in batch.spans:
+            end = position + length
+            while position < end:
+                size = min(end - position, attention.BLOCK - position % attention.BLOCK)
+                blocks.append((row, size, position, slot * self.page_tables.shape[1]))
+                row, position = row + size, position + size
+        self._blocks[: len(blocks)] = blocks
+        self._block_count[0] = len(blocks)
+        self._tokens[: len(batch.tokens)] = batch.tokens
+        self._wanted_rows[: len(batch.wanted)] = batch.wanted
+        self._all.set(len(batch.tokens))
+        self._wanted.set(len(batch.wanted))
+
+    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Panels:
+        outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
+        words = self._arena.zeros((padded(outputs, PANEL) // PANEL, linear.panel_words(inputs)), np.uint32)
+        floats = np.empty((PACK_ROWS, row_words(inputs)), np.float32)
+        staged = np.empty((PACK_ROWS, staged_words(inputs)), np.uint32)
+        for first in range(0, outputs, PACK_ROWS):
+            start, panels = -first, words[first // PANEL :][: PACK_ROWS // PANEL]
+            for part in parts:
+                piece = part[max(-start, 0) : max(PACK_ROWS - start, 0)]
+                torch.from_numpy(floats[max(start, 0) :][: len(piece), :inputs]).copy_(piece)
+                start += len(part)
+            floats[start:] = 0
+            table, count = Table(), np.array([len(panels)], np.int64)
+            table.add(linear.stage, count, PANEL, floats, inputs, staged)
+            table.add(linear.pack, count, 1, staged, inputs, panels)
+            table.replay(self._team.run)
+        if bias is not None:
+            words.view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
+        return Panels(words, outputs, inputs)
+
+    def gain(self, weight: torch.Tensor) -> np.ndarray:
+        gain = self._arena.zeros((row_words(len(weight)),), np.float32)
+        gain[: len(weight)] = weight.float().numpy()
+        return gain
+
+    def embed(self, table: Panels) -> Buffer:
+        out = self._buffer(self._all, table.inputs)
+        self.table.add(linear.embed, out.count.rows, 1, self._tokens, table.words, out.width, out.floats)
+        return out
+
+    def norm(self, x: Buffer, gain: np.ndarray, eps: float, add: Buffer | None = None) -> Buffer:
+        out, added = self._buffer(x.count, x.width), (0, None) if add is None else (1, add.floats)
+        arguments = x.floats, *added, x.width, gain, np.array([eps], np.float32), out.floats, out.staged
+        self.table.add(rowwise.norm, x.count.rows, 1, *arguments)
+        x.is_staged, out.is_staged = False, True
+        return out
+
+    def linear(self, x: Buffer, matrix: Panels) -> Buffer:
+        if not x.is_staged:
+            self.table.add(linear.stage, x.count.rows, 1, x.floats, x.width, x.staged)
+            x.is_staged = True
+        out = self._buffer(x.count, matrix.outputs)
+        arguments = x.count.rows, x.staged, x.width, matrix.words, matrix.outputs, out.floats
+        self.table.add(linear.multiply, x.count.groups, len(matrix.words), *arguments)
+        return out
+
+    def rotate_and_store(self, qkv: Buffer, layer: int) -> Buffer:
+        self._add_for_heads(attention.rotate_and_store, layer, qkv.floats, self._rotary)
+        return qkv
+
+    def attend(self, queries: Buffer, layer: int, scale: float) -> Buffer:
+        out = self._buffer(queries.count, self._shape.heads * self._shape.head_dim)
+        arguments = queries.floats, np.array([scale], np.float32), self._scratch, out.floats
+        self._add_for_heads(attention.attend, layer, *arguments)
+        return out
+
+    def gate(self, x: Buffer) -> Buffer:
+        out = self._buffer(x.count, x.width // 2)
+        self.table.add(rowwise.gate, x.count.rows, 1, x.floats, out.width, out.floats, out.staged)
+        out.is_staged = True
+        return out
+
+    def reduce(self, x: Buffer) -> Buffer:
+        if reducer := self._reducer:
+            view = Buffer(x.count, x.width, x.floats, x.staged)  # holding `x` itself would keep its memory from reuse
+            self.table.cut(lambda: reducer(view.tensor()))
+        return x
+
+    def wanted(self, x: Buffer) -> Buffer:
+        return self.gather(x, self._wanted_rows, self._wanted)
+
+    def gather(self, x: Buffer, sources: np.ndarray, count: Count) -> Buffer:
+        out = self._buffer(count, x.width)
+        self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
+        return out
+
+    def _add_for_heads(self, kernel: Kernel, layer: int, *own: np.ndarray) -> None:
+        kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
+        cells = self.cache[0, layer * kv_heads * attention.cell_words(dim) :]
+        batch = self._block_count, self._blocks, self.page_tables
+        sizes = self.cache.shape[1], kv_heads, self._shape.heads // kv_heads, dim
+        self.table.add(kernel, self._block_count, kv_heads, *batch, cells, *sizes, *own)
+
+    def _buffer(self, count: Count, width: int) -> Buffer:
+        spare = self._spare[count.most, width]
+        if not spare:
+            floats = self._arena.zeros((count.most, row_words(width)), np.float32)
+            spare.append((floats, self._arena.zeros((count.most, staged_words(width)), np.uint32)))
+        buffer = Buffer(count, width, *(memory := spare.pop()))
+        weakref.finalize(buffer, spare.append, memory)
+        return buffer

@@ -1,0 +1,19 @@
+"""The errors that a user can mend. Each says what was wrong, with the values, and what to do."""
+
+
+class StartError(Exception):
+    """The server cannot start or go on. The command line prints the message alone, and exits non-zero."""
+
+
+class TemplateError(Exception):
+    """The chat template cannot render these messages."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, fit to stand inside one of our sentences."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def size_text(size: float) -> str:
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / unit:.1f} {name}"

@@ -1,0 +1,1 @@
+"""`heddle bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""What runs next: sequences, cache pages, the engine process and its supervisor."""
