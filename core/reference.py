@@ -15,7 +15,6 @@ Affine = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class ReferenceBackend:
-    WEIGHT_BYTES = 4
     arithmetic = "PyTorch in float32; a seed's text may vary with the batch"
 
     @staticmethod

@@ -32,7 +32,9 @@ class ModelRunner:
             # The logits at one position tell of the token at the next.
             for position in range(max(start + 1, slot.scored), end + 1):
                 known = position < len(slot.tokens)
-                rows.append((slot.sampler.score(slot.tokens[position]) if known else slot.sampler.draw(), slot, outcome))
+                rows.append(
+                    (slot.sampler.score(slot.tokens[position]) if known else slot.sampler.draw(), slot, outcome)
+                )
                 batch.wanted.append(len(batch.tokens) + position - 1 - start)
             batch.tokens += slot.tokens[start:end]
             batch.spans.append(Span(chunk.slot, start, end - start))

@@ -17,7 +17,6 @@ from heddle.core.sampling import Draw
 
 
 class CpuBackend:
-    WEIGHT_BYTES = 2
     arithmetic = f"{FORM.name} kernels: int16 products with exact sums, bfloat16 cache, float32 elsewhere"
 
     @staticmethod

@@ -9,7 +9,6 @@ from heddle.core.cpu.linear import row_words, stage_row, staged_words
 from heddle.core.cpu.vectors import LANES, LOG2_E, exp2, larger, load, multiply_add, splat, store, total
 
 
-
 @Kernel
 def norm(
     row: int,

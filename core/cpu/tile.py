@@ -153,7 +153,9 @@ class AddingBfloat16Tile(Bfloat16Tile):
 def _callable(kind: type[_Tile]) -> Any:
     """tile(rows, a, a_stride, w, pairs, c, c_stride, ahead, ahead_step), where pairs is K / 2."""
 
-    @primitive(lambda *kinds: types.void(*(kind if isinstance(kind, types.CPointer) else types.int64 for kind in kinds)))
+    @primitive(
+        lambda *kinds: types.void(*(kind if isinstance(kind, types.CPointer) else types.int64 for kind in kinds))
+    )
     def tile(builder: Any, rows: Any, *arguments: Any) -> None:
         kind(FORM, builder, *arguments).emit(rows)
 

@@ -1,0 +1,75 @@
+"""Turns one task's tokens into text: echo, stop strings and scores."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Literal
+
+from heddle.api.job import Candidate, Delta, Job, Options, ScoredToken
+from heddle.api.prompts import Encoded
+from heddle.api.stops import StopFilter
+from heddle.core.detokenizer import Detokenizer
+from heddle.core.plan import Score
+from heddle.scheduler.messages import Update
+
+if TYPE_CHECKING:
+    from heddle.core.tokenizer import Tokenizer
+
+
+class Choice:
+    def __init__(self, index: int, prompt: Encoded, job: Job, options: Options, tokenizer: "Tokenizer") -> None:
+        self.index, self.prompt = index, prompt
+        self.generated = self.cached = 0
+        self._tokenizer, self._min_tokens = tokenizer, options.min_tokens or 0
+        self._detokenizer = Detokenizer(tokenizer, options.skip_special_tokens is not False)
+        self._detokenizer.skip(prompt.tokens)
+        self._stops = StopFilter([options.stop] if isinstance(options.stop, str) else options.stop or [])
+        self._unsent = prompt.text if job.echo else ""
+        self._sent, self._decoded = 0, len(self._unsent)  # characters
+        self._scored: deque[ScoredToken] = deque()  # waiting for their text to be sent
+        self._prompt_scored = len(prompt.tokens)
+        if job.echo and job.logprobs is not None:
+            self._scored.append(ScoredToken(tokenizer.bytes_of(prompt.tokens[0]), None, [], 0))
+            self._prompt_scored = 1
+
+    @property
+    def first_unscored(self) -> int:
+        return self._prompt_scored + self.generated
+
+    def add(self, update: Update) -> Delta | None:
+        self.cached, scores = update.cached, deque(update.scores)
+        while scores and (position := self._prompt_scored) < len(self.prompt.tokens):
+            self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])
+            self._prompt_scored += 1
+        # A stop token counts as generated, but is no part of the answer.
+        for token in update.tokens[: -1 if update.finish == "stop" else None]:
+            self.generated += 1
+            if scores:
+                self._score(token, scores.popleft(), self._decoded)
+            if self._append(self._detokenizer.add(token)):
+                return self._delta("stop", cut=True)
+        if update.finish:
+            self.generated += update.finish == "stop"
+            if self._append(self._detokenizer.flush()):
+                return self._delta("stop", cut=True)
+            self._unsent += self._stops.held
+            return self._delta("stop" if update.finish == "stop" else "length", cut=False)
+        return self._delta(None, cut=True) if self._unsent and update.tokens else None
+
+    def _append(self, text: str) -> bool:
+        """Whether a stop string has ended the choice. None does within the first `min_tokens`."""
+        self._decoded += len(text)
+        text, stopped = self._stops.add(text) if self.generated >= self._min_tokens else (text, False)
+        self._unsent += text
+        return stopped
+
+    def _score(self, token: int, score: Score, offset: int) -> None:
+        top = [Candidate(self._tokenizer.bytes_of(other), logprob) for other, logprob in score.top]
+        self._scored.append(ScoredToken(self._tokenizer.bytes_of(token), score.logprob, top, offset))
+
+    def _delta(self, finish: Literal["stop", "length"] | None, cut: bool) -> Delta:
+        """With `cut`, a token's score goes only with the start of its text, so no score gives away a stop string."""
+        text, self._unsent = self._unsent, ""
+        self._sent += len(text)
+        scored = []
+        while self._scored and (not cut or self._scored[0].offset < self._sent):
+            scored.append(self._scored.popleft())
+        return Delta(self.index, text, scored, finish)

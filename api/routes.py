@@ -1,0 +1,47 @@
+"""How a plugin describes a route and a streamed reply."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from heddle.api.call import Call
+from heddle.api.errors import ApiError, openai_shape
+
+# JSON allows these raw, but some clients split lines at them.
+_LINE_BREAKS = {letter.encode(): f"\\u{ord(letter):04x}".encode() for letter in "\x85\u2028\u2029"}
+
+
+def to_json(value: Any) -> bytes:
+    data = msgspec.json.encode(value)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return data
+
+
+class Stream(Struct, frozen=True):
+    """A reply sent in pieces: each item as JSON (bytes as they are) between `before` and `after`.
+
+    The defaults make server-sent events. If `items` raises, the error in the route's shape is the last item.
+    """
+
+    items: AsyncIterator[Any]
+    content_type: str = "text/event-stream"
+    before: bytes = b"data: "
+    after: bytes = b"\n\n"
+    keep_alive: bytes = b": keep-alive\n\n"  # sent while there is nothing else to send
+
+    def frame(self, item: Any) -> bytes:
+        return self.before + (item if isinstance(item, bytes) else to_json(item)) + self.after
+
+
+class Route(Struct, frozen=True):
+    """The handler returns a Stream, an aiohttp response, or anything that msgspec can write as JSON."""
+
+    method: str
+    path: str  # in aiohttp's syntax
+    handler: Callable[[Call[Any]], Awaitable[Any]]
+    request: Any = None  # the type of the JSON body
+    errors: Callable[[ApiError], Any] = openai_shape

@@ -1,0 +1,109 @@
+"""The one generate path: a job gets its defaults, is checked, and goes to the engine as tasks."""
+
+import hashlib
+import itertools
+import secrets
+import time
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from heddle.api.choice import Choice
+from heddle.api.errors import ApiError, invalid
+from heddle.api.generation import Generation
+from heddle.api.job import MAX_CHOICES, Job, Options, merged
+from heddle.api.prompts import PromptEncoder, check_tokens
+from heddle.core.plan import MAX_TOP_LOGPROBS, Sampling
+from heddle.scheduler.messages import Task
+from heddle.scheduler.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from heddle.core.tokenizer import Tokenizer
+
+MAX_LIVE_CHOICES = 4096  # running and waiting
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    context: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    flags: Options  # the server's defaults
+    suggested: Options  # the model's own
+
+
+class ServedModel:
+    def __init__(self, description: Description, tokenizer: "Tokenizer", engine: Supervisor) -> None:
+        self.description, self.engine, self.created = description, engine, int(time.time())
+        self.encoder = PromptEncoder(tokenizer, description.vocabulary, description.context)
+        self._tokenizer, self._ids = tokenizer, itertools.count()
+
+    async def generate(self, job: Job, caller: str) -> Generation:
+        """Every mistake in the job is raised here, before any of it runs."""
+        options = self._options(job)
+        n = options.n or 1
+        if not 0 < len(job.prompts) * n <= MAX_CHOICES:
+            raise ApiError(
+                f"Invalid prompt: a request takes 1 to {MAX_CHOICES} choices, got {len(job.prompts)} prompts of {n}.",
+                param="prompt",
+            )
+        room, skip = int(options.max_tokens != 0), options.skip_special_tokens is not False
+        prompts = [await self.encoder.encode(p, room=room, echo=job.echo, skip_special=skip) for p in job.prompts]
+        self._check_room(len(prompts) * n)
+
+        sampling = self._sampling(options, job.logprobs)
+        scope = hashlib.sha256(msgspec.json.encode([caller, options.cache_salt or ""])).digest()
+        work = []
+        for index, (prompt, number) in enumerate(itertools.product(prompts, range(n))):
+            choice = Choice(index, prompt, job, options, self._tokenizer)
+            left = self.description.context - len(prompt.tokens)
+            task = Task(
+                id=next(self._ids),
+                tokens=prompt.tokens,
+                prompt_length=len(prompt.tokens),
+                max_tokens=left
+                if options.max_tokens is None or options.max_tokens < 0
+                else min(options.max_tokens, left),
+                scored=choice.first_unscored,
+                sampling=msgspec.structs.replace(sampling, choice=number),
+                scope=scope,
+            )
+            work.append((task, choice))
+        return Generation(self.engine, work)
+
+    def _options(self, job: Job) -> Options:
+        model = self.description
+        try:
+            options = merged(job.options, model.flags, job.defaults, model.suggested)
+        except msgspec.ValidationError as error:
+            raise invalid(error) from None
+        check_tokens(options.logit_bias or (), model.vocabulary, "logit_bias")
+        check_tokens(options.stop_token_ids or (), model.vocabulary, "stop_token_ids")
+        if not 0 <= (job.logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise ApiError(f"Invalid logprobs: it takes 0 to {MAX_TOP_LOGPROBS}, got {job.logprobs}.", param="logprobs")
+        if options.max_tokens is not None and 0 <= options.max_tokens < (options.min_tokens or 0):
+            if job.options.max_tokens is None:  # only a default stands in the way
+                return msgspec.structs.replace(options, max_tokens=options.min_tokens)
+            message = f"Invalid min_tokens: {options.min_tokens} is more than max_tokens, {options.max_tokens}."
+            raise ApiError(message, param="min_tokens")
+        return options
+
+    def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
+        model = self.description
+        fields: dict[str, Any] = {name: getattr(options, name, None) for name in Sampling.__struct_fields__} | {
+            "seed": secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            "top_k": min(max(options.top_k or 0, 0), model.vocabulary),
+            "min_tokens": min(options.min_tokens or 0, model.context),
+            "stop_tokens": frozenset(options.stop_token_ids or ()).union(
+                () if options.ignore_eos else model.end_tokens
+            ),
+            "logprobs": logprobs,
+        }
+        return Sampling(**{name: value for name, value in fields.items() if value is not None})
+
+    def _check_room(self, choices: int) -> None:
+        if not self.engine.healthy:
+            raise ApiError("The model's engine is not responding.", status=503)
+        if self.engine.live_tasks + choices > MAX_LIVE_CHOICES:
+            message = f"The server is overloaded: its queue holds {MAX_LIVE_CHOICES} choices. Try again shortly."
+            raise ApiError(message, status=429, code="overloaded")

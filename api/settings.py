@@ -1,0 +1,39 @@
+"""The server's settings. Each is declared once, here; its flag, variable and help follow from that."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from heddle.api.job import Share, Temperature
+from heddle.api.options import Size
+from heddle.core.setup import BackendName
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = 8000
+    served_model_name: Annotated[str | None, Meta(description="The model's name in the API. By default, MODEL.")] = None
+    revision: Annotated[str | None, Meta(description="A branch, tag or commit of a hub model.")] = None
+    max_context: Annotated[
+        Positive | None,
+        Meta(description="Tokens in a prompt and its answer. By default, what both the model and the cache allow."),
+    ] = None
+    max_running: Annotated[int, Meta(ge=1, le=4096, description="Sequences in a step. Others wait.")] = 256
+    cache_memory: Annotated[
+        Size | None, Meta(description="The most that the key-value cache may take, such as 512MiB or 8G.")
+    ] = None
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="By default, one for each usable core.")
+    ] = None
+    backend: Annotated[BackendName, Meta(description="The tuned kernels, or plain PyTorch.")] = "cpu"
+    temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None
+    top_p: Annotated[Share | None, Meta(description="For requests that set none.")] = None
+    max_tokens: Annotated[Positive | None, Meta(description="For requests that set none.")] = None
+    allowed_host: Annotated[
+        list[str], Meta(description="A name by which a proxy or a web page may reach a server without keys.")
+    ] = []
+    allow_unauthenticated: Annotated[bool, Meta(description="Listen beyond loopback although there are no keys.")] = (
+        False
+    )

@@ -1,0 +1,90 @@
+"""Text to tokens, and tokens to their bytes."""
+
+import inspect
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from heddle.core.errors import StartError, TemplateError, one_line
+
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level vocabularies
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
+
+
+class Tokenizer:
+    """One thread at a time may encode: transformers flips a switch in the tokenizer to keep control tokens text."""
+
+    def __init__(self, folder: Path) -> None:
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise StartError(f"{folder} has no tokenizer.json.")
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._backend = self._inner.backend_tokenizer
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise StartError(f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.end_token: int | None = self._inner.eos_token_id
+        self.special = frozenset(token for token, added in self._inner.added_tokens_decoder.items() if added.special)
+        self.has_template = bool(self._inner.chat_template)
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._bytes: dict[int, bytes] = {}
+        # A template's variables share their keywords with options, one of which is the template itself.
+        renderers = self._inner.apply_chat_template, render_jinja_template
+        self._reserved = {"self", "messages", *(name for f in renderers for name in inspect.signature(f).parameters)}
+
+    def encode(self, text: str) -> tuple[list[int], list[int]]:
+        """The tokens of a raw prompt, in which control tokens count, and the character at which each one starts."""
+        encoded = self._inner(text, return_offsets_mapping=True, return_attention_mask=False, verbose=False)
+        tokens, spans = encoded["input_ids"], encoded["offset_mapping"]
+        if tokens[:2] == [self._inner.bos_token_id] * 2 and spans[0] == (0, 0):  # the text spells its own BOS
+            tokens, spans = tokens[1:], spans[1:]
+        # Some tokenizers leave a token's leading space out of its span, and the tokens that they add have none.
+        starts = (min(start, before) for (start, _), (_, before) in zip(spans, [(0, 0), *spans], strict=False))
+        return tokens, list(itertools.accumulate(starts, max))
+
+    def encode_chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], *, open_reply: bool, continue_last: bool
+    ) -> list[int]:
+        """A control token that a message spells stays text."""
+        if reserved := sorted(self._reserved & variables.keys()):
+            raise TemplateError(f"chat_template_kwargs may not set {reserved[0]!r}")
+        try:
+            return self._inner.apply_chat_template(
+                messages,
+                add_generation_prompt=open_reply,
+                continue_final_message=continue_last,
+                sanitize_control_tokens=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateError(one_line(error)[:500]) from None
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes:
+            text = self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor))
+            piece = self._backend.id_to_token(token) or ""
+            if "\ufffd" not in text or "\ufffd" in piece:
+                self._bytes[token] = text.encode()
+            elif match := _BYTE_PIECE.fullmatch(piece):
+                self._bytes[token] = bytes.fromhex(match[1])
+            else:
+                self._bytes[token] = bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return self._bytes[token]
+
+    def opening_bytes_of(self, token: int) -> bytes:
+        """What the token adds at the start of a text, where SentencePiece drops a space."""
+        data = self.bytes_of(token)
+        return (
+            data[1:] if data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace")) else data
+        )
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)

@@ -1,0 +1,71 @@
+"""The four standard workloads, and their prompts."""
+
+import random
+from pydoc_data.topics import topics
+
+from msgspec import Struct
+
+
+class Workload(Struct, frozen=True):
+    name: str
+    clients: int
+    requests: int
+    prompt_tokens: tuple[int, int]
+    new_tokens: tuple[int, int]
+    shared_tokens: int = 0  # before each prompt, and sent once beforehand so that a server can cache them
+    counts_prompt: bool = False
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("solo", clients=1, requests=3, prompt_tokens=(32, 32), new_tokens=(128, 128)),
+        Workload("chat", clients=16, requests=48, prompt_tokens=(50, 220), new_tokens=(48, 144)),
+        Workload("prefill", clients=1, requests=4, prompt_tokens=(1000, 1000), new_tokens=(1, 1), counts_prompt=True),
+        Workload("agent", clients=16, requests=64, prompt_tokens=(16, 48), new_tokens=(32, 64), shared_tokens=1000),
+    )
+}
+
+
+class Request(Struct, frozen=True):
+    prompt: str
+    max_tokens: int
+    seed: int
+
+
+class Prose:
+    """English from Python's own manual, in plain words so that any tokenizer spends about the same on each."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        text = " ".join(topics[name] for name in sorted(topics))
+        self._words = [word for word in text.split() if word.isascii() and word.rstrip(".,").isalpha()]
+        self.tokens_per_word = 1.0
+
+    def sample(self, words: int) -> str:
+        return self._passage(random.Random(f"sample {self._seed}"), words)
+
+    def requests(self, workload: Workload) -> tuple[str, list[Request]]:
+        """The shared prefix, and the requests. The seed changes their text but never their sizes."""
+        sizes, text = random.Random(workload.name), random.Random(f"{workload.name} {self._seed}")
+
+        def passage(tokens: int) -> str:
+            return self._passage(text, round(tokens / self.tokens_per_word))
+
+        shared = passage(workload.shared_tokens) + "\n" if workload.shared_tokens else ""
+        return shared, [
+            Request(
+                shared + passage(sizes.randint(*workload.prompt_tokens)),
+                sizes.randint(*workload.new_tokens),
+                text.getrandbits(31),
+            )
+            for _ in range(workload.requests)
+        ]
+
+    def _passage(self, source: random.Random, words: int) -> str:
+        """Short runs from all over the manual, after a word or two that keep any two passages from sharing a prefix."""
+        chosen = source.choices(self._words, k=2)
+        while len(chosen) < words:
+            start = source.randrange(len(self._words) - 40)
+            chosen += self._words[start : start + 40]
+        return " ".join(chosen[:words])

@@ -1,0 +1,141 @@
+"""`/v1/chat/completions`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from heddle.api.plugin import ApiError, Call, Chat, Delta, Job, Message, ScoredToken, Stream, TokenLimit
+from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
+
+
+class Part(Struct, frozen=True):
+    type: str
+    text: str | None = None
+
+
+class ChatMessage(Struct, frozen=True):
+    role: str
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+
+class ChatRequest(Request, frozen=True, kw_only=True):
+    messages: list[ChatMessage]
+    max_completion_tokens: TokenLimit | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Logprobs(Struct):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class Answer(Struct):
+    role: str
+    content: str
+    refusal: None = None
+
+
+class Piece(Struct, omit_defaults=True):
+    role: str | None = None
+    content: str | None = None
+
+
+class Choice(Struct):
+    index: int
+    message: Answer
+    logprobs: Logprobs | None
+    finish_reason: Literal["stop", "length"] | None
+
+
+class ChunkChoice(Struct):
+    index: int
+    delta: Piece
+    logprobs: Logprobs | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
+    request, model = call.body, call.model(call.body.model)
+    request.check()
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
+    if request.max_completion_tokens is not None:
+        request = structs.replace(request, max_tokens=request.max_completion_tokens)
+    prompt = _chat(request)
+    generation = await model.generate(
+        Job([prompt], request, logprobs=request.top_logprobs or 0 if request.logprobs else None)
+    )
+    # Without a new turn, the answer goes on from the last message.
+    role = "assistant" if prompt.open_reply else prompt.messages[-1].role
+    echoed = prompt.messages[-1].content if request.echo and prompt.messages[-1].role == role else ""
+
+    def logprobs(delta: Delta) -> Logprobs | None:
+        return Logprobs([_token_logprob(token) for token in delta.scored]) if request.logprobs else None
+
+    def choice(delta: Delta) -> Choice:
+        return Choice(delta.index, Answer(role, echoed + delta.text), logprobs(delta), delta.finish)
+
+    def chunk(delta: Delta) -> ChunkChoice:
+        return ChunkChoice(delta.index, Piece(content=delta.text or None), logprobs(delta), delta.finish)
+
+    if not request.stream:
+        return await Envelope("chatcmpl", "chat.completion", model, generation).whole(choice)
+    opening = [ChunkChoice(index, Piece(role, echoed)) for index in range(generation.choices)]
+    return Envelope("chatcmpl", "chat.completion.chunk", model, generation).stream(request, chunk, opening)
+
+
+def _chat(request: ChatRequest) -> Chat:
+    if request.add_generation_prompt and request.continue_final_message:
+        raise ApiError(
+            "Set only one of add_generation_prompt and continue_final_message.", param="add_generation_prompt"
+        )
+    effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    return Chat(
+        [_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)],
+        open_reply=request.add_generation_prompt is not False and not request.continue_final_message,
+        continue_last=bool(request.continue_final_message),
+        variables=effort | (request.chat_template_kwargs or {}),
+    )
+
+
+def _message(message: ChatMessage, place: str) -> Message:
+    role: Any = "system" if message.role == "developer" else message.role
+    if role in ("tool", "function") or message.tool_calls or message.function_call:
+        raise ApiError(
+            f"Invalid {place}: this server does not support tools.", param=place, code="unsupported_parameter"
+        )
+    if role not in ("system", "user", "assistant"):
+        problem = f"expected system, developer, user or assistant, got {role!r:.50}"
+        raise ApiError(f"Invalid {place}.role: {problem}.", param=f"{place}.role")
+    if message.content is None and role != "assistant":
+        raise ApiError(f"Invalid {place}.content: this field is required.", param=f"{place}.content")
+    if not isinstance(message.content, list):
+        return Message(role, message.content or "", message.name)
+    for part in message.content:
+        if part.type != "text" or part.text is None:
+            problem = f"this server takes only parts of type text, with their text, and got {part.type!r:.50}"
+            raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")
+    return Message(role, "\n".join(part.text or "" for part in message.content), message.name)
+
+
+def _token_logprob(token: ScoredToken) -> TokenLogprob:
+    top = [Alternative(token_text(other.data), other.logprob, list(other.data)) for other in token.top]
+    return TokenLogprob(token_text(token.data), token.logprob, list(token.data), top)

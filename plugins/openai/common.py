@@ -1,0 +1,123 @@
+"""What completions and chat have in common: the fields, the envelope and the stream."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from heddle.api.plugin import MAX_TOP_LOGPROBS, ApiError, Delta, Generation, Model, Options, Stream, Usage
+
+C = TypeVar("C")
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+# Values of the fields below that ask for nothing.
+_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", "None", {"type": "text"}, ["text"])
+
+
+class Unsupported(Options, frozen=True, kw_only=True):
+    """Fields of OpenAI's and vLLM's that would change the answer, and so cannot be ignored."""
+
+    tools: Any = None
+    tool_choice: Any = None
+    functions: Any = None
+    function_call: Any = None
+    response_format: Any = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    modalities: Any = None
+    audio: Any = None
+    web_search_options: Any = None
+    suffix: Any = None
+    chat_template: Any = None
+    documents: Any = None
+    use_beam_search: Any = None
+    prompt_logprobs: Any = None
+    truncate_prompt_tokens: Any = None
+    include_stop_str_in_output: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class Request(Unsupported, frozen=True, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    best_of: int | None = None
+
+    def check(self) -> None:
+        for name in Unsupported.__annotations__:
+            value = getattr(self, name)
+            if value is not False and value not in _HARMLESS:
+                raise ApiError(f"This server does not support {name}.", param=name, code="unsupported_parameter")
+        if self.best_of not in (None, self.n or 1):
+            raise ApiError("This server supports best_of only where it equals n.", param="best_of")
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> "TokenUsage":
+        total = usage.prompt_tokens + usage.completion_tokens
+        return cls(usage.prompt_tokens, usage.completion_tokens, total, PromptDetails(usage.cached_tokens))
+
+
+class Reply(Struct, Generic[C]):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[C]
+    usage: TokenUsage | UnsetType | None = UNSET
+
+
+class Envelope:
+    """The id and the time that every piece of one reply carries."""
+
+    def __init__(self, prefix: str, kind: str, model: Model, generation: Generation) -> None:
+        self._head = f"{prefix}-{secrets.token_hex(12)}", kind, int(time.time()), model.name
+        self._generation = generation
+
+    async def whole(self, choice_of: Callable[[Delta], C]) -> Reply[C]:
+        choices = [choice_of(delta) for delta in await self._generation.fold()]
+        return Reply(*self._head, choices, TokenUsage.of(self._generation.usage))
+
+    def stream(self, request: Request, choice_of: Callable[[Delta], C], opening: list[C]) -> Stream:
+        with_usage = request.stream_options and request.stream_options.include_usage
+        no_usage = None if with_usage else UNSET
+
+        async def events() -> AsyncIterator[Reply[C] | bytes]:
+            for choice in opening:
+                yield Reply(*self._head, [choice], no_usage)
+            async for delta in self._generation:
+                yield Reply(*self._head, [choice_of(delta)], no_usage)
+            if with_usage:
+                yield Reply(*self._head, [], TokenUsage.of(self._generation.usage))
+            yield b"[DONE]"
+
+        return Stream(events())
+
+
+def token_text(data: bytes) -> str:
+    """A token that is part of a character is spelled as OpenAI spells it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

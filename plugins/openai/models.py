@@ -1,0 +1,32 @@
+"""`/v1/models`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from heddle.api.plugin import Call, Model
+
+
+class ModelCard(Struct):
+    id: str
+    created: int
+    max_model_len: int  # the context, under the name that vLLM's clients read
+    object: Literal["model"] = "model"
+    owned_by: str = "heddle"
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    object: Literal["list"] = "list"
+
+
+def _card(model: Model) -> ModelCard:
+    return ModelCard(model.name, model.created, model.context)
+
+
+async def list_models(call: Call[None]) -> ModelList:
+    return ModelList([_card(model) for model in call.models()])
+
+
+async def show_model(call: Call[None]) -> ModelCard:
+    return _card(call.model(call.http.match_info["name"]))

@@ -1,0 +1,86 @@
+"""What passes between the front and the engine: MessagePack, each message after its length."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from heddle.core.plan import Sampling, Score
+from heddle.core.setup import Setup
+
+HEADER = 4  # bytes of length
+PULSE_SECONDS = 0.5
+
+Finish = Literal["stop", "length", "broken"]
+
+
+class Load(Struct, frozen=True, tag=True):
+    setup: Setup
+
+
+class Task(Struct, frozen=True, tag=True, kw_only=True):
+    """One sequence to generate. A request with several prompts or choices is several tasks."""
+
+    id: int
+    tokens: list[int]  # the prompt, and whatever has been generated already
+    prompt_length: int
+    max_tokens: int
+    scored: int  # as in a Seat
+    sampling: Sampling
+    scope: bytes = b""  # only tasks of one scope share cached pages
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Loading(Struct, frozen=True, tag=True):
+    stage: str
+    share: float
+
+
+class Ready(Struct, frozen=True, tag=True):
+    context: int
+    cache_tokens: int
+    arithmetic: str
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """The model could not be loaded."""
+
+    reason: str
+
+
+class Pulse(Struct, frozen=True, tag=True):
+    progress: int  # grows while the engine works, and while it waits for work
+
+
+class Update(Struct, frozen=True, array_like=True):
+    id: int
+    tokens: list[int]
+    scores: list[Score]  # of the prompt's tokens first, if those were asked for
+    cached: int  # prompt tokens that were not computed for this task
+    finish: Finish | None
+
+
+class Stats(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+
+
+class Step(Struct, frozen=True, tag=True):
+    updates: list[Update]
+    stats: Stats
+
+
+Order = Load | Task | Cancel
+Report = Loading | Ready | Refused | Pulse | Step
+
+decode_orders = msgspec.msgpack.Decoder(list[Order]).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def frame(message: list[Order] | Report) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(HEADER) + body

@@ -1,0 +1,69 @@
+"""One task's state in the scheduler."""
+
+import hashlib
+from array import array
+
+from heddle.core.plan import PAGE, Outcome, Seat
+from heddle.scheduler.messages import Finish, Task, Update
+
+
+class Sequence:
+    """The confirmed tokens. They outlast preemption."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.tokens, self.scored = task, list(task.tokens), task.scored
+        self.limit = task.prompt_length + task.max_tokens
+        self.cached: int | None = None
+        self._names = [hashlib.sha256(task.scope).digest()]
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many may come from the cache: a position whose logits are wanted has to be computed."""
+        return (min(len(self.tokens), self.scored) - 1) // PAGE
+
+    def page_name(self, index: int) -> bytes:
+        while len(self._names) <= index + 1:
+            start = (len(self._names) - 1) * PAGE
+            self._names.append(hashlib.sha256(self._names[-1] + array("q", self.tokens[start : start + PAGE])).digest())
+        return self._names[index + 1]
+
+    def seat(self, computed: int) -> Seat:
+        if self.cached is None:
+            self.cached = computed
+        return Seat(list(self.tokens), self.task.prompt_length, computed, self.scored, self.task.sampling)
+
+    def confirm(self, outcome: Outcome) -> Update | None:
+        """Take the outcome's tokens up to the first that ends the sequence."""
+        if outcome.broken:
+            return Update(self.task.id, [], [], 0, "broken")
+        known = len(self.tokens)
+        finish: Finish | None = None
+        for token in outcome.tokens[: self.limit - known]:
+            self.tokens.append(token)
+            if token in self.task.sampling.stop_tokens:
+                finish = "stop"
+                break
+        if outcome.tokens and not finish and len(self.tokens) == self.limit:
+            finish = "length"
+        scores = outcome.scores[: len(self.tokens) - self.scored]
+        self.scored = len(self.tokens) if outcome.tokens else self.scored + len(scores)
+        if not outcome.tokens and not scores:
+            return None
+        return Update(self.task.id, self.tokens[known:], scores, self.cached or 0, finish)
+
+
+class Run:
+    """A sequence's stay in a slot."""
+
+    def __init__(self, sequence: Sequence, slot: int) -> None:
+        self.sequence, self.slot = sequence, slot
+        self.pages: list[int] = []
+        self.computed = 0  # positions that the cache is known to hold
+        self.in_flight = 0  # positions in steps that have not come back
+        self.begun = self.ended = False
+
+    @property
+    def wanted(self) -> int:
+        """Positions to compute next: the known tokens, or else the one that a step in flight is drawing."""
+        sequence, planned = self.sequence, self.computed + self.in_flight
+        return max(len(sequence.tokens) - planned, int(planned < sequence.limit - 1))
