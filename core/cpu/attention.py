@@ -35,7 +35,7 @@ from heddle.core.cpu.vectors import (
 from heddle.core.plan import PAGE
 
 BLOCK = 16  # a block never crosses a multiple of this, so it lies in one page and no two blocks share a word
-STRETCH = 8 * PAGE
+STRETCH = 16 * PAGE
 SCORES = STRETCH + LANES  # the stride of a row of scores
 PAIR_WORDS = 1 if PAIRED else 2  # that two values of the tile's A take
 
@@ -88,7 +88,7 @@ def rotate_and_store(
     qkv: Floats,
     rotary: Floats,
 ) -> None:
-    head, index = divmod(task, block_count[0])
+    index, head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
     block = blocks + index * BLOCK_WORDS
     keys = layer + (page_tables[block[PAGES] + block[POSITION] // PAGE] * page_words + head * cell_words(dim))
     values = keys + cell_words(dim) // 2
@@ -153,7 +153,7 @@ def attend(
     head, index = divmod(task, block_count[0])
     block = blocks + index * BLOCK_WORDS
     pages, keys = page_tables + block[PAGES], layer + head * cell_words(dim)
-    values, last_page = keys + cell_words(dim) // 2, (block[POSITION] + block[LENGTH] - 1) // PAGE
+    values, end = keys + cell_words(dim) // 2, block[POSITION] + block[LENGTH]
     rows, stride = block[LENGTH] * share, 2 * row_words(dim) + LANES
     scores = scratch + thread * scratch_words(share, dim)
     weights, queries = scores + TILE_ROWS * SCORES, scores + 2 * TILE_ROWS * SCORES
@@ -167,7 +167,11 @@ def attend(
         states[row * stride], states[row * stride + 1] = -np.inf, 0
 
     tiles, factor = -(-rows // TILE_ROWS), scale[0] * float32(LOG2_E)
-    for start in range(0, block[POSITION] + block[LENGTH], STRETCH):
+    for start in range(0, end, STRETCH):
+        # Scoring fetches the values, and mixing them fetches the next keys: at the last, those of the next task.
+        next_task, next_start = (task, start + STRETCH) if start + STRETCH < end else (task + 1, 0)
+        next_block = blocks + next_task % block_count[0] * BLOCK_WORDS
+        next_keys = layer + next_task // block_count[0] * cell_words(dim)
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
             used = min(STRETCH, block[POSITION] + (high - 1) // share + 1 - start)
@@ -181,11 +185,11 @@ def attend(
                 _weigh(own, seen, used, factor, states + row * stride, results + row * stride, dim)
             for at in range(0, used, PAGE):
                 page = pages[(start + at) // PAGE] * page_words
-                later = pages[min((start + STRETCH + at) // PAGE, last_page)] * page_words
+                later = page_tables[next_block[PAGES] + min(next_start + at, next_block[POSITION]) // PAGE] * page_words
                 pairs = (min(PAGE, used - at) + 1) // 2
                 for i in range(0, dim, PANEL):
                     a, c, panel = weights + at // 2 * PAIR_WORDS, results + (low * stride + i), i * PAGE // 2
-                    w, ahead = values + page + panel, keys + later + panel
+                    w, ahead = values + page + panel, next_keys + later + panel
                     adding_bfloat16_tile(high - low, a, SCORES, w, pairs, c, stride, ahead, PANEL)
 
     for row in range(rows):

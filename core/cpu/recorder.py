@@ -59,7 +59,7 @@ class Recorder:
     def __init__(self, shape: Architecture, capacity: Capacity, team: Team, reducer: Reducer | None) -> None:
         self.table = Table()
         self.page_tables = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
-        self.cache = Arena().zeros((capacity.pages, page_words(shape)), np.uint32)
+        self.cache = Arena(huge_pages=False).zeros((capacity.pages, page_words(shape)), np.uint32)
         self._shape, self._team, self._reducer = shape, team, reducer
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
