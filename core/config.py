@@ -67,6 +67,8 @@ def _llama(config: LlamaConfig) -> Architecture:
         raise ValueError(f"hidden_act is {config.hidden_act!r}, and only 'silu' is supported")
     if rotary["rope_type"] not in ROTARY_KINDS:
         raise ValueError(f"rope_type is {rotary['rope_type']!r}, and only {', '.join(ROTARY_KINDS)} are supported")
+    if config.num_hidden_layers < 1:
+        raise ValueError("it has no layers")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     if rotary["rope_type"] == "default":

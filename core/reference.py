@@ -116,7 +116,7 @@ def sample(logits: torch.Tensor, draw: Draw, drawable: int) -> tuple[int, Score 
     """Draw one of the first `drawable` tokens from a row of logits."""
     if not logits.isfinite().all():
         return -1, None
-    token = draw.forced if draw.forced >= 0 else _choose(logits[:drawable].numpy().copy(), draw)
+    token = draw.forced if draw.forced >= 0 else _choose(logits.numpy().copy(), draw, drawable)
     if draw.sampling.logprobs is None:
         return token, None
     logprobs = logits.log_softmax(0)
@@ -124,11 +124,12 @@ def sample(logits: torch.Tensor, draw: Draw, drawable: int) -> tuple[int, Score 
     return token, Score(logprobs[token].item(), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
-def _choose(logits: np.ndarray, draw: Draw) -> int:
+def _choose(logits: np.ndarray, draw: Draw, drawable: int) -> int:
     sampling, edits = draw.sampling, draw.edits
     biased = logits[edits["token"]] + edits["bias"]
     repeated = np.where(biased > 0, biased / edits["repetition"], biased * edits["repetition"])
     logits[edits["token"]] = repeated - edits["penalty"]
+    logits = logits[:drawable]
     if logits.max() == -np.inf:
         return -1
     if sampling.temperature < COLDEST:

@@ -59,6 +59,7 @@ class Recorder:
     def __init__(self, shape: Architecture, capacity: Capacity, team: Team, reducer: Reducer | None) -> None:
         self.table = Table()
         self.page_tables = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
+        # Attention is no faster on huge pages, and they are slower to fault in.
         self.cache = Arena(huge_pages=False).zeros((capacity.pages, page_words(shape)), np.uint32)
         self._shape, self._team, self._reducer = shape, team, reducer
         self._arena = Arena()
@@ -113,12 +114,12 @@ class Recorder:
         return gain
 
     def embed(self, table: Panels) -> Buffer:
-        out = self._buffer(self._all, table.inputs)
+        out = self.buffer(self._all, table.inputs)
         self.table.add(linear.embed, out.count.rows, 1, self._tokens, table.words, out.width, out.floats)
         return out
 
     def norm(self, x: Buffer, gain: np.ndarray, eps: float, add: Buffer | None = None) -> Buffer:
-        out, added = self._buffer(x.count, x.width), (0, None) if add is None else (1, add.floats)
+        out, added = self.buffer(x.count, x.width), (0, None) if add is None else (1, add.floats)
         arguments = x.floats, *added, x.width, gain, np.array([eps], np.float32), out.floats, out.staged
         self.table.add(rowwise.norm, x.count.rows, 1, *arguments)
         x.is_staged, out.is_staged = False, True
@@ -128,7 +129,7 @@ class Recorder:
         if not x.is_staged:
             self.table.add(linear.stage, x.count.rows, 1, x.floats, x.width, x.staged)
             x.is_staged = True
-        out = self._buffer(x.count, matrix.outputs)
+        out = self.buffer(x.count, matrix.outputs)
         arguments = x.count.rows, x.staged, x.width, matrix.words, matrix.outputs, out.floats
         self.table.add(linear.multiply, x.count.groups, len(matrix.words), *arguments)
         return out
@@ -138,13 +139,13 @@ class Recorder:
         return qkv
 
     def attend(self, queries: Buffer, layer: int, scale: float) -> Buffer:
-        out = self._buffer(queries.count, self._shape.heads * self._shape.head_dim)
+        out = self.buffer(queries.count, self._shape.heads * self._shape.head_dim)
         arguments = queries.floats, np.array([scale], np.float32), self._scratch, out.floats
         self._add_for_heads(attention.attend, layer, *arguments)
         return out
 
     def gate(self, x: Buffer) -> Buffer:
-        out = self._buffer(x.count, x.width // 2)
+        out = self.buffer(x.count, x.width // 2)
         self.table.add(rowwise.gate, x.count.rows, 1, x.floats, out.width, out.floats, out.staged)
         out.is_staged = True
         return out
@@ -159,7 +160,7 @@ class Recorder:
         return self.gather(x, self._wanted_rows, self._wanted)
 
     def gather(self, x: Buffer, sources: np.ndarray, count: Count) -> Buffer:
-        out = self._buffer(count, x.width)
+        out = self.buffer(count, x.width)
         self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
         return out
 
@@ -170,7 +171,7 @@ class Recorder:
         sizes = self.cache.shape[1], kv_heads, self._shape.heads // kv_heads, dim
         self.table.add(kernel, self._block_count, kv_heads, *batch, cells, *sizes, *own)
 
-    def _buffer(self, count: Count, width: int) -> Buffer:
+    def buffer(self, count: Count, width: int) -> Buffer:
         spare = self._spare[count.most, width]
         if not spare:
             floats = self._arena.zeros((count.most, row_words(width)), np.float32)

@@ -1,0 +1,3 @@
+from heddle.api.cli import main
+
+main()

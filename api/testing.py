@@ -1,0 +1,88 @@
+"""Pytest fixtures that run a real server on a toy model. Installing Heddle makes them available."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+START_SECONDS = 300
+
+
+class RunningServer:
+    """A `heddle serve` process on a free port. The surrounding HEDDLE_ variables do not reach it."""
+
+    def __init__(self, *arguments: str | Path, env: dict[str, str] | None = None, cwd: Path | None = None) -> None:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HEDDLE_")}
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "heddle.api", "serve", "--port", "0", *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=inherited | (env or {}),
+            cwd=cwd,
+        )
+        self.log = ""  # standard output and standard error
+        self._ended, self._news = False, threading.Condition()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    @property
+    def url(self) -> str:
+        """Such as http://127.0.0.1:43210. Waits until the server is ready."""
+        return self.wait_for(r"Serving .* at (http://\S+)/v1")[1]
+
+    def wait_for(self, pattern: str) -> re.Match[str]:
+        """Wait for a regular expression to show in the log."""
+        with self._news:
+            self._news.wait_for(lambda: self._ended or re.search(pattern, self.log), START_SECONDS)
+        if not (match := re.search(pattern, self.log)):
+            raise RuntimeError(f"The server did not log {pattern!r}. It logged:\n{self.log}")
+        return match
+
+    def wait_for_exit(self) -> int:
+        with self._news:
+            self._news.wait_for(lambda: self._ended, START_SECONDS)
+        return self.process.wait(START_SECONDS)
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.wait_for_exit()
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            while not self._ended:
+                line = lines.readline()
+                with self._news:
+                    self.log, self._ended = self.log + line, not line
+                    self._news.notify_all()
+
+
+@pytest.fixture(scope="session")
+def heddle_toy(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The folder of a tiny model with random weights, a token for each byte, and a ChatML template."""
+    from heddle.core.toy import write_toy  # slow to import, and every run of pytest loads this module
+
+    return write_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def heddle_server(heddle_toy: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., RunningServer]]:
+    """`heddle_server(*flags, model=None, env=None, cwd=None)` starts a server that lasts until the test file ends."""
+    servers: list[RunningServer] = []
+
+    def start(
+        *flags: str | Path, model: str | Path | None = None, env: dict[str, str] | None = None, cwd: Path | None = None
+    ) -> RunningServer:
+        named = () if model else ("--served-model-name", "toy")
+        cwd = cwd or tmp_path_factory.mktemp("server")
+        servers.append(RunningServer(model or heddle_toy, *named, *flags, env=env, cwd=cwd))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()

@@ -1,0 +1,48 @@
+"""A tiny Llama with random weights, for tests that need a model but no download."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SHAPE: dict[str, Any] = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 258,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def toy_model(**config: Any) -> LlamaForCausalLM:
+    """Its activations have a size near 1, as a trained model's do, so that each weight matters to the logits."""
+    model, source = LlamaForCausalLM(LlamaConfig(**SHAPE | config)), torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        spread = weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.2
+        weight.data.normal_(float("norm" in name), spread, generator=source)
+    return model.eval()
+
+
+def toy_tokenizer() -> PreTrainedTokenizerFast:
+    """A token for each byte, and ChatML's two."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
+
+
+def write_toy(folder: Path, **config: Any) -> Path:
+    toy_model(**config).save_pretrained(folder)
+    toy_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,161 @@
+"""A server's life: clients that leave, an engine that hangs or dies, signals."""
+
+import http.client
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from heddle.core.toy import write_toy
+from support import eventually, fetch, send
+
+ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
+IDLE = {"running": 0, "waiting": 0, "pages": 0}
+
+
+@pytest.fixture(scope="module")
+def start(heddle_server, tmp_path_factory):
+    """Its context is too long for any test to reach the end of."""
+    folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
+    (info := tmp_path_factory.mktemp("site") / "probe-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: probe\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[heddle]\nprobe = probe\n")
+    env = {"PYTHONPATH": f"{info.parent}:{Path(__file__).parent}"}
+    return lambda *flags: heddle_server(*flags, model=folder, env=env)
+
+
+@pytest.fixture(scope="module")
+def server(start):
+    return start("--max-running", "1")
+
+
+def engine_of(server):
+    [engine] = eventually(psutil.Process(server.process.pid).children)
+    return engine
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def begin(server, body):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return connection
+
+
+def stats_become(server, **expected):
+    return eventually(lambda: fetch(f"{server.url}/stats")[1].items() >= expected.items())
+
+
+def last_event(response):
+    return json.loads(response.read().split(b"data: ")[-1])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_place_and_its_pages(server, stream):
+    running = begin(server, ENDLESS | {"stream": stream})
+    stats_become(server, running=1)
+    queued = begin(server, ENDLESS | {"stream": stream, "n": 2})
+    stats_become(server, waiting=2)
+    queued.close()
+    stats_become(server, running=1, waiting=0)
+    running.close()
+    stats_become(server, **IDLE)
+    assert "Traceback" not in server.log
+
+
+def test_a_waiting_stream_gets_comments(server):
+    running = begin(server, ENDLESS | {"n": 8})
+    stats_become(server, running=1)
+    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
+        assert response.readline().startswith(b":")
+    assert fetch(f"{server.url}/health")[0] == 200
+    running.close()
+    stats_become(server, **IDLE)
+
+
+def test_a_full_queue_is_a_429(server):
+    holders = [begin(server, ENDLESS | {"prompt": ["a"] * 8, "n": 128}) for _ in range(4)]
+    stats_become(server, waiting=4095)
+    status, body = fetch(f"{server.url}/v1/completions", {"prompt": "a"})
+    assert (status, body["error"]["code"]) == (429, "overloaded")
+    for holder in holders:
+        holder.close()
+    stats_become(server, **IDLE)
+
+
+def test_two_live_requests_with_one_id_both_finish(server):
+    def ask(_):
+        body = ENDLESS | {"max_tokens": 300, "request_id": "same"}
+        return fetch(f"{server.url}/v1/completions", body, {"X-Request-Id": "same"})[1]["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(ask, "ab")) == [300, 300]
+
+
+def test_an_idle_engine_sleeps(server):
+    threads = [Path(f"/proc/{thread.id}/stat") for thread in engine_of(server).threads()]
+    assert eventually(lambda: {stat.read_text().rpartition(")")[2].split()[0] for stat in threads} == {"S"})
+
+
+def test_health_tells_of_a_hung_engine_and_of_its_return(server):
+    engine_of(server).suspend()
+    try:
+        eventually(lambda: fetch(f"{server.url}/health")[0] == 503)
+        assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 503
+    finally:
+        engine_of(server).resume()
+    eventually(lambda: fetch(f"{server.url}/health")[0] == 200)
+
+
+def test_a_handler_that_raises_is_a_500_whose_cause_is_only_in_the_log(server):
+    status, body = fetch(f"{server.url}/fail")
+    assert (status, body["error"]["type"]) == (500, "server_error")
+    assert "bug" not in body["error"]["message"]
+    server.wait_for("a plugin's bug")
+
+
+def test_a_dead_engine_ends_streams_with_an_error_and_the_server_with_its_cause(start):
+    server = start()
+    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
+        engine_of(server).send_signal(signal.SIGSEGV)
+        assert "engine has failed" in last_event(response)["error"]["message"]
+    assert server.wait_for_exit() == 1
+    assert server.log.endswith("Error: The engine ended with SIGSEGV.\n")
+
+
+def test_sigterm_ends_streams_with_an_error_and_exits_cleanly(start):
+    server = start()
+    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
+        engine = engine_of(server)
+        server.process.terminate()
+        assert "shutting down" in last_event(response)["error"]["message"]
+    assert server.wait_for_exit() == 0
+    assert is_gone(engine)
+
+
+@pytest.mark.parametrize("moment", ["Opening", "Loading weights", "Serving"])
+def test_the_engine_does_not_outlive_a_killed_front(start, moment):
+    server = start()
+    server.wait_for(moment)
+    engine = engine_of(server)
+    server.process.kill()
+    assert eventually(lambda: is_gone(engine))
+
+
+def test_health_is_503_while_the_model_loads(start):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = start("--port", str(port))
+    (engine := engine_of(server)).suspend()
+    assert fetch(f"http://127.0.0.1:{port}/health")[0] == 503
+    engine.resume()
+    assert fetch(f"{server.url}/health") == (200, {"status": "ok"})

@@ -1,0 +1,64 @@
+"""Logits against transformers in float32."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from heddle.core import hub
+from heddle.core.cpu.backend import CpuBackend
+from heddle.core.reference import ReferenceBackend
+from heddle.core.toy import toy_model
+from support import PROSE, SMOL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+
+LIMITS = {CpuBackend: 3e-4, ReferenceBackend: 1e-9}
+SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 256}
+SHAPES = {
+    "odd widths": dict(
+        hidden_size=75, intermediate_size=101, num_attention_heads=3, num_key_value_heads=1, head_dim=10
+    ),
+    "wide heads": dict(
+        hidden_size=40, intermediate_size=33, num_attention_heads=5, num_key_value_heads=5, head_dim=100
+    ),
+    "many heads to a key": dict(hidden_size=130, num_attention_heads=26, num_key_value_heads=2, head_dim=18),
+    "tied, odd vocabulary": dict(tie_word_embeddings=True, vocab_size=1001, num_hidden_layers=1),
+    "biases": dict(attention_bias=True, mlp_bias=True, intermediate_size=300, num_hidden_layers=3),
+    "linear rotary": dict(rope_parameters={"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}),
+    "dynamic rotary": dict(rope_parameters={"rope_type": "dynamic", "rope_theta": 5000.0, "factor": 4.0}),
+    "yarn": dict(rope_parameters={"rope_type": "yarn", **SCALED}),
+    "llama3": dict(rope_parameters={"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}),
+}
+
+
+def assert_matches(folder, kind, tokens):
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
+    backend = open_backend(folder, kind)
+    actual = torch.cat([logits_of(backend, (1, 0, tokens[:-1])), logits_of(backend, (1, len(tokens) - 1, tokens[-1:]))])
+    assert mean_kl(expected, actual) <= LIMITS[kind]
+    assert mean_kl(expected[-1:], actual[-1:]) <= 10 * LIMITS[kind]
+    return expected, actual
+
+
+@pytest.mark.parametrize("kind", LIMITS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_random_model_of_awkward_shape_matches_transformers(tmp_path, shape, kind):
+    toy_model(**SHAPES[shape]).save_pretrained(tmp_path)
+    assert_matches(tmp_path, kind, random_tokens(600))
+
+
+@pytest.mark.parametrize("kind", LIMITS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_sharded_checkpoint_of_each_type_loads(tmp_path, dtype, kind):
+    toy_model().to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_matches(tmp_path, kind, random_tokens(40))
+
+
+@pytest.mark.parametrize(
+    "name", [SMOL, pytest.param(SMOL.replace("135M", "360M"), marks=pytest.mark.full)], ids=["135M", "360M"]
+)
+def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
+    hub.fetch_weights(name, folder := hub.fetch_description(name, None))
+    tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:1000])[:150]
+    expected, actual = assert_matches(folder, CpuBackend, tokens)
+    coarse = expected_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), tokens)
+    assert mean_kl(expected, actual) < mean_kl(expected, coarse)

@@ -1,0 +1,136 @@
+import json
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from heddle.core import loader
+from heddle.core.config import read_architecture
+from heddle.core.errors import StartError
+from heddle.core.machine import free_memory, usable_cores
+from heddle.core.setup import Setup
+from heddle.core.toy import toy_model
+from support import expected_logits, logits_of, mean_kl, open_backend
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    toy_model().save_pretrained(tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, **fields):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def edit_weights(folder, changes):
+    file = folder / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in (load_file(file) | changes).items() if tensor is not None}
+    save_file(weights, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({NORM: None}, f"lacks the tensor {NORM}"),
+        ({NORM: torch.ones(3)}, r"shape \(3,\), but config.json implies \(64,\)"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, "is torch.int8"),
+        ({"model.extra": torch.ones(3)}, "no place for, such as model.extra"),
+    ],
+)
+def test_a_missing_misshapen_or_unused_tensor_is_refused(folder, changes, cause):
+    edit_weights(folder, changes)
+    with pytest.raises(StartError, match=cause):
+        open_backend(folder)
+
+
+def test_a_cut_off_file_or_a_missing_shard_is_named(folder, tmp_path_factory):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(StartError, match=r"model\.safetensors is missing, cut off"):
+        open_backend(folder)
+    toy_model().save_pretrained(sharded := tmp_path_factory.mktemp("sharded"), max_shard_size="100KB")
+    (shard := next(sharded.glob("model-00002-*"))).unlink()
+    with pytest.raises(StartError, match=shard.name):
+        open_backend(sharded)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "gpt2"}, "type 'gpt2'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "layers"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(folder, fields, cause):
+    edit_config(folder, **fields)
+    with pytest.raises(StartError, match=cause):
+        read_architecture(folder)
+
+
+def test_a_config_in_the_old_spelling_and_saved_by_notepad_reads_the_same(folder):
+    edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
+    expected, file = read_architecture(folder), folder / "config.json"
+    fields = json.loads(file.read_text()) | {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 500.0}
+    del fields["rope_parameters"]
+    file.write_text(json.dumps(fields, indent=2), "utf-8-sig", newline="\r\n")
+    assert read_architecture(folder) == expected
+
+
+def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder), [1, 2, 3])
+    assert mean_kl(expected, logits_of(open_backend(folder), (0, 0, [1, 2, 3]))) < 3e-4
+
+
+def capacity_of(folder, **settings):
+    shape = read_architecture(folder)
+    setup = Setup(folder=str(folder), architecture=shape, drawable=258, backend="reference", threads=1, max_running=2)
+    return loader.load(msgspec.structs.replace(setup, **settings), 8, lambda *_: None)[1]
+
+
+def test_the_context_is_the_smaller_of_the_models_and_the_caches(folder):
+    token_bytes = 2 * 2 * 2 * 16 * 4  # layers, key and value, heads, their width, float32
+    assert capacity_of(folder).context == 2048
+    assert capacity_of(folder, cache_memory=320 * token_bytes).context == 320
+    with pytest.raises(StartError, match=r"400 tokens needs 208\.0 KiB of cache, but the cache has 160\.0 KiB"):
+        capacity_of(folder, cache_memory=320 * token_bytes, max_context=400)
+    with pytest.raises(StartError, match=r"--cache-memory is .* but only"):
+        capacity_of(folder, cache_memory=2**50)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/box\n",
+            "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/pod/box/memory.max": "max\n",
+            "sys/fs/cgroup/pod/cpu.max": "150000 100000\n",
+            "sys/fs/cgroup/pod/memory.max": "5000\n",
+            "sys/fs/cgroup/pod/memory.stat": "anon 1000\nfile 3000\n",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
+            "sys/fs/cgroup/memory/memory.stat": "total_cache 3000\ntotal_rss 1000\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_containers_limits_bound_threads_and_memory(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (usable_cores(tmp_path), free_memory(tmp_path)) == (1, 4000)

@@ -1,0 +1,109 @@
+"""The scheduler over a real runner."""
+
+import pytest
+
+from heddle.core.plan import Sampling
+from heddle.core.runner import ModelRunner
+from heddle.scheduler.messages import Task
+from heddle.scheduler.scheduler import Scheduler
+from support import open_backend, random_tokens
+
+HOW = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)
+
+
+class Engine:
+    def __init__(self, runner, pages=160, slots=4, budget=512):
+        self.runner, self.scheduler = runner, Scheduler(pages, slots, budget)
+        self.plans, self.tokens, self.scores, self.cached = [], {}, {}, {}
+
+    def add(self, task_id, prompt, new=1, scored=None, scope=b""):
+        sampling = Sampling(seed=task_id, **HOW)
+        self.tokens[task_id], self.scores[task_id] = [], []
+        fields = dict(prompt_length=len(prompt), max_tokens=new, scored=scored or len(prompt), scope=scope)
+        self.scheduler.add(Task(id=task_id, tokens=prompt, sampling=sampling, **fields))
+        return self
+
+    def run(self, steps=10**6):
+        while steps and (plan := self.scheduler.plan()):
+            steps -= 1
+            self.plans.append(plan)
+            self.runner.launch(plan)
+            for update in self.scheduler.record(self.runner.collect()):
+                self.tokens[update.id] += update.tokens
+                self.scores[update.id] += update.scores
+                self.cached[update.id] = update.cached
+        return self
+
+    def answer(self, task_id):
+        return self.tokens[task_id], self.scores[task_id]
+
+    @property
+    def chunks(self):
+        return [chunk for plan in self.plans for chunk in plan]
+
+
+@pytest.fixture(scope="module")
+def runner(heddle_toy):
+    return ModelRunner(open_backend(heddle_toy))
+
+
+@pytest.mark.parametrize("scored", [None, 1])
+def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(runner, scored):
+    prompt = random_tokens(100)
+    alone = Engine(runner).add(0, prompt, 150, scored).run()
+    expected = alone.answer(0)
+    assert len(set(expected[0])) > 30
+    assert len(expected[1]) == 150 + (99 if scored else 0)
+
+    assert alone.add(0, prompt, 150, scored).run().answer(0) == expected
+    assert alone.cached[0] == (0 if scored else 96)
+    assert Engine(runner, budget=7).add(0, prompt, 150, scored).run().answer(0) == expected
+    for pages in (160, 14):
+        crowd = Engine(runner, pages)
+        for other in (1, 2, 3):
+            crowd.add(other, random_tokens(9 * other, seed=other), 200)
+        assert crowd.add(0, prompt, 150, scored).run().answer(0) == expected
+        seats = [chunk for chunk in crowd.chunks if chunk.seat and chunk.seat.sampling.seed == 0]
+        assert (len(seats) > 1) == (pages == 14)
+
+
+def test_a_burst_with_a_new_common_prefix_computes_it_once(runner):
+    engine = Engine(runner, budget=100)
+    for task_id in range(4):
+        engine.add(task_id, random_tokens(320) + random_tokens(5, seed=task_id + 1))
+    assert sum(chunk.count for chunk in engine.run().chunks) == 320 + 4 * 5
+    assert list(engine.cached.values()) == [0, 320, 320, 320]
+
+
+def test_cancelling_the_first_of_a_burst_hands_its_work_to_the_next(runner):
+    engine = Engine(runner, budget=63).add(0, random_tokens(200)).add(1, random_tokens(200)).run(steps=1)
+    engine.scheduler.cancel(0)
+    assert engine.run().cached == {1: 64}
+
+
+def test_prefixes_are_not_shared_between_scopes(runner):
+    engine = Engine(runner)
+    for task_id, scope in enumerate([b"a", b"b", b"a"]):
+        engine.add(task_id, random_tokens(70), scope=scope).run()
+    assert list(engine.cached.values()) == [0, 0, 64]
+
+
+def test_the_least_recently_used_prefix_is_evicted_first(runner):
+    engine = Engine(runner, pages=6)
+    for task_id, seed in enumerate([0, 1, 0, 2, 0, 1]):
+        engine.add(task_id, random_tokens(65, seed=seed)).run()
+    assert list(engine.cached.values()) == [0, 0, 64, 0, 64, 32]
+
+
+def test_a_long_prompt_is_read_in_chunks_while_others_go_on(runner):
+    engine = Engine(runner, budget=99).add(0, [1], 50).run(steps=1).add(1, random_tokens(1000)).run(steps=10)
+    assert len(engine.tokens[0]) == 11
+    assert [[chunk.count for chunk in plan] for plan in engine.plans[1:]] == [[1, 100]] * 10
+
+
+def test_a_cancelled_request_frees_its_pages_and_gets_no_further_step(runner):
+    engine = Engine(runner, slots=1).add(0, random_tokens(100), 50).add(1, [1], 50).run(steps=2)
+    for task_id in (0, 1, 99):
+        engine.scheduler.cancel(task_id)
+    assert engine.scheduler.plan() == []
+    assert engine.scheduler.stats.pages_in_use == 0

@@ -1,0 +1,125 @@
+"""Drives the scheduler with a fake runner that answers one step late, with zero to several tokens."""
+
+from collections import deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from heddle.core.plan import PAGE, Outcome, Sampling, Score
+from heddle.scheduler.messages import Task
+from heddle.scheduler.scheduler import Scheduler
+
+STOP = 0
+
+
+def next_token(tokens, seed):
+    return hash((*tokens, seed)) % 97
+
+
+class FakeRunner:
+    """Its cache holds, at each position, a hash of the tokens up to there, so reading a wrong page shows."""
+
+    def __init__(self):
+        self.cache, self.slots, self.launched = {}, {}, deque()
+
+    def launch(self, plan, yields):
+        outcomes, written = [], {}
+        for number, chunk in enumerate(plan):
+            if seat := chunk.seat:
+                self.slots[chunk.slot] = [seat, list(seat.tokens), [], seat.computed]
+            self.slots[chunk.slot][2] += chunk.pages
+            outcomes.append(self.advance(chunk, yields[number % len(yields)], written))
+        for _, earlier in self.launched:
+            assert all(earlier[page] is written[page] for page in earlier.keys() & written.keys())
+        self.launched.append((outcomes, written))
+
+    def advance(self, chunk, wanted, written):
+        seat, tokens, pages, start = state = self.slots[chunk.slot]
+        for position in range(start):
+            assert self.cache[pages[position // PAGE], position % PAGE] == hash(tuple(tokens[: position + 1]))
+        end, known = min(start + chunk.count, len(tokens), len(pages) * PAGE), len(tokens)
+        if end == known:
+            for _ in range(min(wanted, len(pages) * PAGE - known + 1)):
+                tokens.append(next_token(tokens, seat.sampling.seed))
+            end = len(tokens) - 1
+        for position in range(start, end):
+            assert written.setdefault(pages[position // PAGE], seat) is seat
+            self.cache[pages[position // PAGE], position % PAGE] = hash(tuple(tokens[: position + 1]))
+        state[3] = end
+        scores = [Score(position, []) for position in range(max(start + 1, seat.scored), end + 1)]
+        return Outcome(end, tokens[known:], scores)
+
+
+class Serving(RuleBasedStateMachine):
+    @initialize(pages=st.integers(4, 10), slots=st.integers(1, 6), budget=st.sampled_from([7, 40, 200]))
+    def start(self, pages, slots, budget):
+        self.scheduler, self.runner, self.pages = Scheduler(pages, slots, budget), FakeRunner(), pages
+        self.live, self.count = {}, 0
+
+    @rule(
+        stem=st.integers(1, 2),
+        length=st.sampled_from([1, 31, 32, 33, 64, 65, 90]),
+        new=st.sampled_from([0, 1, 2, 30, 70]),
+        copies=st.integers(1, 4),
+        scores=st.booleans(),
+    )
+    def arrive(self, stem, length, new, copies, scores):
+        for _ in range(copies):
+            self.count += 1
+            task = Task(
+                id=self.count,
+                tokens=[stem] * length,
+                prompt_length=length,
+                max_tokens=min(new, self.pages * PAGE - length),
+                scored=1 if scores else length,
+                sampling=Sampling(seed=self.count, stop_tokens=frozenset([STOP])),
+            )
+            self.live[task.id] = task, [], []
+            self.scheduler.add(task)
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 20))
+    def cancel(self, which):
+        task_id = list(self.live)[which % len(self.live)]
+        del self.live[task_id]
+        self.scheduler.cancel(task_id)
+
+    @rule(yields=st.lists(st.integers(0, 4), min_size=1, max_size=4), times=st.sampled_from([1, 2, 15]))
+    def step(self, yields, times):
+        for _ in range(times):
+            if plan := self.scheduler.plan():
+                self.runner.launch(plan, yields)
+            if len(self.runner.launched) > bool(plan):
+                for update in self.scheduler.record(self.runner.launched.popleft()[0]):
+                    self.hear(update)
+            yields = [*yields[1:], yields[0]]
+
+    def hear(self, update):
+        task, tokens, scores = self.live[update.id]
+        tokens += update.tokens
+        scores += [score.logprob for score in update.scores]
+        if update.finish:
+            expected = []
+            while len(expected) < task.max_tokens and STOP not in expected:
+                expected.append(next_token(task.tokens + expected, task.sampling.seed))
+            assert (tokens, update.finish) == (expected, "stop" if STOP in expected else "length")
+            assert scores == list(range(task.scored, len(task.tokens) + len(tokens)))
+            del self.live[update.id]
+
+    @invariant()
+    def every_task_is_running_or_waiting(self):
+        assert self.scheduler.stats.running + self.scheduler.stats.waiting == len(self.live)
+
+    def teardown(self):
+        if not hasattr(self, "live"):
+            return
+        for _ in range(300 * len(self.live) + 3):
+            if self.live or self.runner.launched:
+                self.step([1, 0, 3], 1)
+        assert not self.live
+        assert self.scheduler.stats.pages_in_use == 0
+
+
+TestNoPageLeaksAndEveryRequestEnds = Serving.TestCase
+TestNoPageLeaksAndEveryRequestEnds.settings = settings(max_examples=150, stateful_step_count=25)

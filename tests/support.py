@@ -1,0 +1,124 @@
+"""Models, tokenizers and drivers that several test files use."""
+
+import io
+import json
+import time
+import urllib.error
+import urllib.request
+from pydoc_data.topics import topics
+
+import sentencepiece
+import torch
+from transformers import LlamaTokenizer
+
+from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, Span
+from heddle.core.checkpoint import Checkpoint
+from heddle.core.config import read_architecture
+from heddle.core.cpu.backend import CpuBackend
+from heddle.core.toy import toy_model
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = " ".join(topics["types"].split())
+
+# Writes its own BOS, takes a variable, and refuses one kind of chat.
+PIECES_TEMPLATE = (
+    "{{ bos_token }}{{ greeting | default('') }}{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System messages come first') }}{% endif %}"
+    "{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% else %}[INST] {{ m.content }} [/INST]{% endif %}"
+    "{% endfor %}"
+)
+
+
+def train_sentencepiece(folder):
+    """Writes a tokenizer.model with Llama 2's options, and returns SentencePiece's own reader of it."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(topics["types"].splitlines() + ["the value of list and string is"] * 300),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def write_pieces_tokenizer(folder):
+    train_sentencepiece(folder)
+    tokenizer = LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
+    tokenizer.chat_template = PIECES_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_reciter(folder, tokens, vocabulary):
+    """A model that follows each of `tokens`, which all differ, with the next. It favours its last row everywhere."""
+    assert len(set(tokens)) == len(tokens) < 64
+    model = toy_model(vocab_size=vocabulary, max_position_embeddings=32768)
+    for name, weight in model.named_parameters():
+        weight.data.fill_(float("norm" in name))
+    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding[:, -1] = 1
+    for place, token in enumerate(tokens[:-1]):
+        embedding[token] = torch.eye(64)[place]
+        head[tokens[place + 1], place] = 5
+    head[-1] = 6
+    model.save_pretrained(folder)
+
+
+def open_backend(folder, kind=CpuBackend, threads=2, reducer=None, drawable=None):
+    """Four slots of 1,280 positions, whose pages are scattered."""
+    shape = read_architecture(folder)
+    capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
+    backend = kind(shape, Checkpoint(folder), capacity, drawable or shape.vocabulary, threads, reducer)
+    backend.page_tables[:] = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40)
+    return backend
+
+
+def logits_of(backend, *spans):
+    """Every row's logits, for spans of (slot, start, tokens)."""
+    tokens = [token for *_, own in spans for token in own]
+    backend.forward(Batch(tokens, [Span(slot, start, len(own)) for slot, start, own in spans], [*range(len(tokens))]))
+    firsts = range(0, len(tokens), LOGIT_ROWS)
+    return torch.cat([backend.logits(first, min(LOGIT_ROWS, len(tokens) - first)).clone() for first in firsts])
+
+
+def random_tokens(count, vocabulary=258, seed=0):
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def expected_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float()
+
+
+def mean_kl(expected, actual):
+    expected, actual = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def send(url, body=None, headers=None, method=None):
+    """The open response, whatever its status. Like curl, it calls its body a form."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        return urllib.request.urlopen(urllib.request.Request(url, data, headers or {}, method=method), timeout=120)
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def fetch(url, body=None, headers=None, method=None):
+    """The status and the JSON."""
+    with send(url, body, headers, method) as response:
+        return response.status, json.loads(response.read(), parse_constant=lambda word: 1 / 0)
+
+
+def eventually(condition):
+    """For a state that announces itself in no other way."""
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
