@@ -48,7 +48,7 @@ class PromptEncoder:
             raise ApiError(f"Invalid {field}: it is empty.", param=field)
         if isinstance(prompt, str):
             self._refuse_if_huge(prompt, field)
-            tokens, offsets = self._tokenizer.encode(prompt)
+            tokens = self._tokenizer.encode(prompt)
         else:
             tokens = self._render(prompt) if isinstance(prompt, Chat) else prompt
         if len(tokens) + room > self._context:
@@ -59,7 +59,7 @@ class PromptEncoder:
         if not echo:
             return Encoded(tokens)
         if isinstance(prompt, str):
-            return Encoded(tokens, prompt, offsets)
+            return Encoded(tokens, prompt, self._tokenizer.offsets(prompt))
         pieces = list(map(Detokenizer(self._tokenizer, skip_special).add, tokens))
         return Encoded(tokens, "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0)))
 
@@ -83,7 +83,7 @@ class PromptEncoder:
         size = LONG_TEXT
         while size < len(text):
             # Cutting the text can change its last few tokens.
-            if (count := len(self._tokenizer.encode(text[:size])[0]) - 64) > self._context:
+            if (count := len(self._tokenizer.encode(text[:size])) - 64) > self._context:
                 raise self._too_long(f"at least {count}", field)
             size *= 2
 

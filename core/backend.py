@@ -39,8 +39,8 @@ class Ops(Protocol):
     def rotate_and_store(self, qkv: Rows, layer: int) -> Rows:
         """Rotate the queries and keys, put the keys and values into the cache, and return the queries."""
 
-    def attend(self, queries: Rows, layer: int, scale: float) -> Rows:
-        """Causal attention over each sequence's pages."""
+    def attend(self, queries: Rows, layer: int, scale: float, only_wanted: bool = False) -> Rows:
+        """Causal attention over each sequence's pages, for every row or only for the wanted ones."""
 
     def gate(self, x: Rows) -> Rows:
         """SiLU of a row's first half, times its second half."""
@@ -72,7 +72,7 @@ class Batch(Struct):
 
     tokens: list[int] = []
     spans: list[Span] = []
-    wanted: list[int] = []  # indices into `tokens`
+    wanted: list[int] = []  # rising indices into `tokens`
 
 
 class Backend(Protocol):

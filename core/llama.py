@@ -59,9 +59,9 @@ class Llama:
         x, change = ops.embed(self.embedding), None
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.norm(x, layer.attention_gain, eps, add=change), layer.qkv)
-            mixed = ops.attend(ops.rotate_and_store(qkv, index), index, self.shape.head_dim**-0.5)
-            if layer is self.layers[-1]:  # every key is stored, so the other rows have done their part
-                x, mixed = ops.wanted(x), ops.wanted(mixed)
+            last = layer is self.layers[-1]  # once their keys are stored, the unwanted rows have done their part
+            mixed = ops.attend(ops.rotate_and_store(qkv, index), index, self.shape.head_dim**-0.5, only_wanted=last)
+            x = ops.wanted(x) if last else x
             change = ops.reduce(ops.linear(mixed, layer.out))
             wide = ops.linear(ops.norm(x, layer.mlp_gain, eps, add=change), layer.gate_up)
             change = ops.reduce(ops.linear(ops.gate(wide), layer.down))

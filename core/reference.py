@@ -86,7 +86,7 @@ class ReferenceBackend:
         self._cache[self._pages, layer, self._positions % PAGE] = torch.stack([rotated(keys), values], 1)
         return rotated(queries)
 
-    def attend(self, queries: torch.Tensor, layer: int, scale: float) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, layer: int, scale: float, only_wanted: bool = False) -> torch.Tensor:
         spans, mixed = self._batch.spans, []
         for (slot, start, length), own in zip(spans, queries.split([span.length for span in spans]), strict=True):
             end = start + length
@@ -97,7 +97,7 @@ class ReferenceBackend:
                 own.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
             )
             mixed.append(heads.transpose(0, 1).flatten(1))
-        return torch.cat(mixed)
+        return self.wanted(torch.cat(mixed)) if only_wanted else torch.cat(mixed)
 
     def gate(self, x: torch.Tensor) -> torch.Tensor:
         gate, up = x.chunk(2, -1)

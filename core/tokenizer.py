@@ -37,15 +37,16 @@ class Tokenizer:
         renderers = self._inner.apply_chat_template, render_jinja_template
         self._reserved = {"self", "messages", *(name for f in renderers for name in inspect.signature(f).parameters)}
 
-    def encode(self, text: str) -> tuple[list[int], list[int]]:
-        """The tokens of a raw prompt, in which control tokens count, and the character at which each one starts."""
-        encoded = self._inner(text, return_offsets_mapping=True, return_attention_mask=False, verbose=False)
-        tokens, spans = encoded["input_ids"], encoded["offset_mapping"]
-        if tokens[:2] == [self._inner.bos_token_id] * 2 and spans[0] == (0, 0):  # the text spells its own BOS
-            tokens, spans = tokens[1:], spans[1:]
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt, in which control tokens count."""
+        return self._encode(text, False)["input_ids"]
+
+    def offsets(self, text: str) -> list[int]:
+        """The character at which each of a raw prompt's tokens starts."""
+        spans = self._encode(text, True)["offset_mapping"]
         # Some tokenizers leave a token's leading space out of its span, and the tokens that they add have none.
         starts = (min(start, before) for (start, _), (_, before) in zip(spans, [(0, 0), *spans], strict=False))
-        return tokens, list(itertools.accumulate(starts, max))
+        return list(itertools.accumulate(starts, max))
 
     def encode_chat(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], *, open_reply: bool, continue_last: bool
@@ -85,6 +86,10 @@ class Tokenizer:
         return (
             data[1:] if data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace")) else data
         )
+
+    def _encode(self, text: str, spans: bool) -> Any:
+        has_bos = self._inner.bos_token and text.startswith(self._inner.bos_token)
+        return self._inner(text, add_special_tokens=not has_bos, return_offsets_mapping=spans, verbose=False)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)

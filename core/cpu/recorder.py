@@ -1,5 +1,6 @@
 """The model's operations on a CPU. They compute nothing: each adds entries to a table, and returns a buffer."""
 
+import bisect
 import weakref
 from collections import defaultdict
 
@@ -30,7 +31,9 @@ class Count:
         self.groups = self.rows[1:]
 
     def set(self, rows: int) -> None:
-        self.rows[:] = rows, -(-rows // linear.GROUP_ROWS)
+        groups = -(-rows // linear.GROUP_ROWS)
+        # An even number lets two threads each multiply the rows that it has just written.
+        self.rows[:] = rows, groups if groups == 1 else padded(groups, 2)
 
 
 class Buffer:
@@ -42,6 +45,17 @@ class Buffer:
 
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
+
+
+class Blocks:
+    """The blocks of this step, where the attention kernels can read them."""
+
+    def __init__(self, most: int) -> None:
+        self.count, self.fields = np.zeros(1, np.int64), np.zeros((most, attention.BLOCK_WORDS), np.int64)
+
+    def set(self, blocks: list[tuple[int, int, int, int]]) -> None:
+        self.count[0] = len(blocks)
+        self.fields.reshape(-1)[: len(blocks) * attention.BLOCK_WORDS] = [word for block in blocks for word in block]
 
 
 class Panels(Struct, frozen=True):
@@ -66,23 +80,24 @@ class Recorder:
         self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         self._all, self._wanted = Count(capacity.rows), Count(capacity.rows)
         self._tokens, self._wanted_rows = np.zeros((2, capacity.rows), np.int64)
-        self._blocks = np.zeros((capacity.rows, attention.BLOCK_WORDS), np.int64)
-        self._block_count = np.zeros(1, np.int64)
+        self._blocks, self._wanted_blocks = Blocks(capacity.rows), Blocks(capacity.rows)
         self._rotary = rotary_table(shape, capacity.context).numpy()
         scratch = attention.scratch_words(shape.heads // shape.kv_heads, shape.head_dim)
         self._scratch = self._arena.zeros((team.threads, scratch), np.float32)
 
     def describe(self, batch: Batch) -> None:
         """Put a batch where the recorded entries look for it."""
-        blocks, row = [], 0
+        blocks, wanted_blocks, row = [], [], 0
         for slot, position, length in batch.spans:
             end = position + length
             while position < end:
                 size = min(end - position, attention.BLOCK - position % attention.BLOCK)
                 blocks.append((row, size, position, slot * self.page_tables.shape[1]))
+                if bisect.bisect_left(batch.wanted, row) < bisect.bisect_left(batch.wanted, row + size):
+                    wanted_blocks.append(blocks[-1])
                 row, position = row + size, position + size
-        self._blocks[: len(blocks)] = blocks
-        self._block_count[0] = len(blocks)
+        self._blocks.set(blocks)
+        self._wanted_blocks.set(wanted_blocks)
         self._tokens[: len(batch.tokens)] = batch.tokens
         self._wanted_rows[: len(batch.wanted)] = batch.wanted
         self._all.set(len(batch.tokens))
@@ -135,14 +150,14 @@ class Recorder:
         return out
 
     def rotate_and_store(self, qkv: Buffer, layer: int) -> Buffer:
-        self._add_for_heads(attention.rotate_and_store, layer, qkv.floats, self._rotary)
+        self._add_for_heads(attention.rotate_and_store, self._blocks, layer, qkv.floats, self._rotary)
         return qkv
 
-    def attend(self, queries: Buffer, layer: int, scale: float) -> Buffer:
+    def attend(self, queries: Buffer, layer: int, scale: float, only_wanted: bool = False) -> Buffer:
         out = self.buffer(queries.count, self._shape.heads * self._shape.head_dim)
         arguments = queries.floats, np.array([scale], np.float32), self._scratch, out.floats
-        self._add_for_heads(attention.attend, layer, *arguments)
-        return out
+        self._add_for_heads(attention.attend, self._wanted_blocks if only_wanted else self._blocks, layer, *arguments)
+        return self.wanted(out) if only_wanted else out
 
     def gate(self, x: Buffer) -> Buffer:
         out = self.buffer(x.count, x.width // 2)
@@ -164,12 +179,12 @@ class Recorder:
         self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
         return out
 
-    def _add_for_heads(self, kernel: Kernel, layer: int, *own: np.ndarray) -> None:
+    def _add_for_heads(self, kernel: Kernel, blocks: Blocks, layer: int, *own: np.ndarray) -> None:
         kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
         cells = self.cache[0, layer * kv_heads * attention.cell_words(dim) :]
-        batch = self._block_count, self._blocks, self.page_tables
+        batch = blocks.count, blocks.fields, self.page_tables
         sizes = self.cache.shape[1], kv_heads, self._shape.heads // kv_heads, dim
-        self.table.add(kernel, self._block_count, kv_heads, *batch, cells, *sizes, *own)
+        self.table.add(kernel, blocks.count, kv_heads, *batch, cells, *sizes, *own)
 
     def buffer(self, count: Count, width: int) -> Buffer:
         spare = self._spare[count.most, width]

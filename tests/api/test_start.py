@@ -36,7 +36,8 @@ def hub():
 def refusal(server):
     assert server.wait_for_exit() != 0
     assert "Traceback" not in server.log
-    assert (last := server.log.splitlines()[-1]).startswith("Error: ")
+    last = server.log.splitlines()[-1]
+    assert last.startswith("Error: ")
     return last
 
 

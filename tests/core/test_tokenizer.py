@@ -60,12 +60,12 @@ def test_a_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(pair):
     plain = encode_chat(ours, [{"role": "user", "content": "ab"}])
     assert tokens.count(theirs.eos_token_id) == plain.count(theirs.eos_token_id)
     assert text in theirs.decode(tokens)
-    assert theirs.eos_token_id in ours.encode(text)[0]
+    assert theirs.eos_token_id in ours.encode(text)
 
 
 def test_a_raw_prompt_that_spells_its_bos_has_one(pair):
     ours, theirs = pair
-    assert ours.encode(f"{theirs.bos_token}Hello")[0].count(theirs.bos_token_id) == 1
+    assert ours.encode(f"{theirs.bos_token}Hello").count(theirs.bos_token_id) == 1
 
 
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "conversation", "sanitize_control_tokens"])
