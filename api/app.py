@@ -1,126 +1,120 @@
-"""The aiohttp application: takes each request to its route's handler, and the result back."""
+"""The aiohttp application: takes each request past auth to its route's handler, and the result back."""
 
 import asyncio
-import codecs
 import functools
 import logging
-from contextlib import suppress
+import re
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from heddle.api.call import Call
-from heddle.api.errors import ApiError, invalid
+from heddle.api.call import Call, Site
+from heddle.api.discovery import blaming
+from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.guard import Guard
-from heddle.api.routes import Route, Stream, to_json
-from heddle.api.served import ServedModel
-from heddle.core.errors import one_line
+from heddle.api.host import Host, claim
+from heddle.api.routes import Route, Stream
+from heddle.api.sinks import Sink
+from heddle.api.transport import MAX_BODY, json_response, read_body, send_stream
 
-MAX_BODY = 16 * 2**20
-KEEP_ALIVE_SECONDS = 10
+OWN = "heddle"  # the owner of the routes that no plugin adds
+REQUEST_ID = web.RequestKey("id", str)
 
 log = logging.getLogger("heddle")
 
 
+class Health(msgspec.Struct):
+    status: str
+
+
 class App:
-    def __init__(self, routes: list[Route], guard: Guard) -> None:
-        self.models: list[ServedModel] = []  # empty while loading
+    def __init__(self, host: Host, guard: Guard, sinks: list[Sink]) -> None:
+        self.site = Site([], [], host.admit, bool(host.authenticators))
         self.web = web.Application(client_max_size=MAX_BODY)
-        self._guard = guard
+        self.web.on_response_prepare.append(self._add_headers)
+        self._host, self._guard, self._sinks = host, guard, sinks
         self._calls: set[Call[Any]] = set()
-        for route in [Route("GET", "/health", self._health), *routes, Route("*", "/{path:.*}", self._unknown)]:
-            self.web.add_routes([web.route(route.method, route.path, functools.partial(self._handle, route))])
+        self._health_route = Route("GET", "/health", self._health, reply=Health, public=True)
+        claims = []
+        for owner, routes in [(OWN, [self._health_route]), *host.ask("routes")]:
+            with blaming(owner, "give its routes"):
+                for route in routes:
+                    msgspec.inspect.multi_type_info([route.request, route.reply, route.error_type])
+                    claims.append((owner, f"{route.method.upper()} {re.sub('{.*?}', '{}', route.template)}", route))
+        self.site.routes.extend(claim("the route", claims).values())
+        for owner, _, route in [*claims, (OWN, "", Route("*", "/{path:(?s:.*)}", self._unknown))]:
+            with blaming(owner, "give its routes"):
+                self.web.router.add_route(route.method, route.path, functools.partial(self._handle, owner, route))
 
     def abort(self, error: ApiError) -> None:
         for call in self._calls:
             call.abort(error)
 
-    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
-        self._calls.add(call := Call[Any](request, self.models))
+    async def _handle(self, owner: str, route: Route, request: web.Request) -> web.StreamResponse:
+        if preflight := self._guard.preflight(request):
+            return preflight
+        self._calls.add(call := Call[Any](request, self.site))
+        request[REQUEST_ID], status = call.id, 200
+        told: ApiError | None = None
+
+        def shaped(error: Exception) -> Any:
+            nonlocal told
+            told = _for_client(error, route)
+            return route.errors(told)
+
         try:
             self._guard.check(request)
+            if not route.public:
+                call.caller = await self._host.authenticate(request)
             if route.request:
-                call.body = await _read_body(request, route.request)
+                call.body = await read_body(request, route)
             reply = await route.handler(call)
             if isinstance(reply, Stream):
-                return await _send_stream(request, reply, route)
-            return reply if isinstance(reply, web.StreamResponse) else _json_response(reply)
+                return await send_stream(request, reply, shaped)
+            response = reply if isinstance(reply, web.StreamResponse) else json_response(reply)
+            status = response.status
+            return response
+        except asyncio.CancelledError:  # aiohttp cancels the task when the client leaves
+            status = CLIENT_LEFT
+            raise
         except Exception as error:
-            told = _for_client(error, route)
-            return _json_response(route.errors(told), told.status)
-        finally:  # also when the client has left, upon which aiohttp cancels this task
+            body = shaped(error)
+            assert told
+            return json_response(body, told.status, told.headers)
+        finally:
             self._calls.remove(call)
-            call.abort(ApiError("The request has ended.", status=499))
+            call.abort(ApiError("The request has ended.", status=CLIENT_LEFT))
+            if self._sinks and route is not self._health_route:
+                record = call.record(owner, route, told.status if told else status, told.code if told else None)
+                for sink in self._sinks:
+                    sink.put(record)
 
-    async def _health(self, call: Call[None]) -> dict[str, str]:
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(self._guard.cors_headers(request))
+        if REQUEST_ID in request:
+            response.headers["X-Request-Id"] = request[REQUEST_ID]
+
+    async def _health(self, call: Call[None]) -> Health:
+        """200 only while the server can generate."""
         call.models()
-        if not all(model.engine.healthy for model in self.models):
-            raise ApiError("The model's engine is not responding.", status=503)
-        return {"status": "ok"}
+        for model in self.site.models:
+            model.check_health()
+        return Health("ok")
 
     async def _unknown(self, call: Call[None]) -> None:
         methods: set[str] = set()
         for resource in self.web.router.resources():
             methods |= (await resource.resolve(call.http))[1] - {"*"}
-        if methods:
-            raise ApiError(f"{call.http.path:.200} takes {' or '.join(sorted(methods))}.", status=405)
+        if allowed := ", ".join(sorted(methods)):
+            raise ApiError(f"{call.http.path:.200} takes only {allowed}.", status=405, headers={"Allow": allowed})
         raise ApiError(f"There is no route {call.http.path:.200}.", status=404)
-
-
-async def _read_body(request: web.Request, kind: Any) -> Any:
-    """Whatever the content type says, since curl's default is not JSON."""
-    try:
-        if (request.content_length or 0) > MAX_BODY:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or 0)
-        return msgspec.json.decode((await request.read()).removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The request body is larger than {MAX_BODY // 2**20} MiB.", status=413) from None
-    except msgspec.ValidationError as error:
-        raise invalid(error) from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise ApiError(f"The request body is not valid JSON: {one_line(error)}.") from None
-
-
-async def _send_stream(request: web.Request, stream: Stream, route: Route) -> web.StreamResponse:
-    # The last header tells nginx to pass each piece on as it comes.
-    headers = {"Content-Type": stream.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response, quiet = web.StreamResponse(headers=headers), True
-
-    async def keep_alive() -> None:
-        nonlocal quiet
-        with suppress(ConnectionError):
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if quiet:
-                    await response.write(stream.keep_alive)
-                quiet = True
-
-    keeper = asyncio.create_task(keep_alive())
-    try:
-        with suppress(ConnectionError):  # the client has left
-            await response.prepare(request)
-            while True:
-                try:
-                    piece = stream.frame(await anext(stream.items))
-                except StopAsyncIteration:
-                    break
-                except Exception as error:
-                    await response.write(stream.frame(route.errors(_for_client(error, route))))
-                    break
-                await response.write(piece)
-                quiet = False
-    finally:
-        keeper.cancel()
-    return response
-
-
-def _json_response(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=to_json(body), status=status, content_type="application/json")
 
 
 def _for_client(error: Exception, route: Route) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, web.HTTPError):
+        return ApiError(error.text or error.reason, status=error.status)
     log.error("%s %s failed", route.method, route.path, exc_info=error)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)

@@ -1,29 +1,52 @@
 """What a route's handler sees: its request, and the models."""
 
-from typing import Generic, TypeVar
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aiohttp import web
+from msgspec import Struct
 
-from heddle.api.errors import ApiError
+from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.generation import Generation
 from heddle.api.job import Job, Prompt
+from heddle.api.records import Outcome, Record
 from heddle.api.served import ServedModel
 from heddle.scheduler.messages import Stats
 
+if TYPE_CHECKING:
+    from heddle.api.routes import Route
+
 Body = TypeVar("Body")
+
+
+class Site(Struct, frozen=True):
+    """What all calls share."""
+
+    models: list[ServedModel]  # empty while loading
+    routes: list["Route"]
+    admit: Callable[["Call[Any]", Job], Awaitable[Job]]
+    guarded: bool
 
 
 class Model:
     """A served model, on behalf of one call. Whatever it generates stops when the call ends."""
 
-    def __init__(self, served: ServedModel, call: "Call") -> None:
+    def __init__(self, served: ServedModel, call: "Call[Any]") -> None:
         self.name, self.context, self.created = served.description.name, served.description.context, served.created
         self._served, self._call = served, call
 
     async def generate(self, job: Job) -> Generation:
-        generation = await self._served.generate(job, self._call.caller)
-        self._call.generations.append(generation)
+        generation = await self._served.generate(await self._admit(job), self._call.caller)
+        self._call._generations.append(generation)
         return generation
+
+    async def pool(self, prompt: Prompt) -> list[float]:
+        """The prompt as one vector: the mean of its tokens' rows in the model's input embedding."""
+        tokens = await self.tokenize((await self._admit(Job([prompt]))).prompts[0])
+        self._call._pooled_tokens += len(tokens)
+        return await self._served.pool(tokens)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         return (await self._served.encoder.encode(prompt, room=0)).tokens
@@ -31,19 +54,29 @@ class Model:
     def stats(self) -> Stats:
         return self._served.engine.stats
 
+    async def _admit(self, job: Job) -> Job:
+        self._call._model_name = self.name
+        job = await self._call._site.admit(self._call, job)
+        self._call._prompts += job.prompts
+        return job
+
 
 class Call(Generic[Body]):
     body: Body  # decoded into the route's request type
 
-    def __init__(self, http: web.Request, served: list[ServedModel]) -> None:
-        self.http, self.caller = http, ""
-        self.generations: list[Generation] = []
-        self._served = served
+    def __init__(self, http: web.Request, site: Site) -> None:
+        self.http, self.id, self.caller = http, secrets.token_hex(12), ""
+        self.routes, self.guarded = site.routes, site.guarded
+        self._site, self._time, self._arrived = site, time.time(), time.monotonic()
+        self._model_name: str | None = None
+        self._prompts: list[Prompt] = []
+        self._generations: list[Generation] = []
+        self._pooled_tokens = 0
 
     def models(self) -> list[Model]:
-        if not self._served:
+        if not self._site.models:
             raise ApiError("The model is still loading.", status=503)
-        return [Model(served, self) for served in self._served]
+        return [Model(served, self) for served in self._site.models]
 
     def model(self, name: str | None = None) -> Model:
         """Without a name, the served model. A hub id also answers to its spelling with `--` for `/`."""
@@ -55,5 +88,32 @@ class Call(Generic[Body]):
         raise ApiError(message, status=404, param="model", code="model_not_found")
 
     def abort(self, error: ApiError) -> None:
-        for generation in self.generations:
+        for generation in self._generations:
             generation.abort(error)
+
+    def record(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
+        usages = [generation.usage for generation in self._generations]
+        waits = [wait for generation in self._generations if (wait := generation.queue_seconds) is not None]
+        firsts = [first for generation in self._generations if (first := generation.first_token_at)]
+        outcome: Outcome = "ok" if status < 400 else "refused" if status < 500 else "failed"
+        return Record(
+            id=self.id,
+            time=self._time,
+            caller=self.caller,
+            dialect=dialect,
+            route=f"{route.method} {route.template}",
+            model=self._model_name,
+            outcome="cancelled" if status == CLIENT_LEFT else outcome,
+            status=status,
+            error_code=error_code,
+            body_bytes=self.http.content.total_bytes,
+            prompt_tokens=sum(usage.prompt_tokens for usage in usages) + self._pooled_tokens,
+            cached_tokens=sum(usage.cached_tokens for usage in usages),
+            completion_tokens=sum(usage.completion_tokens for usage in usages),
+            queue_seconds=min(waits, default=None),
+            first_token_seconds=min(firsts) - self._arrived if firsts else None,
+            seconds=time.monotonic() - self._arrived,
+            body=getattr(self, "body", None),
+            prompts=self._prompts,
+            answers=[text for generation in self._generations for text in generation.texts],
+        )

@@ -18,10 +18,13 @@ class Choice:
     def __init__(self, index: int, prompt: Encoded, job: Job, options: Options, tokenizer: "Tokenizer") -> None:
         self.index, self.prompt = index, prompt
         self.generated = self.cached = 0
+        self.logprob = 0.0  # of all generated tokens, where they are scored
+        self.pieces: list[str] = []  # of the text that has been sent
+        self._reports_scores = job.logprobs is not None
         self._tokenizer, self._min_tokens = tokenizer, options.min_tokens or 0
         self._detokenizer = Detokenizer(tokenizer, options.skip_special_tokens is not False)
         self._detokenizer.skip(prompt.tokens)
-        self._stops = StopFilter([options.stop] if isinstance(options.stop, str) else options.stop or [])
+        self._stops = StopFilter(options.stop_strings)
         self._unsent = prompt.text if job.echo else ""
         self._sent, self._decoded = 0, len(self._unsent)  # characters
         self._scored: deque[ScoredToken] = deque()  # waiting for their text to be sent
@@ -43,11 +46,14 @@ class Choice:
         for token in update.tokens[: -1 if update.finish == "stop" else None]:
             self.generated += 1
             if scores:
-                self._score(token, scores.popleft(), self._decoded)
+                self.logprob += (score := scores.popleft()).logprob
+                if self._reports_scores:
+                    self._score(token, score, self._decoded)
             if self._append(self._detokenizer.add(token)):
                 return self._delta("stop", cut=True)
         if update.finish:
             self.generated += update.finish == "stop"
+            self.logprob += sum(score.logprob for score in scores)
             if self._append(self._detokenizer.flush()):
                 return self._delta("stop", cut=True)
             self._unsent += self._stops.held
@@ -69,6 +75,7 @@ class Choice:
         """With `cut`, a token's score goes only with the start of its text, so no score gives away a stop string."""
         text, self._unsent = self._unsent, ""
         self._sent += len(text)
+        self.pieces.append(text)
         scored = []
         while self._scored and (not cut or self._scored[0].offset < self._sent):
             scored.append(self._scored.popleft())

@@ -1,37 +1,85 @@
 """The `heddle` command."""
 
-import logging
+import argparse
+import sys
 from typing import Any
 
 import click
 import uvloop
 
 from heddle.api import server
-from heddle.api.host import Host
-from heddle.api.options import options_of
+from heddle.api.app import OWN
+from heddle.api.configuration import ConfigFile, Configuration
+from heddle.api.discovery import blaming, find_plugins
+from heddle.api.host import Host, claim
+from heddle.api.logs import logging_to_stderr
 from heddle.api.settings import Settings
 from heddle.core.errors import StartError
 
 
-@click.command(params=list(options_of(Settings)))
-@click.argument("model")
-@click.pass_obj
-def serve(plugins: Host, /, model: str, **settings: Any) -> None:
-    """Serve MODEL, a Hugging Face id or a folder.
-
-    Each option may also be a variable: --max-context is HEDDLE_MAX_CONTEXT.
-    """
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logging.getLogger("heddle").addHandler(handler)
-    logging.getLogger("heddle").setLevel(logging.INFO)
-    try:
-        uvloop.run(server.serve(model, Settings(**settings), plugins))
-    except StartError as error:
-        raise click.ClickException(str(error)) from None
-
-
 def main() -> None:
-    host = Host()
-    group = click.Group("heddle", [serve, *host.commands()], help="A fast, small server for language models.")
-    click.version_option(package_name="heddle")(group)(obj=host)
+    try:
+        # These three decide which plugins there are, and so which commands and flags.
+        early = argparse.ArgumentParser("heddle", add_help=False, allow_abbrev=False)
+        early.add_argument("--config")
+        early.add_argument("--plugin", action="append")
+        early.add_argument("--disable-plugin", action="append")
+        flags, rest = early.parse_known_args()
+        own = Configuration({OWN: Settings}, file := ConfigFile(flags.config))
+        disabled = own.value("disable_plugin", flags.disable_plugin) or []
+        host = Host(find_plugins(own.value("plugin", flags.plugin) or [], disabled), disabled)
+        _group(host, Configuration({OWN: Settings, **dict(host.ask("settings"))}, file))(rest, "heddle")
+    except StartError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _group(host: Host, configuration: Configuration) -> click.Group:
+    def options() -> list[click.Parameter]:
+        config = click.Option(["--config"], metavar="PATH", help="A file of settings. [default: heddle.toml]")
+        return [config, *(setting.option() for name, setting in configuration.settings.items() if name != "model")]
+
+    @click.command(params=options())
+    @click.argument("model", required=False)
+    def serve(**flags: Any) -> None:
+        """Serve MODEL, a Hugging Face id or a folder.
+
+        Each option is also a variable and a key of heddle.toml: --max-context, HEDDLE_MAX_CONTEXT, max_context.
+        """
+        host.settings = configuration.resolve(flags, host.disabled)
+        if not host.settings[OWN].model:
+            raise click.UsageError("Name a model, as in: heddle serve HuggingFaceTB/SmolLM2-360M-Instruct")
+        with logging_to_stderr():
+            uvloop.run(server.serve(host.settings[OWN], host))
+
+    @click.command(params=options())
+    def plugins(**flags: Any) -> None:
+        """List the plugins, and what each adds."""
+        host.settings = configuration.resolve(flags, host.disabled)
+        click.echo("\n".join(_listing(host, configuration)))
+
+    claims = [(OWN, "serve", serve), (OWN, "plugins", plugins)]
+    for owner, commands in host.ask("commands"):
+        with blaming(owner, "give its commands"):
+            claims += [(owner, command.name, command) for command in commands]
+    group = click.Group("heddle", claim("the command", claims), help="A fast, small server for language models.")
+    return click.version_option(package_name="heddle")(group)
+
+
+def _listing(host: Host, configuration: Configuration) -> list[str]:
+    routes, templates, commands = (dict(host.ask(hook)) for hook in ("routes", "templates", "commands"))
+    lines = []
+    for plugin in host.found:
+        name = plugin.name
+        if name in host.disabled:
+            lines.append(f"{name} ({plugin.source}): disabled")
+            continue
+        lines.append(f"{name} ({plugin.source})" + ("" if host.is_active(name) else ": inactive until it is set up"))
+        additions = {
+            "routes": [f"{r.method} {r.template}{' (public)' * r.public}" for r in routes.get(name, [])],
+            "templates": templates.get(name, []),
+            "commands": [command.name for command in commands.get(name, [])],
+            "settings": [setting.flag for setting in configuration.settings.values() if setting.owner == name],
+            "hooks": host.hooks_of(name),
+        }
+        lines += [f"  {kind + ':':<11}{', '.join(items)}" for kind, items in additions.items() if items]
+    return lines

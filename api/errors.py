@@ -1,28 +1,48 @@
 """The error that a client is told about. Each route gives it the shape of its dialect."""
 
 import re
-from typing import Any
 
 import msgspec
 
+CLIENT_LEFT = 499  # nginx's status for it
+
 
 class ApiError(Exception):
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.message, self.status, self.param, self.code = message, status, param, code
+        self.message, self.status, self.param, self.code, self.headers = message, status, param, code, headers
 
 
-def invalid(error: msgspec.ValidationError) -> ApiError:
+def invalid(error: msgspec.ValidationError, status: int = 400) -> ApiError:
     """Names the field, from msgspec's "Expected `int`, got `str` - at `$.n`"."""
     problem, _, place = str(error).partition(" - at ")
     path = place.rpartition("$")[2].strip(".`")
     if missing := re.fullmatch("Object missing required field `(.*)`", problem):
         path, problem = f"{path}.{missing[1]}".lstrip("."), "this field is required"
     problem = problem[0].lower() + problem[1:200].replace("`", "")
-    return ApiError(f"Invalid {path or 'request body'}: {problem}.", param=path or None)
+    return ApiError(f"Invalid {path or 'request body'}: {problem}.", status=status, param=path or None)
 
 
-def openai_shape(error: ApiError) -> dict[str, Any]:
+class Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(msgspec.Struct):
+    error: Problem
+
+
+def openai_shape(error: ApiError) -> OpenAIError:
     """OpenAI's error body, which is also that of any route that names no other."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    return OpenAIError(Problem(error.message, kind, error.param, error.code))

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
-from collections import deque
+import time
 from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
 
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError
@@ -15,14 +17,23 @@ from heddle.scheduler.supervisor import Supervisor
 class Generation:
     """Iterate over it for each delta as it comes, or `fold` it. Either raises ApiError if the job fails midway."""
 
-    def __init__(self, engine: Supervisor, work: list[tuple[Task, Choice]]) -> None:
-        self.choices = len(work)
-        self._engine, self._work = engine, work
+    def __init__(self, engine: Supervisor, work: list[tuple[Task, Choice]], tried: int, kept: int) -> None:
+        """Of the `tried` choices of each prompt, the `kept` likeliest are the answer."""
+        self.choices = len(work) // tried * kept
+        self.queue_seconds: float | None = None
+        self.first_token_at: float | None = None  # on the monotonic clock
+        self._engine, self._work, self._tried, self._kept = engine, work, tried, kept
         self._unfinished = {task.id for task, _ in work}
-        self._deltas: deque[Delta] = deque()
+        self._deltas: list[Delta] = []
         self._news, self._over = asyncio.Event(), asyncio.Event()
         self._error: ApiError | None = None
+        self._queued_at = time.monotonic()
         engine.submit([(task, functools.partial(self._hear, choice)) for task, choice in work])
+
+    @property
+    def texts(self) -> list[str]:
+        """Each choice's text so far."""
+        return ["".join(choice.pieces) for choice in self._best()]
 
     @property
     def usage(self) -> Usage:
@@ -34,9 +45,20 @@ class Generation:
         )
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
+        async for deltas in self.batches():
+            for delta in deltas:
+                yield delta
+
+    async def batches(self) -> AsyncIterator[list[Delta]]:
+        """All the deltas that have come since the last batch. With `best_of`, none come before the end."""
+        if self._tried > self._kept:
+            await self._over.wait()
+            places = {choice.index: place for place, choice in enumerate(self._best())}
+            self._deltas = [replace(d, index=places[d.index]) for d in self._deltas if d.index in places]
         while self._deltas or self._unfinished:
-            if self._deltas:
-                yield self._deltas.popleft()
+            if deltas := self._deltas:
+                self._deltas = []
+                yield deltas
             else:
                 self._news.clear()
                 await self._news.wait()
@@ -46,7 +68,7 @@ class Generation:
     async def fold(self) -> list[Delta]:
         """Each choice whole, in order."""
         await self._over.wait()
-        pieces: list[list[Delta]] = [[] for _ in self._work]
+        pieces: list[list[Delta]] = [[] for _ in range(self.choices)]
         async for delta in self:
             pieces[delta.index].append(delta)
         return [
@@ -60,7 +82,19 @@ class Generation:
             self._error = error
             self._end(list(self._unfinished))
 
+    def _best(self) -> list[Choice]:
+        """As OpenAI ranks them: by log-probability per token."""
+        choices = [choice for _, choice in self._work]
+        if self._tried == self._kept:
+            return choices
+        choices.sort(key=lambda choice: (choice.index // self._tried, -choice.logprob / max(choice.generated, 1)))
+        return [choice for place, choice in enumerate(choices) if place % self._tried < self._kept]
+
     def _hear(self, choice: Choice, update: Update) -> None:
+        if self.queue_seconds is None:
+            self.queue_seconds = update.begun_at - self._queued_at
+        if update.tokens and not self.first_token_at:
+            self.first_token_at = time.monotonic()
         if update.finish == "broken":
             message = "The model could not choose a token: its logits were not numbers, or every token was ruled out."
             self.abort(ApiError(message, status=500))

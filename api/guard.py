@@ -1,46 +1,91 @@
-"""Keeps a server without keys to the people who are meant to reach it."""
+"""Which addresses and web pages may reach the server."""
 
 import ipaddress
+import os
 import socket
 
 from aiohttp import web
 from yarl import URL
 
 from heddle.api.errors import ApiError
+from heddle.api.host import Host
 from heddle.api.settings import Settings
 from heddle.core.errors import StartError
 
+KEY_VARIABLES = ("HEDDLE_API_KEY", "HEDDLE_API_KEY_FILE", "LLAMA_SECRET")
+
 
 class Guard:
-    """A web page can make a browser call a local server, directly or by rebinding its own name to 127.0.0.1."""
+    """Without keys, a web page could use a local server, directly or by rebinding its own name to 127.0.0.1."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, host: Host) -> None:
         try:
-            addresses = socket.getaddrinfo(settings.host or None, None, flags=socket.AI_PASSIVE)
+            addresses = socket.getaddrinfo(settings.host or None, 0, flags=socket.AI_PASSIVE)
         except (OSError, UnicodeError):
             raise StartError(f"--host {settings.host} is not an address of this machine.") from None
-        self._loopback = all(_is_local(str(address[4][0])) for address in addresses)
-        self._names = {_host_of(f"//{name}") for name in (settings.host, *settings.allowed_host)} - {"", "0.0.0.0"}
-        if not self._loopback and not settings.allow_unauthenticated:
+        self._loopback, self._open = (
+            all(_is_local(str(address[4][0])) for address in addresses),
+            not host.authenticators,
+        )
+        self._names = {_host_of(name) for name in (settings.host, *settings.allowed_host)} - {"", "0.0.0.0"}
+        self._origins = {_origin(text) for text in settings.cors_origin}
+        for variable in KEY_VARIABLES:
+            if variable in os.environ and "keys" in host.disabled:
+                raise StartError(f"{variable} is set, but the plugin keys is disabled, so nothing would check it.")
+        if self._open and not self._loopback and not settings.allow_unauthenticated:
             raise StartError(
                 f"--host {settings.host} would let anyone who can reach this machine use the model: "
-                "add --allow-unauthenticated if that is meant."
+                "set --api-key, or add --allow-unauthenticated if that is meant."
             )
 
     def check(self, request: web.Request) -> None:
+        if not self._open:
+            return
         host, origin = request.headers.get("Host"), request.headers.get("Origin")
-        if self._loopback and host and not self._admits(_host_of(f"//{host}")):
+        if self._loopback and host and not self._admits(host):
             raise ApiError(f"The host {host!r:.200} is refused: admit a proxy's name with --allowed-host.", status=403)
-        if origin and origin.partition("//")[2] != host and not self._admits(_host_of(origin)):
-            raise ApiError(f"The origin {origin!r:.200} is refused: admit its name with --allowed-host.", status=403)
+        if origin and origin.partition("//")[2] != host and not self._admits(origin) and not self._shares(request):
+            raise ApiError(f"The origin {origin!r:.200} is refused: admit it with --cors-origin.", status=403)
 
-    def _admits(self, name: str) -> bool:
-        return name in self._names or _is_local(name)
+    def preflight(self, request: web.Request) -> web.Response | None:
+        """The answer to a browser's CORS preflight, which never carries a key."""
+        if request.method != "OPTIONS" or "Access-Control-Request-Method" not in request.headers:
+            return None
+        if not self._shares(request):
+            return web.Response(status=403, text="This origin is refused: admit it with --cors-origin.")
+        headers = {
+            "Access-Control-Allow-Methods": request.headers["Access-Control-Request-Method"],
+            "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+            "Access-Control-Max-Age": "600",
+        }
+        return web.Response(status=204, headers=headers)
+
+    def cors_headers(self, request: web.Request) -> dict[str, str]:
+        if not self._shares(request):
+            return {"Vary": "Origin"} if self._origins else {}
+        allowed = "*" if "*" in self._origins else request.headers["Origin"]
+        return {"Vary": "Origin", "Access-Control-Allow-Origin": allowed, "Access-Control-Expose-Headers": "*"}
+
+    def _shares(self, request: web.Request) -> bool:
+        return "Origin" in request.headers and not self._origins.isdisjoint(["*", request.headers["Origin"]])
+
+    def _admits(self, address: str) -> bool:
+        return (name := _host_of(address)) in self._names or _is_local(name)
 
 
-def _host_of(url: str) -> str:
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    if text == "*":
+        return text
     try:
-        return (URL(url).host or "").lower()
+        return str(URL(text.strip()).origin())
+    except ValueError:
+        raise StartError(f"--cors-origin {text} is not * or an origin such as https://example.org.") from None
+
+
+def _host_of(address: str) -> str:
+    try:
+        return (URL(address if "//" in address else f"//{address}").host or "").lower()
     except ValueError:
         return ""
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 MAX_N = 128
-MAX_CHOICES = 1024  # prompts times n
+MAX_CHOICES = 1024  # prompts times n, or times best_of
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -21,6 +21,7 @@ class Options(Struct, frozen=True, kw_only=True):
     max_tokens: TokenLimit | None = None  # -1 runs to the end of the context
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    best_of: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None  # generate this many, and keep the n likeliest
     seed: int | None = None
     temperature: Temperature | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None  # 0 and -1 keep all
@@ -35,6 +36,10 @@ class Options(Struct, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     cache_salt: str | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
 def merged(*layers: object) -> Options:
@@ -58,6 +63,7 @@ class Chat(Struct, frozen=True):
     open_reply: bool = True  # end with the header of the assistant's turn
     continue_last: bool = False  # leave the last message open instead
     variables: dict[str, Any] = {}  # for the template
+    template: str | None = None  # Jinja text from the request, which runs only with --allow-request-templates
 
 
 Prompt = str | list[int] | Chat
@@ -69,6 +75,7 @@ class Job(Struct, frozen=True):
     defaults: Options = Options()  # the dialect's: below the server's flags, above the model's own
     echo: bool = False  # start each choice with its prompt
     logprobs: int | None = None  # score each token, with this many alternatives
+    streamed: bool = False  # the client expects text as it comes
 
 
 class Candidate(Struct, frozen=True, gc=False):

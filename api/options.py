@@ -1,11 +1,14 @@
-"""Makes command-line options from a struct of settings."""
+"""A field of a settings struct, as a flag, a variable and a key of heddle.toml."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 from msgspec import inspect
+
+from heddle.core.errors import StartError
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -13,52 +16,69 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 class Size(int):
     """Bytes, written as a number with a unit. K, KB and KiB all mean 1024."""
 
-    @classmethod
-    def parse(cls, value: object) -> "Size":
+    def __new__(cls, value: object) -> "Size":
         match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])i?)?b?", str(value).strip().lower())
-        if not match or float(match[1]) * _UNITS[match[2] or ""] < 2**10:
-            raise ValueError(f"Expected a size with its unit, such as 512MiB or 8G, got {value!r}")
-        return cls(float(match[1]) * _UNITS[match[2] or ""])
+        if not match or (size := float(match[1]) * _UNITS[match[2] or ""]) < 2**10:
+            raise ValueError(f"expected a size with its unit, such as 512MiB or 8G, got {value!r}")
+        return super().__new__(cls, size)
 
 
-def convert(value: Any, kind: Any) -> Any:
-    return msgspec.convert(value, kind, strict=False, dec_hook=lambda custom, text: custom.parse(text))
+class Setting:
+    """Its `Meta` may have a description, and `extra={"secret": True}` or `extra={"file": True}`."""
 
+    def __init__(self, owner: str, field: msgspec.structs.FieldInfo) -> None:
+        self.owner, self.name, self._field = owner, field.name, field
+        self.flag, self.variable = f"--{field.name.replace('_', '-')}", f"HEDDLE_{field.name.upper()}"
+        self._kind, self._notes = _unwrap(inspect.type_info(field.type))
+        self.is_list = isinstance(self._kind, inspect.ListType)
+        self.required = field.required
 
-class _Checked(click.ParamType):
-    def __init__(self, kind: Any, name: str) -> None:
-        self._kind, self.name = kind, name
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return convert(value, self._kind)
-        except msgspec.ValidationError as error:
-            self.fail(str(error).replace("`", "").replace(" | null", ""), param, ctx)
-
-
-def options_of(settings: type[msgspec.Struct]) -> list[click.Option]:
-    options = []
-    for field in msgspec.structs.fields(settings):
-        kind, description = _unwrap(inspect.type_info(field.type))
-        form: dict[str, Any]
+    def option(self) -> click.Option:
+        """It passes text on unchecked, and gives None or () when it is absent."""
+        kind, description = self._kind, self._notes.get("description", "")
         if isinstance(kind, inspect.BoolType):
-            form = {"is_flag": True}
-        elif isinstance(kind, inspect.ListType):
-            form = {"multiple": True}
-        elif isinstance(kind, inspect.LiteralType):
-            form = {"type": click.Choice(kind.values), "default": field.default}
-        else:
-            name = getattr(kind, "cls", type(kind)).__name__.removesuffix("Type").replace("Str", "text")
-            form = {"type": _Checked(field.type, name), "default": field.default}
-        flag, variable = f"--{field.name.replace('_', '-')}", f"HEDDLE_{field.name.upper()}"
-        options.append(click.Option([flag], envvar=variable, help=description, show_default=True, **form))
-    return options
+            return click.Option([f"{self.flag}/--no-{self.flag[2:]}", self.name], default=None, help=description)
+        if isinstance(kind, inspect.ListType):
+            kind, description = _unwrap(kind.item_type)[0], f"{description} May be repeated."
+        if self._field.default not in (None, msgspec.NODEFAULT):
+            description += f" [default: {self._field.default}]"
+        name = getattr(kind, "cls", type(kind)).__name__.removesuffix("Type").replace("Str", "text").upper()
+        metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else name
+        return click.Option([self.flag, self.name], multiple=self.is_list, metavar=metavar, help=description)
+
+    def from_variable(self, text: str) -> Any:
+        """Commas part the items of a list, but not of a secret. An empty secret is left for its plugin to refuse."""
+        if self._notes.get("secret"):
+            return self.check(text, self.variable)
+        if not (text := text.strip()):
+            return None
+        items = [item.strip() for item in text.split(",") if item.strip()]
+        return self.check(items if self.is_list else text, self.variable)
+
+    def check(self, value: Any, source: str, folder: Path = Path()) -> Any:
+        """The value in the field's type. A path counts from `folder`."""
+        if isinstance(self._kind, inspect.BoolType) and isinstance(value, str):
+            value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+        if self.is_list and not isinstance(value, list | tuple):
+            value = [value]
+        if self._notes.get("file") and isinstance(value, str) and (folder / value).exists() and folder != Path():
+            value = str(folder / value)
+
+        def custom(kind: type, item: Any) -> Any:
+            return folder / Path(item).expanduser() if kind is Path else kind(item)
+
+        try:
+            return msgspec.convert(value, self._field.type, strict=False, dec_hook=custom)
+        except msgspec.ValidationError as error:
+            problem = str(error).replace("`", "").replace(" | null", "").replace(", got str", "").partition(" - at ")[0]
+            shown = "" if self._notes.get("secret") or repr(value) in problem else f" {value!r}"
+            raise StartError(f"{source} has a bad value{shown}: {problem[0].lower()}{problem[1:]}.") from None
 
 
-def _unwrap(kind: inspect.Type) -> tuple[inspect.Type, str]:
-    """The type without its None, and its description."""
+def _unwrap(kind: inspect.Type) -> tuple[inspect.Type, dict[str, Any]]:
+    """The type without its None, and what its Meta says."""
     if isinstance(kind, inspect.Metadata):
-        return _unwrap(kind.type)[0], (kind.extra_json_schema or {}).get("description", "")
+        return _unwrap(kind.type)[0], (kind.extra_json_schema or {}) | (kind.extra or {})
     if isinstance(kind, inspect.UnionType):
         return _unwrap(next(member for member in kind.types if not isinstance(member, inspect.NoneType)))
-    return kind, ""
+    return kind, {}

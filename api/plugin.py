@@ -4,11 +4,28 @@ from heddle.api.call import Call, Model
 from heddle.api.errors import ApiError
 from heddle.api.generation import Generation
 from heddle.api.hooks import hookimpl
-from heddle.api.job import Candidate, Chat, Delta, Job, Message, Options, Prompt, ScoredToken, TokenLimit, Usage
-from heddle.api.routes import Route, Stream
+from heddle.api.job import (
+    Candidate,
+    Chat,
+    Delta,
+    Job,
+    Message,
+    Options,
+    Prompt,
+    ScoredToken,
+    Temperature,
+    TokenLimit,
+    Usage,
+)
+from heddle.api.options import Size
+from heddle.api.records import Record
+from heddle.api.routes import EVENTS, Route, Stream, to_json
+from heddle.api.templates import Template, Vocabulary
+from heddle.core.errors import StartError, TemplateError
 from heddle.core.plan import MAX_TOP_LOGPROBS
 
 __all__ = [
+    "EVENTS",
     "MAX_TOP_LOGPROBS",
     "ApiError",
     "Call",
@@ -21,10 +38,18 @@ __all__ = [
     "Model",
     "Options",
     "Prompt",
+    "Record",
     "Route",
     "ScoredToken",
+    "Size",
+    "StartError",
     "Stream",
+    "Temperature",
+    "Template",
+    "TemplateError",
     "TokenLimit",
     "Usage",
+    "Vocabulary",
     "hookimpl",
+    "to_json",
 ]

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec import Struct
 
 from heddle.api.errors import ApiError
 from heddle.api.job import Chat, Prompt
+from heddle.api.sandbox import Sandbox
+from heddle.api.templates import Template, render
 from heddle.core.detokenizer import Detokenizer
 from heddle.core.errors import TemplateError
 
@@ -33,14 +34,17 @@ def check_tokens(tokens: Iterable[int], vocabulary: int, field: str) -> None:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: "Tokenizer", vocabulary: int, context: int) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", vocabulary: int, context: int, template: Template | None, sandbox: Sandbox | None
+    ) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
+        self._template, self._sandbox = template, sandbox
+        self._thread, self._sandbox_thread = ThreadPoolExecutor(1, "tokenizer"), ThreadPoolExecutor(1, "sandbox")
 
     async def encode(self, prompt: Prompt, *, room: int, echo: bool = False, skip_special: bool = True) -> Encoded:
         """`room` is how much of the context has to be left."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._encode, prompt, room, echo, skip_special)
+        thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self._thread
+        return await asyncio.get_running_loop().run_in_executor(thread, self._encode, prompt, room, echo, skip_special)
 
     def _encode(self, prompt: Prompt, room: int, echo: bool, skip_special: bool) -> Encoded:
         field = "messages" if isinstance(prompt, Chat) else "prompt"
@@ -64,20 +68,21 @@ class PromptEncoder:
         return Encoded(tokens, "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0)))
 
     def _render(self, chat: Chat) -> list[int]:
-        if not self._tokenizer.has_template:
-            raise ApiError("This model has no chat template: send it a plain prompt instead.", param="messages")
         if len(chat.messages) > self._context:
             raise self._too_long(f"at least {len(chat.messages)}", "messages")
-        self._refuse_if_huge("\n".join(message.content for message in chat.messages), "messages")
         try:
-            return self._tokenizer.encode_chat(
-                msgspec.to_builtins(chat.messages),
-                chat.variables,
-                open_reply=chat.open_reply,
-                continue_last=chat.continue_last,
-            )
+            if chat.template and self._sandbox:
+                return self._sandbox.render(chat)
+            if chat.template:
+                message = "A request's chat_template runs only if the server has --allow-request-templates."
+                raise ApiError(message, param="chat_template")
+            if not self._template and not self._tokenizer.has_template:
+                raise ApiError("This model has no chat template: start the server with --chat-template.")
+            self._refuse_if_huge("\n".join(message.content for message in chat.messages), "messages")
+            return render(self._template, chat, self._tokenizer)
         except TemplateError as error:
-            raise ApiError(f"The chat template refused this request: {error}.", param="messages") from None
+            field = "chat_template" if chat.template else "messages"
+            raise ApiError(f"The chat template refused this request: {error}.", param=field) from None
 
     def _refuse_if_huge(self, text: str, field: str) -> None:
         size = LONG_TEXT

@@ -1,7 +1,8 @@
 """How a plugin describes a route and a streamed reply."""
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,9 @@ def to_json(value: Any) -> bytes:
     return data
 
 
+EVENTS = "text/event-stream"
+
+
 class Stream(Struct, frozen=True):
     """A reply sent in pieces: each item as JSON (bytes as they are) between `before` and `after`.
 
@@ -28,7 +32,7 @@ class Stream(Struct, frozen=True):
     """
 
     items: AsyncIterator[Any]
-    content_type: str = "text/event-stream"
+    content_type: str = EVENTS
     before: bytes = b"data: "
     after: bytes = b"\n\n"
     keep_alive: bytes = b": keep-alive\n\n"  # sent while there is nothing else to send
@@ -44,4 +48,17 @@ class Route(Struct, frozen=True):
     path: str  # in aiohttp's syntax
     handler: Callable[[Call[Any]], Awaitable[Any]]
     request: Any = None  # the type of the JSON body
-    errors: Callable[[ApiError], Any] = openai_shape
+    reply: Any = Any  # the type of the JSON answer
+    errors: Callable[[ApiError], Any] = openai_shape  # makes an error's body, and is annotated with its type
+    streams: str | None = None  # the content type of the Stream that it may answer with
+    invalid_status: int = 400  # for a body that does not fit `request`
+    public: bool = False  # open to callers without a key
+
+    @property
+    def template(self) -> str:
+        """The path without its variables' patterns."""
+        return re.sub(r"{(\w+):(?:[^{}]|{[^{}]*})*}", r"{\1}", self.path)
+
+    @property
+    def error_type(self) -> Any:
+        return get_type_hints(self.errors).get("return", Any)

@@ -1,9 +1,11 @@
 """The one generate path: a job gets its defaults, is checked, and goes to the engine as tasks."""
 
+import asyncio
 import hashlib
 import itertools
 import secrets
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,8 +13,11 @@ import msgspec
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
-from heddle.api.job import MAX_CHOICES, Job, Options, merged
+from heddle.api.job import MAX_CHOICES, Chat, Job, Options, merged
 from heddle.api.prompts import PromptEncoder, check_tokens
+from heddle.api.sandbox import Sandbox
+from heddle.api.templates import Template
+from heddle.core.architecture import Architecture
 from heddle.core.plan import MAX_TOP_LOGPROBS, Sampling
 from heddle.scheduler.messages import Task
 from heddle.scheduler.supervisor import Supervisor
@@ -26,22 +31,37 @@ MAX_LIVE_CHOICES = 4096  # running and waiting
 class Description(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     context: int
-    vocabulary: int
+    architecture: Architecture
+    folder: Path
     end_tokens: frozenset[int]
     flags: Options  # the server's defaults
     suggested: Options  # the model's own
+    template: Template | None  # None for the model's own
+    allow_request_templates: bool
+
+    @property
+    def vocabulary(self) -> int:
+        return self.architecture.vocabulary
 
 
 class ServedModel:
     def __init__(self, description: Description, tokenizer: "Tokenizer", engine: Supervisor) -> None:
         self.description, self.engine, self.created = description, engine, int(time.time())
-        self.encoder = PromptEncoder(tokenizer, description.vocabulary, description.context)
+        sandbox = Sandbox(description.folder) if description.allow_request_templates else None
+        self.encoder = PromptEncoder(
+            tokenizer, description.vocabulary, description.context, description.template, sandbox
+        )
         self._tokenizer, self._ids = tokenizer, itertools.count()
 
     async def generate(self, job: Job, caller: str) -> Generation:
         """Every mistake in the job is raised here, before any of it runs."""
-        options = self._options(job)
-        n = options.n or 1
+        options = self._with_end_of_turn(job, self._options(job))
+        kept = options.n or 1
+        n = options.best_of or kept
+        if n < kept or (n > kept and job.streamed):
+            raise ApiError(
+                f"Invalid best_of: {n} has to be at least n, {kept}, and equal to it in a stream.", param="best_of"
+            )
         if not 0 < len(job.prompts) * n <= MAX_CHOICES:
             raise ApiError(
                 f"Invalid prompt: a request takes 1 to {MAX_CHOICES} choices, got {len(job.prompts)} prompts of {n}.",
@@ -51,7 +71,7 @@ class ServedModel:
         prompts = [await self.encoder.encode(p, room=room, echo=job.echo, skip_special=skip) for p in job.prompts]
         self._check_room(len(prompts) * n)
 
-        sampling = self._sampling(options, job.logprobs)
+        sampling = self._sampling(options, 0 if job.logprobs is None and n > kept else job.logprobs)
         scope = hashlib.sha256(msgspec.json.encode([caller, options.cache_salt or ""])).digest()
         work = []
         for index, (prompt, number) in enumerate(itertools.product(prompts, range(n))):
@@ -69,7 +89,16 @@ class ServedModel:
                 scope=scope,
             )
             work.append((task, choice))
-        return Generation(self.engine, work)
+        return Generation(self.engine, work, n, kept)
+
+    async def pool(self, tokens: list[int]) -> list[float]:
+        from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for
+
+        return await asyncio.to_thread(mean_embedding, self.description.folder, self.description.architecture, tokens)
+
+    def check_health(self) -> None:
+        if not self.engine.healthy:
+            raise ApiError("The model's engine is not responding.", status=503)
 
     def _options(self, job: Job) -> Options:
         model = self.description
@@ -88,6 +117,15 @@ class ServedModel:
             raise ApiError(message, param="min_tokens")
         return options
 
+    def _with_end_of_turn(self, job: Job, options: Options) -> Options:
+        """A named template's marker ends a chat's answer: as a token where the model has one, or else as text."""
+        marker = self.description.template and self.description.template.end_of_turn
+        if not marker or options.ignore_eos or not any(isinstance(prompt, Chat) for prompt in job.prompts):
+            return options
+        if (token := self._tokenizer.control_token(marker)) is not None and token < self.description.vocabulary:
+            return msgspec.structs.replace(options, stop_token_ids=[*(options.stop_token_ids or ()), token])
+        return msgspec.structs.replace(options, stop=[*options.stop_strings, marker])
+
     def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
         model = self.description
         fields: dict[str, Any] = {name: getattr(options, name, None) for name in Sampling.__struct_fields__} | {
@@ -102,8 +140,7 @@ class ServedModel:
         return Sampling(**{name: value for name, value in fields.items() if value is not None})
 
     def _check_room(self, choices: int) -> None:
-        if not self.engine.healthy:
-            raise ApiError("The model's engine is not responding.", status=503)
+        self.check_health()
         if self.engine.live_tasks + choices > MAX_LIVE_CHOICES:
             message = f"The server is overloaded: its queue holds {MAX_LIVE_CHOICES} choices. Try again shortly."
             raise ApiError(message, status=429, code="overloaded")

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+from contextlib import AsyncExitStack
 
 from aiohttp import web
 from yarl import URL
@@ -13,39 +14,43 @@ from yarl import URL
 from heddle.api.app import App
 from heddle.api.errors import ApiError
 from heddle.api.guard import Guard
-from heddle.api.host import Host
+from heddle.api.host import Host, claim
 from heddle.api.settings import Settings
 from heddle.api.startup import start_model
+from heddle.api.templates import choose_template
 from heddle.core.errors import StartError
 from heddle.scheduler.supervisor import Supervisor
 
 log = logging.getLogger("heddle")
 
 
-async def serve(model: str, settings: Settings, host: Host) -> None:
+async def serve(settings: Settings, host: Host) -> None:
     """Returns on SIGINT or SIGTERM. It listens before it loads, so that a busy port shows at once."""
-    app = App(host.routes(), Guard(settings))
-    runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=2)
-    await runner.setup()
-    url = await _listen(runner, settings)
-    # A download cannot be interrupted politely, and there is nothing to finish yet.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    engine, reason = Supervisor(), "The server is shutting down."
-    try:
-        app.models.append(await start_model(model, settings, engine))
+    named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
+    templates = claim("the template", named)
+    template = choose_template(settings.chat_template, templates) if settings.chat_template else None
+    guard = Guard(settings, host)
+    async with AsyncExitStack() as stack:
+        app = App(host, guard, await host.start(stack))
+        runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        url = await _listen(runner, settings)
+        # A download cannot be interrupted politely, and there is nothing to finish yet.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        stack.callback((engine := Supervisor()).stop)
+        app.site.models.append(model := await start_model(settings, template, engine))
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         relay = asyncio.create_task(engine.relay())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, relay.cancel)
-        log.info("Serving %s at %s", app.models[0].description.name, url / "v1")
+        log.info("Auth: %s", ", ".join(host.authenticators) or "none")
+        log.info("Serving %s at %s", model.description.name, url / "v1")
         await asyncio.wait([relay])
-        if not relay.cancelled():
-            reason = "The model's engine has failed."
-            relay.result()
-    finally:
-        engine.stop()
+        reason = "The server is shutting down." if relay.cancelled() else "The model's engine has failed."
         app.abort(ApiError(reason, status=503))
-        await runner.cleanup()
+        if not relay.cancelled():
+            relay.result()
 
 
 async def _listen(runner: web.AppRunner, settings: Settings) -> URL:

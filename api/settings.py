@@ -1,5 +1,6 @@
-"""The server's settings. Each is declared once, here; its flag, variable and help follow from that."""
+"""The server's settings. Each is declared once, here; its flag, variable, key and help follow from that."""
 
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    model: Annotated[str | None, Meta(extra={"file": True})] = None
     host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[str | None, Meta(description="The model's name in the API. By default, MODEL.")] = None
@@ -31,9 +33,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None
     top_p: Annotated[Share | None, Meta(description="For requests that set none.")] = None
     max_tokens: Annotated[Positive | None, Meta(description="For requests that set none.")] = None
+    chat_template: Annotated[
+        str | None,
+        Meta(
+            description="A template's name, such as llama-2, or a Jinja file. By default, the model's own.",
+            extra={"file": True},
+        ),
+    ] = None
+    allow_request_templates: Annotated[bool, Meta(description="Run the Jinja templates that requests bring.")] = False
     allowed_host: Annotated[
-        list[str], Meta(description="A name by which a proxy or a web page may reach a server without keys.")
+        list[str], Meta(description="A name by which a proxy may reach a server without keys.")
     ] = []
-    allow_unauthenticated: Annotated[bool, Meta(description="Listen beyond loopback although there are no keys.")] = (
-        False
-    )
+    allow_unauthenticated: Annotated[bool, Meta(description="Listen beyond loopback with no keys.")] = False
+    cors_origin: Annotated[list[str], Meta(description="A site whose pages may call the server, or * for all.")] = []
+    plugin: Annotated[list[Path], Meta(description="A Python file to load as a plugin.")] = []
+    disable_plugin: Annotated[list[str], Meta(description="A name from `heddle plugins`.")] = []

@@ -12,7 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from heddle.api.job import Options, merged
 from heddle.api.served import Description, ServedModel
 from heddle.api.settings import Settings
-from heddle.core.errors import StartError
+from heddle.api.templates import Template
+from heddle.core.errors import StartError, TemplateError
 from heddle.core.machine import usable_cores
 from heddle.core.setup import Setup, check_weights_fit
 from heddle.scheduler.supervisor import Supervisor
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("heddle")
 
 
-async def start_model(model: str, settings: Settings, engine: Supervisor) -> ServedModel:
-    log.info("Opening %s", model)
-    setup, description, tokenizer = await asyncio.to_thread(_read, model, settings)
+async def start_model(settings: Settings, template: Template | None, engine: Supervisor) -> ServedModel:
+    log.info("Opening %s", settings.model)
+    setup, description, tokenizer = await asyncio.to_thread(_read, str(settings.model), settings, template)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -47,7 +48,7 @@ async def start_model(model: str, settings: Settings, engine: Supervisor) -> Ser
     return ServedModel(msgspec.structs.replace(description, context=ready.context), tokenizer, engine)
 
 
-def _read(model: str, settings: Settings) -> tuple[Setup, Description, "Tokenizer"]:
+def _read(model: str, settings: Settings, template: Template | None) -> tuple[Setup, Description, "Tokenizer"]:
     """Checks all that it can before it downloads the weights."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
     from heddle.core import hub  # these imports take seconds, which other commands should not wait for
@@ -60,6 +61,11 @@ def _read(model: str, settings: Settings) -> tuple[Setup, Description, "Tokenize
     if (settings.max_context or 0) > shape.context:
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {shape.context}.")
     tokenizer = Tokenizer(folder)
+    if template and isinstance(template.render, str):
+        try:
+            tokenizer.check_template(template.render)
+        except TemplateError as error:
+            raise StartError(f"--chat-template {settings.chat_template} is not a valid template: {error}.") from None
     setup = Setup(
         folder=str(folder),
         architecture=shape,
@@ -80,9 +86,12 @@ def _read(model: str, settings: Settings) -> tuple[Setup, Description, "Tokenize
     description = Description(
         name=settings.served_model_name or model,
         context=shape.context,
-        vocabulary=shape.vocabulary,
+        architecture=shape,
         end_tokens=frozenset(token for token in ends if token is not None and 0 <= token < shape.vocabulary),
         flags=merged(settings),
         suggested=suggested,
+        folder=folder,
+        template=template,
+        allow_request_templates=settings.allow_request_templates,
     )
     return setup, description, tokenizer

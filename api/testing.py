@@ -14,10 +14,10 @@ START_SECONDS = 300
 
 
 class RunningServer:
-    """A `heddle serve` process on a free port. The surrounding HEDDLE_ variables do not reach it."""
+    """A `heddle serve` process on a free port. Settings in the surrounding variables do not reach it."""
 
     def __init__(self, *arguments: str | Path, env: dict[str, str] | None = None, cwd: Path | None = None) -> None:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HEDDLE_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HEDDLE_", "LLAMA_"))}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "heddle.api", "serve", "--port", "0", *map(str, arguments)],
             stdout=subprocess.PIPE,
@@ -79,7 +79,6 @@ def heddle_server(heddle_toy: Path, tmp_path_factory: pytest.TempPathFactory) ->
         *flags: str | Path, model: str | Path | None = None, env: dict[str, str] | None = None, cwd: Path | None = None
     ) -> RunningServer:
         named = () if model else ("--served-model-name", "toy")
-        cwd = cwd or tmp_path_factory.mktemp("server")
         servers.append(RunningServer(model or heddle_toy, *named, *flags, env=env, cwd=cwd))
         return servers[-1]
 

@@ -1,5 +1,8 @@
 """The errors that a user can mend. Each says what was wrong, with the values, and what to do."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class StartError(Exception):
     """The server cannot start or go on. The command line prints the message alone, and exits non-zero."""
@@ -12,6 +15,12 @@ class TemplateError(Exception):
 def one_line(error: BaseException) -> str:
     """A library's error, fit to stand inside one of our sentences."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Such as " (did you mean port?)", or nothing."""
+    near = difflib.get_close_matches(word.lower(), list(known), 1, 0.5)
+    return f" (did you mean {near[0]}?)" if near else ""
 
 
 def size_text(size: float) -> str:

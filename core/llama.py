@@ -7,6 +7,8 @@ from heddle.core.architecture import Architecture
 from heddle.core.backend import Gain, Matrix, Ops, Rows
 from heddle.core.checkpoint import Checkpoint
 
+TABLES = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Layer(Struct, frozen=True):
     attention_gain: Gain
@@ -42,7 +44,7 @@ class Llama:
             )
 
         # A tied checkpoint holds either table, or both. Where those two differ, transformers keeps them apart too.
-        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        names = list(TABLES)
         if shape.tied:
             names = [name for name in names if name in checkpoint] or names
         tables = [checkpoint.take(name, shape.vocabulary, hidden) for name in names]

@@ -28,6 +28,7 @@ class Tokenizer:
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise StartError(f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
         self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.start_token: int | None = self._inner.bos_token_id
         self.end_token: int | None = self._inner.eos_token_id
         self.special = frozenset(token for token, added in self._inner.added_tokens_decoder.items() if added.special)
         self.has_template = bool(self._inner.chat_template)
@@ -41,6 +42,13 @@ class Tokenizer:
         """A raw prompt, in which control tokens count."""
         return self._encode(text, False)["input_ids"]
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Adds no token, and finds no control token in the text."""
+        return self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def control_token(self, text: str) -> int | None:
+        return self._inner.added_tokens_encoder.get(text)
+
     def offsets(self, text: str) -> list[int]:
         """The character at which each of a raw prompt's tokens starts."""
         spans = self._encode(text, True)["offset_mapping"]
@@ -49,7 +57,13 @@ class Tokenizer:
         return list(itertools.accumulate(starts, max))
 
     def encode_chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], *, open_reply: bool, continue_last: bool
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        *,
+        open_reply: bool,
+        continue_last: bool,
+        template: str | None = None,
     ) -> list[int]:
         """A control token that a message spells stays text."""
         if reserved := sorted(self._reserved & variables.keys()):
@@ -57,6 +71,7 @@ class Tokenizer:
         try:
             return self._inner.apply_chat_template(
                 messages,
+                chat_template=template,
                 add_generation_prompt=open_reply,
                 continue_final_message=continue_last,
                 sanitize_control_tokens=True,
@@ -66,6 +81,16 @@ class Tokenizer:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(one_line(error)[:500]) from None
+
+    def check_template(self, template: str) -> None:
+        """Whether it compiles. What it makes of a chat may depend on the chat."""
+        try:
+            if not template.strip():
+                raise ValueError("it is empty")
+            render_jinja_template([], chat_template=template)
+        except Exception as error:
+            line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise TemplateError(one_line(error) + line) from None
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""

@@ -60,6 +60,7 @@ class Update(Struct, frozen=True, array_like=True):
     tokens: list[int]
     scores: list[Score]  # of the prompt's tokens first, if those were asked for
     cached: int  # prompt tokens that were not computed for this task
+    begun_at: float  # when its first step was planned, on the host's monotonic clock
     finish: Finish | None
 
 

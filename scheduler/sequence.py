@@ -1,6 +1,7 @@
 """One task's state in the scheduler."""
 
 import hashlib
+import time
 from array import array
 
 from heddle.core.plan import PAGE, Outcome, Seat
@@ -13,7 +14,7 @@ class Sequence:
     def __init__(self, task: Task) -> None:
         self.task, self.tokens, self.scored = task, list(task.tokens), task.scored
         self.limit = task.prompt_length + task.max_tokens
-        self.cached: int | None = None
+        self.cached, self.begun_at = 0, 0.0
         self._names = [hashlib.sha256(task.scope).digest()]
 
     @property
@@ -28,14 +29,14 @@ class Sequence:
         return self._names[index + 1]
 
     def seat(self, computed: int) -> Seat:
-        if self.cached is None:
-            self.cached = computed
+        if not self.begun_at:
+            self.cached, self.begun_at = computed, time.monotonic()
         return Seat(list(self.tokens), self.task.prompt_length, computed, self.scored, self.task.sampling)
 
     def confirm(self, outcome: Outcome) -> Update | None:
         """Take the outcome's tokens up to the first that ends the sequence."""
         if outcome.broken:
-            return Update(self.task.id, [], [], 0, "broken")
+            return Update(self.task.id, [], [], self.cached, self.begun_at, "broken")
         known = len(self.tokens)
         finish: Finish | None = None
         for token in outcome.tokens[: self.limit - known]:
@@ -49,7 +50,7 @@ class Sequence:
         self.scored = len(self.tokens) if outcome.tokens else self.scored + len(scores)
         if not outcome.tokens and not scores:
             return None
-        return Update(self.task.id, self.tokens[known:], scores, self.cached or 0, finish)
+        return Update(self.task.id, self.tokens[known:], scores, self.cached, self.begun_at, finish)
 
 
 class Run:

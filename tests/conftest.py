@@ -1,3 +1,8 @@
+import shutil
+import site
+import subprocess
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -13,3 +18,22 @@ def smol_folder():
     folder = hub.fetch_description(SMOL, None)
     hub.fetch_weights(SMOL, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def environment(pytestconfig):
+    """Makes a virtual environment for an outside tool, kept in pytest's cache, and returns its bin folder."""
+
+    def make(name, *requirements, borrow=False):
+        folder = pytestconfig.cache.mkdir("environments") / name
+        stamp, wanted = folder / "installed", repr((sys.executable, requirements))
+        if not stamp.exists() or stamp.read_text() != wanted:
+            shutil.rmtree(folder, ignore_errors=True)
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            if borrow:  # torch and transformers
+                (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+            subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+            stamp.write_text(wanted)
+        return folder / "bin"
+
+    return make

@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from pydoc_data.topics import topics
 
+import psutil
 import sentencepiece
 import torch
 from transformers import LlamaTokenizer
@@ -113,6 +114,22 @@ def fetch(url, body=None, headers=None, method=None):
     """The status and the JSON."""
     with send(url, body, headers, method) as response:
         return response.status, json.loads(response.read(), parse_constant=lambda word: 1 / 0)
+
+
+def refusal(server):
+    """The one sentence with which a server declined to start."""
+    assert server.wait_for_exit() != 0
+    assert "Traceback" not in server.log
+    last = server.log.splitlines()[-1]
+    assert last.startswith("Error: ")
+    return last
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def eventually(condition):

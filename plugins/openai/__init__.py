@@ -1,14 +1,22 @@
 """The OpenAI dialect."""
 
-from heddle.api.plugin import Route, hookimpl
+from heddle.api.plugin import EVENTS, Route, hookimpl
 from heddle.plugins.openai import chat, completions, models
+from heddle.plugins.openai.common import Reply
 
 
 @hookimpl
 def routes() -> list[Route]:
     return [
-        Route("GET", "/v1/models", models.list_models),
-        Route("GET", "/v1/models/{name:.+}", models.show_model),
-        Route("POST", "/v1/completions", completions.complete, completions.CompletionRequest),
-        Route("POST", "/v1/chat/completions", chat.chat, chat.ChatRequest),
+        Route("GET", "/v1/models", models.list_models, reply=models.ModelList),
+        Route("GET", "/v1/models/{name:.+}", models.show_model, reply=models.ModelCard),
+        Route(
+            "POST",
+            "/v1/completions",
+            completions.complete,
+            completions.CompletionRequest,
+            Reply[completions.Choice],
+            streams=EVENTS,
+        ),
+        Route("POST", "/v1/chat/completions", chat.chat, chat.ChatRequest, Reply[chat.Choice], streams=EVENTS),
     ]

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Call, Chat, Delta, Job, Message, ScoredToken, Stream, TokenLimit
+from heddle.api.plugin import ApiError, Call, Chat, Delta, Job, Message, Model, Options, ScoredToken, Stream, TokenLimit
 from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
 
 
@@ -28,6 +28,7 @@ class ChatRequest(Request, frozen=True, kw_only=True):
     top_logprobs: TopLogprobs | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
 
@@ -73,15 +74,24 @@ class ChunkChoice(Struct):
 
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
-    request, model = call.body, call.model(call.body.model)
+    """Answer a chat."""
+    return await answer(call.id, call.body, call.model(call.body.model), Options())
+
+
+async def answer(
+    call_id: str, request: ChatRequest, model: Model, defaults: Options, *, system: str = "", full_deltas: bool = False
+) -> Reply[Choice] | Stream:
+    """`system` opens a chat that has no system message first. With `full_deltas`, each delta has both fields."""
     request.check()
     if request.top_logprobs and not request.logprobs:
         raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
     if request.max_completion_tokens is not None:
         request = structs.replace(request, max_tokens=request.max_completion_tokens)
-    prompt = _chat(request)
+    prompt, top = _chat(request), request.top_logprobs or 0
+    if system and prompt.messages and prompt.messages[0].role != "system":
+        prompt.messages.insert(0, Message("system", system))
     generation = await model.generate(
-        Job([prompt], request, logprobs=request.top_logprobs or 0 if request.logprobs else None)
+        Job([prompt], request, defaults, logprobs=top if request.logprobs else None, streamed=bool(request.stream))
     )
     # Without a new turn, the answer goes on from the last message.
     role = "assistant" if prompt.open_reply else prompt.messages[-1].role
@@ -94,12 +104,13 @@ async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
         return Choice(delta.index, Answer(role, echoed + delta.text), logprobs(delta), delta.finish)
 
     def chunk(delta: Delta) -> ChunkChoice:
-        return ChunkChoice(delta.index, Piece(content=delta.text or None), logprobs(delta), delta.finish)
+        piece = Piece(role, delta.text) if full_deltas else Piece(content=delta.text or None)
+        return ChunkChoice(delta.index, piece, logprobs(delta), delta.finish)
 
     if not request.stream:
-        return await Envelope("chatcmpl", "chat.completion", model, generation).whole(choice)
+        return await Envelope(f"chatcmpl-{call_id}", "chat.completion", model, generation).whole(choice)
     opening = [ChunkChoice(index, Piece(role, echoed)) for index in range(generation.choices)]
-    return Envelope("chatcmpl", "chat.completion.chunk", model, generation).stream(request, chunk, opening)
+    return Envelope(f"chatcmpl-{call_id}", "chat.completion.chunk", model, generation).stream(request, chunk, opening)
 
 
 def _chat(request: ChatRequest) -> Chat:
@@ -113,6 +124,7 @@ def _chat(request: ChatRequest) -> Chat:
         open_reply=request.add_generation_prompt is not False and not request.continue_final_message,
         continue_last=bool(request.continue_final_message),
         variables=effort | (request.chat_template_kwargs or {}),
+        template=None if request.chat_template == "None" else request.chat_template,  # as OpenLLM's clients unset it
     )
 
 

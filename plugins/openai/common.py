@@ -1,6 +1,5 @@
 """What completions and chat have in common: the fields, the envelope and the stream."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, Generic, TypeVar
@@ -13,7 +12,7 @@ C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 # Values of the fields below that ask for nothing.
-_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", "None", {"type": "text"}, ["text"])
+_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", {"type": "text"}, ["text"])
 
 
 class Unsupported(Options, frozen=True, kw_only=True):
@@ -33,7 +32,6 @@ class Unsupported(Options, frozen=True, kw_only=True):
     audio: Any = None
     web_search_options: Any = None
     suffix: Any = None
-    chat_template: Any = None
     documents: Any = None
     use_beam_search: Any = None
     prompt_logprobs: Any = None
@@ -52,15 +50,12 @@ class Request(Unsupported, frozen=True, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
-    best_of: int | None = None
 
     def check(self) -> None:
         for name in Unsupported.__annotations__:
             value = getattr(self, name)
             if value is not False and value not in _HARMLESS:
                 raise ApiError(f"This server does not support {name}.", param=name, code="unsupported_parameter")
-        if self.best_of not in (None, self.n or 1):
-            raise ApiError("This server supports best_of only where it equals n.", param="best_of")
 
 
 class PromptDetails(Struct):
@@ -91,8 +86,8 @@ class Reply(Struct, Generic[C]):
 class Envelope:
     """The id and the time that every piece of one reply carries."""
 
-    def __init__(self, prefix: str, kind: str, model: Model, generation: Generation) -> None:
-        self._head = f"{prefix}-{secrets.token_hex(12)}", kind, int(time.time()), model.name
+    def __init__(self, reply_id: str, kind: str, model: Model, generation: Generation) -> None:
+        self._head = reply_id, kind, int(time.time()), model.name
         self._generation = generation
 
     async def whole(self, choice_of: Callable[[Delta], C]) -> Reply[C]:

@@ -28,11 +28,14 @@ class Choice(Struct):
 
 
 async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
+    """Continue a prompt."""
     request, model = call.body, call.model(call.body.model)
     request.check()
     logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
-    job = Job(_prompts(request.prompt), request, Options(max_tokens=16), bool(request.echo), logprobs)
-    envelope = Envelope("cmpl", "text_completion", model, await model.generate(job))
+    job = Job(
+        _prompts(request.prompt), request, Options(max_tokens=16), bool(request.echo), logprobs, bool(request.stream)
+    )
+    envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, await model.generate(job))
 
     def choice(delta: Delta) -> Choice:
         return Choice(delta.index, delta.text, None if logprobs is None else _logprobs(delta.scored), delta.finish)

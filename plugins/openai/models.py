@@ -25,8 +25,10 @@ def _card(model: Model) -> ModelCard:
 
 
 async def list_models(call: Call[None]) -> ModelList:
+    """List the served models."""
     return ModelList([_card(model) for model in call.models()])
 
 
 async def show_model(call: Call[None]) -> ModelCard:
+    """Describe one model."""
     return _card(call.model(call.http.match_info["name"]))

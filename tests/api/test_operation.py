@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from heddle.core.toy import write_toy
-from support import eventually, fetch, send
+from support import eventually, fetch, is_gone, send
 
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
 IDLE = {"running": 0, "waiting": 0, "pages": 0}
@@ -21,11 +21,7 @@ IDLE = {"running": 0, "waiting": 0, "pages": 0}
 def start(heddle_server, tmp_path_factory):
     """Its context is too long for any test to reach the end of."""
     folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
-    (info := tmp_path_factory.mktemp("site") / "probe-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: probe\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[heddle]\nprobe = probe\n")
-    env = {"PYTHONPATH": f"{info.parent}:{Path(__file__).parent}"}
-    return lambda *flags: heddle_server(*flags, model=folder, env=env)
+    return lambda *flags: heddle_server("--plugin", Path(__file__).parent / "probe.py", *flags, model=folder)
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +32,6 @@ def server(start):
 def engine_of(server):
     [engine] = eventually(psutil.Process(server.process.pid).children)
     return engine
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def begin(server, body):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from heddle.api.options import Size
-from support import fetch
+from support import fetch, refusal
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -31,14 +31,6 @@ def hub():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
-
-
-def refusal(server):
-    assert server.wait_for_exit() != 0
-    assert "Traceback" not in server.log
-    last = server.log.splitlines()[-1]
-    assert last.startswith("Error: ")
-    return last
 
 
 @pytest.mark.parametrize(
@@ -78,7 +70,7 @@ def test_a_busy_port(heddle_server):
     ("flags", "cause"),
     [
         (["--host", "0.0.0.0"], "--allow-unauthenticated"),
-        (["--host", ""], "--host"),
+        (["--host", ""], "would let anyone"),
         (["--max-context", "5000"], "own limit is 2048"),
         (["--top-p", "2"], "--top-p"),
         (["--cache-memory", "4"], "such as 512MiB"),
@@ -90,7 +82,7 @@ def test_a_bad_setting(heddle_server, flags, cause):
 
 @pytest.mark.parametrize("text", ["1.5G", "1.5 GiB", "1536mb", "1610612736"])
 def test_a_size_may_be_spelled_in_the_usual_ways(text):
-    assert Size.parse(text) == 3 * 2**29
+    assert Size(text) == 3 * 2**29
 
 
 def test_the_reference_back_end_serves_and_says_that_seeds_are_not_exact(heddle_server):

@@ -1,0 +1,1 @@
+"""Four small plugins, one in each module."""

@@ -1,0 +1,41 @@
+"""llama2-flask-api's dialect: OpenAI's chat without `/v1`, with its own defaults and errors."""
+
+from msgspec import Struct
+
+from heddle.api.plugin import EVENTS, ApiError, Call, Options, Route, Stream, hookimpl
+from heddle.plugins.openai.chat import ChatRequest, Choice, answer
+from heddle.plugins.openai.common import Reply
+
+DEFAULTS = Options(temperature=0.6, top_p=0.9, max_tokens=384)
+SYSTEM = "You are a helpful assistant"
+
+
+class FlaskProblem(Struct):
+    message: str
+    code: str | None
+
+
+class FlaskError(Struct):
+    error: FlaskProblem
+
+
+@hookimpl
+def routes() -> list[Route]:
+    return [
+        Route("POST", path, chat, ChatRequest, Reply[Choice], shape, EVENTS) for path in ("/chat/completions", "/chat")
+    ]
+
+
+async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
+    """Answer a chat, as llama2-flask-api does."""
+    request, models = call.body, call.models()
+    model = models[0] if len(models) == 1 else call.model(request.model)  # old clients ask for gpt-3.5-turbo
+    return await answer(call.id, request, model, DEFAULTS, system=SYSTEM, full_deltas=True)
+
+
+def shape(error: ApiError) -> FlaskError:
+    param = error.param or ""
+    code = (
+        "invalid_message_list" if param == "messages" else "invalid_message" if param.startswith("messages[") else None
+    )
+    return FlaskError(FlaskProblem(error.message, error.code or code))

@@ -1,0 +1,63 @@
+"""`/v1/schema`: an OpenAPI document, made from the types of every plugin's routes."""
+
+import importlib.metadata
+import inspect
+import re
+from typing import Any
+
+import msgspec
+
+from heddle.api.plugin import Call, Route, hookimpl
+
+KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
+
+
+@hookimpl
+def routes() -> list[Route]:
+    return [Route("GET", "/v1/schema", schema, reply=dict[str, Any])]
+
+
+async def schema(call: Call[None]) -> dict[str, Any]:
+    """This document."""
+    listed = [route for route in call.routes if route.method != "*"]
+    schemas, components = msgspec.json.schema_components(
+        [kind for route in listed for kind in (route.request, route.reply, route.error_type)],
+        schema_hook=lambda _: {"description": "Any value"},
+        ref_template="#/components/schemas/{name}",
+    )
+    paths: dict[str, Any] = {}
+    for index, route in enumerate(listed):
+        paths.setdefault(route.template, {})[route.method.lower()] = _operation(route, *schemas[3 * index :][:3])
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Heddle", "version": importlib.metadata.version("heddle")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": KEYS},
+        "security": [{name: []} for name in KEYS if call.guarded],
+    }
+
+
+def _operation(route: Route, request: Any, reply: Any, error: Any) -> dict[str, Any]:
+    def json(schema: Any) -> dict[str, Any]:
+        return {"application/json": {"schema": schema}}
+
+    operation: dict[str, Any] = {
+        "summary": (inspect.getdoc(getattr(route.handler, "func", route.handler)) or "").partition("\n")[0],
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", route.template)
+        ],
+        "responses": {
+            "200": {
+                "description": "The answer",
+                "content": json(reply) | ({route.streams: {}} if route.streams else {}),
+            },
+            "4XX": {"description": "A mistake in the request", "content": json(error)},
+            "5XX": {"description": "The server cannot answer", "content": json(error)},
+        },
+    }
+    if route.request:
+        operation["requestBody"] = {"required": True, "content": json(request)}
+    if route.public:
+        operation["security"] = []
+    return operation

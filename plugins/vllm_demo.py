@@ -1,0 +1,95 @@
+"""The dialect of vLLM's demo server, and of the WizardLM chat in front of it."""
+
+import functools
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field, structs
+
+from heddle.api.plugin import ApiError, Call, Chat, Job, Message, Options, Route, Stream, hookimpl
+
+DEFAULTS = Options(temperature=1, top_p=1, top_k=-1, max_tokens=16)
+LINES = "application/x-ndjson"
+
+
+class Settings(Struct, frozen=True):
+    generate_delimiter: Annotated[
+        Literal["newline", "nul"], Meta(description="What ends each object that /generate streams.")
+    ] = "newline"
+
+
+class GenerateRequest(Options, frozen=True, kw_only=True):
+    prompt: str
+    stream: bool | None = None
+    use_beam_search: bool | None = None
+
+
+class GenerateReply(Struct):
+    text: list[str]
+
+
+class TurnRequest(Options, frozen=True, kw_only=True):
+    prompt: str
+    system_prompt: str | None = None
+    history: list[tuple[str, str]] | None = None
+
+
+class TurnReply(Struct):
+    system_prompt: str
+    history: list[tuple[str, str]]
+    user: str = field(name="USER")
+    assistant: str = field(name="ASSISTANT")
+
+
+class DemoError(Struct):
+    detail: str
+
+
+@hookimpl
+def settings() -> type[Settings]:
+    return Settings
+
+
+@hookimpl
+def routes(settings: Settings) -> list[Route]:
+    delimiter = b"\0" if settings.generate_delimiter == "nul" else b"\n"
+    return [
+        Route(
+            "POST", "/generate", functools.partial(generate, delimiter), GenerateRequest, GenerateReply, shape, LINES
+        ),
+        Route("POST", "/api", turn, TurnRequest, TurnReply, shape),
+    ]
+
+
+async def generate(delimiter: bytes, call: Call[GenerateRequest]) -> GenerateReply | Stream:
+    """Continue a prompt. Each text starts with the prompt, and a stream repeats the whole reply as it grows."""
+    request = call.body
+    if request.use_beam_search:
+        raise ApiError("This server does not support use_beam_search.", param="use_beam_search")
+    generation = await call.model().generate(Job([request.prompt], request, DEFAULTS, streamed=bool(request.stream)))
+    if not request.stream:
+        return GenerateReply([request.prompt + choice.text for choice in await generation.fold()])
+
+    async def growing() -> AsyncIterator[GenerateReply]:
+        async for _ in generation.batches():
+            yield GenerateReply([request.prompt + text for text in generation.texts])
+
+    return Stream(growing(), LINES, before=b"", after=delimiter, keep_alive=b" ")  # JSON may start with spaces
+
+
+async def turn(call: Call[TurnRequest]) -> TurnReply:
+    """Answer the next turn of a chat."""
+    request = call.body
+    system, history = request.system_prompt or "", request.history or []
+    if not request.prompt:
+        raise ApiError("Invalid prompt: it is empty.", param="prompt")
+    messages = [Message("system", system)] if system else []
+    for question, answer in history:
+        messages += [Message("user", question), Message("assistant", answer)]
+    chat = Chat([*messages, Message("user", request.prompt)])
+    generation = await call.model().generate(Job([chat], structs.replace(request, n=1)))
+    return TurnReply(system, history, request.prompt, (await generation.fold())[0].text.strip())
+
+
+def shape(error: ApiError) -> DemoError:
+    return DemoError(error.message)
