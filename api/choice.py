@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Encoded, job: Job, options: Options, tokenizer: "Tokenizer") -> None:
+    def __init__(
+        self, index: int, prompt: Encoded, job: Job, options: Options, tokenizer: "Tokenizer", first: "Choice | None"
+    ) -> None:
+        """`first` is the first choice of the same prompt, unless this is it. Only that one scores the prompt."""
         self.index, self.prompt = index, prompt
         self.generated = self.cached = 0
         self.logprob = 0.0  # of all generated tokens, where they are scored
@@ -28,27 +31,30 @@ class Choice:
         self._unsent = prompt.text if job.echo else ""
         self._sent, self._decoded = 0, len(self._unsent)  # characters
         self._scored: deque[ScoredToken] = deque()  # waiting for their text to be sent
-        self._prompt_scored = len(prompt.tokens)
-        if job.echo and job.logprobs is not None:
-            self._scored.append(ScoredToken(tokenizer.bytes_of(prompt.tokens[0]), None, [], 0))
-            self._prompt_scored = 1
+        self._echo: list[ScoredToken] = first._echo if first else []
+        self._echo_length = len(prompt.tokens) if job.echo and self._reports_scores else 0
+        self.scores_prompt = bool(self._echo_length and not first)
+        if self.scores_prompt:
+            self._echo.append(ScoredToken(tokenizer.bytes_of(prompt.tokens[0]), None, [], 0))
 
     @property
-    def first_unscored(self) -> int:
-        return self._prompt_scored + self.generated
+    def must_wait(self) -> bool:
+        """For the first choice to finish scoring the prompt."""
+        return not self.scores_prompt and len(self._echo) < self._echo_length
 
     def add(self, update: Update) -> Delta | None:
         self.cached, scores = update.cached, deque(update.scores)
-        while scores and (position := self._prompt_scored) < len(self.prompt.tokens):
-            self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])
-            self._prompt_scored += 1
+        while scores and (position := len(self._echo)) < self._echo_length:
+            self._echo.append(
+                self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])
+            )
         # A stop token counts as generated, but is no part of the answer.
         for token in update.tokens[: -1 if update.finish == "stop" else None]:
             self.generated += 1
             if scores:
                 self.logprob += (score := scores.popleft()).logprob
                 if self._reports_scores:
-                    self._score(token, score, self._decoded)
+                    self._scored.append(self._score(token, score, self._decoded))
             if self._append(self._detokenizer.add(token)):
                 return self._delta("stop", cut=True)
         if update.finish:
@@ -63,20 +69,20 @@ class Choice:
     def _append(self, text: str) -> bool:
         """Whether a stop string has ended the choice. None does within the first `min_tokens`."""
         self._decoded += len(text)
-        text, stopped = self._stops.add(text) if self.generated >= self._min_tokens else (text, False)
+        text, stopped = self._stops.add(text) if self.generated > self._min_tokens else (text, False)
         self._unsent += text
         return stopped
 
-    def _score(self, token: int, score: Score, offset: int) -> None:
+    def _score(self, token: int, score: Score, offset: int) -> ScoredToken:
         top = [Candidate(self._tokenizer.bytes_of(other), logprob) for other, logprob in score.top]
-        self._scored.append(ScoredToken(self._tokenizer.bytes_of(token), score.logprob, top, offset))
+        return ScoredToken(self._tokenizer.bytes_of(token), score.logprob, top, offset)
 
     def _delta(self, finish: Literal["stop", "length"] | None, cut: bool) -> Delta:
         """With `cut`, a token's score goes only with the start of its text, so no score gives away a stop string."""
         text, self._unsent = self._unsent, ""
         self._sent += len(text)
+        scored = [] if self.pieces else list(self._echo)
         self.pieces.append(text)
-        scored = []
         while self._scored and (not cut or self._scored[0].offset < self._sent):
             scored.append(self._scored.popleft())
         return Delta(self.index, text, scored, finish)

@@ -24,7 +24,7 @@ class ApiError(Exception):
 def invalid(error: msgspec.ValidationError, status: int = 400) -> ApiError:
     """Names the field, from msgspec's "Expected `int`, got `str` - at `$.n`"."""
     problem, _, place = str(error).partition(" - at ")
-    path = place.rpartition("$")[2].strip(".`")
+    path = place.rpartition("$")[2].strip("`").removeprefix(".").replace("[...]", "")
     if missing := re.fullmatch("Object missing required field `(.*)`", problem):
         path, problem = f"{path}.{missing[1]}".lstrip("."), "this field is required"
     problem = problem[0].lower() + problem[1:200].replace("`", "")

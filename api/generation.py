@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import time
 from collections.abc import AsyncIterator
 
@@ -12,6 +13,8 @@ from heddle.api.errors import ApiError
 from heddle.api.job import Delta, Usage
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervisor import Supervisor
+
+log = logging.getLogger("heddle")
 
 
 class Generation:
@@ -25,6 +28,7 @@ class Generation:
         self._engine, self._work, self._tried, self._kept = engine, work, tried, kept
         self._unfinished = {task.id for task, _ in work}
         self._deltas: list[Delta] = []
+        self._backlog: list[tuple[Choice, Update]] = []
         self._news, self._over = asyncio.Event(), asyncio.Event()
         self._error: ApiError | None = None
         self._queued_at = time.monotonic()
@@ -98,7 +102,19 @@ class Generation:
         if update.finish == "broken":
             message = "The model could not choose a token: its logits were not numbers, or every token was ruled out."
             self.abort(ApiError(message, status=500))
-        elif delta := choice.add(update):
+            return
+        backlog, self._backlog = [*self._backlog, (choice, update)], []
+        try:
+            for each in sorted(backlog, key=lambda each: not each[0].scores_prompt):
+                self._take(*each)
+        except Exception:  # it would otherwise end the relay, and with it every other request
+            log.exception("An answer could not be turned into text")
+            self.abort(ApiError("The answer could not be turned into text.", status=500))
+
+    def _take(self, choice: Choice, update: Update) -> None:
+        if choice.must_wait:
+            self._backlog.append((choice, update))
+        elif update.id in self._unfinished and (delta := choice.add(update)):
             self._deltas.append(delta)
             self._news.set()
             if delta.finish:

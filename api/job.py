@@ -6,11 +6,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 MAX_N = 128
-MAX_CHOICES = 1024  # prompts times n, or times best_of
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(max_length=1024)]
 TokenLimit = Annotated[int, Meta(ge=-1)]
 
@@ -30,7 +30,7 @@ class Options(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None

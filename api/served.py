@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import secrets
 import time
+from array import array
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import msgspec
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
-from heddle.api.job import MAX_CHOICES, Chat, Job, Options, merged
+from heddle.api.job import Chat, Job, Options, merged
 from heddle.api.prompts import PromptEncoder, check_tokens
 from heddle.api.sandbox import Sandbox
 from heddle.api.templates import Template
@@ -25,6 +26,7 @@ from heddle.scheduler.supervisor import Supervisor
 if TYPE_CHECKING:
     from heddle.core.tokenizer import Tokenizer
 
+MAX_CHOICES, MAX_TOKENS = 1024, 2**22  # in one job
 MAX_LIVE_CHOICES = 4096  # running and waiting
 
 
@@ -57,39 +59,42 @@ class ServedModel:
         """Every mistake in the job is raised here, before any of it runs."""
         options = self._with_end_of_turn(job, self._options(job))
         kept = options.n or 1
-        n = options.best_of or kept
-        if n < kept or (n > kept and job.streamed):
-            raise ApiError(
-                f"Invalid best_of: {n} has to be at least n, {kept}, and equal to it in a stream.", param="best_of"
-            )
-        if not 0 < len(job.prompts) * n <= MAX_CHOICES:
-            raise ApiError(
-                f"Invalid prompt: a request takes 1 to {MAX_CHOICES} choices, got {len(job.prompts)} prompts of {n}.",
-                param="prompt",
-            )
-        room, skip = int(options.max_tokens != 0), options.skip_special_tokens is not False
-        prompts = [await self.encoder.encode(p, room=room, echo=job.echo, skip_special=skip) for p in job.prompts]
-        self._check_room(len(prompts) * n)
-
-        sampling = self._sampling(options, 0 if job.logprobs is None and n > kept else job.logprobs)
+        tried = options.best_of or kept
+        if tried < kept or (tried > kept and job.streamed):
+            message = f"Invalid best_of: {tried} has to be at least n, {kept}, and equal to it in a stream."
+            raise ApiError(message, param="best_of")
+        _check_size("prompt", "choices", len(job.prompts) * tried, MAX_CHOICES)
+        sampling = self._sampling(options, 0 if job.logprobs is None and tried > kept else job.logprobs)
         scope = hashlib.sha256(msgspec.json.encode([caller, options.cache_salt or ""])).digest()
-        work = []
-        for index, (prompt, number) in enumerate(itertools.product(prompts, range(n))):
-            choice = Choice(index, prompt, job, options, self._tokenizer)
-            left = self.description.context - len(prompt.tokens)
-            task = Task(
-                id=next(self._ids),
-                tokens=prompt.tokens,
-                prompt_length=len(prompt.tokens),
-                max_tokens=left
-                if options.max_tokens is None or options.max_tokens < 0
-                else min(options.max_tokens, left),
-                scored=choice.first_unscored,
-                sampling=msgspec.structs.replace(sampling, choice=number),
-                scope=scope,
-            )
-            work.append((task, choice))
-        return Generation(self.engine, work, n, kept)
+        room, skip = int(options.max_tokens != 0), options.skip_special_tokens is not False
+        work: list[tuple[Task, Choice]] = []
+        prompt_tokens = scored_tokens = 0
+        for prompt in job.prompts:
+            encoded = await self.encoder.encode(prompt, room=room, echo=job.echo, skip_special=skip)
+            tokens, length = array("i", encoded.tokens).tobytes(), len(encoded.tokens)
+            new = self.description.context - length
+            if options.max_tokens is not None and 0 <= options.max_tokens < new:
+                new = options.max_tokens
+            prompt_tokens += tried * length
+            scored_tokens += tried * (new + length * job.echo)
+            _check_size("prompt", "prompt tokens over all choices", prompt_tokens, MAX_TOKENS)
+            if job.logprobs is not None and scored_tokens:
+                _check_size("logprobs", "logprobs, given max_tokens", scored_tokens * (1 + job.logprobs), MAX_TOKENS)
+            for number in range(tried):
+                first = work[-number][1] if number else None
+                choice = Choice(len(work), encoded, job, options, self._tokenizer, first)
+                task = Task(
+                    id=next(self._ids),
+                    tokens=tokens,
+                    prompt_length=length,
+                    max_tokens=new,
+                    scored=1 if choice.scores_prompt else length,
+                    sampling=msgspec.structs.replace(sampling, choice=number),
+                    scope=scope,
+                )
+                work.append((task, choice))
+        self._check_room(len(work))
+        return Generation(self.engine, work, tried, kept)
 
     async def pool(self, tokens: list[int]) -> list[float]:
         from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for
@@ -144,3 +149,8 @@ class ServedModel:
         if self.engine.live_tasks + choices > MAX_LIVE_CHOICES:
             message = f"The server is overloaded: its queue holds {MAX_LIVE_CHOICES} choices. Try again shortly."
             raise ApiError(message, status=429, code="overloaded")
+
+
+def _check_size(field: str, what: str, size: int, most: int) -> None:
+    if not 0 < size <= most:
+        raise ApiError(f"Invalid {field}: a request may have 1 to {most:,} {what}, and this has {size:,}.", param=field)

@@ -46,14 +46,13 @@ class Sampler:
         self._penalised = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
-        self._edits = np.zeros(0, EDIT)
-        self._places: dict[int, int] = {}
+        repeated = set(tokens[:prompt_length]) if sampling.repetition_penalty != 1 else set()
+        self._places = {token: place for place, token in enumerate(repeated | sampling.logit_bias.keys())}
         self._counts: dict[int, int] = {}
-        for token, bias in sampling.logit_bias.items():
-            self._edit(token)["bias"] = bias
-        if sampling.repetition_penalty != 1:
-            for token in set(tokens[:prompt_length]):
-                self._edit(token)["repetition"] = sampling.repetition_penalty
+        self._edits = np.zeros(len(self._places), EDIT)
+        self._edits["token"] = list(self._places)
+        self._edits["bias"] = [sampling.logit_bias.get(token, 0) for token in self._places]
+        self._edits["repetition"] = [sampling.repetition_penalty if token in repeated else 1 for token in self._places]
         if sampling.min_tokens:
             for token in sampling.stop_tokens:
                 self._edit(token)["bias"] = -np.inf

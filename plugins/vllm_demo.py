@@ -11,6 +11,8 @@ from heddle.api.plugin import ApiError, Call, Chat, Job, Message, Options, Route
 DEFAULTS = Options(temperature=1, top_p=1, top_k=-1, max_tokens=16)
 LINES = "application/x-ndjson"
 
+Exchange = Annotated[list[str], Meta(min_length=2, max_length=2)]  # the user's text, and the answer
+
 
 class Settings(Struct, frozen=True):
     generate_delimiter: Annotated[
@@ -31,12 +33,12 @@ class GenerateReply(Struct):
 class TurnRequest(Options, frozen=True, kw_only=True):
     prompt: str
     system_prompt: str | None = None
-    history: list[tuple[str, str]] | None = None
+    history: list[Exchange] | None = None
 
 
 class TurnReply(Struct):
     system_prompt: str
-    history: list[tuple[str, str]]
+    history: list[Exchange]
     user: str = field(name="USER")
     assistant: str = field(name="ASSISTANT")
 

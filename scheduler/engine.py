@@ -78,7 +78,7 @@ def serve(link: Link, scheduler: Scheduler, runner: Runner) -> None:
 def try_one_step(runner: Runner) -> None:
     """So that the server is only called ready once it has generated a token."""
     trial = Scheduler(pages=1, slots=1)
-    trial.add(Task(id=0, tokens=[0], prompt_length=1, max_tokens=1, scored=1, sampling=Sampling()))
+    trial.add(Task(id=0, tokens=bytes(4), prompt_length=1, max_tokens=1, scored=1, sampling=Sampling()))
     runner.launch(trial.plan())
     if runner.collect()[0].broken:
         raise StartError("The model's logits are not numbers: its weights are probably damaged.")

@@ -22,7 +22,7 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     """One sequence to generate. A request with several prompts or choices is several tasks."""
 
     id: int
-    tokens: list[int]  # the prompt, and whatever has been generated already
+    tokens: bytes  # int32, since thousands of long ones may wait: the prompt, and whatever has been generated already
     prompt_length: int
     max_tokens: int
     scored: int  # as in a Seat

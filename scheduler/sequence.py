@@ -12,7 +12,7 @@ class Sequence:
     """The confirmed tokens. They outlast preemption."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.tokens, self.scored = task, list(task.tokens), task.scored
+        self.task, self.tokens, self.scored = task, array("i", task.tokens), task.scored
         self.limit = task.prompt_length + task.max_tokens
         self.cached, self.begun_at = 0, 0.0
         self._names = [hashlib.sha256(task.scope).digest()]
@@ -25,7 +25,7 @@ class Sequence:
     def page_name(self, index: int) -> bytes:
         while len(self._names) <= index + 1:
             start = (len(self._names) - 1) * PAGE
-            self._names.append(hashlib.sha256(self._names[-1] + array("q", self.tokens[start : start + PAGE])).digest())
+            self._names.append(hashlib.sha256(self._names[-1] + self.tokens[start : start + PAGE].tobytes()).digest())
         return self._names[index + 1]
 
     def seat(self, computed: int) -> Seat:
@@ -50,7 +50,7 @@ class Sequence:
         self.scored = len(self.tokens) if outcome.tokens else self.scored + len(scores)
         if not outcome.tokens and not scores:
             return None
-        return Update(self.task.id, self.tokens[known:], scores, self.cached, self.begun_at, finish)
+        return Update(self.task.id, self.tokens[known:].tolist(), scores, self.cached, self.begun_at, finish)
 
 
 class Run:

@@ -62,6 +62,21 @@ QUESTIONS = {
     "How do you greet someone in Chinese?": ["你好", "Bonjour 🙂", "Guten Tag!"],
 }
 
+# Nearly every random body names an unknown model or role, so a second run mends those and reaches the answers.
+PLAUSIBLE = """
+import schemathesis
+
+KEPT = "prompt messages history system_prompt temperature max_new_tokens stream echo logprobs stop seed top_p top_k"
+
+@schemathesis.hook
+def map_body(context, body):
+    if not isinstance(body, dict):
+        return body
+    if isinstance(body.get("messages"), list):
+        body["messages"] = [{"role": "user", "content": str(message)[:9]} for message in body["messages"]]
+    return {name: value for name, value in body.items() if name in KEPT.split()}
+"""
+
 
 def test_a_langchain_agent_loops_over_prompt(heddle_server, environment):
     python = environment("langchain", "langchain==0.0.354") / "python"
@@ -99,7 +114,9 @@ def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_schema(hedd
     server = heddle_server("--api-key", "k", "--max-context", "128", "--request-log", tmp_path / "log")
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [tool, "run", f"{server.url}/v1/schema", "--header", "Authorization: Bearer k", "--checks", checks]
-    subprocess.run([*command, "--seed", "1", "--max-examples", "100"], check=True, cwd=tmp_path)
+    (tmp_path / "plausible.py").write_text(PLAUSIBLE)
+    for env in ({}, {"SCHEMATHESIS_HOOKS": "plausible"}):
+        subprocess.run([*command, "--seed", "1"], check=True, cwd=tmp_path, env=os.environ | env)
     records = [json.loads(line) for line in (tmp_path / "log").open()]
     assert not [record for record in records if record["outcome"] == "failed"]
     assert len({record["route"] for record in records if record["completion_tokens"]}) == 7

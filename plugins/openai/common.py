@@ -12,7 +12,7 @@ C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 # Values of the fields below that ask for nothing.
-_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", {"type": "text"}, ["text"])
+_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", ["text"])
 
 
 class Unsupported(Options, frozen=True, kw_only=True):
@@ -54,6 +54,8 @@ class Request(Unsupported, frozen=True, kw_only=True):
     def check(self) -> None:
         for name in Unsupported.__annotations__:
             value = getattr(self, name)
+            if name == "response_format" and isinstance(value, dict) and value.get("type") == "text":
+                continue
             if value is not False and value not in _HARMLESS:
                 raise ApiError(f"This server does not support {name}.", param=name, code="unsupported_parameter")
 

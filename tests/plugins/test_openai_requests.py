@@ -49,7 +49,13 @@ def test_the_model_is_listed_with_its_context(client, server):
 @pytest.mark.parametrize(("path", "kind"), [(COMPLETIONS, CompletionRequest), (CHAT, ChatRequest)])
 def test_null_empty_and_unknown_fields_are_as_if_absent(choices, path, kind):
     nulls = {name: None for name in kind.__struct_fields__ if name not in BASE[path]}
-    empties = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "stop": [], "logit_bias": {}}
+    empties = {
+        "tools": [],
+        "tool_choice": "auto",
+        "response_format": {"type": "text", "json_schema": None},
+        "stop": [],
+        "logit_bias": {},
+    }
     assert choices(path, **nulls) == choices(path, **empties) == choices(path, colour="red") == choices(path)
 
 
@@ -92,7 +98,9 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_sizes(client, size, to
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
         (COMPLETIONS, {"logit_bias": {"258": 1}}, "logit_bias"),
         (COMPLETIONS, {"logit_bias": {"cat": 1}}, "logit_bias"),
-        (COMPLETIONS, {"logit_bias": {"1": 101}}, "logit_bias[...]"),
+        (COMPLETIONS, {"logit_bias": {"1": 101}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
+        (COMPLETIONS, {"prompt": ["a"] * 8, "n": 128, "max_tokens": -1, "logprobs": 20}, "logprobs"),
         (COMPLETIONS, {"stop_token_ids": [258]}, "stop_token_ids"),
         (COMPLETIONS, {"min_tokens": 9, "max_tokens": 3}, "min_tokens"),
         *(
@@ -174,6 +182,16 @@ def test_several_prompts_get_the_answers_that_each_gets_alone(choices, heddle_to
     texts = [choice["text"] for prompt in ("one", "two") for choice in choices(prompt=prompt, n=2)]
     for prompts in (["one", "two"], ["one", ids]):
         assert [(choice["index"], choice["text"]) for choice in choices(prompt=prompts, n=2)] == [*enumerate(texts)]
+
+
+def test_each_of_n_choices_echoes_the_same_scored_prompt(choices):
+    fields = dict(prompt="c" * 100, echo=True, logprobs=1, max_tokens=3, ignore_eos=True)
+    [alone] = choices(**fields)
+    first, *others = choices(**fields, n=3)
+    assert first == alone
+    for other in others:
+        assert len(other["logprobs"]["tokens"]) == 103
+        assert other["logprobs"]["token_logprobs"][:100] == alone["logprobs"]["token_logprobs"][:100]
 
 
 def test_usage_tells_of_cached_tokens_which_a_salt_keeps_apart(client):

@@ -1,5 +1,7 @@
 """The scheduler over a real runner."""
 
+from array import array
+
 import pytest
 
 from heddle.core.plan import Sampling
@@ -20,7 +22,7 @@ class Engine:
         sampling = Sampling(seed=task_id, **HOW)
         self.tokens[task_id], self.scores[task_id] = [], []
         fields = dict(prompt_length=len(prompt), max_tokens=new, scored=scored or len(prompt), scope=scope)
-        self.scheduler.add(Task(id=task_id, tokens=prompt, sampling=sampling, **fields))
+        self.scheduler.add(Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, **fields))
         return self
 
     def run(self, steps=10**6):

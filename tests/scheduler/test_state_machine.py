@@ -1,5 +1,6 @@
 """Drives the scheduler with a fake runner that answers one step late, with zero to several tokens."""
 
+from array import array
 from collections import deque
 
 from hypothesis import settings
@@ -69,7 +70,7 @@ class Serving(RuleBasedStateMachine):
             self.count += 1
             task = Task(
                 id=self.count,
-                tokens=[stem] * length,
+                tokens=array("i", [stem] * length).tobytes(),
                 prompt_length=length,
                 max_tokens=min(new, self.pages * PAGE - length),
                 scored=1 if scores else length,
@@ -102,9 +103,9 @@ class Serving(RuleBasedStateMachine):
         if update.finish:
             expected = []
             while len(expected) < task.max_tokens and STOP not in expected:
-                expected.append(next_token(task.tokens + expected, task.sampling.seed))
+                expected.append(next_token([*array("i", task.tokens), *expected], task.sampling.seed))
             assert (tokens, update.finish) == (expected, "stop" if STOP in expected else "length")
-            assert scores == list(range(task.scored, len(task.tokens) + len(tokens)))
+            assert scores == list(range(task.scored, task.prompt_length + len(tokens)))
             del self.live[update.id]
 
     @invariant()
