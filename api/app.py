@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -46,6 +47,15 @@ class App:
         for owner, _, route in [*claims, (OWN, "", Route("*", "/{path:(?s:.*)}", self._unknown))]:
             with blaming(owner, "give its routes"):
                 self.web.router.add_route(route.method, route.path, functools.partial(self._handle, owner, route))
+
+    async def drain(self, seconds: float) -> None:
+        """Admit no more jobs, and wait for the calls under way."""
+        for model in self.site.models:
+            model.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._calls:
+                    await asyncio.sleep(0.05)
 
     def abort(self, error: ApiError) -> None:
         for call in self._calls:

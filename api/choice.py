@@ -43,7 +43,9 @@ class Choice:
         return not self.scores_prompt and len(self._echo) < self._echo_length
 
     def add(self, update: Update) -> Delta | None:
-        self.cached, scores = update.cached, deque(update.scores)
+        if not self.generated:  # a restarted engine knows nothing of what the first one had cached
+            self.cached = update.cached
+        scores = deque(update.scores)
         while scores and (position := len(self._echo)) < self._echo_length:
             self._echo.append(
                 self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])

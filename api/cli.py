@@ -1,6 +1,7 @@
 """The `heddle` command."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -48,8 +49,16 @@ def _group(host: Host, configuration: Configuration) -> click.Group:
         host.settings = configuration.resolve(flags, host.disabled)
         if not host.settings[OWN].model:
             raise click.UsageError("Name a model, as in: heddle serve HuggingFaceTB/SmolLM2-360M-Instruct")
+        status = 0
         with logging_to_stderr():
-            uvloop.run(server.serve(host.settings[OWN], host))
+            try:
+                uvloop.new_event_loop().run_until_complete(server.serve(host.settings[OWN], host))
+            except StartError as error:
+                status, message = 1, f"Error: {error}"
+        if status:
+            click.echo(message, err=True)
+        sys.stdout.flush()
+        os._exit(status)  # a normal exit would wait for any thread that is still downloading
 
     @click.command(params=options())
     def plugins(**flags: Any) -> None:

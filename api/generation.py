@@ -14,6 +14,12 @@ from heddle.api.job import Delta, Usage
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervisor import Supervisor
 
+_FAILURES = {
+    "broken": ("The model could not choose a token: its logits were not numbers, or every token was ruled out.", 500),
+    "fatal": ("This request was given up, since the model's engine failed each time that it ran.", 500),
+    "stranded": ("One of the hosts that hold the model cannot be reached.", 503),
+}
+
 log = logging.getLogger("heddle")
 
 
@@ -95,14 +101,14 @@ class Generation:
         return [choice for place, choice in enumerate(choices) if place % self._tried < self._kept]
 
     def _hear(self, choice: Choice, update: Update) -> None:
+        if update.finish in _FAILURES:
+            message, status = _FAILURES[update.finish]
+            # OpenAI's and Anthropic's clients would otherwise send the request twice more.
+            return self.abort(ApiError(message, status=status, headers={"X-Should-Retry": str(status == 503).lower()}))
         if self.queue_seconds is None:
             self.queue_seconds = update.begun_at - self._queued_at
         if update.tokens and not self.first_token_at:
             self.first_token_at = time.monotonic()
-        if update.finish == "broken":
-            message = "The model could not choose a token: its logits were not numbers, or every token was ruled out."
-            self.abort(ApiError(message, status=500))
-            return
         backlog, self._backlog = [*self._backlog, (choice, update)], []
         try:
             for each in sorted(backlog, key=lambda each: not each[0].scores_prompt):

@@ -53,6 +53,7 @@ class ServedModel:
         self.encoder = PromptEncoder(
             tokenizer, description.vocabulary, description.context, description.template, sandbox
         )
+        self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
 
     async def generate(self, job: Job, caller: str) -> Generation:
@@ -99,11 +100,20 @@ class ServedModel:
     async def pool(self, tokens: list[int]) -> list[float]:
         from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for
 
+        self._check_open()
         return await asyncio.to_thread(mean_embedding, self.description.folder, self.description.architecture, tokens)
 
     def check_health(self) -> None:
+        self._check_open()
         if not self.engine.healthy:
-            raise ApiError("The model's engine is not responding.", status=503)
+            raise ApiError("The model's engine is restarting or not responding.", status=503)
+
+    def _check_open(self) -> None:
+        """A job may wait for a restart, but not for these."""
+        if self.draining:
+            raise ApiError("The server is shutting down.", status=503)
+        if self.engine.stranded:
+            raise ApiError("One of the hosts that hold the model cannot be reached.", status=503)
 
     def _options(self, job: Job) -> Options:
         model = self.description
@@ -145,7 +155,7 @@ class ServedModel:
         return Sampling(**{name: value for name, value in fields.items() if value is not None})
 
     def _check_room(self, choices: int) -> None:
-        self.check_health()
+        self._check_open()
         if self.engine.live_tasks + choices > MAX_LIVE_CHOICES:
             message = f"The server is overloaded: its queue holds {MAX_LIVE_CHOICES} choices. Try again shortly."
             raise ApiError(message, status=429, code="overloaded")

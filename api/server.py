@@ -6,7 +6,9 @@ import gc
 import logging
 import os
 import signal
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from typing import Any, TypeVar
 
 from aiohttp import web
 from yarl import URL
@@ -16,16 +18,23 @@ from heddle.api.errors import ApiError
 from heddle.api.guard import Guard
 from heddle.api.host import Host, claim
 from heddle.api.settings import Settings
-from heddle.api.startup import start_model
+from heddle.api.startup import read_setup, start_model
 from heddle.api.templates import choose_template
 from heddle.core.errors import StartError
+from heddle.scheduler.cluster import Cluster
+from heddle.scheduler.hosts import follow_front
 from heddle.scheduler.supervisor import Supervisor
+
+T = TypeVar("T")
 
 log = logging.getLogger("heddle")
 
 
 async def serve(settings: Settings, host: Host) -> None:
     """Returns on SIGINT or SIGTERM. It listens before it loads, so that a busy port shows at once."""
+    cluster, signals = Cluster.from_environment(settings.ranks), Signals()
+    if cluster.host:
+        return await _follow(settings, cluster, signals)
     named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
     templates = claim("the template", named)
     template = choose_template(settings.chat_template, templates) if settings.chat_template else None
@@ -36,21 +45,44 @@ async def serve(settings: Settings, host: Host) -> None:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         url = await _listen(runner, settings)
-        # A download cannot be interrupted politely, and there is nothing to finish yet.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        stack.callback((engine := Supervisor()).stop)
-        app.site.models.append(model := await start_model(settings, template, engine))
+        engine = await stack.enter_async_context(Supervisor(cluster, settings.hang_seconds))
+        if not (model := await signals.unless_stopped(start_model(settings, template, engine))):
+            return
+        app.site.models.append(model)
         gc.freeze()  # a full collection over transformers' objects would stall every stream
-        relay = asyncio.create_task(engine.relay())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, relay.cancel)
         log.info("Auth: %s", ", ".join(host.authenticators) or "none")
         log.info("Serving %s at %s", model.description.name, url / "v1")
-        await asyncio.wait([relay])
-        reason = "The server is shutting down." if relay.cancelled() else "The model's engine has failed."
-        app.abort(ApiError(reason, status=503))
-        if not relay.cancelled():
-            relay.result()
+        reason = "The model's engine has failed."
+        try:
+            await signals.unless_stopped(asyncio.shield(engine.failure))
+            log.info("Stopping: running requests have %g seconds. Another signal ends them now", settings.drain_seconds)
+            reason = "The server is shutting down."
+            await signals.unless_stopped(app.drain(settings.drain_seconds), engine.failure)
+        finally:
+            app.abort(ApiError(reason, status=503))
+
+
+async def _follow(settings: Settings, cluster: Cluster, signals: "Signals") -> None:
+    """On every host but the first there is no front: only ranks, and their supervisor."""
+    work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: read_setup(settings, cluster)))
+    await signals.unless_stopped(asyncio.shield(work))
+    # The front has most likely had the same signal, and needs these ranks until it has drained.
+    await signals.unless_stopped(asyncio.wait([work], timeout=settings.drain_seconds + 1))
+    work.cancel()
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._received = asyncio.Semaphore(0)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._received.release)
+
+    async def unless_stopped(self, work: Awaitable[T], *others: asyncio.Future[Any]) -> T | None:
+        """The work's result. A signal, or the end of one of the others, cancels it."""
+        task, stop = asyncio.ensure_future(work), asyncio.create_task(self._received.acquire())
+        await asyncio.wait([task, stop, *others], return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        return None if task.cancel() else task.result()
 
 
 async def _listen(runner: web.AppRunner, settings: Settings) -> URL:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from heddle.api.job import Share, Temperature
 from heddle.api.options import Size
-from heddle.core.setup import BackendName
+from heddle.core.setup import BackendName, DeviceName
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -27,9 +27,18 @@ class Settings(Struct, frozen=True, kw_only=True):
         Size | None, Meta(description="The most that the key-value cache may take, such as 512MiB or 8G.")
     ] = None
     threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="By default, one for each usable core.")
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="For all of a host's ranks. By default, one for each usable core."),
     ] = None
+    ranks: Annotated[
+        Positive | None, Meta(description="Processes that share the model, over all hosts. By default, one a host.")
+    ] = None
+    device: Annotated[DeviceName, Meta(description="cuda runs the reference back end, on one GPU for each rank.")] = (
+        "cpu"
+    )
     backend: Annotated[BackendName, Meta(description="The tuned kernels, or plain PyTorch.")] = "cpu"
+    hang_seconds: Annotated[float, Meta(ge=2, description="Without progress, after which the ranks restart.")] = 10
+    drain_seconds: Annotated[float, Meta(ge=0, description="That running requests get to finish after SIGTERM.")] = 20
     temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None
     top_p: Annotated[Share | None, Meta(description="For requests that set none.")] = None
     max_tokens: Annotated[Positive | None, Meta(description="For requests that set none.")] = None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,8 +15,9 @@ from heddle.api.served import Description, ServedModel
 from heddle.api.settings import Settings
 from heddle.api.templates import Template
 from heddle.core.errors import StartError, TemplateError
-from heddle.core.machine import usable_cores
-from heddle.core.setup import Setup, check_weights_fit
+from heddle.core.machine import free_memory, usable_cores
+from heddle.core.setup import Setup, check_weights_fit, stamp_of
+from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -26,7 +28,9 @@ log = logging.getLogger("heddle")
 
 async def start_model(settings: Settings, template: Template | None, engine: Supervisor) -> ServedModel:
     log.info("Opening %s", settings.model)
-    setup, description, tokenizer = await asyncio.to_thread(_read, str(settings.model), settings, template)
+    setup = await asyncio.to_thread(read_setup, settings, engine.cluster)
+    description, tokenizer = await asyncio.to_thread(_describe, setup, settings, template)
+    setup = msgspec.structs.replace(setup, drawable=min(tokenizer.size, setup.drawable))
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -43,48 +47,66 @@ async def start_model(settings: Settings, template: Template | None, engine: Sup
             progress.update(progress.task_ids[-1], completed=share)
 
         ready = await engine.load(setup, show)
-    log.info("Arithmetic: %s; %d threads", ready.arithmetic, setup.threads)
+    log.info("Arithmetic: %s", ready.arithmetic)
+    log.info(
+        "Ranks: %d; hosts: %d; threads on this host: %d", engine.cluster.ranks, engine.cluster.hosts, setup.threads
+    )
     log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
     return ServedModel(msgspec.structs.replace(description, context=ready.context), tokenizer, engine)
 
 
-def _read(model: str, settings: Settings, template: Template | None) -> tuple[Setup, Description, "Tokenizer"]:
+def read_setup(settings: Settings, cluster: Cluster) -> Setup:
     """Checks all that it can before it downloads the weights."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
     from heddle.core import hub  # these imports take seconds, which other commands should not wait for
 
-    folder = hub.fetch_description(model, settings.revision)
-    from heddle.core import config
-    from heddle.core.tokenizer import Tokenizer
+    folder = hub.fetch_description(model := str(settings.model), settings.revision)
+    import torch
 
-    shape, generation = config.read_architecture(folder), config.read_generation_config(folder)
+    from heddle.core.config import read_architecture
+
+    shape, local = read_architecture(folder), cluster.ranks_of(cluster.host)
     if (settings.max_context or 0) > shape.context:
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {shape.context}.")
-    tokenizer = Tokenizer(folder)
+    if cluster.ranks > shape.heads:
+        raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {shape.heads} heads.")
+    setup = Setup(
+        folder=str(folder),
+        threads=settings.threads or usable_cores(),
+        architecture=shape,
+        drawable=shape.vocabulary,
+        backend="reference" if settings.device == "cuda" else settings.backend,
+        device=settings.device,
+        max_running=settings.max_running,
+        max_context=settings.max_context,
+        cache_memory=settings.cache_memory and int(settings.cache_memory),
+    )
+    if settings.device == "cpu":
+        check_weights_fit(setup, cluster.ranks, local, free_memory())
+    elif len(local) > (gpus := torch.cuda.device_count()):
+        raise StartError(f"Each rank needs a GPU of its own, but this host has {len(local)} ranks and {gpus} GPUs.")
+    hub.fetch_weights(model, folder)
+    return msgspec.structs.replace(setup, stamp=stamp_of(folder))
+
+
+def _describe(setup: Setup, settings: Settings, template: Template | None) -> tuple[Description, "Tokenizer"]:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
+    from heddle.core.config import read_generation_config
+    from heddle.core.tokenizer import Tokenizer
+
+    folder, shape = Path(setup.folder), setup.architecture
+    tokenizer, generation = Tokenizer(folder), read_generation_config(folder)
     if template and isinstance(template.render, str):
         try:
             tokenizer.check_template(template.render)
         except TemplateError as error:
             raise StartError(f"--chat-template {settings.chat_template} is not a valid template: {error}.") from None
-    setup = Setup(
-        folder=str(folder),
-        architecture=shape,
-        drawable=min(tokenizer.size, shape.vocabulary),
-        backend=settings.backend,
-        threads=settings.threads or usable_cores(),
-        max_running=settings.max_running,
-        max_context=settings.max_context,
-        cache_memory=settings.cache_memory and int(settings.cache_memory),
-    )
-    check_weights_fit(setup)
     try:
         suggested = merged(settings, Options(temperature=0 if generation.do_sample is False else None), generation)
     except msgspec.ValidationError as error:
         raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
-    hub.fetch_weights(model, folder)
     ends = [*generation.end_tokens, tokenizer.end_token]
     description = Description(
-        name=settings.served_model_name or model,
+        name=settings.served_model_name or str(settings.model),
         context=shape.context,
         architecture=shape,
         end_tokens=frozenset(token for token in ends if token is not None and 0 <= token < shape.vocabulary),
@@ -94,4 +116,4 @@ def _read(model: str, settings: Settings, template: Template | None) -> tuple[Se
         template=template,
         allow_request_templates=settings.allow_request_templates,
     )
-    return setup, description, tokenizer
+    return description, tokenizer

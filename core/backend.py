@@ -1,6 +1,5 @@
 """The two faces of a back end: the operations that a model is written in, and the calls that a runner makes."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,8 +17,6 @@ Rows = Any  # activations, [rows, width]
 Matrix = Any
 Gain = Any
 
-Reducer = Callable[[torch.Tensor], None]  # sums a tensor across ranks, in place
-
 
 class Ops(Protocol):
     def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
@@ -28,8 +25,8 @@ class Ops(Protocol):
     def gain(self, weight: torch.Tensor) -> Gain:
         """Take in a norm's weights."""
 
-    def embed(self, table: Matrix) -> Rows:
-        """A row of the table for each token of the step."""
+    def embed(self, table: Matrix, first: int) -> Rows:
+        """A row for each token of the step: from the table, which starts at the token `first`, or else zeros."""
 
     def norm(self, x: Rows, gain: Gain, eps: float, add: Rows | None = None) -> Rows:
         """The RMS norm of `x`, after `add` has been added to it in place."""
@@ -47,6 +44,9 @@ class Ops(Protocol):
 
     def reduce(self, x: Rows) -> Rows:
         """The sum of every rank's `x`."""
+
+    def join(self, x: Rows, widths: list[int]) -> Rows:
+        """On rank 0, every rank's `x` side by side."""
 
     def wanted(self, x: Rows) -> Rows:
         """Only the rows whose logits the step wants."""
@@ -67,28 +67,37 @@ class Span(NamedTuple):
     length: int
 
 
-class Batch(Struct):
+class Batch(Struct, array_like=True):
     """A ragged batch: the spans' tokens, end to end."""
 
     tokens: list[int] = []
     spans: list[Span] = []
     wanted: list[int] = []  # rising indices into `tokens`
+    pages: list[tuple[int, int, list[int]]] = []  # a slot, a place in its table of pages, and the pages from there on
 
 
 class Backend(Protocol):
     arithmetic: str  # for the log
-    page_tables: np.ndarray  # int64 [slots, pages of a context]; the runner fills them
 
     def forward(self, batch: Batch) -> None: ...
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        """[count, vocabulary], for up to LOGIT_ROWS of the last batch's wanted rows. Valid until the next call."""
+        """[count, vocabulary], for up to LOGIT_ROWS of the last batch's wanted rows. Whole only on rank 0."""
 
     def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
         """A token for each row of the last logits, or -1 where none can be drawn."""
 
     def progress(self) -> int:
         """A count that grows while a step advances. Any thread may ask."""
+
+
+class PageTables:
+    def __init__(self, capacity: Capacity) -> None:
+        self.pages = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
+
+    def extend(self, batch: Batch) -> None:
+        for slot, first, pages in batch.pages:
+            self.pages[slot, first : first + len(pages)] = pages
 
 
 def rotary_table(shape: Architecture, context: int) -> torch.Tensor:

@@ -11,6 +11,14 @@ from safetensors import SafetensorError, safe_open
 from heddle.core.errors import StartError, one_line
 
 
+class Cut(msgspec.Struct, frozen=True):
+    """An axis of `count` pieces, each `width` wide, of which a rank takes some."""
+
+    count: int
+    taken: range
+    width: int = 1
+
+
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
@@ -24,8 +32,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        """The file is mapped anew for each tensor, so that its pages leave memory when the tensor does."""
+    def take(self, name: str, *axes: int | Cut) -> torch.Tensor:
+        """A view of the file, mapped anew for each tensor: only what is used is read, and it leaves with the view."""
+        cuts = [axis if isinstance(axis, Cut) else Cut(axis, range(axis)) for axis in axes]
+        shape = tuple(cut.count * cut.width for cut in cuts)
         if (file := self._unread.pop(name, None)) is None:
             raise StartError(f"The checkpoint in {self._folder} lacks the tensor {name}, which config.json calls for.")
         tensor = _open(file).get_tensor(name)
@@ -34,7 +44,7 @@ class Checkpoint:
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise StartError(f"{name} in {file} is {tensor.dtype}, and only bfloat16, float16 and float32 are served.")
         self._on_progress(1 - len(self._unread) / self._count)
-        return tensor
+        return tensor[tuple(slice(cut.taken.start * cut.width, cut.taken.stop * cut.width) for cut in cuts)]
 
     def finish(self) -> None:
         # Old checkpoints store the rotary frequencies, which follow from the config.

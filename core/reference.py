@@ -5,11 +5,13 @@ import torch
 from torch.nn import functional
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import Batch, Capacity, Reducer, rotary_table
+from heddle.core.backend import Batch, Capacity, PageTables, rotary_table
 from heddle.core.checkpoint import Checkpoint
+from heddle.core.group import Group
 from heddle.core.llama import Llama
 from heddle.core.plan import PAGE, Score, pages_for
 from heddle.core.sampling import COLDEST, Draw, noise_bits
+from heddle.core.shard import shard_of
 
 Affine = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -28,21 +30,23 @@ class ReferenceBackend:
         capacity: Capacity,
         drawable: int,
         threads: int,
-        reducer: Reducer | None = None,
+        group: Group,
     ) -> None:
         torch.set_num_threads(threads)
-        self._shape, self._drawable, self._reducer = shape, drawable, reducer
-        self._rotary = rotary_table(shape, capacity.context)
-        self._cache = torch.empty(capacity.pages, shape.layers, PAGE, 2, shape.kv_heads, shape.head_dim)
-        self._products = 0
-        self.page_tables = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
-        self._model = Llama(shape, checkpoint, self)
+        self._shape = own = shard_of(shape, group.rank, group.size).shape(shape)
+        self._drawable, self._group, self._device = drawable, group, group.device
+        self._rotary = rotary_table(shape, capacity.context).to(self._device)
+        self._cache = torch.empty(capacity.pages, own.layers, PAGE, 2, own.kv_heads, own.head_dim, device=self._device)
+        self._tables, self._products = PageTables(capacity), 0
+        self._model = Llama(shape, checkpoint, self, group.rank, group.size)
 
     def forward(self, batch: Batch) -> None:
+        self._tables.extend(batch)
         self._batch = batch
-        self._positions = torch.cat([torch.arange(start, start + length) for _, start, length in batch.spans])
-        slots = torch.tensor([span.slot for span in batch.spans for _ in range(span.length)])
-        self._pages = torch.from_numpy(self.page_tables)[slots, self._positions // PAGE]
+        positions = np.concatenate([np.arange(start, start + length) for _, start, length in batch.spans])
+        slots = [span.slot for span in batch.spans for _ in range(span.length)]
+        self._positions = torch.tensor(positions, device=self._device)
+        self._pages = torch.tensor(self._tables.pages[slots, positions // PAGE], device=self._device)
         self._hidden = self._model.hidden()
 
     def logits(self, first: int, count: int) -> torch.Tensor:
@@ -50,19 +54,21 @@ class ReferenceBackend:
         return self._logits
 
     def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
-        return [sample(row, draw, self._drawable) for row, draw in zip(self._logits, draws, strict=True)]
+        return [sample(row, draw, self._drawable) for row, draw in zip(self._logits.cpu(), draws, strict=True)]
 
     def progress(self) -> int:
         return self._products
 
     def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Affine:
-        return torch.cat(parts).float(), None if bias is None else bias.float()
+        return self.gain(torch.cat(parts)), None if bias is None else self.gain(bias)
 
     def gain(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(torch.float32, copy=True)
+        return weight.to(self._device, torch.float32, copy=True)
 
-    def embed(self, table: Affine) -> torch.Tensor:
-        return table[0][self._batch.tokens]
+    def embed(self, table: Affine, first: int) -> torch.Tensor:
+        rows = torch.tensor(self._batch.tokens, device=self._device) - first
+        held = (rows >= 0) & (rows < len(table[0]))
+        return torch.where(held[:, None], table[0][rows * held], 0)
 
     def norm(self, x: torch.Tensor, gain: torch.Tensor, eps: float, add: torch.Tensor | None = None) -> torch.Tensor:
         if add is not None:
@@ -90,9 +96,9 @@ class ReferenceBackend:
         spans, mixed = self._batch.spans, []
         for (slot, start, length), own in zip(spans, queries.split([span.length for span in spans]), strict=True):
             end = start + length
-            pages = torch.from_numpy(self.page_tables[slot, : pages_for(end)])
+            pages = torch.tensor(self._tables.pages[slot, : pages_for(end)], device=self._device)
             keys, values = self._cache[pages, layer].flatten(0, 1)[:end].permute(1, 2, 0, 3)  # [head, position, dim]
-            visible = torch.arange(end) <= torch.arange(start, end)[:, None]
+            visible = torch.ones(length, end, dtype=torch.bool, device=self._device).tril(start)
             heads = functional.scaled_dot_product_attention(
                 own.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
             )
@@ -104,9 +110,11 @@ class ReferenceBackend:
         return functional.silu(gate) * up
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
-        if self._reducer:
-            self._reducer(x)
+        self._group.add_up(x)
         return x
+
+    def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        return self._group.join(x, widths)
 
     def wanted(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._batch.wanted]

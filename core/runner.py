@@ -26,7 +26,7 @@ class ModelRunner:
         batch, outcomes = Batch(), []
         rows: list[tuple[Draw, _Slot, Outcome]] = []
         for chunk in plan:
-            slot = self._prepare(chunk)
+            slot = self._prepare(chunk, batch)
             start, end = slot.computed, min(slot.computed + chunk.count, len(slot.tokens), slot.pages * PAGE)
             outcomes.append(outcome := Outcome(end))
             # The logits at one position tell of the token at the next.
@@ -47,12 +47,12 @@ class ModelRunner:
     def collect(self) -> list[Outcome]:
         return self._done.popleft()
 
-    def _prepare(self, chunk: Chunk) -> _Slot:
+    def _prepare(self, chunk: Chunk, batch: Batch) -> _Slot:
         if chunk.seat:
             self._slots[chunk.slot] = _Slot(chunk.seat)
         slot = self._slots[chunk.slot]
         if chunk.pages:
-            self._backend.page_tables[chunk.slot, slot.pages : slot.pages + len(chunk.pages)] = chunk.pages
+            batch.pages.append((chunk.slot, slot.pages, chunk.pages))
             slot.pages += len(chunk.pages)
         return slot
 

@@ -1,34 +1,80 @@
-"""All that a process needs to know to load a model."""
+"""All that a process needs to know to load its part of a model."""
 
+import hashlib
+from pathlib import Path
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError, size_text
-from heddle.core.machine import free_memory
+from heddle.core.shard import shard_of
 
 BackendName = Literal["cpu", "reference"]
+DeviceName = Literal["cpu", "cuda"]
 WEIGHT_BYTES = {"cpu": 2, "reference": 4}
 
 
 class Setup(Struct, frozen=True, kw_only=True):
+    """The first three are each host's own."""
+
     folder: str
+    stamp: str = ""  # of the weights' files, as they were at the start
+    threads: int  # for all of the host's ranks
     architecture: Architecture
     drawable: int  # tokens that the tokenizer has; the output layer may have spare rows
     backend: BackendName
-    threads: int
+    device: DeviceName = "cpu"
     max_running: int
     max_context: int | None = None
     cache_memory: int | None = None
 
 
-def check_weights_fit(setup: Setup) -> int:
-    """Returns the bytes that they will take."""
-    size, free = setup.architecture.parameters * WEIGHT_BYTES[setup.backend], free_memory()
+class Place(Struct, frozen=True, kw_only=True):
+    """One rank's place among the others."""
+
+    rank: int = 0
+    ranks: int = 1
+    first_local: int = 0  # of the ranks on this host
+    local_count: int = 1
+    address: str = "127.0.0.1"  # at which the others reach this host
+    store: tuple[str, int] = ("127.0.0.1", 0)  # where they meet
+    store_socket: int | None = None  # rank 0's descriptor for that
+    shared_memory: int | None = None  # a descriptor that all ranks have, if all are on one host
+
+    @property
+    def local(self) -> range:
+        return range(self.first_local, self.first_local + self.local_count)
+
+
+def check_weights_fit(setup: Setup, ranks: int, holders: range, free: int) -> int:
+    """Returns the bytes that the ranks in `holders` will take."""
+    shapes = (shard_of(setup.architecture, rank, ranks).shape(setup.architecture) for rank in holders)
+    size = sum(shape.parameters for shape in shapes) * WEIGHT_BYTES[setup.backend]
     if size > free:
         raise StartError(
             f"The model's weights need {size_text(size)} of memory, but only {size_text(free)} is free: "
-            "serve a smaller model, or give the server more memory."
+            "serve a smaller model, or spread it over more hosts or GPUs."
         )
     return size
+
+
+def stamp_of(folder: Path) -> str:
+    """Changes when a file of weights is written."""
+    return repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _weight_files(folder)])
+
+
+def digest_of(setup: Setup) -> str:
+    """The same on two hosts only if they have the same model, to the last byte of its weights."""
+    # The frequencies may differ in their last bit between processors, and all ranks use the front's.
+    shape = msgspec.structs.replace(setup.architecture, frequencies=[], rotary_gain=1)
+    digest = hashlib.sha256(msgspec.json.encode(shape))
+    for file in _weight_files(Path(setup.folder)):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("model*.safetensors") if file.exists())

@@ -1,64 +1,29 @@
-"""The engine's process: loads the model, then steps it for as long as the front lives.
+"""A rank's process. It loads its shard; then rank 0 schedules and steps the model, and the others follow it.
 
-Run as `python -m heddle.scheduler.engine FD`, where FD is a socket to the front.
+Run as `python -m heddle.scheduler.engine FD`, where FD is a socket to the supervisor.
 """
 
+import ctypes
 import gc
 import os
-import select
+import signal
 import socket
 import sys
-import threading
 import time
-from collections.abc import Callable
+import traceback
+from typing import NoReturn
 
-from heddle.core.errors import StartError
+from heddle.core.errors import StartError, one_line
 from heddle.core.plan import PAGE, Plan, Runner, Sampling
 from heddle.scheduler import messages
-from heddle.scheduler.messages import HEADER, PULSE_SECONDS, Cancel, Load, Loading, Order, Report, Task
+from heddle.scheduler.link import Link
+from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task
 from heddle.scheduler.scheduler import STEP_TOKENS, Scheduler
 
-
-class Link:
-    """The engine's end of the socket. Once the front is gone there is nothing to finish, so the process just exits."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._sending = channel, threading.Lock()
-        self._received = bytearray()
-        self._poll = select.poll()
-        self._poll.register(channel, select.POLLIN)
-        self.turns = 0
-        self.progress: Callable[[], int] = lambda: 0
-        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
-
-    def send(self, report: Report) -> None:
-        try:
-            with self._sending:
-                self._channel.sendall(messages.frame(report))
-        except ConnectionError:
-            os._exit(0)
-
-    def receive(self, wait: bool) -> list[Order]:
-        """All orders that have arrived. With `wait`, it waits for some, but for no longer than a pulse."""
-        self.turns += 1
-        orders: list[Order] = []
-        while self._poll.poll(1000 * PULSE_SECONDS if wait and not orders else 0):
-            try:
-                self._received += self._channel.recv(2**16) or os._exit(0)
-            except ConnectionError:
-                os._exit(0)
-            while len(self._received) >= (end := HEADER + int.from_bytes(self._received[:HEADER])):
-                orders += messages.decode_orders(self._received[HEADER:end])
-                del self._received[:end]
-        return orders
-
-    def _pulse(self) -> None:
-        while True:
-            self.send(messages.Pulse(self.turns + self.progress()))
-            time.sleep(PULSE_SECONDS)
+PR_SET_PDEATHSIG = 1
 
 
-def serve(link: Link, scheduler: Scheduler, runner: Runner) -> None:
+def serve(link: Link, scheduler: Scheduler, runner: Runner) -> NoReturn:
     plan: Plan = []
     stats = scheduler.stats
     while True:
@@ -84,24 +49,42 @@ def try_one_step(runner: Runner) -> None:
         raise StartError("The model's logits are not numbers: its weights are probably damaged.")
 
 
-def main() -> None:
-    link = Link(socket.socket(fileno=int(sys.argv[1])))
+def work(link: Link) -> NoReturn:
     # These take seconds to import. By now the process ends with the front, which is meanwhile reading the tokenizer.
-    from heddle.core import loader
+    from heddle.core import loader, lockstep
+    from heddle.core.group import Group
     from heddle.core.runner import ModelRunner
 
     while not (orders := link.receive(wait=True)):
         pass
-    assert isinstance(orders[0], Load)
-    try:
-        backend, capacity = loader.load(orders[0].setup, STEP_TOKENS, lambda *stage: link.send(Loading(*stage)))
-        try_one_step(runner := ModelRunner(backend))
-    except StartError as error:
-        return link.send(messages.Refused(str(error)))
+    [order] = orders
+    assert isinstance(order, Load)
+    group = Group(order.place, order.setup.device)
+    backend, capacity = loader.load(order.setup, group, STEP_TOKENS, lambda *stage: link.send(Loading(*stage)))
     gc.freeze()  # a full collection over torch's and Numba's objects would stall a step
     link.progress = backend.progress
+    if group.rank:
+        lockstep.follow(backend, group)
+    try_one_step(runner := ModelRunner(lockstep.Leader(backend, group) if group.size > 1 else backend))
     link.send(messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic))
     serve(link, Scheduler(capacity.pages, capacity.slots), runner)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and requests have yet to finish
+    if sys.platform == "linux":  # a stopped process would not notice its socket closing
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    link = Link(socket.socket(fileno=int(sys.argv[1])))
+    try:
+        work(link)
+    except StartError as error:
+        link.send(Lost(str(error), final=True))
+    except Exception as error:
+        # Most often another rank has died, which is the cause to report. This process is then ended while it waits.
+        time.sleep(PULSE_SECONDS)
+        traceback.print_exc()
+        link.send(Lost(f"failed with {type(error).__name__}: {one_line(error)[:300]}"))
+    os._exit(1)
 
 
 if __name__ == "__main__":

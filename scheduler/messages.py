@@ -1,21 +1,24 @@
-"""What passes between the front and the engine: MessagePack, each message after its length."""
+"""What passes between the front and the ranks: MessagePack, each message after its length."""
 
+import asyncio
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from heddle.core.plan import Sampling, Score
-from heddle.core.setup import Setup
+from heddle.core.setup import Place, Setup
 
 HEADER = 4  # bytes of length
 PULSE_SECONDS = 0.5
 
-Finish = Literal["stop", "length", "broken"]
+# The last three are failures: the logits were not numbers; the task kills the engine; a host cannot be reached.
+Finish = Literal["stop", "length", "broken", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):
     setup: Setup
+    place: Place
 
 
 class Task(Struct, frozen=True, tag=True, kw_only=True):
@@ -45,14 +48,15 @@ class Ready(Struct, frozen=True, tag=True):
     arithmetic: str
 
 
-class Refused(Struct, frozen=True, tag=True):
-    """The model could not be loaded."""
+class Lost(Struct, frozen=True, tag=True):
+    """A rank cannot go on."""
 
     reason: str
+    final: bool = False  # a restart would not help
 
 
 class Pulse(Struct, frozen=True, tag=True):
-    progress: int  # grows while the engine works, and while it waits for work
+    progress: int  # grows while the rank works, and while rank 0 waits for work
 
 
 class Update(Struct, frozen=True, array_like=True):
@@ -76,12 +80,19 @@ class Step(Struct, frozen=True, tag=True):
 
 
 Order = Load | Task | Cancel
-Report = Loading | Ready | Refused | Pulse | Step
+Report = Loading | Ready | Lost | Pulse | Step
 
 decode_orders = msgspec.msgpack.Decoder(list[Order]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
-def frame(message: list[Order] | Report) -> bytes:
+def frame(message: object) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(HEADER) + body
+
+
+async def read_frame(reader: asyncio.StreamReader, limit: int = 2**32) -> bytes:
+    """Raises EOFError or OSError when the other end is gone."""
+    if (size := int.from_bytes(await reader.readexactly(HEADER))) > limit:
+        raise EOFError
+    return await reader.readexactly(size)

@@ -1,116 +1,126 @@
-"""The front's side of an engine: starts its process, passes it tasks, and watches that it lives."""
+"""The front's side of an engine: starts the ranks, passes on tasks, and restarts the ranks when one dies or hangs."""
 
 import asyncio
-import signal
-import socket
-import subprocess
-import sys
+import logging
+import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from heddle.core.errors import StartError
 from heddle.core.setup import Setup
-from heddle.scheduler import messages
-from heddle.scheduler.messages import HEADER, PULSE_SECONDS, Report, Task, Update
+from heddle.scheduler.backlog import Backlog, Listener
+from heddle.scheduler.cluster import Cluster
+from heddle.scheduler.hosts import ABSENT_SECONDS, Hosts
+from heddle.scheduler.life import Life
+from heddle.scheduler.messages import Cancel, Loading, Ready, Report, Stats, Step, Task
 
 STALLED_SECONDS = 4  # without progress, after which the engine counts as unhealthy
-HUNG_SECONDS = 60  # after which it is given up
+STRANDED_SECONDS = 10  # that tasks wait for a missing host
+MAX_FRUITLESS = 10  # lives in a row that end without a token; a fatal task accounts for up to six
+FRUITFUL_SECONDS = 600  # of life, which count as much as a token
 
-Listener = Callable[[Update], None]
+log = logging.getLogger("heddle")
 
 
 class Supervisor:
-    def __init__(self) -> None:
-        """Starts the process at once, so that its imports overlap with whatever the caller does before `load`."""
-        self._channel, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "heddle.scheduler.engine", str(theirs.fileno())]
-            # In a group of its own, so that Ctrl-C reaches only the front.
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
-            )
-        self._listeners: dict[int, Listener] = {}
-        self._progress = 0
-        self._still = 0.0  # seconds since the engine last advanced
-        self._ready = False
-        self.stats = messages.Stats()
+    def __init__(self, cluster: Cluster, hang_seconds: float) -> None:
+        """Starts this host's processes at once."""
+        self.cluster, self.stats = cluster, Stats()
+        self.stranded = False  # a host has been missing for too long
+        self._hang_seconds, self._hosts, self._backlog = hang_seconds, Hosts(cluster, hang_seconds), Backlog()
+        self._life = Life(cluster, self._hosts, hang_seconds)
+        self._first_ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+        self._causes: list[str] = []  # of the fruitless lives
+        self._task: asyncio.Task[NoReturn] | None = None
+
+    async def __aenter__(self) -> "Supervisor":
+        await self._hosts.open()
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if self._task:
+            self._task.cancel()
+        await self._life.crew.dismiss()
+        await self._hosts.close(None if error is None else str(error))
+
+    @property
+    def failure(self) -> "asyncio.Task[NoReturn]":
+        """Ends with a StartError when restarting is of no more use."""
+        assert self._task
+        return self._task
 
     @property
     def healthy(self) -> bool:
-        return self._ready and self._still < STALLED_SECONDS
+        return self._life.is_ready and self._life.still < STALLED_SECONDS and not self._backlog.trying_a_suspect
 
     @property
     def live_tasks(self) -> int:
-        return len(self._listeners)
+        return len(self._backlog)
 
-    async def load(self, setup: Setup, on_progress: Callable[[str, float], None]) -> messages.Ready:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._channel)
-        self._send([messages.Load(setup)])
-        while True:
-            match await self._receive():
-                case messages.Loading(stage, share):
-                    on_progress(stage, share)
-                case messages.Refused(reason):
-                    raise StartError(reason)
-                case messages.Ready() as ready:
-                    self._ready = True
-                    return ready
+    async def load(self, setup: Setup, on_progress: Callable[[str, float], None]) -> Ready:
+        self._on_progress = on_progress
+        await self._hosts.gather(setup, on_progress)
+        self._task = asyncio.create_task(self._supervise(setup))
+        either: list[asyncio.Future[Any]] = [self._task, self._first_ready]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return next(future for future in either if future.done()).result()
 
     def submit(self, tasks: list[tuple[Task, Listener]]) -> None:
-        """Each listener hears of its task until that finishes or is cancelled."""
-        self._listeners.update((task.id, listener) for task, listener in tasks)
-        self._send([task for task, _ in tasks])
+        """Each listener hears of its task, through any restarts, until that finishes or is cancelled."""
+        for task, listener in tasks:
+            self._backlog.add(task, listener)
+        self._send_due()
 
     def cancel(self, ids: list[int]) -> None:
-        if live := [task_id for task_id in ids if self._listeners.pop(task_id, None)]:
-            self._send([messages.Cancel(task_id) for task_id in live])
+        self._life.crew.send([Cancel(task_id) for task_id in ids if self._backlog.remove(task_id)])
+        self._send_due()
 
-    async def relay(self) -> NoReturn:
-        """Hand out the engine's updates. Raises when the engine is lost."""
-        watch = asyncio.create_task(self._watch())
-        try:
-            while True:
-                match await self._receive():
-                    case messages.Pulse(progress) if progress != self._progress:
-                        self._progress, self._still = progress, 0
-                    case messages.Step(updates, stats):
-                        self.stats, self._still = stats, 0
-                        for update in updates:
-                            self._deliver(update)
-        finally:
-            watch.cancel()
+    async def _supervise(self, setup: Setup) -> NoReturn:
+        while True:
+            born = time.monotonic()
+            lost = await self._life.run(setup, self._hear)
+            if lost.final or not self._first_ready.done():
+                raise StartError(lost.reason)
+            if time.monotonic() - born > FRUITFUL_SECONDS:
+                self._causes.clear()
+            self._causes.append(lost.reason)
+            if len(self._causes) >= MAX_FRUITLESS:
+                raise StartError(f"The engine failed {MAX_FRUITLESS} times in a row. The first time: {self._causes[0]}")
+            log.warning("%s Restarting, with %d choices to carry on", lost.reason, len(self._backlog))
+            self._backlog.after_crash(setup.max_running)
+            self.stats = Stats(waiting=len(self._backlog))
+            self._hosts.halt()
+            await self._life.crew.dismiss()
+            self._life = Life(self.cluster, self._hosts, self._hang_seconds)
+            await self._await_hosts()
+            setup = replace(setup, max_context=self._first_ready.result().context)  # live tasks rely on it
 
-    def stop(self) -> None:
-        self._ready = False
-        self._process.kill()
-        self._process.wait()
+    async def _await_hosts(self) -> None:
+        if not await self._hosts.all_present(STRANDED_SECONDS):
+            log.warning("Host %d cannot be reached: requests fail until it is back", self._hosts.missing[0])
+            self.stranded = True
+            self._backlog.fail("stranded")
+            if not await self._hosts.all_present(ABSENT_SECONDS):
+                raise StartError(f"Host {self._hosts.missing[0]} has been out of reach for {ABSENT_SECONDS} seconds.")
+            self.stranded = False
 
-    def _deliver(self, update: Update) -> None:
-        if listener := self._listeners.get(update.id):
-            if update.finish:
-                del self._listeners[update.id]
-            listener(update)
+    def _hear(self, _rank: int, report: Report) -> None:
+        match report:
+            case Loading(stage, share) if not self._first_ready.done():
+                self._on_progress(stage, share)
+            case Ready() if not self._first_ready.done():
+                self._first_ready.set_result(report)
+            case Ready():
+                log.info("The engine is back")
+            case Step(updates, stats):
+                self.stats = stats
+                for update in updates:
+                    self._causes.clear()
+                    self._backlog.deliver(update)
+        self._send_due()
 
-    def _send(self, orders: list[messages.Order]) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(messages.frame(orders))
-
-    async def _receive(self) -> Report:
-        try:
-            size = int.from_bytes(await self._reader.readexactly(HEADER))
-            return messages.decode_report(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            self._ready = False
-            code = await asyncio.to_thread(self._process.wait)
-        if self._still >= HUNG_SECONDS:
-            raise StartError(f"The engine made no progress for {HUNG_SECONDS} seconds.")
-        if code == -signal.SIGKILL:
-            raise StartError("The engine was killed, perhaps for want of memory: try a lower --cache-memory.")
-        raise StartError(f"The engine ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}.")
-
-    async def _watch(self) -> None:
-        """Counts its own ticks and not the clock's, so that pausing the whole server does not look like a hang."""
-        while self._still < HUNG_SECONDS:
-            await asyncio.sleep(PULSE_SECONDS)
-            self._still += PULSE_SECONDS
-        self._process.kill()
+    def _send_due(self) -> None:
+        if self._life.is_ready:
+            self._life.crew.send(list(self._backlog.due()))

@@ -16,6 +16,8 @@ from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, Span
 from heddle.core.checkpoint import Checkpoint
 from heddle.core.config import read_architecture
 from heddle.core.cpu.backend import CpuBackend
+from heddle.core.group import Group
+from heddle.core.setup import Place
 from heddle.core.toy import toy_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,19 +72,21 @@ def write_reciter(folder, tokens, vocabulary):
     model.save_pretrained(folder)
 
 
-def open_backend(folder, kind=CpuBackend, threads=2, reducer=None, drawable=None):
-    """Four slots of 1,280 positions, whose pages are scattered."""
+PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
+
+
+def open_backend(folder, kind=CpuBackend, threads=2, group=None, drawable=None):
+    """Four slots of 1,280 positions."""
     shape = read_architecture(folder)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
-    backend = kind(shape, Checkpoint(folder), capacity, drawable or shape.vocabulary, threads, reducer)
-    backend.page_tables[:] = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40)
-    return backend
+    return kind(shape, Checkpoint(folder), capacity, drawable or shape.vocabulary, threads, group or Group(Place()))
 
 
 def logits_of(backend, *spans):
-    """Every row's logits, for spans of (slot, start, tokens)."""
+    """Every row's logits, for spans of (slot, start, tokens), in scattered pages."""
     tokens = [token for *_, own in spans for token in own]
-    backend.forward(Batch(tokens, [Span(slot, start, len(own)) for slot, start, own in spans], [*range(len(tokens))]))
+    places = [Span(slot, start, len(own)) for slot, start, own in spans]
+    backend.forward(Batch(tokens, places, [*range(len(tokens))], [(slot, 0, PAGES[slot]) for slot, *_ in spans]))
     firsts = range(0, len(tokens), LOGIT_ROWS)
     return torch.cat([backend.logits(first, min(LOGIT_ROWS, len(tokens) - first)).clone() for first in firsts])
 

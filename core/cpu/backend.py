@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, Reducer
+from heddle.core.backend import LOGIT_ROWS, Batch, Capacity
 from heddle.core.checkpoint import Checkpoint
 from heddle.core.cpu import sampler
 from heddle.core.cpu.form import FORM
 from heddle.core.cpu.recorder import Count, Recorder, page_words
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
+from heddle.core.group import Group
 from heddle.core.llama import Llama
 from heddle.core.plan import Score
 from heddle.core.sampling import Draw
@@ -30,13 +31,12 @@ class CpuBackend:
         capacity: Capacity,
         drawable: int,
         threads: int,
-        reducer: Reducer | None = None,
+        group: Group,
     ) -> None:
         torch.set_num_threads(1)  # its idle threads would spin against the team's
         self._drawable, self._team = drawable, Team(threads)
-        self.recorder = Recorder(shape, capacity, self._team, reducer)
-        self.page_tables = self.recorder.page_tables
-        model = Llama(shape, checkpoint, self.recorder)
+        self.recorder = Recorder(shape, capacity, self._team, group)
+        model = Llama(shape, checkpoint, self.recorder, group.rank, group.size)
 
         self._body = self.recorder.table
         self._hidden = model.hidden()

@@ -79,10 +79,15 @@ def pack(panel: int, thread: int, staged: Words, width: int, panels: Words) -> N
 
 
 @Kernel
-def embed(row: int, thread: int, tokens: Ints, panels: Words, width: int, x: Floats) -> None:
+def embed(row: int, thread: int, tokens: Ints, first: int, panels: Words, outputs: int, width: int, x: Floats) -> None:
     """Read a token's row back out of the panels, so that a tied table is in memory once."""
-    column = panels + (tokens[row] // PANEL * panel_words(width) + tokens[row] % PANEL)
-    scale, out = as_floats(column)[pair_count(width) * PANEL], x + row * row_words(width)
+    token, out = tokens[row] - first, x + row * row_words(width)
+    if not 0 <= token < outputs:  # another rank has it
+        for i in range(2 * pair_count(width)):
+            out[i] = 0
+        return
+    column = panels + (token // PANEL * panel_words(width) + token % PANEL)
+    scale = as_floats(column)[pair_count(width) * PANEL]
     for pair in range(pair_count(width)):
         word = column[pair * PANEL]
         out[2 * pair], out[2 * pair + 1] = scale * int16(word), scale * int16(word >> 16)

@@ -9,15 +9,16 @@ import torch
 from msgspec import Struct
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import Batch, Capacity, Reducer, rotary_table
-from heddle.core.cpu import attention, linear, rowwise
+from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, PageTables, rotary_table
+from heddle.core.cpu import attention, exchange, linear, rowwise
 from heddle.core.cpu.compiler import Kernel
 from heddle.core.cpu.linear import row_words, staged_words
 from heddle.core.cpu.memory import Arena, padded
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.cpu.tile import PANEL
-from heddle.core.plan import pages_for
+from heddle.core.group import Group
+from heddle.core.shard import shard_of
 
 PACK_ROWS = 8 * PANEL  # that are widened to float32 at a time
 
@@ -42,6 +43,10 @@ class Buffer:
     def __init__(self, count: Count, width: int, floats: np.ndarray, staged: np.ndarray) -> None:
         self.count, self.width, self.floats, self.staged = count, width, floats, staged
         self.is_staged = False
+
+    def view(self) -> "Buffer":
+        """For Python to use between segments. Holding the buffer itself would keep its memory from reuse."""
+        return Buffer(self.count, self.width, self.floats, self.staged)
 
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
@@ -70,12 +75,13 @@ def page_words(shape: Architecture) -> int:
 
 
 class Recorder:
-    def __init__(self, shape: Architecture, capacity: Capacity, team: Team, reducer: Reducer | None) -> None:
+    def __init__(self, whole: Architecture, capacity: Capacity, team: Team, group: Group) -> None:
+        shape = shard_of(whole, group.rank, group.size).shape(whole)
         self.table = Table()
-        self.page_tables = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
+        self._tables = PageTables(capacity)
         # Attention is no faster on huge pages, and they are slower to fault in.
         self.cache = Arena(huge_pages=False).zeros((capacity.pages, page_words(shape)), np.uint32)
-        self._shape, self._team, self._reducer = shape, team, reducer
+        self._shape, self._team, self._group = shape, team, group
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         self._all, self._wanted = Count(capacity.rows), Count(capacity.rows)
@@ -84,15 +90,25 @@ class Recorder:
         self._rotary = rotary_table(shape, capacity.context).numpy()
         scratch = attention.scratch_words(shape.heads // shape.kv_heads, shape.head_dim)
         self._scratch = self._arena.zeros((team.threads, scratch), np.float32)
+        self._shared: tuple[np.ndarray, int, int, int] | None = None  # the first arguments of an exchange's kernels
+        if group.place.shared_memory is not None:
+            side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocabulary))
+            self._shared = (
+                exchange.map_memory(group.place.shared_memory, group.size, side),
+                group.rank,
+                group.size,
+                side,
+            )
 
     def describe(self, batch: Batch) -> None:
         """Put a batch where the recorded entries look for it."""
+        self._tables.extend(batch)
         blocks, wanted_blocks, row = [], [], 0
         for slot, position, length in batch.spans:
             end = position + length
             while position < end:
                 size = min(end - position, attention.BLOCK - position % attention.BLOCK)
-                blocks.append((row, size, position, slot * self.page_tables.shape[1]))
+                blocks.append((row, size, position, slot * self._tables.pages.shape[1]))
                 if bisect.bisect_left(batch.wanted, row) < bisect.bisect_left(batch.wanted, row + size):
                     wanted_blocks.append(blocks[-1])
                 row, position = row + size, position + size
@@ -128,9 +144,11 @@ class Recorder:
         gain[: len(weight)] = weight.float().numpy()
         return gain
 
-    def embed(self, table: Panels) -> Buffer:
+    def embed(self, table: Panels, first: int) -> Buffer:
         out = self.buffer(self._all, table.inputs)
-        self.table.add(linear.embed, out.count.rows, 1, self._tokens, table.words, out.width, out.floats)
+        self.table.add(
+            linear.embed, out.count.rows, 1, self._tokens, first, table.words, table.outputs, out.width, out.floats
+        )
         return out
 
     def norm(self, x: Buffer, gain: np.ndarray, eps: float, add: Buffer | None = None) -> Buffer:
@@ -166,10 +184,27 @@ class Recorder:
         return out
 
     def reduce(self, x: Buffer) -> Buffer:
-        if reducer := self._reducer:
-            view = Buffer(x.count, x.width, x.floats, x.staged)  # holding `x` itself would keep its memory from reuse
-            self.table.cut(lambda: reducer(view.tensor()))
+        group, stride = self._group, row_words(x.width)
+        if self._shared:
+            self._post(x, group.rank * stride, group.size * stride)
+            self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, x.floats, x.width, group.size)
+        elif group.size > 1:
+            view = x.view()
+            self.table.cut(lambda: group.add_up(view.tensor()))
         return x
+
+    def join(self, x: Buffer, widths: list[int]) -> Buffer:
+        if (group := self._group).size == 1:
+            return x
+        out = x if group.rank else self.buffer(x.count, sum(widths))
+        if not self._shared:
+            own, whole = x.view(), out.view()
+            self.table.cut(lambda: whole.tensor().copy_(group.join(own.tensor(), widths)))
+            return out
+        self._post(x, sum(widths[: group.rank]), row_words(sum(widths)))
+        if group.rank == 0:
+            self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, out.floats, out.width, 1)
+        return out
 
     def wanted(self, x: Buffer) -> Buffer:
         return self.gather(x, self._wanted_rows, self._wanted)
@@ -179,10 +214,15 @@ class Recorder:
         self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
         return out
 
+    def _post(self, x: Buffer, start: int, stride: int) -> None:
+        assert self._shared
+        self.table.add(exchange.post, x.count.rows, 1, *self._shared, x.floats, x.width, start, stride)
+        self.table.add(exchange.meet, np.ones(1, np.int64), 1, *self._shared[:3])
+
     def _add_for_heads(self, kernel: Kernel, blocks: Blocks, layer: int, *own: np.ndarray) -> None:
         kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
         cells = self.cache[0, layer * kv_heads * attention.cell_words(dim) :]
-        batch = blocks.count, blocks.fields, self.page_tables
+        batch = blocks.count, blocks.fields, self._tables.pages
         sizes = self.cache.shape[1], kv_heads, self._shape.heads // kv_heads, dim
         self.table.add(kernel, blocks.count, kv_heads, *batch, cells, *sizes, *own)
 

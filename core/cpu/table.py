@@ -18,7 +18,7 @@ ENTRY = FIRST_ARGUMENT + ARGUMENTS
 
 class Table:
     def __init__(self) -> None:
-        self._segments: list[tuple[np.ndarray, Callable[[], None]]] = []
+        self._segments: list[tuple[np.ndarray, Callable[[], object]]] = []
         self._entries: list[list[int]] = []
         self._arrays: list[np.ndarray] = []  # an entry holds only their addresses
 
@@ -27,7 +27,7 @@ class Table:
         entry = [kernel.compiled.address, *map(self._word, (count, multiplier, *arguments))]
         self._entries.append(entry + [0] * (ENTRY - len(entry)))
 
-    def cut(self, then: Callable[[], None] = lambda: None) -> None:
+    def cut(self, then: Callable[[], object] = lambda: None) -> None:
         """End a segment. After each replay of it, Python steps in and calls `then`."""
         self._segments.append((np.array(self._entries, np.int64).reshape(-1, ENTRY), then))
         self._entries = []

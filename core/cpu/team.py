@@ -24,7 +24,7 @@ OPEN, INSIDE, PROGRESS, RUNS, TABLE, ENTRIES, COUNTERS = (WORDS * line for line 
 
 
 @inline
-def _wait(turn: int) -> None:
+def wait(turn: int) -> None:
     if turn < SPINS:
         pause()
     elif turn < SPINS + YIELDS:
@@ -55,7 +55,7 @@ def _replay(board: Ints, thread: int, threads: int) -> None:
                 break
         turn = 0
         while atomic_load(done) < tasks:
-            _wait(turn)
+            wait(turn)
             turn += 1
 
 
@@ -71,7 +71,7 @@ def _work(board: Ints, thread: int, threads: int) -> None:
         _replay(board, thread, threads)
         atomic_add(board + OPEN, -board[RUNS])
         while atomic_load(board + INSIDE):
-            _wait(turn)
+            wait(turn)
             turn += 1
         return
     last = 0
@@ -83,7 +83,7 @@ def _work(board: Ints, thread: int, threads: int) -> None:
                 _replay(board, thread, threads)
             atomic_add(board + INSIDE, -1)
             last, turn = run, 0
-        _wait(turn)
+        wait(turn)
         turn += 1
 
 

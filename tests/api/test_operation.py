@@ -1,4 +1,4 @@
-"""A server's life: clients that leave, an engine that hangs or dies, signals."""
+"""A server's life: clients that leave, a full queue, signals."""
 
 import http.client
 import json
@@ -95,16 +95,6 @@ def test_an_idle_engine_sleeps(server):
     assert eventually(lambda: {stat.read_text().rpartition(")")[2].split()[0] for stat in threads} == {"S"})
 
 
-def test_health_tells_of_a_hung_engine_and_of_its_return(server):
-    engine_of(server).suspend()
-    try:
-        eventually(lambda: fetch(f"{server.url}/health")[0] == 503)
-        assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 503
-    finally:
-        engine_of(server).resume()
-    eventually(lambda: fetch(f"{server.url}/health")[0] == 200)
-
-
 def test_a_handler_that_raises_is_a_500_whose_cause_is_only_in_the_log(server):
     status, body = fetch(f"{server.url}/fail")
     assert (status, body["error"]["type"]) == (500, "server_error")
@@ -112,39 +102,52 @@ def test_a_handler_that_raises_is_a_500_whose_cause_is_only_in_the_log(server):
     server.wait_for("a plugin's bug")
 
 
-def test_a_dead_engine_ends_streams_with_an_error_and_the_server_with_its_cause(start):
+def test_sigterm_stops_admitting_lets_requests_finish_and_exits_0(start):
     server = start()
-    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
-        engine_of(server).send_signal(signal.SIGSEGV)
-        assert "engine has failed" in last_event(response)["error"]["message"]
-    assert server.wait_for_exit() == 1
-    assert server.log.endswith("Error: The engine ended with SIGSEGV.\n")
-
-
-def test_sigterm_ends_streams_with_an_error_and_exits_cleanly(start):
-    server = start()
-    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
-        engine = engine_of(server)
-        server.process.terminate()
-        assert "shutting down" in last_event(response)["error"]["message"]
+    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True, "max_tokens": 4000}) as response:
+        (engine := engine_of(server)).suspend()
+        for process in (engine, server.process):  # as systemd does
+            process.terminate()
+        server.wait_for("Stopping")
+        assert fetch(f"{server.url}/health")[0] == fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 503
+        assert response.read().endswith(b'"finish_reason":"length"}]}\n\ndata: [DONE]\n\n')
     assert server.wait_for_exit() == 0
     assert is_gone(engine)
 
 
-@pytest.mark.parametrize("moment", ["Opening", "Loading weights", "Serving"])
-def test_the_engine_does_not_outlive_a_killed_front(start, moment):
+@pytest.mark.parametrize(("seconds", "signals"), [("0.5", 1), ("1000", 2)])
+def test_the_deadline_or_a_second_signal_ends_streams_with_an_error(start, seconds, signals):
+    server = start("--drain-seconds", seconds)
+    with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True}) as response:
+        for _ in range(signals):
+            server.process.send_signal(signal.SIGINT)
+            server.wait_for("Stopping")
+        assert "shutting down" in last_event(response)["error"]["message"]
+    assert server.wait_for_exit() == 0
+
+
+def test_sigterm_while_loading_exits_0(start):
     server = start()
+    server.wait_for("Opening")
+    assert server.stop() == 0
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("moment", ["Opening", "Loading weights", "Serving"])
+def test_no_rank_outlives_a_killed_front_even_if_it_is_stopped(start, moment):
+    server = start("--ranks", "2")
     server.wait_for(moment)
-    engine = engine_of(server)
+    ranks = psutil.Process(server.process.pid).children()
+    assert len(ranks) == 2
+    ranks[0].suspend()
     server.process.kill()
-    assert eventually(lambda: is_gone(engine))
+    assert eventually(lambda: all(map(is_gone, ranks)))
 
 
 def test_health_is_503_while_the_model_loads(start):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = start("--port", str(port))
-    (engine := engine_of(server)).suspend()
+    server.wait_for("Opening")
     assert fetch(f"http://127.0.0.1:{port}/health")[0] == 503
-    engine.resume()
     assert fetch(f"{server.url}/health") == (200, {"status": "ok"})

@@ -72,12 +72,14 @@ def test_a_busy_port(heddle_server):
         (["--host", "0.0.0.0"], "--allow-unauthenticated"),
         (["--host", ""], "would let anyone"),
         (["--max-context", "5000"], "own limit is 2048"),
+        (["--ranks", "5"], "one of the model's 4 heads"),
+        (["--device", "cuda", "--ranks", "4"], "this host has 4 ranks and 0 GPUs"),
         (["--top-p", "2"], "--top-p"),
         (["--cache-memory", "4"], "such as 512MiB"),
     ],
 )
 def test_a_bad_setting(heddle_server, flags, cause):
-    assert cause in refusal(heddle_server(*flags))
+    assert cause in refusal(heddle_server(*flags, env={"CUDA_VISIBLE_DEVICES": ""}))
 
 
 @pytest.mark.parametrize("text", ["1.5G", "1.5 GiB", "1536mb", "1610612736"])

@@ -12,9 +12,8 @@ from heddle.core.cpu.primitives import atomic_add, atomic_load
 from heddle.core.cpu.recorder import Count
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import MAX_ENTRIES, Team
-from heddle.core.reference import ReferenceBackend
 from heddle.core.toy import toy_model
-from support import logits_of, mean_kl, open_backend, random_tokens
+from support import logits_of, open_backend, random_tokens
 
 TOKENS = random_tokens(1100)
 
@@ -71,22 +70,6 @@ def test_the_integer_product_cannot_overflow(folder, width):
     product = recorder.linear(x, recorder.matrix([rows]))
     recorder.table.replay(Team(1).run)
     torch.testing.assert_close(product.tensor(), rows @ rows.T, rtol=width**0.5 / linear.LENGTH, atol=0)
-
-
-def test_python_steps_in_between_segments_for_a_reduction(folder, whole):
-    """As if a second rank held the same weights."""
-    shapes = []
-
-    def double(x):
-        shapes.append(tuple(x.shape))
-        x *= 2
-
-    actual = logits_of(open_backend(folder, reducer=double), (0, 0, TOKENS[:50]))
-    assert shapes == [(50, 72)] * 4
-    assert (
-        mean_kl(logits_of(open_backend(folder, ReferenceBackend, reducer=double), (0, 0, TOKENS[:50])), actual) < 3e-4
-    )
-    assert mean_kl(whole[:50], actual) > 0.01
 
 
 @Kernel

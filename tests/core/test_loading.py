@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from heddle.core import loader
 from heddle.core.config import read_architecture
 from heddle.core.errors import StartError
+from heddle.core.group import Group
 from heddle.core.machine import free_memory, usable_cores
-from heddle.core.setup import Setup
+from heddle.core.setup import Place, Setup, stamp_of
 from heddle.core.toy import toy_model
 from support import expected_logits, logits_of, mean_kl, open_backend
 
@@ -95,7 +96,8 @@ def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
 def capacity_of(folder, **settings):
     shape = read_architecture(folder)
     setup = Setup(folder=str(folder), architecture=shape, drawable=258, backend="reference", threads=1, max_running=2)
-    return loader.load(msgspec.structs.replace(setup, **settings), 8, lambda *_: None)[1]
+    setup = msgspec.structs.replace(setup, stamp=stamp_of(folder), **settings)
+    return loader.load(setup, Group(Place()), 8, lambda *_: None)[1]
 
 
 def test_the_context_is_the_smaller_of_the_models_and_the_caches(folder):
