@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from heddle.api.call import Call, Site
 from heddle.api.discovery import blaming
@@ -37,16 +37,18 @@ class App:
         self._host, self._guard, self._sinks = host, guard, sinks
         self._calls: set[Call[Any]] = set()
         self._health_route = Route("GET", "/health", self._health, reply=Health, public=True)
-        claims = []
+        owned = []
         for owner, routes in [(OWN, [self._health_route]), *host.ask("routes")]:
             with blaming(owner, "give its routes"):
-                for route in routes:
-                    msgspec.inspect.multi_type_info([route.request, route.reply, route.error_type])
-                    claims.append((owner, f"{route.method.upper()} {re.sub('{.*?}', '{}', route.template)}", route))
-        self.site.routes.extend(claim("the route", claims).values())
-        for owner, _, route in [*claims, (OWN, "", Route("*", "/{path:(?s:.*)}", self._unknown))]:
+                msgspec.inspect.multi_type_info([kind for r in routes for kind in (r.request, r.reply, r.error_type)])
+                owned += [(owner, route) for route in routes]
+        claim("the route", [(owner, name, route) for owner, route in owned for name in _names_of(route)])
+        self.site.routes.extend(route for _, route in owned)
+        for owner, route in [*owned, (OWN, Route("*", "/{path:(?s:.*)}", self._unknown))]:
             with blaming(owner, "give its routes"):
-                self.web.router.add_route(route.method, route.path, functools.partial(self._handle, owner, route))
+                self.web.add_routes(
+                    [web.route(route.method.upper(), route.path, functools.partial(self._handle, owner, route))]
+                )
 
     async def drain(self, seconds: float) -> None:
         """Admit no more jobs, and wait for the calls under way."""
@@ -88,6 +90,9 @@ class App:
         except asyncio.CancelledError:  # aiohttp cancels the task when the client leaves
             status = CLIENT_LEFT
             raise
+        except web.HTTPRedirection as redirect:
+            status = redirect.status
+            raise
         except Exception as error:
             body = shaped(error)
             assert told
@@ -119,6 +124,12 @@ class App:
         if allowed := ", ".join(sorted(methods)):
             raise ApiError(f"{call.http.path:.200} takes only {allowed}.", status=405, headers={"Allow": allowed})
         raise ApiError(f"There is no route {call.http.path:.200}.", status=404)
+
+
+def _names_of(route: Route) -> list[str]:
+    """What it claims. Paths that differ only in their variables' names are the same."""
+    methods = sorted(hdrs.METH_ALL) if route.method == "*" else [route.method.upper()]
+    return [f"{method} {re.sub('{.*?}', '{}', route.template)}" for method in methods]
 
 
 def _for_client(error: Exception, route: Route) -> ApiError:

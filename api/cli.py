@@ -39,13 +39,15 @@ def _group(host: Host, configuration: Configuration) -> click.Group:
         config = click.Option(["--config"], metavar="PATH", help="A file of settings. [default: heddle.toml]")
         return [config, *(setting.option() for name, setting in configuration.settings.items() if name != "model")]
 
-    @click.command(params=options())
+    @click.command(params=options(), context_settings={"allow_extra_args": True})
     @click.argument("model", required=False)
     def serve(**flags: Any) -> None:
         """Serve MODEL, a Hugging Face id or a folder.
 
         Each option is also a variable and a key of heddle.toml: --max-context, HEDDLE_MAX_CONTEXT, max_context.
         """
+        if click.get_current_context().args:  # click would print them, and they may be keys
+            raise click.UsageError("There are words to spare: give one MODEL, and each option one value.")
         host.settings = configuration.resolve(flags, host.disabled)
         if not host.settings[OWN].model:
             raise click.UsageError("Name a model, as in: heddle serve HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -83,9 +84,14 @@ class Configuration:
                 raise StartError(f"{path} has an unknown key {key}{suggestion(key, self.settings)}.")
             if table not in (None, self.settings[key].owner):
                 raise StartError(f"{key} in {path} does not belong under [{table}]: move it above the first table.")
-        # Others set variables with this prefix too, as Kubernetes does for a service, so only a near miss is an error.
+        keys = [key for _, key, _ in self._file.entries()]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise StartError(f"{path} sets {twice[0]} twice.")
+        # Others set variables with this prefix too, as Kubernetes does for a service, so not every stray is an error.
+        known = {"HEDDLE_CONFIG", *(setting.variable for setting in self.settings.values())}
         for variable in os.environ:
-            name = variable.removeprefix("HEDDLE_").lower()
-            near = difflib.get_close_matches(name, self.settings, 1, 0.85) if variable.startswith("HEDDLE_") else []
-            if near and near[0] != name:
-                raise StartError(f"{variable} is not a setting (did you mean {self.settings[near[0]].variable}?).")
+            if variable.upper().startswith("HEDDLE_") and variable not in known:
+                if near := difflib.get_close_matches(variable.upper()[7:], [name[7:] for name in known], 1, 0.85):
+                    raise StartError(f"{variable} is not a setting (did you mean HEDDLE_{near[0]}?).")
+                if re.search("KEY|SECRET|TOKEN|PASS|LOGIN|AUTH", variable.upper()):
+                    raise StartError(f"{variable} is set, but no enabled plugin reads it, so nothing would check it.")

@@ -12,8 +12,6 @@ from heddle.api.host import Host
 from heddle.api.settings import Settings
 from heddle.core.errors import StartError
 
-KEY_VARIABLES = ("HEDDLE_API_KEY", "HEDDLE_API_KEY_FILE", "LLAMA_SECRET")
-
 
 class Guard:
     """Without keys, a web page could use a local server, directly or by rebinding its own name to 127.0.0.1."""
@@ -29,9 +27,8 @@ class Guard:
         )
         self._names = {_host_of(name) for name in (settings.host, *settings.allowed_host)} - {"", "0.0.0.0"}
         self._origins = {_origin(text) for text in settings.cors_origin}
-        for variable in KEY_VARIABLES:
-            if variable in os.environ and "keys" in host.disabled:
-                raise StartError(f"{variable} is set, but the plugin keys is disabled, so nothing would check it.")
+        if "LLAMA_SECRET" in os.environ and "keys" in host.disabled:
+            raise StartError("LLAMA_SECRET is set, but the plugin keys is disabled, so nothing would check it.")
         if self._open and not self._loopback and not settings.allow_unauthenticated:
             raise StartError(
                 f"--host {settings.host} would let anyone who can reach this machine use the model: "

@@ -100,7 +100,8 @@ class Host:
     def _bound(self, implementation: pluggy.HookImpl) -> Callable[..., Any]:
         def call(**offered: Any) -> Any:
             offered["settings"] = self.settings.get(implementation.plugin_name)
-            return implementation.function(*(offered[name] for name in implementation.argnames))
+            optional = {name: offered[name] for name in implementation.kwargnames if name in offered}
+            return implementation.function(*(offered[name] for name in implementation.argnames), **optional)
 
         return call
 

@@ -59,6 +59,8 @@ class Setting:
         """The value in the field's type. A path counts from `folder`."""
         if isinstance(self._kind, inspect.BoolType) and isinstance(value, str):
             value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+        if self._notes.get("secret") and value == []:
+            raise StartError(f"{source} is empty.")
         if self.is_list and not isinstance(value, list | tuple):
             value = [value]
         if self._notes.get("file") and isinstance(value, str) and (folder / value).exists() and folder != Path():

@@ -1,7 +1,7 @@
 """How a plugin describes a route and a streamed reply."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Any, get_type_hints
 
 import msgspec
@@ -31,7 +31,7 @@ class Stream(Struct, frozen=True):
     The defaults make server-sent events. If `items` raises, the error in the route's shape is the last item.
     """
 
-    items: AsyncIterator[Any]
+    items: AsyncIterable[Any]
     content_type: str = EVENTS
     before: bytes = b"data: "
     after: bytes = b"\n\n"

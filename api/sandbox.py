@@ -31,8 +31,8 @@ MEMORY = 256 * 2**20
 class Sandbox:
     """For one thread at a time. The helper ends when its input closes, so it cannot outlive the server."""
 
-    def __init__(self, folder: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    def __init__(self, folder: str) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, folder]
         self._helper = self._start()
 
     def render(self, chat: Chat) -> list[int]:

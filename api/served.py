@@ -6,7 +6,6 @@ import itertools
 import secrets
 import time
 from array import array
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,8 +17,8 @@ from heddle.api.job import Chat, Job, Options, merged
 from heddle.api.prompts import PromptEncoder, check_tokens
 from heddle.api.sandbox import Sandbox
 from heddle.api.templates import Template
-from heddle.core.architecture import Architecture
 from heddle.core.plan import MAX_TOP_LOGPROBS, Sampling
+from heddle.core.setup import Setup
 from heddle.scheduler.messages import Task
 from heddle.scheduler.supervisor import Supervisor
 
@@ -33,8 +32,7 @@ MAX_LIVE_CHOICES = 4096  # running and waiting
 class Description(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     context: int
-    architecture: Architecture
-    folder: Path
+    setup: Setup
     end_tokens: frozenset[int]
     flags: Options  # the server's defaults
     suggested: Options  # the model's own
@@ -43,13 +41,13 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def vocabulary(self) -> int:
-        return self.architecture.vocabulary
+        return self.setup.architecture.vocabulary
 
 
 class ServedModel:
     def __init__(self, description: Description, tokenizer: "Tokenizer", engine: Supervisor) -> None:
         self.description, self.engine, self.created = description, engine, int(time.time())
-        sandbox = Sandbox(description.folder) if description.allow_request_templates else None
+        sandbox = Sandbox(description.setup.folder) if description.allow_request_templates else None
         self.encoder = PromptEncoder(
             tokenizer, description.vocabulary, description.context, description.template, sandbox
         )
@@ -101,7 +99,7 @@ class ServedModel:
         from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for
 
         self._check_open()
-        return await asyncio.to_thread(mean_embedding, self.description.folder, self.description.architecture, tokens)
+        return await asyncio.to_thread(mean_embedding, self.description.setup, tokens)
 
     def check_health(self) -> None:
         self._check_open()

@@ -22,7 +22,7 @@ from heddle.api.startup import read_setup, start_model
 from heddle.api.templates import choose_template
 from heddle.core.errors import StartError
 from heddle.scheduler.cluster import Cluster
-from heddle.scheduler.hosts import follow_front
+from heddle.scheduler.follower import follow_front
 from heddle.scheduler.supervisor import Supervisor
 
 T = TypeVar("T")
@@ -32,15 +32,16 @@ log = logging.getLogger("heddle")
 
 async def serve(settings: Settings, host: Host) -> None:
     """Returns on SIGINT or SIGTERM. It listens before it loads, so that a busy port shows at once."""
-    cluster, signals = Cluster.from_environment(settings.ranks), Signals()
+    cluster = Cluster.from_environment(settings.ranks)
     if cluster.host:
-        return await _follow(settings, cluster, signals)
+        return await _follow(settings, cluster)
     named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
     templates = claim("the template", named)
     template = choose_template(settings.chat_template, templates) if settings.chat_template else None
     guard = Guard(settings, host)
     async with AsyncExitStack() as stack:
         app = App(host, guard, await host.start(stack))
+        signals = Signals()  # only now, since a plugin's start may block the loop
         runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -58,12 +59,15 @@ async def serve(settings: Settings, host: Host) -> None:
             log.info("Stopping: running requests have %g seconds. Another signal ends them now", settings.drain_seconds)
             reason = "The server is shutting down."
             await signals.unless_stopped(app.drain(settings.drain_seconds), engine.failure)
+            if engine.failure.done():
+                engine.failure.result()
         finally:
             app.abort(ApiError(reason, status=503))
 
 
-async def _follow(settings: Settings, cluster: Cluster, signals: "Signals") -> None:
+async def _follow(settings: Settings, cluster: Cluster) -> None:
     """On every host but the first there is no front: only ranks, and their supervisor."""
+    signals = Signals()
     work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: read_setup(settings, cluster)))
     await signals.unless_stopped(asyncio.shield(work))
     # The front has most likely had the same signal, and needs these ranks until it has drained.

@@ -108,11 +108,10 @@ def _describe(setup: Setup, settings: Settings, template: Template | None) -> tu
     description = Description(
         name=settings.served_model_name or str(settings.model),
         context=shape.context,
-        architecture=shape,
+        setup=setup,
         end_tokens=frozenset(token for token in ends if token is not None and 0 <= token < shape.vocabulary),
         flags=merged(settings),
         suggested=suggested,
-        folder=folder,
         template=template,
         allow_request_templates=settings.allow_request_templates,
     )

@@ -51,12 +51,13 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
                     await response.write(stream.keep_alive)
                 quiet = True
 
+    items = aiter(stream.items)
     keeper = asyncio.create_task(keep_alive())
     try:
         await response.prepare(request)
         while True:
             try:
-                piece = stream.frame(await anext(stream.items))
+                piece = stream.frame(await anext(items))
             except StopAsyncIteration:
                 return response
             except Exception as error:

@@ -26,7 +26,8 @@ class Group:
         if self.size == 1:
             return
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, _interface_of(place.address))
+            if place.local_count == place.ranks or variable not in os.environ:  # one host keeps to loopback
+                os.environ[variable] = _interface_of(place.address)
         # Given no socket, the store would listen on every address.
         store = distributed.TCPStore(
             *place.store, self.size, is_master=self.rank == 0, master_listen_fd=place.store_socket

@@ -1,14 +1,17 @@
 """Where a model's files are: a folder, or a hub repository that is downloaded once and then needs no network."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
 from heddle.core.errors import StartError, one_line
 
 DESCRIPTION = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+log = logging.getLogger("heddle")
 
 
 def fetch_description(model: str, revision: str | None) -> Path:
@@ -20,16 +23,16 @@ def fetch_description(model: str, revision: str | None) -> Path:
         return folder
     if folder.exists():
         raise StartError(f"{model} is a file: name the folder that holds config.json and the safetensors files.")
-    return _snapshot(model, revision, DESCRIPTION, "config.json")
+    return _snapshot(model, revision, DESCRIPTION)
 
 
 def fetch_weights(model: str, folder: Path) -> None:
     """Put the weights beside the description, from the same commit."""
     if not Path(model).expanduser().is_dir():
-        _snapshot(model, folder.name, WEIGHTS, "model*.safetensors")
+        _snapshot(model, folder.name, WEIGHTS)
 
 
-def _snapshot(model: str, revision: str | None, patterns: list[str], proof: str) -> Path:
+def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
     def snapshot(local: bool) -> Path:
         found = snapshot_download(
             model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=local
@@ -37,9 +40,13 @@ def _snapshot(model: str, revision: str | None, patterns: list[str], proof: str)
         return Path(str(found))
 
     try:
-        with suppress(errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
-            if any((folder := snapshot(local=True)).glob(proof)):
-                return folder
+        with suppress(
+            errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError
+        ):
+            # Without the list of its files, a copy that another program began would pass for a whole one.
+            get_cached_repo_tree(model, revision=revision)
+            return snapshot(local=True)
+        log.info("Downloading %s of %s", "the weights" if patterns is WEIGHTS else "the description", model)
         return snapshot(local=False)
     except errors.GatedRepoError:
         raise StartError(

@@ -13,7 +13,7 @@ from heddle.core.group import Group
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE, pages_for
 from heddle.core.reference import ReferenceBackend
-from heddle.core.setup import Setup, check_weights_fit, stamp_of
+from heddle.core.setup import Setup, check_unchanged, check_weights_fit
 from heddle.core.shard import part_of, shard_of
 
 USUAL_CACHE = 4 * 2**30
@@ -25,8 +25,7 @@ def load(
     setup: Setup, group: Group, step_tokens: int, on_progress: Callable[[str, float], None]
 ) -> tuple[Backend, Capacity]:
     kind, shape, place = _BACKENDS[setup.backend], setup.architecture, group.place
-    if stamp_of(Path(setup.folder)) != setup.stamp:
-        raise StartError(f"The weights in {setup.folder} have changed since the server started: start it again.")
+    check_unchanged(setup)
     # Ranks on one host's CPUs draw on the same memory.
     holders, free = place.local, free_memory()
     if setup.device == "cuda":

@@ -65,6 +65,11 @@ def stamp_of(folder: Path) -> str:
     return repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _weight_files(folder)])
 
 
+def check_unchanged(setup: Setup) -> None:
+    if stamp_of(Path(setup.folder)) != setup.stamp:
+        raise StartError(f"The weights in {setup.folder} have changed since the server started: start it again.")
+
+
 def digest_of(setup: Setup) -> str:
     """The same on two hosts only if they have the same model, to the last byte of its weights."""
     # The frequencies may differ in their last bit between processors, and all ranks use the front's.

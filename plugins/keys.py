@@ -18,9 +18,7 @@ from heddle.api.plugin import StartError, hookimpl
 
 class Settings(Struct, frozen=True):
     api_key: Annotated[list[str], Meta(description="A key that requests must carry.", extra={"secret": True})] = []
-    api_key_file: Annotated[
-        Path | None, Meta(description='Lines of name = "key", in TOML.', extra={"secret": True})
-    ] = None
+    api_key_file: Annotated[list[Path], Meta(description='TOML lines of name = "key".', extra={"secret": True})] = []
 
     @property
     def active(self) -> bool:
@@ -43,9 +41,9 @@ class Keys:
         unnamed = [_checked(key, "A key from --api-key, HEDDLE_API_KEY or api_key") for key in settings.api_key]
         if "LLAMA_SECRET" in os.environ:
             unnamed.append(_checked(os.environ["LLAMA_SECRET"], "LLAMA_SECRET"))
-        for name, key in _read(settings.api_key_file) if settings.api_key_file else ():
+        for name, key in (entry for file in settings.api_key_file for entry in _read(file)):
             if (other := self._callers.setdefault(self._digest(key), name)) != name:
-                raise StartError(f"{other} and {name} have the same key in {settings.api_key_file}.")
+                raise StartError(f"{other} and {name} have the same key in the key files.")
         for key in unnamed:
             self._callers.setdefault(self._digest(key), f"key-{hashlib.sha256(key.encode()).hexdigest()[:12]}")
 
@@ -64,7 +62,7 @@ def _read(file: Path) -> Iterator[tuple[str, str]]:
     try:
         table = tomllib.loads(file.read_text("utf-8-sig"))
     except OSError as error:
-        raise StartError(f"The key file {file} cannot be read: {error.strerror}.") from None
+        raise StartError(f"The path in --api-key-file cannot be read: {error.strerror}.") from None  # it may be a key
     except ValueError as error:
         place = "".join(re.findall(r" \(at .*\)$", str(error)))  # the rest may quote a key
         raise StartError(

@@ -73,8 +73,8 @@ class Backlog:
             del self._sent[update.id]
         live.listener(update)
 
-    def after_crash(self, slots: int) -> None:
-        """Take everything back. Only the first `slots` tasks can have been running."""
+    def after_crash(self, slots: int) -> bool:
+        """Take everything back, and say whether a task was given up. Only the first `slots` can have been running."""
         sent = list(self._sent.values())
         for live in sent[:slots]:
             live.strikes += not live.advanced
@@ -82,7 +82,8 @@ class Backlog:
         everything = [*sent, *self._held.values()]
         everything.sort(key=lambda live: (-live.strikes if live.strikes >= SUSPECT_STRIKES else 0, live.task.id))
         self._sent, self._held = {}, OrderedDict((live.task.id, live) for live in everything)
-        self.fail("fatal", [live.task.id for live in sent if live.lone_strikes >= LONE_STRIKES])
+        self.fail("fatal", culprits := [live.task.id for live in sent if live.lone_strikes >= LONE_STRIKES])
+        return bool(culprits)
 
     def fail(self, finish: Finish, ids: list[int] | None = None) -> None:
         """End tasks that no engine has: by default, all."""

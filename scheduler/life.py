@@ -11,9 +11,9 @@ from heddle.core.setup import Place, Setup
 from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.crew import Crew, Hearer
 from heddle.scheduler.hosts import Hosts
-from heddle.scheduler.messages import PULSE_SECONDS, Load, Lost, Pulse, Ready, Report, Step
+from heddle.scheduler.messages import PULSE_SECONDS, Load, Loading, Lost, Pulse, Ready, Report, Step
 
-LOADING_SECONDS = 120  # of silence that a loading rank is allowed, since an import or a compile can hold the GIL
+LOADING_SECONDS = 300  # without progress while loading, since imports and compiles report none
 
 
 class Life:
@@ -74,6 +74,8 @@ class Life:
                 self._lose(rank, reason, final)
             case Pulse(progress) if progress != self._progress[rank]:
                 self._progress[rank], self.still = progress, 0
+            case Loading():
+                self.still = 0
             case Ready() | Step():
                 self.is_ready, self.still = True, 0
         return not isinstance(report, Lost | Pulse)
@@ -82,9 +84,10 @@ class Life:
         """Counts ticks and not the clock, so that pausing the whole server does not look like a hang."""
         self._silent = [seconds + PULSE_SECONDS for seconds in self._silent]
         self.still += PULSE_SECONDS
-        if (longest := max(self._silent)) > (self._hang_seconds if self.is_ready else LOADING_SECONDS):
+        limit = self._hang_seconds if self.is_ready else max(self._hang_seconds, LOADING_SECONDS)
+        if (longest := max(self._silent)) > limit:
             self._lose(self._silent.index(longest), f"was silent for {longest:.0f} seconds")
-        elif self.is_ready and self.still > self._hang_seconds:
+        elif self.still > limit:
             self._lose(0, f"made no progress for {self.still:.0f} seconds")
 
     def _lose(self, rank: int, reason: str, final: bool = False) -> None:

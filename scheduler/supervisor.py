@@ -12,13 +12,14 @@ from heddle.core.errors import StartError
 from heddle.core.setup import Setup
 from heddle.scheduler.backlog import Backlog, Listener
 from heddle.scheduler.cluster import Cluster
-from heddle.scheduler.hosts import ABSENT_SECONDS, Hosts
+from heddle.scheduler.hosts import Hosts
 from heddle.scheduler.life import Life
+from heddle.scheduler.line import ABSENT_SECONDS
 from heddle.scheduler.messages import Cancel, Loading, Ready, Report, Stats, Step, Task
 
 STALLED_SECONDS = 4  # without progress, after which the engine counts as unhealthy
 STRANDED_SECONDS = 10  # that tasks wait for a missing host
-MAX_FRUITLESS = 10  # lives in a row that end without a token; a fatal task accounts for up to six
+MAX_FRUITLESS = 10  # lives in a row that end without a token or a culprit; finding one takes up to six
 FRUITFUL_SECONDS = 600  # of life, which count as much as a token
 
 log = logging.getLogger("heddle")
@@ -61,7 +62,6 @@ class Supervisor:
 
     async def load(self, setup: Setup, on_progress: Callable[[str, float], None]) -> Ready:
         self._on_progress = on_progress
-        await self._hosts.gather(setup, on_progress)
         self._task = asyncio.create_task(self._supervise(setup))
         either: list[asyncio.Future[Any]] = [self._task, self._first_ready]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -78,18 +78,19 @@ class Supervisor:
         self._send_due()
 
     async def _supervise(self, setup: Setup) -> NoReturn:
+        await self._hosts.gather(setup, self._on_progress)
         while True:
             born = time.monotonic()
             lost = await self._life.run(setup, self._hear)
             if lost.final or not self._first_ready.done():
                 raise StartError(lost.reason)
-            if time.monotonic() - born > FRUITFUL_SECONDS:
+            explained = self._backlog.after_crash(setup.max_running)
+            if explained or time.monotonic() - born > FRUITFUL_SECONDS:
                 self._causes.clear()
             self._causes.append(lost.reason)
             if len(self._causes) >= MAX_FRUITLESS:
                 raise StartError(f"The engine failed {MAX_FRUITLESS} times in a row. The first time: {self._causes[0]}")
             log.warning("%s Restarting, with %d choices to carry on", lost.reason, len(self._backlog))
-            self._backlog.after_crash(setup.max_running)
             self.stats = Stats(waiting=len(self._backlog))
             self._hosts.halt()
             await self._life.crew.dismiss()

@@ -31,7 +31,7 @@ def test_a_flag_wins_over_a_variable_and_that_over_the_file_but_lists_add_up(res
 
 
 def test_a_plugins_key_may_stand_in_its_table_or_above_and_paths_count_from_the_file(resolve, tmp_path):
-    expected = keys.Settings(["k"], tmp_path / "keys")
+    expected = keys.Settings(["k"], [tmp_path / "keys"])
     text = 'api_key = "k"\napi_key_file = "keys"'
     assert resolve(text)["keys"] == resolve(f"[keys]\n{text}")["keys"] == expected
 
@@ -46,6 +46,8 @@ def test_a_plugins_key_may_stand_in_its_table_or_above_and_paths_count_from_the_
         ("[openai]\nx = 5", "the plugin openai, which is disabled"),
         ("port = 70000", "has a bad value 70000: expected int <= 65535"),
         ("backend = 'gpu'", "'gpu'"),
+        ("max_context = 1\nmax-context = 2", "sets max_context twice"),
+        ("api_key = []", "is empty"),
         ("host = localhost", "line 1"),
         ("api_key = 12345", "has a bad value: expected str"),
     ],

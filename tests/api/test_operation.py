@@ -151,3 +151,4 @@ def test_health_is_503_while_the_model_loads(start):
     server.wait_for("Opening")
     assert fetch(f"http://127.0.0.1:{port}/health")[0] == 503
     assert fetch(f"{server.url}/health") == (200, {"status": "ok"})
+    assert send(f"{server.url}/health", method="HEAD").status == 200

@@ -1,5 +1,6 @@
 """The plugin platform, through plugins in single files."""
 
+import signal
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 from support import fetch, refusal
 
-HEAD = "from heddle.api.plugin import *\nimport asyncio, contextlib, threading, typing, click, msgspec\n"
+HEAD = "from heddle.api.plugin import *\nimport asyncio, contextlib, threading, typing, click, msgspec\nfrom aiohttp import web\n"
 EVERYTHING = """
 class Settings(msgspec.Struct):
     banned_word: str = "none"
@@ -21,7 +22,8 @@ def settings(): return Settings
 @hookimpl
 def routes():
     async def greet(call): return Greeting(call.caller)
-    return [Route("GET", "/guarded", greet, reply=Greeting), Route("GET", "/open", greet, public=True)]
+    async def away(call): raise web.HTTPFound("/open")
+    return [Route("GET", "/away", away, public=True), Route("GET", "/guarded", greet, reply=Greeting), Route("GET", "/open", greet, public=True)]
 
 @hookimpl
 async def authenticate(request):
@@ -29,7 +31,7 @@ async def authenticate(request):
     return request.headers.get("X-User") and {"ann": "team"}[request.headers["X-User"]]
 
 @hookimpl
-async def admit(job, settings):
+async def admit(job, settings=None):
     if job.prompts == [settings.banned_word]:
         raise ApiError("Not that", status=429, headers={"Retry-After": "1"})
     if job.prompts == ["bug"]:
@@ -74,7 +76,7 @@ def server(heddle_server, file):
 
 
 def test_a_plugins_route_is_guarded_unless_public_and_shows_in_the_schema(server):
-    assert [fetch(server.url + path)[0] for path in ("/guarded", "/open")] == [401, 200]
+    assert [fetch(server.url + path)[0] for path in ("/guarded", "/open", "/away")] == [401, 200, 200]
     assert fetch(f"{server.url}/guarded", headers=ANN) == (200, {"caller": "team"})
     _, schema = fetch(f"{server.url}/v1/schema", headers={"x-api-key": "k"})
     assert schema["components"]["schemas"]["Greeting"]["required"] == ["caller"]
@@ -108,7 +110,10 @@ def test_a_plugin_may_add_a_command_and_the_listing_tells_what_each_adds(file):
     listing = heddle("plugins", "--plugin", file, "--disable-plugin", "openai")
     assert "openai (heddle 0.1.0): disabled\n" in listing
     assert "  templates: chatml, llama-2, llama-3, vicuna\n" in listing
-    assert f"mine ({file})\n  routes:    GET /guarded, GET /open (public)\n  commands:  hello\n" in listing
+    assert (
+        f"mine ({file})\n  routes:    GET /away (public), GET /guarded, GET /open (public)\n  commands:  hello\n"
+        in listing
+    )
     assert "--banned-word" in heddle("serve", "--plugin", file, "--help")
 
 
@@ -140,6 +145,13 @@ def test_a_plugin_may_add_a_command_and_the_listing_tells_what_each_adds(file):
 )
 def test_a_broken_or_clashing_plugin_stops_the_start_and_is_named(heddle_server, tmp_path, text, cause):
     assert cause in refusal(heddle_server("--plugin", write(tmp_path, text)))
+
+
+def test_a_signal_ends_a_start_that_a_plugin_holds_up(heddle_server, tmp_path):
+    text = "@hookimpl\ndef lifespan(): print('holding', flush=True); threading.Event().wait()"
+    server = heddle_server("--plugin", write(tmp_path, text))
+    server.wait_for("holding")
+    assert server.stop() == -signal.SIGTERM
 
 
 def test_a_plugin_that_cannot_be_imported_can_be_disabled(tmp_path):

@@ -82,12 +82,19 @@ def test_a_malformed_request_does_not_put_its_key_in_the_log(server):
         ([], {"LLAMA_SECRET": ""}, "LLAMA_SECRET is empty"),
         ([], {"HEDDLE_API_KEY_FILE": ""}, "cannot be read"),
         ([], {"HEDDLE_APIKEY": "k-one"}, "did you mean HEDDLE_API_KEY"),
+        ([], {"HEDDLE_api_key": "k-one"}, "did you mean HEDDLE_API_KEY"),
+        ([], {"HEDDLE_BASIC_LOGIN": "k-one"}, "nothing would check it"),
+        (["--api-key", "k-two", "k-one"], {}, "one value"),
+        (["--api-key-file", "k-one"], {}, "cannot be read"),
+        (["--disable-plugin", "keys"], {"LLAMA_SECRET": "k-one"}, "nothing would check it"),
         (["--disable-plugin", "keys"], {"HEDDLE_API_KEY": "k-one"}, "nothing would check it"),
         (["--disable-plugin", "keys", "--api-key", "k-one"], {}, "--api-key"),
     ],
 )
 def test_a_key_that_would_guard_nothing_stops_the_start(heddle_server, flags, env, cause):
-    assert cause in refusal(heddle_server(*flags, env=env))
+    server = heddle_server(*flags, env=env)
+    assert cause in refusal(server)
+    assert "k-one" not in server.log
 
 
 @pytest.mark.parametrize(

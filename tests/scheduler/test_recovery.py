@@ -22,7 +22,14 @@ def health(server):
 
 @pytest.fixture(scope="module")
 def server(heddle_server, tmp_path_factory):
-    return heddle_server("--ranks", "2", "--hang-seconds", "6", env=SABOTAGED, cwd=tmp_path_factory.mktemp("work"))
+    return heddle_server(
+        "--ranks",
+        "2",
+        "--hang-seconds",
+        "6",
+        env=SABOTAGED | {"GLOO_SOCKET_IFNAME": "absent0"},
+        cwd=tmp_path_factory.mktemp("work"),
+    )
 
 
 def interrupt(server, tokens, blows):
@@ -80,14 +87,15 @@ def test_a_step_that_hangs_shows_in_health_and_is_run_again(server):
     assert "made no progress" in server.log
 
 
-def test_a_request_that_kills_the_engine_each_time_fails_alone(heddle_server):
+def test_requests_that_kill_the_engine_each_time_fail_alone(heddle_server):
     server = heddle_server(env=SABOTAGED)
     expected, crowd = Crowd(server.url, 6, 200).answers(), Crowd(server.url, 6, 200)
     eventually(lambda: crowd.events)
-    status, body = fetch(f"{server.url}/v1/completions", {"prompt": "a", "seed": 666})
-    assert (status, "given up" in body["error"]["message"]) == (500, True)
+    assert ["given up" in answer["error"]["message"] for answer in Crowd(server.url, 3, 5, seed=666).answers()] == [
+        True
+    ] * 3
     assert crowd.answers() == expected
-    assert server.log.count("SIGABRT") <= 6
+    assert server.log.count("SIGABRT") <= 3 * 6
 
 
 def test_a_crash_loop_ends_the_server_with_its_first_cause(heddle_server, tmp_path):
@@ -100,9 +108,11 @@ def test_a_crash_loop_ends_the_server_with_its_first_cause(heddle_server, tmp_pa
     assert "engine has failed" in crowd.answers()[0]["error"]["message"]
 
 
-def test_a_restart_refuses_weights_that_have_changed(heddle_server, tmp_path):
+def test_weights_that_have_changed_are_never_mixed_in(heddle_server, tmp_path):
     server = heddle_server(model=write_toy(tmp_path))
     assert health(server) == 200
     write_toy(tmp_path)
+    assert fetch(f"{server.url}/embedding", {"prompt": "a"})[0] == 500
     ranks_of(server)[0].kill()
-    assert "have changed since the server started" in refusal(server)
+    assert server.wait_for_exit() == 1
+    assert "have changed since the server started" in server.log.splitlines()[-1]
