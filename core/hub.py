@@ -1,6 +1,5 @@
 """Where a model's files are: a folder, or a hub repository that is downloaded once and then needs no network."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +9,6 @@ from heddle.core.errors import StartError, one_line
 
 DESCRIPTION = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-
-log = logging.getLogger("heddle")
 
 
 def fetch_description(model: str, revision: str | None) -> Path:
@@ -46,7 +43,6 @@ def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
             # Without the list of its files, a copy that another program began would pass for a whole one.
             get_cached_repo_tree(model, revision=revision)
             return snapshot(local=True)
-        log.info("Downloading %s of %s", "the weights" if patterns is WEIGHTS else "the description", model)
         return snapshot(local=False)
     except errors.GatedRepoError:
         raise StartError(

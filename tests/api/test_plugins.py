@@ -8,7 +8,11 @@ import pytest
 
 from support import fetch, refusal
 
-HEAD = "from heddle.api.plugin import *\nimport asyncio, contextlib, threading, typing, click, msgspec\nfrom aiohttp import web\n"
+HEAD = """
+import asyncio, contextlib, threading, click, msgspec
+from aiohttp import web
+from heddle.api.plugin import *
+"""
 EVERYTHING = """
 class Settings(msgspec.Struct):
     banned_word: str = "none"
@@ -23,7 +27,11 @@ def settings(): return Settings
 def routes():
     async def greet(call): return Greeting(call.caller)
     async def away(call): raise web.HTTPFound("/open")
-    return [Route("GET", "/away", away, public=True), Route("GET", "/guarded", greet, reply=Greeting), Route("GET", "/open", greet, public=True)]
+    return [
+        Route("GET", "/away", away, public=True),
+        Route("GET", "/guarded", greet, reply=Greeting),
+        Route("GET", "/open", greet, public=True),
+    ]
 
 @hookimpl
 async def authenticate(request):
@@ -131,6 +139,7 @@ def test_a_plugin_may_add_a_command_and_the_listing_tells_what_each_adds(file):
             "@hookimpl\ndef routes(): return [Route('POST', '/chat', print)]",
             "llama2-flask and mine claim the route POST /chat",
         ),
+        ("@hookimpl\ndef routes(): return [Route('*', '/api', print)]", "vllm-demo and mine claim the route POST /api"),
         ("@hookimpl\ndef routes(): return [Route('get', '/v1/models/{id}', print)]", "openai and mine claim the route"),
         (
             "@hookimpl\ndef templates(): return {'vicuna': Template('a')}",
