@@ -103,7 +103,7 @@ def test_a_handler_that_raises_is_a_500_whose_cause_is_only_in_the_log(server):
 
 
 def test_sigterm_stops_admitting_lets_requests_finish_and_exits_0(start):
-    server = start()
+    server = start("--drain-seconds", "200")
     with send(f"{server.url}/v1/completions", ENDLESS | {"stream": True, "max_tokens": 4000}) as response:
         (engine := engine_of(server)).suspend()
         for process in (engine, server.process):  # as systemd does
