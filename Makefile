@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := api core perf plugins scheduler
 
-.PHONY: serve test test-full lint
+.PHONY: serve test test-full test-gpu lint
 
 serve: .venv/serving
 	$(BIN)/heddle serve $(MODEL) $(FLAGS)
@@ -13,6 +13,17 @@ test: lint
 
 test-full: .venv/testing
 	$(BIN)/pytest -m full
+
+# For a machine whose Python already has Heddle's dependencies and pytest. It needs no network.
+test-gpu: export PYTHONPATH := $(CURDIR)/build/site:$(PYTHONPATH)
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
+	rm -rf build
+	$(PYTHON) -m pip install -q --no-deps --no-index --no-build-isolation --target build/site .
+	$(PYTHON) -m pytest -m 'gpu or triton'
+	$(PYTHON) benchmarks/products.py
+	$(PYTHON) benchmarks/serving.py benchmarks/llama-3.1-8b
 
 # mypy finds a package by its folder, so it gets a link named heddle.
 lint: .venv/testing

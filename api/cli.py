@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
-from typing import Any
+from collections.abc import Coroutine, Iterable
+from typing import Any, NoReturn
 
 import click
 import uvloop
 
+from heddle.api import check as checking
 from heddle.api import server
 from heddle.api.app import OWN
 from heddle.api.configuration import ConfigFile, Configuration
@@ -35,9 +37,18 @@ def main() -> None:
 
 
 def _group(host: Host, configuration: Configuration) -> click.Group:
-    def options() -> list[click.Parameter]:
+    def options(names: Iterable[str] = configuration.settings) -> list[click.Parameter]:
         config = click.Option(["--config"], metavar="PATH", help="A file of settings. [default: heddle.toml]")
-        return [config, *(setting.option() for name, setting in configuration.settings.items() if name != "model")]
+        return [config, *(configuration.settings[name].option() for name in names if name != "model")]
+
+    def settings_for_model(flags: dict[str, Any]) -> Settings:
+        context = click.get_current_context()
+        if context.args:  # click would print them, and they may be keys
+            raise click.UsageError("There are words to spare: give one MODEL, and each option one value.")
+        host.settings = configuration.resolve(flags, host.disabled)
+        if not host.settings[OWN].model:
+            raise click.UsageError(f"Name a model, as in: {context.command_path} HuggingFaceTB/SmolLM2-360M-Instruct")
+        return host.settings[OWN]
 
     @click.command(params=options(), context_settings={"allow_extra_args": True})
     @click.argument("model", required=False)
@@ -46,21 +57,13 @@ def _group(host: Host, configuration: Configuration) -> click.Group:
 
         Each option is also a variable and a key of heddle.toml: --max-context, HEDDLE_MAX_CONTEXT, max_context.
         """
-        if click.get_current_context().args:  # click would print them, and they may be keys
-            raise click.UsageError("There are words to spare: give one MODEL, and each option one value.")
-        host.settings = configuration.resolve(flags, host.disabled)
-        if not host.settings[OWN].model:
-            raise click.UsageError("Name a model, as in: heddle serve HuggingFaceTB/SmolLM2-360M-Instruct")
-        status = 0
-        with logging_to_stderr():
-            try:
-                uvloop.new_event_loop().run_until_complete(server.serve(host.settings[OWN], host))
-            except StartError as error:
-                status, message = 1, f"Error: {error}"
-        if status:
-            click.echo(message, err=True)
-        sys.stdout.flush()
-        os._exit(status)  # a normal exit would wait for any thread that is still downloading
+        _run(server.serve(settings_for_model(flags), host))
+
+    @click.command(params=options(checking.FLAGS), context_settings={"allow_extra_args": True})
+    @click.argument("model", required=False)
+    def check(**flags: Any) -> None:
+        """Compare this machine's kernels with plain PyTorch on MODEL, and time them."""
+        _run(checking.check(settings_for_model(flags)))
 
     @click.command(params=options())
     def plugins(**flags: Any) -> None:
@@ -68,12 +71,25 @@ def _group(host: Host, configuration: Configuration) -> click.Group:
         host.settings = configuration.resolve(flags, host.disabled)
         click.echo("\n".join(_listing(host, configuration)))
 
-    claims = [(OWN, "serve", serve), (OWN, "plugins", plugins)]
+    claims = [(OWN, "serve", serve), (OWN, "check", check), (OWN, "plugins", plugins)]
     for owner, commands in host.ask("commands"):
         with blaming(owner, "give its commands"):
             claims += [(owner, command.name, command) for command in commands]
     group = click.Group("heddle", claim("the command", claims), help="A fast, small server for language models.")
     return click.version_option(package_name="heddle")(group)
+
+
+def _run(work: Coroutine[Any, Any, None]) -> NoReturn:
+    status = 0
+    with logging_to_stderr():
+        try:
+            uvloop.new_event_loop().run_until_complete(work)
+        except StartError as error:
+            status, message = 1, f"Error: {error}"
+    if status:
+        click.echo(message, err=True)
+    sys.stdout.flush()
+    os._exit(status)  # a normal exit would wait for any thread that is still downloading
 
 
 def _listing(host: Host, configuration: Configuration) -> list[str]:

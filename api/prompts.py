@@ -50,6 +50,8 @@ class PromptEncoder:
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if not (prompt.messages if isinstance(prompt, Chat) else prompt):
             raise ApiError(f"Invalid {field}: it is empty.", param=field)
+        if not isinstance(prompt, list) and not self._tokenizer.reads_text:
+            raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
         if isinstance(prompt, str):
             self._refuse_if_huge(prompt, field)
             tokens = self._tokenizer.encode(prompt)

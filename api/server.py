@@ -34,7 +34,7 @@ async def serve(settings: Settings, host: Host) -> None:
     """Returns on SIGINT or SIGTERM. It listens before it loads, so that a busy port shows at once."""
     cluster = Cluster.from_environment(settings.ranks)
     if cluster.host:
-        return await _follow(settings, cluster)
+        return await follow(settings, cluster)
     named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
     templates = claim("the template", named)
     template = choose_template(settings.chat_template, templates) if settings.chat_template else None
@@ -65,7 +65,7 @@ async def serve(settings: Settings, host: Host) -> None:
             app.abort(ApiError(reason, status=503))
 
 
-async def _follow(settings: Settings, cluster: Cluster) -> None:
+async def follow(settings: Settings, cluster: Cluster) -> None:
     """On every host but the first there is no front: only ranks, and their supervisor."""
     signals = Signals()
     work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: read_setup(settings, cluster)))

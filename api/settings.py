@@ -33,10 +33,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     ranks: Annotated[
         Positive | None, Meta(description="Processes that share the model, over all hosts. By default, one a host.")
     ] = None
-    device: Annotated[DeviceName, Meta(description="cuda runs the reference back end, on one GPU for each rank.")] = (
-        "cpu"
-    )
-    backend: Annotated[BackendName, Meta(description="The tuned kernels, or plain PyTorch.")] = "cpu"
+    device: Annotated[DeviceName | None, Meta(description="By default, a GPU for each rank if there is one.")] = None
+    backend: Annotated[
+        BackendName | None, Meta(description="By default, the device's tuned kernels. reference is plain PyTorch.")
+    ] = None
+    random_weights: Annotated[bool, Meta(description="Measure a model's shape: only its config.json is read.")] = False
     hang_seconds: Annotated[float, Meta(ge=2, description="Without progress, after which the ranks restart.")] = 10
     drain_seconds: Annotated[float, Meta(ge=0, description="That running requests get to finish after SIGTERM.")] = 20
     temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None

@@ -18,6 +18,7 @@ from heddle.core.errors import StartError, TemplateError
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.setup import Setup, check_weights_fit, stamp_of
 from heddle.scheduler.cluster import Cluster
+from heddle.scheduler.messages import Ready
 from heddle.scheduler.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -31,6 +32,12 @@ async def start_model(settings: Settings, template: Template | None, engine: Sup
     setup = await asyncio.to_thread(read_setup, settings, engine.cluster)
     description, tokenizer = await asyncio.to_thread(_describe, setup, settings, template)
     setup = msgspec.structs.replace(setup, drawable=min(tokenizer.size, setup.drawable))
+    ready = await load_engine(setup, engine)
+    log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
+    return ServedModel(msgspec.structs.replace(description, context=ready.context), tokenizer, engine)
+
+
+async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -48,23 +55,26 @@ async def start_model(settings: Settings, template: Template | None, engine: Sup
 
         ready = await engine.load(setup, show)
     log.info("Arithmetic: %s", ready.arithmetic)
-    log.info(
-        "Ranks: %d; hosts: %d; threads on this host: %d", engine.cluster.ranks, engine.cluster.hosts, setup.threads
-    )
-    log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
-    return ServedModel(msgspec.structs.replace(description, context=ready.context), tokenizer, engine)
+    threads = "each has a GPU" if setup.device == "cuda" else f"threads on this host: {setup.threads}"
+    log.info("Ranks: %d; hosts: %d; %s", engine.cluster.ranks, engine.cluster.hosts, threads)
+    if setup.random_weights:
+        log.warning("The weights are random, so answers mean nothing")
+    return ready
 
 
 def read_setup(settings: Settings, cluster: Cluster) -> Setup:
     """Checks all that it can before it downloads the weights."""
     from heddle.core import hub  # these imports take seconds, which other commands should not wait for
 
-    folder = hub.fetch_description(model := str(settings.model), settings.revision)
+    model = str(settings.model)
+    folder = hub.fetch_description(model, settings.revision)
     import torch
 
+    from heddle.core import devices
     from heddle.core.config import read_architecture
 
     shape, local = read_architecture(folder), cluster.ranks_of(cluster.host)
+    device, backend = devices.choose(settings.device, settings.backend, len(local))
     if (settings.max_context or 0) > shape.context:
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {shape.context}.")
     if cluster.ranks > shape.heads:
@@ -74,16 +84,19 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
         threads=settings.threads or usable_cores(),
         architecture=shape,
         drawable=shape.vocabulary,
-        backend="reference" if settings.device == "cuda" else settings.backend,
-        device=settings.device,
+        backend=backend,
+        device=device,
         max_running=settings.max_running,
         max_context=settings.max_context,
         cache_memory=settings.cache_memory and int(settings.cache_memory),
+        random_weights=settings.random_weights,
     )
-    if settings.device == "cpu":
+    if device == "cpu":
         check_weights_fit(setup, cluster.ranks, local, free_memory())
-    elif len(local) > (gpus := torch.cuda.device_count()):
-        raise StartError(f"Each rank needs a GPU of its own, but this host has {len(local)} ranks and {gpus} GPUs.")
+    else:  # to ask what is free would cost this process a share of it. Each rank does that.
+        check_weights_fit(setup, cluster.ranks, local[:1], torch.cuda.get_device_properties(0).total_memory)
+    if setup.random_weights:
+        return setup
     hub.fetch_weights(model, folder)
     return msgspec.structs.replace(setup, stamp=stamp_of(folder))
 
@@ -94,7 +107,10 @@ def _describe(setup: Setup, settings: Settings, template: Template | None) -> tu
     from heddle.core.tokenizer import Tokenizer
 
     folder, shape = Path(setup.folder), setup.architecture
-    tokenizer, generation = Tokenizer(folder), read_generation_config(folder)
+    tokenizer, generation = (
+        Tokenizer(folder, shape.vocabulary if setup.random_weights else None),
+        read_generation_config(folder),
+    )
     if template and isinstance(template.render, str):
         try:
             tokenizer.check_template(template.render)

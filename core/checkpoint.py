@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -19,13 +19,33 @@ class Cut(msgspec.Struct, frozen=True):
     width: int = 1
 
 
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *axes: int | Cut) -> torch.Tensor:
+        """A rank's part of a tensor. Each may be taken once."""
+
+    def finish(self) -> None:
+        """All that the model needs has been taken."""
+
+
+def extent_of(axes: tuple[int | Cut, ...]) -> tuple[tuple[int, ...], tuple[slice, ...]]:
+    """A tensor's whole shape, and the part that is taken."""
+    cuts = [axis if isinstance(axis, Cut) else Cut(axis, range(axis)) for axis in axes]
+    part = tuple(slice(cut.taken.start * cut.width, cut.taken.stop * cut.width) for cut in cuts)
+    return tuple(cut.count * cut.width for cut in cuts), part
+
+
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, on_progress: Callable[[float], None] = lambda share: None) -> None:
-        self._folder, self._on_progress = folder, on_progress
+    def __init__(
+        self, folder: Path, on_progress: Callable[[float], None] = lambda share: None, whole: bool = True
+    ) -> None:
+        """Unless the `whole` of it is to be used, tensors may be left over."""
+        self._folder, self._on_progress, self._whole = folder, on_progress, whole
         self._unread = {name: file for file in _files(folder) for name in _open(file).keys()}  # noqa: SIM118
         self._count = len(self._unread)
 
@@ -34,8 +54,7 @@ class Checkpoint:
 
     def take(self, name: str, *axes: int | Cut) -> torch.Tensor:
         """A view of the file, mapped anew for each tensor: only what is used is read, and it leaves with the view."""
-        cuts = [axis if isinstance(axis, Cut) else Cut(axis, range(axis)) for axis in axes]
-        shape = tuple(cut.count * cut.width for cut in cuts)
+        shape, part = extent_of(axes)
         if (file := self._unread.pop(name, None)) is None:
             raise StartError(f"The checkpoint in {self._folder} lacks the tensor {name}, which config.json calls for.")
         tensor = _open(file).get_tensor(name)
@@ -44,11 +63,11 @@ class Checkpoint:
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise StartError(f"{name} in {file} is {tensor.dtype}, and only bfloat16, float16 and float32 are served.")
         self._on_progress(1 - len(self._unread) / self._count)
-        return tensor[tuple(slice(cut.taken.start * cut.width, cut.taken.stop * cut.width) for cut in cuts)]
+        return tensor[part]
 
     def finish(self) -> None:
         # Old checkpoints store the rotary frequencies, which follow from the config.
-        if unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
+        if self._whole and (unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]):
             raise StartError(
                 f"The checkpoint in {self._folder} has {len(unused)} tensors that config.json has no place for, "
                 f"such as {unused[0]}."

@@ -7,6 +7,7 @@ from datetime import timedelta
 import psutil
 import torch
 from torch import distributed
+from torch.nn import functional
 
 from heddle.core.errors import StartError
 from heddle.core.setup import Place
@@ -51,13 +52,17 @@ class Group:
 
     def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
         """Each rank's columns side by side, on rank 0. The others get their own back."""
-        if self.rank:
-            distributed.send(x.contiguous(), 0)
+        if self.size == 1:
             return x
-        parts = [x, *(x.new_empty(len(x), width) for width in widths[1:])]
-        for rank in range(1, self.size):
-            distributed.recv(parts[rank], rank)
-        return torch.cat(parts, 1)
+        own = functional.pad(x, (0, max(widths) - x.shape[1]))
+        parts = [] if self.rank else [torch.empty_like(own) for _ in widths]
+        distributed.gather(own, parts or None, 0)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if parts else x
+
+    def broadcast(self, x: torch.Tensor) -> None:
+        """In place, from rank 0."""
+        if self.size > 1:
+            distributed.broadcast(x, 0)
 
     def announce(self, message: bytes) -> None:
         """From rank 0 to each of the others."""

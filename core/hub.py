@@ -14,6 +14,8 @@ WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 def fetch_description(model: str, revision: str | None) -> Path:
     """The folder with the config and the tokenizer: enough to tell whether the weights are worth downloading."""
     folder = Path(model).expanduser()
+    if folder.name == "config.json" and folder.is_file():
+        folder = folder.parent
     if folder.is_dir():
         if revision:
             raise StartError(f"--revision applies to hub models, but {model} is a folder.")
@@ -25,7 +27,7 @@ def fetch_description(model: str, revision: str | None) -> Path:
 
 def fetch_weights(model: str, folder: Path) -> None:
     """Put the weights beside the description, from the same commit."""
-    if not Path(model).expanduser().is_dir():
+    if not Path(model).expanduser().exists():
         _snapshot(model, folder.name, WEIGHTS)
 
 

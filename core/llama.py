@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from heddle.core.architecture import Architecture
 from heddle.core.backend import Gain, Matrix, Ops, Rows
-from heddle.core.checkpoint import Checkpoint, Cut
+from heddle.core.checkpoint import Cut, Weights
 from heddle.core.shard import shard_of
 
 TABLES = "model.embed_tokens.weight", "lm_head.weight"
@@ -23,7 +23,7 @@ class Layer(Struct, frozen=True):
 class Llama:
     """One rank's shard. A block's first matrices are cut by outputs and its last by inputs, so one sum ends it."""
 
-    def __init__(self, shape: Architecture, checkpoint: Checkpoint, ops: Ops, rank: int, ranks: int) -> None:
+    def __init__(self, shape: Architecture, checkpoint: Weights, ops: Ops, rank: int, ranks: int) -> None:
         self.shape, self.ops, shard = shape, ops, shard_of(shape, rank, ranks)
         self.first_token = shard.vocabulary.start
         self.vocabularies = [len(shard_of(shape, other, ranks).vocabulary) for other in range(ranks)]
@@ -36,10 +36,10 @@ class Llama:
         def gain(name: str) -> Gain:
             return ops.gain(checkpoint.take(f"{name}.weight", hidden))
 
-        def first(block: str, biased: bool, **outputs: Cut) -> Matrix:
+        def first(block: str, biased: bool, gated: bool = False, **outputs: Cut) -> Matrix:
             weights = [checkpoint.take(f"{block}.{name}.weight", cut, hidden) for name, cut in outputs.items()]
             biases = [checkpoint.take(f"{block}.{name}.bias", cut) for name, cut in outputs.items() if biased]
-            return ops.matrix(weights, torch.cat(biases) if biased else None)
+            return ops.matrix(weights, torch.cat(biases) if biased else None, gated)
 
         def last(name: str, biased: bool, inputs: Cut) -> Matrix:
             bias = checkpoint.take(f"{name}.bias", hidden) if biased else None
@@ -51,7 +51,7 @@ class Llama:
                 first(f"{name}.self_attn", shape.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
                 last(f"{name}.self_attn.o_proj", shape.attention_bias, queries),
                 gain(f"{name}.post_attention_layernorm"),
-                first(f"{name}.mlp", shape.mlp_bias, gate_proj=inner, up_proj=inner),
+                first(f"{name}.mlp", shape.mlp_bias, gated=True, gate_proj=inner, up_proj=inner),
                 last(f"{name}.mlp.down_proj", shape.mlp_bias, inner),
             )
 
@@ -78,7 +78,7 @@ class Llama:
             x = ops.wanted(x) if last else x
             change = ops.reduce(ops.linear(mixed, layer.out))
             wide = ops.linear(ops.norm(x, layer.mlp_gain, eps, add=change), layer.gate_up)
-            change = ops.reduce(ops.linear(ops.gate(wide), layer.down))
+            change = ops.reduce(ops.linear(wide, layer.down))
         return ops.norm(x, self.final_gain, eps, add=change)
 
     def logits(self, hidden: Rows) -> Rows:

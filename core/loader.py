@@ -1,61 +1,104 @@
 """Sizes the cache to the memory at hand, and loads a model onto a back end."""
 
+import gc
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from heddle.core.backend import Backend, Capacity
-from heddle.core.checkpoint import Checkpoint
-from heddle.core.cpu.backend import CpuBackend
+from heddle.core.checkpoint import Checkpoint, Weights
 from heddle.core.errors import StartError, size_text
 from heddle.core.group import Group
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE, pages_for
-from heddle.core.reference import ReferenceBackend
-from heddle.core.setup import Setup, check_unchanged, check_weights_fit
+from heddle.core.random_weights import RandomWeights
+from heddle.core.setup import Setup, check_unchanged, check_weights_fit, too_large
 from heddle.core.shard import part_of, shard_of
 
 USUAL_CACHE = 4 * 2**30
+GPU_SHARE = 0.9  # of its spare memory, that the cache takes unasked
+GPU_RESERVE = 2**28  # for the graphs themselves, which the driver keeps
 
-_BACKENDS: dict[str, type[CpuBackend] | type[ReferenceBackend]] = {"cpu": CpuBackend, "reference": ReferenceBackend}
+OnProgress = Callable[[str, float], None]
+
+# By name, so that a GPU does not wait for Numba, and a CPU needs no Triton.
+_BACKENDS = {
+    "cpu": "heddle.core.cpu.backend:CpuBackend",
+    "triton": "heddle.core.cuda.backend:TritonBackend",
+    "reference": "heddle.core.reference:ReferenceBackend",
+}
 
 
-def load(
-    setup: Setup, group: Group, step_tokens: int, on_progress: Callable[[str, float], None]
-) -> tuple[Backend, Capacity]:
-    kind, shape, place = _BACKENDS[setup.backend], setup.architecture, group.place
-    check_unchanged(setup)
-    # Ranks on one host's CPUs draw on the same memory.
-    holders, free = place.local, free_memory()
-    if setup.device == "cuda":
-        holders, free = range(place.rank, place.rank + 1), torch.cuda.mem_get_info()[0]
-    page_bytes = sum(kind.page_bytes(shard_of(shape, rank, place.ranks).shape(shape)) for rank in holders)
-    pages = group.least(_cache_pages(setup, page_bytes, free - check_weights_fit(setup, place.ranks, holders, free)))
-    context = min(setup.max_context or shape.context, pages * PAGE)
-    capacity = Capacity(context, setup.max_running, step_tokens + setup.max_running, pages)
+def load(setup: Setup, group: Group, on_progress: OnProgress) -> tuple[Backend, Capacity]:
+    kind, shape = pkgutil.resolve_name(_BACKENDS[setup.backend]), setup.architecture
+    holders, free = memory_of(setup, group)
+    size = check_weights_fit(setup, group.size, holders, free)
+    page_bytes = sum(kind.page_bytes(shard_of(shape, rank, group.size).shape(shape)) for rank in holders)
+
+    def capacity_with(pages: int) -> Capacity:
+        context = min(setup.max_context or shape.context, pages * PAGE)
+        return Capacity(context, setup.max_running, kind.step_tokens + setup.max_running, pages)
 
     def on_weights(share: float) -> None:
         on_progress("Loading weights" if share < 1 else "Preparing kernels (a first start compiles them)", share % 1)
 
+    weights = weights_of(setup, group, on_weights)
+    capacity = capacity_with(group.least(_cache_pages(setup, page_bytes, free - size)))
+    try:
+        backend = build(setup, group, weights, capacity)
+        if setup.backend == "triton":  # only now is it known what the largest step takes
+            spare = min(free - size, _free(setup) - GPU_RESERVE)
+            capacity = capacity_with(min(capacity.pages, group.least(_cache_pages(setup, page_bytes, spare))))
+            backend.open(capacity.pages)
+    except torch.OutOfMemoryError:
+        raise too_large(
+            setup, f"The model needs {size_text(size)} for its weights, and more for a step", free
+        ) from None
+    return backend, capacity
+
+
+def weights_of(
+    setup: Setup, group: Group, on_progress: Callable[[float], None] = lambda share: None, whole: bool = True
+) -> Weights:
+    check_unchanged(setup)
+    return RandomWeights(group.device) if setup.random_weights else Checkpoint(Path(setup.folder), on_progress, whole)
+
+
+def build(setup: Setup, group: Group, weights: Weights, capacity: Capacity) -> Any:
+    place, kind = group.place, pkgutil.resolve_name(_BACKENDS[setup.backend])
     threads = max(1, len(part_of(setup.threads, place.rank - place.first_local, place.local_count)))
-    return kind(shape, Checkpoint(Path(setup.folder), on_weights), capacity, setup.drawable, threads, group), capacity
+    return kind(setup.architecture, weights, capacity, setup.drawable, threads, group)
+
+
+def memory_of(setup: Setup, group: Group) -> tuple[range, int]:
+    """The ranks that draw on this rank's memory, and the bytes that are free in it once garbage has left."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return range(group.rank, group.rank + 1) if setup.device == "cuda" else group.place.local, _free(setup)
+
+
+def _free(setup: Setup) -> int:
+    return torch.cuda.mem_get_info()[0] if setup.device == "cuda" else free_memory()
 
 
 def _cache_pages(setup: Setup, page_bytes: int, spare: int) -> int:
     whole = pages_for(setup.max_context or setup.architecture.context) * page_bytes
-    # Unasked, the cache leaves half of the spare memory to others, unless a context that was asked for needs it.
-    allowed = max(spare // 2, min(spare, whole) if setup.max_context else 0)
-    size = setup.cache_memory or min(allowed, max(USUAL_CACHE, whole))
-    if size > spare:
+    # Unasked, the cache leaves some of the spare memory to others, unless a context that was asked for needs it.
+    share, usual = (GPU_SHARE, whole * setup.max_running) if setup.device == "cuda" else (0.5, USUAL_CACHE)
+    allowed = max(int(spare * share), min(spare, whole) if setup.max_context else 0)
+    size = setup.cache_memory or min(allowed, max(usual, whole))
+    if setup.cache_memory and size > spare:
         raise StartError(
             f"--cache-memory is {size_text(size)}, but only {size_text(spare)} is free beside the weights."
         )
     pages = size // page_bytes
     if not pages or (setup.max_context and size < whole):
         tokens = setup.max_context or PAGE
-        raise StartError(
-            f"A context of {tokens} tokens needs {size_text(pages_for(tokens) * page_bytes)} of cache, but the cache "
-            f"has {size_text(size)}: raise --cache-memory, or lower --max-context."
-        )
+        need = f"A context of {tokens} tokens needs {size_text(pages_for(tokens) * page_bytes)} of cache"
+        if not setup.cache_memory:
+            raise too_large(setup, f"{need} beside the weights", max(spare, 0))
+        raise StartError(f"{need}, but the cache has {size_text(size)}: raise --cache-memory, or lower --max-context.")
     return pages

@@ -1,23 +1,26 @@
 """The reference back end: plain PyTorch in float32. It is slow and obvious, and the other back ends must match it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch.nn import functional
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import Batch, Capacity, PageTables, rotary_table
-from heddle.core.checkpoint import Checkpoint
+from heddle.core.backend import Batch, Capacity, Drawn, PageTables, rotary_table
+from heddle.core.checkpoint import Weights
 from heddle.core.group import Group
 from heddle.core.llama import Llama
 from heddle.core.plan import PAGE, Score, pages_for
 from heddle.core.sampling import COLDEST, Draw, noise_bits
 from heddle.core.shard import shard_of
 
-Affine = tuple[torch.Tensor, torch.Tensor | None]
+Affine = tuple[torch.Tensor, torch.Tensor | None, bool]  # weights, bias, and whether it is gated
 
 
 class ReferenceBackend:
     arithmetic = "PyTorch in float32; a seed's text may vary with the batch"
+    step_tokens, logit_rows, runs_ahead = 512, 64, False
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
@@ -26,7 +29,7 @@ class ReferenceBackend:
     def __init__(
         self,
         shape: Architecture,
-        checkpoint: Checkpoint,
+        weights: Weights,
         capacity: Capacity,
         drawable: int,
         threads: int,
@@ -38,7 +41,7 @@ class ReferenceBackend:
         self._rotary = rotary_table(shape, capacity.context).to(self._device)
         self._cache = torch.empty(capacity.pages, own.layers, PAGE, 2, own.kv_heads, own.head_dim, device=self._device)
         self._tables, self._products = PageTables(capacity), 0
-        self._model = Llama(shape, checkpoint, self, group.rank, group.size)
+        self._model = Llama(shape, weights, self, group.rank, group.size)
 
     def forward(self, batch: Batch) -> None:
         self._tables.extend(batch)
@@ -53,14 +56,15 @@ class ReferenceBackend:
         self._logits = self._model.logits(self._hidden[first : first + count])
         return self._logits
 
-    def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
-        return [sample(row, draw, self._drawable) for row, draw in zip(self._logits.cpu(), draws, strict=True)]
+    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+        drawn = [sample(row, draw, self._drawable) for row, draw in zip(self._logits.cpu(), draws, strict=True)]
+        return lambda: drawn
 
     def progress(self) -> int:
         return self._products
 
-    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Affine:
-        return self.gain(torch.cat(parts)), None if bias is None else self.gain(bias)
+    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Affine:
+        return self.gain(torch.cat(parts)), None if bias is None else self.gain(bias), gated
 
     def gain(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(self._device, torch.float32, copy=True)
@@ -77,7 +81,12 @@ class ReferenceBackend:
 
     def linear(self, x: torch.Tensor, matrix: Affine) -> torch.Tensor:
         self._products += 1
-        return functional.linear(x, *matrix)
+        weights, bias, gated = matrix
+        product = functional.linear(x, weights, bias)
+        if gated:
+            gate, up = product.chunk(2, -1)
+            return functional.silu(gate) * up
+        return product
 
     def rotate_and_store(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
         shape = self._shape
@@ -104,10 +113,6 @@ class ReferenceBackend:
             )
             mixed.append(heads.transpose(0, 1).flatten(1))
         return self.wanted(torch.cat(mixed)) if only_wanted else torch.cat(mixed)
-
-    def gate(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up = x.chunk(2, -1)
-        return functional.silu(gate) * up
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
         self._group.add_up(x)

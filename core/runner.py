@@ -1,10 +1,12 @@
 """Turns the scheduler's plans into a back end's batches and draws."""
 
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
-from heddle.core.backend import LOGIT_ROWS, Backend, Batch, Span
+from heddle.core.backend import Backend, Batch, Drawn, Span, logit_slices
 from heddle.core.plan import PAGE, Chunk, Outcome, Plan, Seat
-from heddle.core.sampling import Draw, Sampler
+from heddle.core.sampling import Sampler
 
 
 class _Slot:
@@ -14,38 +16,59 @@ class _Slot:
         self.sampler = Sampler(seat.sampling, seat.tokens, seat.prompt_length)
 
 
+class _Row(NamedTuple):
+    """A row of logits, which tells of the token at `position`."""
+
+    slot: _Slot
+    position: int
+    known: bool
+    outcome: Outcome
+
+
 class ModelRunner:
-    """Runs each step within `launch`: on a CPU, planning ahead would only take a core from the model."""
+    """Where the back end runs ahead, a step's layers are launched before the last step's tokens are read back.
+
+    Its draws are launched after that, since penalties depend on those tokens. The device has the layers to work on
+    meanwhile, so it never waits for Python.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._slots: dict[int, _Slot] = {}
-        self._done: deque[list[Outcome]] = deque()
+        self._launched: deque[list[Outcome]] = deque()
+        self._unread: list[tuple[list[_Row], Callable[[], Drawn]]] = []  # of the newest step
 
     def launch(self, plan: Plan) -> None:
         batch, outcomes = Batch(), []
-        rows: list[tuple[Draw, _Slot, Outcome]] = []
+        rows: list[_Row] = []
         for chunk in plan:
             slot = self._prepare(chunk, batch)
-            start, end = slot.computed, min(slot.computed + chunk.count, len(slot.tokens), slot.pages * PAGE)
+            known = len(slot.tokens)
+            start, end = slot.computed, min(slot.computed + chunk.count, known, slot.pages * PAGE)
             outcomes.append(outcome := Outcome(end))
-            # The logits at one position tell of the token at the next.
             for position in range(max(start + 1, slot.scored), end + 1):
-                known = position < len(slot.tokens)
-                rows.append(
-                    (slot.sampler.score(slot.tokens[position]) if known else slot.sampler.draw(), slot, outcome)
-                )
+                rows.append(_Row(slot, position, position < known, outcome))
                 batch.wanted.append(len(batch.tokens) + position - 1 - start)
             batch.tokens += slot.tokens[start:end]
             batch.spans.append(Span(chunk.slot, start, end - start))
             slot.computed = end
+            if end == known:
+                slot.tokens.append(-len(rows))  # until it is read back
         self._backend.forward(batch)
-        for first in range(0, len(rows), LOGIT_ROWS):
-            self._sample(first, rows[first : first + LOGIT_ROWS])
-        self._done.append(outcomes)
+        self._read_back()
+        for first, count in logit_slices(self._backend, len(rows)):
+            self._backend.logits(first, count)
+            draws = [
+                slot.sampler.score(slot.tokens[position]) if known else slot.sampler.draw()
+                for slot, position, known, _ in rows[first : first + count]
+            ]
+            self._unread.append((rows[first : first + count], self._backend.sample(draws)))
+        self._launched.append(outcomes)
 
     def collect(self) -> list[Outcome]:
-        return self._done.popleft()
+        if len(self._launched) == 1:
+            self._read_back()
+        return self._launched.popleft()
 
     def _prepare(self, chunk: Chunk, batch: Batch) -> _Slot:
         if chunk.seat:
@@ -56,16 +79,16 @@ class ModelRunner:
             slot.pages += len(chunk.pages)
         return slot
 
-    def _sample(self, first: int, rows: list[tuple[Draw, _Slot, Outcome]]) -> None:
-        self._backend.logits(first, len(rows))
-        drawn = self._backend.sample([draw for draw, _, _ in rows])
-        for (draw, slot, outcome), (token, score) in zip(rows, drawn, strict=True):
-            if token < 0:
-                outcome.broken = True
-                continue
-            if score:
-                outcome.scores.append(score)
-            if draw.forced < 0:
-                outcome.tokens.append(token)
-                slot.tokens.append(token)
-                slot.sampler.accept(token)
+    def _read_back(self) -> None:
+        for rows, read in self._unread:
+            for (slot, position, known, outcome), (token, score) in zip(rows, read(), strict=True):
+                if token < 0:
+                    outcome.broken = True
+                    continue
+                if score:
+                    outcome.scores.append(score)
+                if not known:
+                    outcome.tokens.append(token)
+                    slot.tokens[position] = token
+                    slot.sampler.accept(token)
+        self._unread.clear()

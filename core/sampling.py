@@ -29,13 +29,17 @@ class Draw(Struct, frozen=True):
 
 
 def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
-    """32 even bits for each of `tokens`, a vector of uint32: two rounds of MurmurHash3's finaliser."""
+    """32 even bits for each of `tokens`, a vector of uint32: two rounds of MurmurHash3's finaliser.
+
+    NumPy, Numba and Triton all run this code, and Triton has no loop over a tuple.
+    """
     x = tokens + key_low
-    for key in (key_high, key_low):
-        x = (x ^ (x >> 16)) * 0x85EBCA6B
-        x = (x ^ (x >> 13)) * 0xC2B2AE35
-        x = x ^ (x >> 16) ^ key
-    return x
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    x = x ^ (x >> 16) ^ key_high
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16) ^ key_low
 
 
 class Sampler:

@@ -11,9 +11,9 @@ from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError, size_text
 from heddle.core.shard import shard_of
 
-BackendName = Literal["cpu", "reference"]
+BackendName = Literal["cpu", "triton", "reference"]
 DeviceName = Literal["cpu", "cuda"]
-WEIGHT_BYTES = {"cpu": 2, "reference": 4}
+WEIGHT_BYTES = {"cpu": 2, "triton": 2, "reference": 4}
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -29,6 +29,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     max_running: int
     max_context: int | None = None
     cache_memory: int | None = None
+    random_weights: bool = False
+    examine: bool = False  # for `heddle check`
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -48,16 +50,23 @@ class Place(Struct, frozen=True, kw_only=True):
         return range(self.first_local, self.first_local + self.local_count)
 
 
+def weight_bytes(setup: Setup, ranks: int, holders: range) -> int:
+    shapes = (shard_of(setup.architecture, rank, ranks).shape(setup.architecture) for rank in holders)
+    return sum(shape.parameters for shape in shapes) * WEIGHT_BYTES[setup.backend]
+
+
 def check_weights_fit(setup: Setup, ranks: int, holders: range, free: int) -> int:
     """Returns the bytes that the ranks in `holders` will take."""
-    shapes = (shard_of(setup.architecture, rank, ranks).shape(setup.architecture) for rank in holders)
-    size = sum(shape.parameters for shape in shapes) * WEIGHT_BYTES[setup.backend]
-    if size > free:
-        raise StartError(
-            f"The model's weights need {size_text(size)} of memory, but only {size_text(free)} is free: "
-            "serve a smaller model, or spread it over more hosts or GPUs."
-        )
+    if (size := weight_bytes(setup, ranks, holders)) > free:
+        raise too_large(setup, f"The model's weights need {size_text(size)} of memory", free)
     return size
+
+
+def too_large(setup: Setup, need: str, free: int) -> StartError:
+    if setup.device == "cuda":
+        advice = "spread it over more GPUs with --ranks, serve a smaller model, or use --device cpu"
+        return StartError(f"{need}, but only {size_text(free)} is free on the GPU: {advice}.")
+    return StartError(f"{need}, but only {size_text(free)} is free: serve a smaller model, or add hosts and --ranks.")
 
 
 def stamp_of(folder: Path) -> str:
@@ -66,7 +75,7 @@ def stamp_of(folder: Path) -> str:
 
 
 def check_unchanged(setup: Setup) -> None:
-    if stamp_of(Path(setup.folder)) != setup.stamp:
+    if not setup.random_weights and stamp_of(Path(setup.folder)) != setup.stamp:
         raise StartError(f"The weights in {setup.folder} have changed since the server started: start it again.")
 
 
@@ -75,7 +84,7 @@ def digest_of(setup: Setup) -> str:
     # The frequencies may differ in their last bit between processors, and all ranks use the front's.
     shape = msgspec.structs.replace(setup.architecture, frequencies=[], rotary_gain=1)
     digest = hashlib.sha256(msgspec.json.encode(shape))
-    for file in _weight_files(Path(setup.folder)):
+    for file in [] if setup.random_weights else _weight_files(Path(setup.folder)):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -19,11 +20,13 @@ _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 class Tokenizer:
     """One thread at a time may encode: transformers flips a switch in the tokenizer to keep control tokens text."""
 
-    def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    def __init__(self, folder: Path, stand_in: int | None = None) -> None:
+        """If the folder has none, one of `stand_in` tokens takes its place. That writes ids as numbers, and reads nothing."""
+        self.reads_text = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        if not self.reads_text and not stand_in:
             raise StartError(f"{folder} has no tokenizer.json.")
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._inner = _numbers(stand_in) if stand_in and not self.reads_text else _read(folder)
             self._backend = self._inner.backend_tokenizer
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise StartError(f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
@@ -118,3 +121,12 @@ class Tokenizer:
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
+
+
+def _read(folder: Path) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _numbers(count: int) -> Any:
+    words = tokenizers.models.WordLevel({str(token): token for token in range(count)}, unk_token="0")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))

@@ -31,6 +31,7 @@ def commands() -> list[click.Command]:
 @click.option("--clients", type=click.IntRange(1), help="Instead of the workload's own number.")
 @click.option("--requests", type=click.IntRange(1), help="Instead of the workload's own number.")
 @click.option("--seed", type=int, help="Of the prompts' text. By default a new one, so that no cache has seen them.")
+@click.option("--token-ids", is_flag=True, help="Send prompts as token ids, for a model with no tokenizer.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=600, help="Seconds for one request.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each workload.")
 def bench(
@@ -42,6 +43,7 @@ def bench(
     clients: int | None,
     requests: int | None,
     seed: int | None,
+    token_ids: bool,
     timeout: float,
     as_json: bool,
 ) -> None:
@@ -55,7 +57,7 @@ def bench(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(timeout),
         ) as session:
-            client, prose = Client(session, url, model), Prose(seed)
+            client, prose = Client(session, url, model), Prose(seed, token_ids)
             if not model:
                 await client.find_model()
             await load.calibrate(client, prose, stream)

@@ -1,9 +1,12 @@
 """The four standard workloads, and their prompts."""
 
 import random
+import zlib
 from pydoc_data.topics import topics
 
 from msgspec import Struct
+
+Prompt = str | list[int]
 
 
 class Workload(Struct, frozen=True):
@@ -28,7 +31,7 @@ WORKLOADS = {
 
 
 class Request(Struct, frozen=True):
-    prompt: str
+    prompt: Prompt
     max_tokens: int
     seed: int
 
@@ -36,16 +39,17 @@ class Request(Struct, frozen=True):
 class Prose:
     """English from Python's own manual, in plain words so that any tokenizer spends about the same on each."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, as_ids: bool = False) -> None:
+        """`as_ids` is for a model with no tokenizer: each word becomes a token id that any vocabulary has."""
+        self._seed, self._as_ids = seed, as_ids
         text = " ".join(topics[name] for name in sorted(topics))
         self._words = [word for word in text.split() if word.isascii() and word.rstrip(".,").isalpha()]
         self.tokens_per_word = 1.0
 
-    def sample(self, words: int) -> str:
-        return self._passage(random.Random(f"sample {self._seed}"), words)
+    def sample(self, words: int) -> Prompt:
+        return self._prompt(self._passage(random.Random(f"sample {self._seed}"), words))
 
-    def requests(self, workload: Workload) -> tuple[str, list[Request]]:
+    def requests(self, workload: Workload) -> tuple[Prompt, list[Request]]:
         """The shared prefix, and the requests. The seed changes their text but never their sizes."""
         sizes, text = random.Random(workload.name), random.Random(f"{workload.name} {self._seed}")
 
@@ -53,14 +57,17 @@ class Prose:
             return self._passage(text, round(tokens / self.tokens_per_word))
 
         shared = passage(workload.shared_tokens) + "\n" if workload.shared_tokens else ""
-        return shared, [
+        return self._prompt(shared), [
             Request(
-                shared + passage(sizes.randint(*workload.prompt_tokens)),
+                self._prompt(shared + passage(sizes.randint(*workload.prompt_tokens))),
                 sizes.randint(*workload.new_tokens),
                 text.getrandbits(31),
             )
             for _ in range(workload.requests)
         ]
+
+    def _prompt(self, text: str) -> Prompt:
+        return [zlib.crc32(word.encode()) % 256 for word in text.split()] if self._as_ids else text
 
     def _passage(self, source: random.Random, words: int) -> str:
         """Short runs from all over the manual, after a word or two that keep any two passages from sharing a prefix."""

@@ -14,35 +14,40 @@ import traceback
 from typing import NoReturn
 
 from heddle.core.errors import StartError, one_line
-from heddle.core.plan import PAGE, Plan, Runner, Sampling
+from heddle.core.plan import PAGE, Runner, Sampling
 from heddle.scheduler import messages
 from heddle.scheduler.link import Link
-from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task
-from heddle.scheduler.scheduler import STEP_TOKENS, Scheduler
+from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task, Update
+from heddle.scheduler.scheduler import Scheduler
 
 PR_SET_PDEATHSIG = 1
 
 
-def serve(link: Link, scheduler: Scheduler, runner: Runner) -> NoReturn:
-    plan: Plan = []
-    stats = scheduler.stats
+def advance(scheduler: Scheduler, runner: Runner, ahead: bool) -> tuple[list[Update], bool]:
+    """Launch a step, and take in one: with `ahead`, the one before it. Also tells whether there was any work."""
+    if plan := scheduler.plan():
+        runner.launch(plan)
+    if scheduler.steps_in_flight > (ahead and bool(plan)):
+        return scheduler.record(runner.collect()), True
+    return [], bool(plan)
+
+
+def serve(link: Link, scheduler: Scheduler, runner: Runner, ahead: bool) -> NoReturn:
+    busy, stats = False, scheduler.stats
     while True:
-        for order in link.receive(wait=not plan):
+        for order in link.receive(wait=not busy):
             if isinstance(order, Task):
                 scheduler.add(order)
             elif isinstance(order, Cancel):
                 scheduler.cancel(order.id)
-        updates = []
-        if plan := scheduler.plan():
-            runner.launch(plan)
-            updates = scheduler.record(runner.collect())
+        updates, busy = advance(scheduler, runner, ahead)
         if updates or stats != scheduler.stats:
             link.send(messages.Step(updates, stats := scheduler.stats))
 
 
 def try_one_step(runner: Runner) -> None:
     """So that the server is only called ready once it has generated a token."""
-    trial = Scheduler(pages=1, slots=1)
+    trial = Scheduler(pages=1, slots=1, step_tokens=1)
     trial.add(Task(id=0, tokens=bytes(4), prompt_length=1, max_tokens=1, scored=1, sampling=Sampling()))
     runner.launch(trial.plan())
     if runner.collect()[0].broken:
@@ -51,7 +56,7 @@ def try_one_step(runner: Runner) -> None:
 
 def work(link: Link) -> NoReturn:
     # These take seconds to import. By now the process ends with the front, which is meanwhile reading the tokenizer.
-    from heddle.core import loader, lockstep
+    from heddle.core import examination, lockstep
     from heddle.core.group import Group
     from heddle.core.runner import ModelRunner
 
@@ -59,15 +64,22 @@ def work(link: Link) -> NoReturn:
         pass
     [order] = orders
     assert isinstance(order, Load)
-    group = Group(order.place, order.setup.device)
-    backend, capacity = loader.load(order.setup, group, STEP_TOKENS, lambda *stage: link.send(Loading(*stage)))
+    setup, group, findings = order.setup, Group(order.place, order.setup.device), None
+
+    def on_progress(stage: str, share: float) -> None:
+        link.send(Loading(stage, share))
+
+    if setup.examine:
+        backend, capacity, findings = examination.examine(setup, group, on_progress)
+    else:
+        backend, capacity = examination.load_checked(setup, group, on_progress)
     gc.freeze()  # a full collection over torch's and Numba's objects would stall a step
     link.progress = backend.progress
     if group.rank:
         lockstep.follow(backend, group)
     try_one_step(runner := ModelRunner(lockstep.Leader(backend, group) if group.size > 1 else backend))
-    link.send(messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic))
-    serve(link, Scheduler(capacity.pages, capacity.slots), runner)
+    link.send(messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, findings))
+    serve(link, Scheduler(capacity.pages, capacity.slots, backend.step_tokens), runner, backend.runs_ahead)
 
 
 def main() -> None:

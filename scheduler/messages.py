@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from heddle.core.findings import Findings
 from heddle.core.plan import Sampling, Score
 from heddle.core.setup import Place, Setup
 
@@ -46,6 +47,7 @@ class Ready(Struct, frozen=True, tag=True):
     context: int
     cache_tokens: int
     arithmetic: str
+    findings: Findings | None = None  # if the setup asked for them
 
 
 class Lost(Struct, frozen=True, tag=True):

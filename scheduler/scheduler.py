@@ -11,11 +11,9 @@ from heddle.scheduler.messages import Stats, Task, Update
 from heddle.scheduler.pages import PagePool
 from heddle.scheduler.sequence import Run, Sequence
 
-STEP_TOKENS = 512
-
 
 class Scheduler:
-    def __init__(self, pages: int, slots: int, step_tokens: int = STEP_TOKENS) -> None:
+    def __init__(self, pages: int, slots: int, step_tokens: int) -> None:
         self._pool, self._step_tokens = PagePool(pages), step_tokens
         self._free_slots = list(reversed(range(slots)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -26,6 +24,10 @@ class Scheduler:
     @property
     def stats(self) -> Stats:
         return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._launched)
 
     def add(self, task: Task) -> None:
         """The task has to fit the cache by itself."""

@@ -1,16 +1,26 @@
+import os
 import shutil
 import site
 import subprocess
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
+
 from heddle.core import hub
-from support import SMOL
+from support import SMOL, TRITON_DEVICE
 
 settings.register_profile("heddle", derandomize=True, deadline=None, database=None)
 settings.load_profile("heddle")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and TRITON_DEVICE == "cpu":
+        pytest.skip("There is no GPU.")
 
 
 @pytest.fixture(scope="session")

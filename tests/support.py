@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import time
 import urllib.error
 import urllib.request
@@ -12,14 +13,16 @@ import sentencepiece
 import torch
 from transformers import LlamaTokenizer
 
-from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, Span
+from heddle.core import loader
+from heddle.core.backend import Batch, Capacity, Span, logit_slices
 from heddle.core.checkpoint import Checkpoint
 from heddle.core.config import read_architecture
-from heddle.core.cpu.backend import CpuBackend
 from heddle.core.group import Group
-from heddle.core.setup import Place
+from heddle.core.setup import Place, Setup
 from heddle.core.toy import toy_model
 
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the interpreter runs
+TRITON_KL = {"cuda": 3e-4, "cpu": 1e-5}[TRITON_DEVICE]  # from bfloat16, and from float16
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(topics["types"].split())
 
@@ -75,11 +78,16 @@ def write_reciter(folder, tokens, vocabulary):
 PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
 
 
-def open_backend(folder, kind=CpuBackend, threads=2, group=None, drawable=None):
+def open_backend(folder, kind="cpu", threads=2, group=None, drawable=None):
     """Four slots of 1,280 positions."""
-    shape = read_architecture(folder)
+    threads = os.cpu_count() if kind == "triton" else threads  # they compile
+    shape, group = read_architecture(folder), group or Group(Place(), TRITON_DEVICE if kind == "triton" else "cpu")
+    fields = dict(architecture=shape, drawable=drawable or shape.vocabulary, threads=threads, max_running=4)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
-    return kind(shape, Checkpoint(folder), capacity, drawable or shape.vocabulary, threads, group or Group(Place()))
+    backend = loader.build(Setup(folder=str(folder), backend=kind, **fields), group, Checkpoint(folder), capacity)
+    if kind == "triton":
+        backend.open(capacity.pages)
+    return backend
 
 
 def logits_of(backend, *spans):
@@ -87,8 +95,8 @@ def logits_of(backend, *spans):
     tokens = [token for *_, own in spans for token in own]
     places = [Span(slot, start, len(own)) for slot, start, own in spans]
     backend.forward(Batch(tokens, places, [*range(len(tokens))], [(slot, 0, PAGES[slot]) for slot, *_ in spans]))
-    firsts = range(0, len(tokens), LOGIT_ROWS)
-    return torch.cat([backend.logits(first, min(LOGIT_ROWS, len(tokens) - first)).clone() for first in firsts])
+    logits = torch.cat([backend.logits(*part).clone() for part in logit_slices(backend, len(tokens))])
+    return logits.cpu() if logits.is_cuda else logits
 
 
 def random_tokens(count, vocabulary=258, seed=0):

@@ -1,14 +1,16 @@
 """The CPU back end: runs the model once to record its tables, and replays them for each step."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import LOGIT_ROWS, Batch, Capacity
-from heddle.core.checkpoint import Checkpoint
+from heddle.core.backend import Batch, Capacity, Drawn
+from heddle.core.checkpoint import Weights
 from heddle.core.cpu import sampler
 from heddle.core.cpu.form import FORM
-from heddle.core.cpu.recorder import Count, Recorder, page_words
+from heddle.core.cpu.recorder import LOGIT_ROWS, Count, Recorder, page_words
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.group import Group
@@ -19,6 +21,8 @@ from heddle.core.sampling import Draw
 
 class CpuBackend:
     arithmetic = f"{FORM.name} kernels: int16 products with exact sums, bfloat16 cache, float32 elsewhere"
+    step_tokens, logit_rows = 512, LOGIT_ROWS
+    runs_ahead = False  # planning meanwhile would only take a core from the model
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
@@ -27,7 +31,7 @@ class CpuBackend:
     def __init__(
         self,
         shape: Architecture,
-        checkpoint: Checkpoint,
+        weights: Weights,
         capacity: Capacity,
         drawable: int,
         threads: int,
@@ -36,7 +40,7 @@ class CpuBackend:
         torch.set_num_threads(1)  # its idle threads would spin against the team's
         self._drawable, self._team = drawable, Team(threads)
         self.recorder = Recorder(shape, capacity, self._team, group)
-        model = Llama(shape, checkpoint, self.recorder, group.rank, group.size)
+        model = Llama(shape, weights, self.recorder, group.rank, group.size)
 
         self._body = self.recorder.table
         self._hidden = model.hidden()
@@ -63,12 +67,13 @@ class CpuBackend:
         self._head.replay(self._team.run)
         return self._logits.tensor()
 
-    def sample(self, draws: list[Draw]) -> list[tuple[int, Score | None]]:
+    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
         tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, self._drawable) for draw in draws]
         self._orders[: len(draws)] = [_order(draw, top) for draw, top in zip(draws, tops, strict=True)]
         self._sampling.replay(self._team.run)
         tokens = self._tokens[: len(draws), 0].tolist()
-        return [(tokens[row], None if top < 0 else self._score(row, top)) for row, top in enumerate(tops)]
+        drawn = [(tokens[row], None if top < 0 else self._score(row, top)) for row, top in enumerate(tops)]
+        return lambda: drawn
 
     def progress(self) -> int:
         return self._team.progress()

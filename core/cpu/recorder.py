@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 
 from heddle.core.architecture import Architecture
-from heddle.core.backend import LOGIT_ROWS, Batch, Capacity, PageTables, rotary_table
+from heddle.core.backend import Batch, Capacity, PageTables, rotary_table
 from heddle.core.cpu import attention, exchange, linear, rowwise
 from heddle.core.cpu.compiler import Kernel
 from heddle.core.cpu.linear import row_words, staged_words
@@ -20,6 +20,7 @@ from heddle.core.cpu.tile import PANEL
 from heddle.core.group import Group
 from heddle.core.shard import shard_of
 
+LOGIT_ROWS = 64
 PACK_ROWS = 8 * PANEL  # that are widened to float32 at a time
 
 
@@ -67,6 +68,7 @@ class Panels(Struct, frozen=True):
     words: np.ndarray
     outputs: int
     inputs: int
+    gated: bool
 
 
 def page_words(shape: Architecture) -> int:
@@ -119,7 +121,7 @@ class Recorder:
         self._all.set(len(batch.tokens))
         self._wanted.set(len(batch.wanted))
 
-    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Panels:
+    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Panels:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         words = self._arena.zeros((padded(outputs, PANEL) // PANEL, linear.panel_words(inputs)), np.uint32)
         floats = np.empty((PACK_ROWS, row_words(inputs)), np.float32)
@@ -137,7 +139,7 @@ class Recorder:
             table.replay(self._team.run)
         if bias is not None:
             words.view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
-        return Panels(words, outputs, inputs)
+        return Panels(words, outputs, inputs, gated)
 
     def gain(self, weight: torch.Tensor) -> np.ndarray:
         gain = self._arena.zeros((row_words(len(weight)),), np.float32)
@@ -165,7 +167,7 @@ class Recorder:
         out = self.buffer(x.count, matrix.outputs)
         arguments = x.count.rows, x.staged, x.width, matrix.words, matrix.outputs, out.floats
         self.table.add(linear.multiply, x.count.groups, len(matrix.words), *arguments)
-        return out
+        return self._gate(out) if matrix.gated else out
 
     def rotate_and_store(self, qkv: Buffer, layer: int) -> Buffer:
         self._add_for_heads(attention.rotate_and_store, self._blocks, layer, qkv.floats, self._rotary)
@@ -176,12 +178,6 @@ class Recorder:
         arguments = queries.floats, np.array([scale], np.float32), self._scratch, out.floats
         self._add_for_heads(attention.attend, self._wanted_blocks if only_wanted else self._blocks, layer, *arguments)
         return self.wanted(out) if only_wanted else out
-
-    def gate(self, x: Buffer) -> Buffer:
-        out = self.buffer(x.count, x.width // 2)
-        self.table.add(rowwise.gate, x.count.rows, 1, x.floats, out.width, out.floats, out.staged)
-        out.is_staged = True
-        return out
 
     def reduce(self, x: Buffer) -> Buffer:
         group, stride = self._group, row_words(x.width)
@@ -212,6 +208,12 @@ class Recorder:
     def gather(self, x: Buffer, sources: np.ndarray, count: Count) -> Buffer:
         out = self.buffer(count, x.width)
         self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
+        return out
+
+    def _gate(self, x: Buffer) -> Buffer:
+        out = self.buffer(x.count, x.width // 2)
+        self.table.add(rowwise.gate, x.count.rows, 1, x.floats, out.width, out.floats, out.staged)
+        out.is_staged = True
         return out
 
     def _post(self, x: Buffer, start: int, stride: int) -> None:

@@ -8,15 +8,15 @@ import msgspec
 import torch
 
 from heddle.core import lockstep
-from heddle.core.cpu.backend import CpuBackend
 from heddle.core.group import Group
-from heddle.core.reference import ReferenceBackend
 from heddle.core.setup import Place
-from support import logits_of, open_backend
+from support import TRITON_DEVICE, logits_of, open_backend
 
 folder, kind, place = sys.argv[1:]
 group = Group(msgspec.json.decode(place, type=Place))
-backend = open_backend(Path(folder), {"cpu": CpuBackend, "reference": ReferenceBackend}[kind], 1, group)
+if kind == "triton":  # NCCL would want a GPU for each rank, but Gloo lets them share one
+    group.device = torch.device(TRITON_DEVICE)
+backend = open_backend(Path(folder), kind, 1, group)
 if group.rank:
     lockstep.follow(backend, group)
 leader, tokens = lockstep.Leader(backend, group), torch.load("tokens.pt")

@@ -5,12 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from heddle.core import hub
-from heddle.core.cpu.backend import CpuBackend
-from heddle.core.reference import ReferenceBackend
 from heddle.core.toy import toy_model
-from support import PROSE, SMOL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+from support import PROSE, SMOL, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
-LIMITS = {CpuBackend: 3e-4, ReferenceBackend: 1e-9}
+LIMITS = {"cpu": 3e-4, "reference": 1e-9, "triton": TRITON_KL}
+KINDS = ["cpu", "reference"]
 SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 256}
 SHAPES = {
     "odd widths": dict(
@@ -38,14 +37,21 @@ def assert_matches(folder, kind, tokens):
     return expected, actual
 
 
-@pytest.mark.parametrize("kind", LIMITS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_random_model_of_awkward_shape_matches_transformers(tmp_path, shape, kind):
     toy_model(**SHAPES[shape]).save_pretrained(tmp_path)
     assert_matches(tmp_path, kind, random_tokens(600))
 
 
-@pytest.mark.parametrize("kind", LIMITS)
+@pytest.mark.triton
+@pytest.mark.parametrize("shape", [*SHAPES][:5])
+def test_the_triton_kernels_match_transformers_on_an_awkward_shape(tmp_path, shape):
+    toy_model(**SHAPES[shape]).save_pretrained(tmp_path)
+    assert_matches(tmp_path, "triton", random_tokens(35))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_sharded_checkpoint_of_each_type_loads(tmp_path, dtype, kind):
     toy_model().to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
@@ -59,6 +65,6 @@ def test_a_sharded_checkpoint_of_each_type_loads(tmp_path, dtype, kind):
 def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
     hub.fetch_weights(name, folder := hub.fetch_description(name, None))
     tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:1000])[:150]
-    expected, actual = assert_matches(folder, CpuBackend, tokens)
+    expected, actual = assert_matches(folder, "cpu", tokens)
     coarse = expected_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), tokens)
     assert mean_kl(expected, actual) < mean_kl(expected, coarse)

@@ -97,7 +97,7 @@ def capacity_of(folder, **settings):
     shape = read_architecture(folder)
     setup = Setup(folder=str(folder), architecture=shape, drawable=258, backend="reference", threads=1, max_running=2)
     setup = msgspec.structs.replace(setup, stamp=stamp_of(folder), **settings)
-    return loader.load(setup, Group(Place()), 8, lambda *_: None)[1]
+    return loader.load(setup, Group(Place()), lambda *_: None)[1]
 
 
 def test_the_context_is_the_smaller_of_the_models_and_the_caches(folder):

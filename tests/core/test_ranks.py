@@ -15,11 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from heddle.core.config import read_architecture
 from heddle.core.group import Group
-from heddle.core.reference import ReferenceBackend
 from heddle.core.setup import Place
 from heddle.core.shard import shard_of
 from heddle.core.toy import toy_model
-from support import PROSE, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+from support import PROSE, TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
 HERE = Path(__file__).parent
 
@@ -75,6 +74,15 @@ def test_an_awkward_model_gets_the_same_bits_through_gloo_as_through_shared_memo
     assert mean_kl(expected, logits_from_ranks(tmp_path, tmp_path, tokens, 2, "reference")[0]) <= 1e-9
 
 
+@pytest.mark.triton
+def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
+    model, tokens = toy_model(vocab_size=301, mlp_bias=True, num_hidden_layers=1), random_tokens(40, 301)
+    model.save_pretrained(tmp_path)
+    whole, pieces = logits_from_ranks(tmp_path, tmp_path, tokens, 2, "triton")
+    assert max(mean_kl(expected_logits(model, tokens), own) for own in (whole, pieces)) <= TRITON_KL
+    assert TRITON_DEVICE == "cpu" or torch.equal(whole, pieces)
+
+
 @given(kv_heads=st.integers(1, 9), share=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
 def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, share, size, data):
     fields = dict(heads=kv_heads * share, kv_heads=kv_heads, inner=size, vocabulary=size + 1)
@@ -92,6 +100,6 @@ def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv
 
 def test_the_reference_back_end_keeps_its_tensors_on_the_groups_device(heddle_toy):
     """PyTorch's meta device refuses to mix with the CPU's tensors, as a GPU does."""
-    backend = open_backend(heddle_toy, ReferenceBackend, group=Group(Place(), "meta"))
+    backend = open_backend(heddle_toy, "reference", group=Group(Place(), "meta"))
     logits = logits_of(backend, (0, 0, [1, 2, 3]), (1, 40, [4]))
     assert (logits.device.type, logits.shape) == ("meta", (4, 258))

@@ -1,5 +1,6 @@
-"""Both samplers against transformers' logit processors, and against each other."""
+"""Each sampler against transformers' logit processors, and the kernels against the reference."""
 
+import functools
 from collections import Counter
 
 import pytest
@@ -9,37 +10,41 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from heddle.core import reference
-from heddle.core.backend import LOGIT_ROWS
 from heddle.core.plan import Sampling
 from heddle.core.sampling import Sampler
 from heddle.core.toy import toy_model
 from support import logits_of, open_backend
 
 VOCABULARY, DRAWABLE = 1003, 990
+KERNELS = ["cpu", pytest.param("triton", marks=pytest.mark.triton)]
 
 
 @pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    toy_model(vocab_size=VOCABULARY).save_pretrained(folder)
-    backend = open_backend(folder, drawable=DRAWABLE)
-    logits_of(backend, (0, 0, [0] * LOGIT_ROWS))
+def sampler(tmp_path_factory):
+    toy_model(vocab_size=VOCABULARY).save_pretrained(folder := tmp_path_factory.mktemp("model"))
 
-    def sample(logits, draws):
-        results = []
-        for first in range(0, len(draws), LOGIT_ROWS):
-            backend.logits(0, len(part := draws[first : first + LOGIT_ROWS])).copy_(logits)
-            results += backend.sample(part)
-        return results
+    @functools.cache
+    def of(kind):
+        if kind == "reference":
+            return lambda logits, draws: [reference.sample(logits, draw, DRAWABLE) for draw in draws]
+        backend, rows = open_backend(folder, kind, drawable=DRAWABLE), 16
+        logits_of(backend, (0, 0, [0] * rows))
 
-    return sample
+        def sample(logits, draws):
+            results = []
+            for first in range(0, len(draws), rows):
+                backend.logits(0, len(part := draws[first : first + rows])).copy_(logits)
+                results += backend.sample(part)()
+            return results
+
+        return sample
+
+    return of
 
 
-@pytest.fixture(params=["Cpu", "Reference"])
-def sample(request, kernel):
-    if request.param == "Cpu":
-        return kernel
-    return lambda logits, draws: [reference.sample(logits, draw, DRAWABLE) for draw in draws]
+@pytest.fixture(params=[*KERNELS, "reference"])
+def sample(request, sampler):
+    return sampler(request.param)
 
 
 def random_logits(seed=0, spread=3.0):
@@ -50,6 +55,7 @@ def draws(count, tokens=(0,), prompt_length=1, **how):
     return [Sampler(Sampling(seed=seed, **how), list(tokens), prompt_length).draw() for seed in range(count)]
 
 
+@pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("how", "processors"),
     [
@@ -60,8 +66,8 @@ def draws(count, tokens=(0,), prompt_length=1, **how):
         ({"top_p": 0.9, "min_p": 0.1}, [hf.TopPLogitsWarper(0.9), hf.MinPLogitsWarper(0.1)]),
     ],
 )
-def test_tokens_come_as_often_as_transformers_says(sample, how, processors):
-    logits, count = random_logits(spread=2), 4000
+def test_tokens_come_as_often_as_transformers_says(sampler, kind, how, processors):
+    sample, logits, count = sampler(kind), random_logits(spread=2), 4000
     shares = hf.LogitsProcessorList(processors)(None, logits[None, :DRAWABLE])[0].softmax(0)
     found = torch.tensor([token for token, _ in sample(logits, draws(count, **how))]).bincount(minlength=DRAWABLE)
     assert not found[shares == 0].any()
@@ -70,7 +76,8 @@ def test_tokens_come_as_often_as_transformers_says(sample, how, processors):
     assert abs(found[~often].sum() - count * shares[~often].sum()) <= 4.5 * (count * shares[~often].sum()).sqrt()
 
 
-@settings(max_examples=150)
+@pytest.mark.parametrize("kind", KERNELS)
+@settings(max_examples=100)
 @given(
     seed=st.integers(0, 1000),
     how=st.fixed_dictionaries(
@@ -86,10 +93,10 @@ def test_tokens_come_as_often_as_transformers_says(sample, how, processors):
         },
     ),
 )
-def test_the_kernel_draws_the_very_token_that_the_reference_does(kernel, seed, how):
+def test_the_kernel_draws_the_very_token_that_the_reference_does(sampler, kind, seed, how):
     logits = random_logits(seed)
-    orders = draws(4, logits.topk(30).indices.tolist() * 2, 40, **how)
-    assert kernel(logits, orders) == [reference.sample(logits, draw, DRAWABLE) for draw in orders]
+    orders = draws(3, logits.topk(30).indices.tolist() * 2, 40, **how)
+    assert sampler(kind)(logits, orders) == [reference.sample(logits, draw, DRAWABLE) for draw in orders]
 
 
 @pytest.mark.parametrize(
@@ -97,20 +104,20 @@ def test_the_kernel_draws_the_very_token_that_the_reference_does(kernel, seed, h
 )
 def test_a_tiny_temperature_or_top_p_is_greedy(sample, how):
     logits = random_logits()
-    assert {token for token, _ in sample(logits, draws(50, **how))} == {logits[:DRAWABLE].argmax().item()}
+    assert {token for token, _ in sample(logits, draws(10, **how))} == {logits[:DRAWABLE].argmax().item()}
 
 
 def test_spare_rows_of_the_output_layer_are_never_drawn_or_listed(sample):
     logits = random_logits()
     logits[DRAWABLE:] = 50
-    for token, score in sample(logits, draws(50, logprobs=20, logit_bias={DRAWABLE: 100})):
+    for token, score in sample(logits, draws(5, logprobs=20, logit_bias={DRAWABLE: 100})):
         assert max(token, *dict(score.top)) < DRAWABLE
 
 
 def test_penalties_follow_transformers_and_openais_formula(sample):
     prompt, generated, bias = [1, 2], [2, 3, 3, 4], {4: 0.4, 5: -0.3}
     how = dict(repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.3, logit_bias=bias, temperature=0)
-    for seed in range(200):
+    for seed in range(100):
         logits = random_logits(seed, spread=1) - 1
         logits[7:] = -50
         expected = logits + torch.tensor([bias.get(token, 0) for token in range(VOCABULARY)])

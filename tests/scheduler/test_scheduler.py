@@ -1,11 +1,13 @@
 """The scheduler over a real runner."""
 
+import functools
 from array import array
 
 import pytest
 
 from heddle.core.plan import Sampling
 from heddle.core.runner import ModelRunner
+from heddle.scheduler.engine import advance
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
 from support import open_backend, random_tokens
@@ -13,10 +15,33 @@ from support import open_backend, random_tokens
 HOW = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)
 
 
+class Late:
+    """Makes the CPU's back end take placeholders, as one that runs ahead does, and notes the order of events."""
+
+    def __init__(self, backend):
+        self.backend, self.logit_rows, self.logits = backend, backend.logit_rows, backend.logits
+        self.drawn, self.events = [], []
+
+    def forward(self, batch):
+        self.events.append("forward")
+        batch.tokens = [self.drawn[-1 - token][0] if token < 0 else token for token in batch.tokens]
+        self.drawn = []
+        self.backend.forward(batch)
+
+    def sample(self, draws):
+        self.drawn += (drawn := self.backend.sample(draws)())
+        return lambda: self.events.append("read") or drawn
+
+
 class Engine:
-    def __init__(self, runner, pages=160, slots=4, budget=512):
-        self.runner, self.scheduler = runner, Scheduler(pages, slots, budget)
+    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False):
+        self.runner, self.scheduler, self.ahead = runner, Scheduler(pages, slots, budget), ahead
         self.plans, self.tokens, self.scores, self.cached = [], {}, {}, {}
+        self.collect = runner.collect
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        self.runner.launch(plan)
 
     def add(self, task_id, prompt, new=1, scored=None, scope=b""):
         sampling = Sampling(seed=task_id, **HOW)
@@ -26,11 +51,11 @@ class Engine:
         return self
 
     def run(self, steps=10**6):
-        while steps and (plan := self.scheduler.plan()):
+        busy = True
+        while steps and busy:
             steps -= 1
-            self.plans.append(plan)
-            self.runner.launch(plan)
-            for update in self.scheduler.record(self.runner.collect()):
+            updates, busy = advance(self.scheduler, self, self.ahead)
+            for update in updates:
                 self.tokens[update.id] += update.tokens
                 self.scores[update.id] += update.scores
                 self.cached[update.id] = update.cached
@@ -50,23 +75,33 @@ def runner(heddle_toy):
 
 
 @pytest.mark.parametrize("scored", [None, 1])
-def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(runner, scored):
-    prompt = random_tokens(100)
-    alone = Engine(runner).add(0, prompt, 150, scored).run()
-    expected = alone.answer(0)
+@pytest.mark.parametrize("way", ["in turn", "ahead", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(heddle_toy, way, scored):
+    backend, prompt = open_backend(heddle_toy, "triton" if way == "triton" else "cpu"), random_tokens(100)
+    expected = Engine(ModelRunner(backend)).add(0, prompt, 150, scored).run().answer(0)
+    runner = ModelRunner(Late(backend) if way == "ahead" else backend)
+    engine = functools.partial(Engine, runner, ahead=way != "in turn")
+    assert (alone := engine()).add(0, prompt, 150, scored).run().answer(0) == expected
     assert len(set(expected[0])) > 30
     assert len(expected[1]) == 150 + (99 if scored else 0)
 
     assert alone.add(0, prompt, 150, scored).run().answer(0) == expected
     assert alone.cached[0] == (0 if scored else 96)
-    assert Engine(runner, budget=7).add(0, prompt, 150, scored).run().answer(0) == expected
+    assert engine(budget=7).add(0, prompt, 150, scored).run().answer(0) == expected
     for pages in (160, 14):
-        crowd = Engine(runner, pages)
+        crowd = engine(pages)
         for other in (1, 2, 3):
             crowd.add(other, random_tokens(9 * other, seed=other), 200)
         assert crowd.add(0, prompt, 150, scored).run().answer(0) == expected
         seats = [chunk for chunk in crowd.chunks if chunk.seat and chunk.seat.sampling.seed == 0]
         assert (len(seats) > 1) == (pages == 14)
+
+
+def test_a_step_is_launched_before_the_last_ones_tokens_are_read(heddle_toy):
+    backend = Late(open_backend(heddle_toy))
+    engine = Engine(ModelRunner(backend), ahead=True).add(0, [1, 2], 3).run()
+    assert backend.events == ["forward", "forward", "read", "forward", "read", "read"]
+    assert (len(engine.tokens[0]), engine.scheduler.stats.pages_in_use) == (3, 0)
 
 
 def test_a_burst_with_a_new_common_prefix_computes_it_once(runner):

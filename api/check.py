@@ -1,0 +1,63 @@
+"""`heddle check`: whether this machine computes a model rightly, and how fast."""
+
+import asyncio
+import logging
+
+import click
+from msgspec.structs import replace
+
+from heddle.api.server import Signals, follow
+from heddle.api.settings import Settings
+from heddle.api.startup import load_engine, read_setup
+from heddle.core.errors import StartError
+from heddle.core.findings import ERROR_LIMIT, Findings
+from heddle.core.setup import Setup
+from heddle.scheduler.cluster import Cluster
+from heddle.scheduler.supervisor import Supervisor
+
+FLAGS = ("revision", "max_context", "cache_memory", "threads", "ranks", "device", "backend", "random_weights")
+
+log = logging.getLogger("heddle")
+
+
+async def check(settings: Settings) -> None:
+    cluster = Cluster.from_environment(settings.ranks)
+    if cluster.host:
+        return await follow(settings, cluster)
+    async with Supervisor(cluster, settings.hang_seconds) as engine:
+
+        async def examine() -> tuple[Setup, Findings]:
+            log.info("Opening %s", settings.model)
+            setup = replace(await asyncio.to_thread(read_setup, settings, cluster), examine=True)
+            findings = (await load_engine(setup, engine)).findings
+            assert findings
+            return setup, findings
+
+        if not (result := await Signals().unless_stopped(examine())):
+            raise StartError("The check was interrupted.")
+        setup, findings = result
+        click.echo("\n".join(_report(setup, findings)))
+        if not findings.comparison.matches:
+            raise StartError("The logits do not match the reference's, so this back end's answers would be wrong.")
+        if not findings.comparison.invariant and (setup.backend, setup.device) in (("cpu", "cpu"), ("triton", "cuda")):
+            raise StartError("The logits depend on the batch, so a seed's text may vary on this machine.")
+
+
+def _report(setup: Setup, findings: Findings) -> list[str]:
+    found, layers = findings.comparison, setup.architecture.layers
+    part = "" if found.layers == layers else f", over the first {found.layers} of {layers} layers for want of memory"
+    speed = findings.step_bytes / findings.steps[0].seconds
+    rows = [
+        ("Against the reference", f"error {found.error:.2g} (limit {ERROR_LIMIT}), mean KL {found.kl:.2g}{part}"),
+        ("In any batch", "the same bits" if found.invariant else "other bits"),
+        *(
+            (
+                f"{step.sequences} x {step.tokens // step.sequences} tokens",
+                f"{1000 * step.seconds:.2f} ms a step, {step.tokens / step.seconds:,.0f} tokens/s",
+            )
+            for step in findings.steps
+        ),
+        ("Memory", f"{findings.bandwidth / 1e9:,.1f} GB/s"),
+        ("One sequence's weights", f"{speed / 1e9:,.1f} GB/s, {speed / findings.bandwidth:.0%} of that"),
+    ]
+    return [f"{name:<24}{value}" for name, value in rows]

@@ -1,0 +1,87 @@
+"""The Triton back end: records the model once for each size of step, and replays the smallest that fits."""
+
+import bisect
+import functools
+from collections.abc import Callable
+
+import torch
+
+from heddle.core.architecture import Architecture
+from heddle.core.backend import Batch, Capacity, Drawn
+from heddle.core.checkpoint import Weights
+from heddle.core.cuda import sampler
+from heddle.core.cuda.gpu import Gpu
+from heddle.core.cuda.graphs import Work
+from heddle.core.cuda.ops import TritonOps
+from heddle.core.group import Group
+from heddle.core.llama import Llama
+from heddle.core.plan import PAGE, Sampling
+from heddle.core.sampling import Draw, Sampler
+from heddle.core.shard import shard_of
+
+
+class TritonBackend:
+    """No call waits for the GPU. It starts with a cache of one page, and needs `open` before its first step."""
+
+    step_tokens, logit_rows, runs_ahead = 2048, 512, True
+
+    @staticmethod
+    def page_bytes(shape: Architecture) -> int:
+        return shape.layers * 2 * PAGE * shape.kv_heads * shape.head_dim * 2
+
+    def __init__(
+        self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group
+    ) -> None:
+        torch.set_num_threads(1)  # a step's small copies would wake them all
+        self._gpu = gpu = Gpu(group.device)
+        self.arithmetic = (
+            f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"
+        )
+        self._drawable, self._group, self._steps = drawable, group, 0
+        self.ops = TritonOps(shard_of(shape, group.rank, group.size).shape(shape), capacity, gpu, group)
+        self._model = Llama(shape, weights, self.ops, group.rank, group.size)
+        self._hidden = gpu.empty(capacity.rows, shape.hidden)
+        sizes = 1, 2, 4, 8, 16, 32, 64, *range(128, capacity.rows, 128)
+        self._sizes = [*(size for size in sizes if size < capacity.rows), capacity.rows]
+        self._recordings: list[list[Work]] = [[functools.partial(self._run, size)] for size in self._sizes]
+        if gpu.is_real:
+            with gpu.compiling(threads):
+                self.rehearse()
+            self.rehearse()  # torch keeps what the largest step took, so what is free now can go to the cache
+
+    def rehearse(self) -> None:
+        """Launch every kernel that a step can need, on padding alone."""
+        self.ops.step.describe(Batch())
+        for size in reversed(self._sizes):
+            self._run(size)
+            self.logits(0, min(size, self.logit_rows))
+        if self._group.rank == 0:
+            self.sample([Sampler(Sampling(), [], 0).draw()])
+
+    def open(self, pages: int) -> None:
+        torch.cuda.empty_cache()
+        self.ops.allocate_cache(pages)
+        if self._gpu.is_real:
+            works: list[Work] = [functools.partial(self._run, size) for size in reversed(self._sizes)]
+            self._recordings = self.ops.graphs.record(works)[::-1]
+
+    def forward(self, batch: Batch) -> None:
+        self._steps += 1
+        self.ops.step.describe(batch)
+        self._group.broadcast(self.ops.step.drawn)
+        for segment in self._recordings[bisect.bisect_left(self._sizes, len(batch.tokens))]:
+            segment()
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        self._first, self._logits = first, self._model.logits(self._hidden[first : first + count])
+        return self._logits
+
+    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+        return sampler.sample(self._gpu, self._logits, draws, self._drawable, self.ops.step.drawn[self._first :])
+
+    def progress(self) -> int:
+        return self._steps
+
+    def _run(self, rows: int) -> None:
+        self.ops.rows = rows
+        self._hidden[:rows] = self._model.hidden()

@@ -1,0 +1,121 @@
+"""The choice of a device, `heddle check`, and serving with the GPU's kernels or with random weights."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from click.testing import CliRunner
+from msgspec.structs import replace
+
+from heddle.core import devices, examination, reference
+from heddle.core.config import read_architecture
+from heddle.core.errors import StartError
+from heddle.core.group import Group
+from heddle.core.setup import Place, Setup
+from heddle.core.toy import SHAPE, toy_model
+from heddle.perf.command import bench
+from support import TRITON_DEVICE, expected_logits, fetch, random_tokens, refusal
+
+
+def bare_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | fields))
+    return folder / "config.json"
+
+
+@pytest.mark.parametrize(
+    ("generation", "asked", "expected"),
+    [
+        (None, (None, None), ("cpu", "cpu")),
+        (9, (None, None), ("cuda", "triton")),
+        (7, (None, None), ("cpu", "cpu")),
+        (9, ("cpu", None), ("cpu", "cpu")),
+        (9, (None, "cpu"), ("cpu", "cpu")),
+        (7, ("cuda", "reference"), ("cuda", "reference")),
+        (7, ("cuda", None), "the Old Card has no bfloat16"),
+        (9, ("cuda", "cpu"), "does not run on"),
+        (None, (None, "triton"), "1 ranks and 0 GPUs"),
+    ],
+)
+def test_a_gpu_is_chosen_unless_it_is_too_old_or_a_flag_says_otherwise(monkeypatch, generation, asked, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(generation))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(generation)))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Old Card")
+    if isinstance(expected, str):
+        with pytest.raises(StartError, match=expected):
+            devices.choose(*asked, 1)
+    else:
+        assert devices.choose(*asked, 1) == expected
+
+
+@pytest.mark.triton
+def test_the_triton_kernels_serve_what_transformers_generates(heddle_server):
+    server, model = heddle_server("--device", TRITON_DEVICE, "--backend", "triton"), toy_model()
+    prompts = [random_tokens(length, seed=length) for length in (30, 3)]
+    request = dict(prompt=prompts, max_tokens=5, temperature=0, logprobs=1, ignore_eos=True)
+    status, body = fetch(f"{server.url}/v1/completions", request)
+    assert (status, "Triton kernels" in server.log, "may vary" in server.log) == (200, True, False)
+    for tokens, choice in zip(prompts, body["choices"], strict=True):
+        expected = []
+        for _ in range(5):
+            best = expected_logits(model, tokens)[-1].log_softmax(0).max(0)
+            tokens, expected = [*tokens, best.indices.item()], [*expected, best.values.item()]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.05)
+    assert fetch(f"{server.url}/v1/completions", {"prompt": [1, 258]})[0] == 400
+
+
+def test_random_weights_serve_a_bare_config_to_token_ids(heddle_server, tmp_path):
+    server = heddle_server("--random-weights", model=bare_config(tmp_path))
+    status, body = fetch(f"{server.url}/v1/completions", {"prompt": "Hello"})
+    assert (status, "takes only token ids" in body["error"]["message"]) == (400, True)
+    result = CliRunner().invoke(bench, [server.url, "--token-ids", "-w", "prefill", "--json"])
+    assert json.loads(result.output)["prompt_tokens"] == 4000
+
+
+@pytest.mark.parametrize(
+    "flags", [["--device", "cpu", "--ranks", "2"], pytest.param([], marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
+)
+def test_check_reports_accuracy_invariance_and_speed(heddle_toy, flags):
+    command = [sys.executable, "-P", "-m", "heddle.api", "check", heddle_toy, *flags]
+    report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert 0 < float(re.search(r"error (\S+)", report)[1]) < 0.03
+    assert all(words in report for words in ("the same bits", "16 x 1 tokens", "% of that"))
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_toy, monkeypatch, kind):
+    device, shape = "cuda" if kind == "triton" else "cpu", read_architecture(heddle_toy)
+    fields = dict(architecture=shape, drawable=258, threads=os.cpu_count(), max_running=2, random_weights=True)
+    setup, group = Setup(folder="", backend=kind, device=device, **fields), Group(Place(), device)
+    table = reference.rotary_table
+    monkeypatch.setattr(reference, "rotary_table", lambda shape, size: table(replace(shape, rotary_gain=2), size))
+    assert not examination.examine(setup, group, lambda *_: None)[2].comparison.matches
+    if kind == "triton":
+        with pytest.raises(StartError, match="logits are off"):
+            examination.load_checked(setup, group, lambda *_: None)
+
+
+@pytest.mark.gpu
+def test_a_model_too_large_for_the_gpu_says_its_need_and_suggests_ranks(heddle_server, tmp_path):
+    message = refusal(heddle_server("--random-weights", model=bare_config(tmp_path, intermediate_size=2**34)))
+    assert "need 12288.0 GiB" in message
+    assert "--ranks" in message
+
+
+@pytest.mark.gpu
+def test_a_seed_gives_the_same_text_alone_and_among_hundreds(heddle_server, tmp_path):
+    config = bare_config(tmp_path, hidden_size=1024, intermediate_size=4096, num_attention_heads=8, vocab_size=50000)
+    server = heddle_server("--random-weights", model=config)
+
+    def ask(seed):
+        request = dict(prompt=random_tokens(1 + 5 * seed, seed=seed), max_tokens=60, seed=seed, top_p=0.9, logprobs=2)
+        return fetch(f"{server.url}/v1/completions", request)[1]["choices"]
+
+    with ThreadPoolExecutor(300) as pool:
+        crowd = list(pool.map(ask, range(300)))
+    assert [ask(seed) for seed in range(0, 300, 13)] == crowd[::13]
