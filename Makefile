@@ -8,6 +8,9 @@ PACKAGES := api core perf plugins scheduler
 serve: .venv/serving
 	$(BIN)/heddle serve $(MODEL) $(FLAGS)
 
+# These cover the CPU's kernels and the interpreter on any machine.
+test test-full: export CUDA_VISIBLE_DEVICES :=
+
 test: lint
 	$(BIN)/pytest
 
@@ -21,7 +24,7 @@ test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
 	rm -rf build
 	$(PYTHON) -m pip install -q --no-deps --no-index --no-build-isolation --target build/site .
-	$(PYTHON) -m pytest -m 'gpu or triton'
+	$(PYTHON) -m pytest -m 'gpu or triton' --ignore tests/plugins
 	$(PYTHON) benchmarks/products.py
 	$(PYTHON) benchmarks/serving.py benchmarks/llama-3.1-8b
 

@@ -35,7 +35,7 @@ TIMED_CONTEXT = 64
 
 
 def load_checked(setup: Setup, group: Group, on_progress: loader.OnProgress) -> tuple[Backend, Capacity]:
-    """GPUs, drivers and compilers differ too much to be trusted unseen, so there the first layers are compared first."""
+    """GPUs, drivers and compilers differ too much to be trusted unseen, so there a few layers are compared first."""
     if (setup.backend, setup.device) != ("triton", "cuda"):
         return loader.load(setup, group, on_progress)
     check_weights_fit(setup, group.size, *loader.memory_of(setup, group))

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-# Rounding to bfloat16 moves the logits by a few hundredths of their spread. A wrong kernel moves them by about all of it.
+# Rounding to bfloat16 moves the logits by a few hundredths of their spread, and a wrong kernel by most of it.
 ERROR_LIMIT = 0.1
 
 

@@ -21,7 +21,7 @@ class Tokenizer:
     """One thread at a time may encode: transformers flips a switch in the tokenizer to keep control tokens text."""
 
     def __init__(self, folder: Path, stand_in: int | None = None) -> None:
-        """If the folder has none, one of `stand_in` tokens takes its place. That writes ids as numbers, and reads nothing."""
+        """If the folder has none, one of `stand_in` tokens takes its place, which only writes ids as numbers."""
         self.reads_text = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
         if not self.reads_text and not stand_in:
             raise StartError(f"{folder} has no tokenizer.json.")

@@ -8,14 +8,13 @@ import torch
 from heddle.core.architecture import Architecture
 from heddle.core.backend import Batch, Capacity, Drawn
 from heddle.core.checkpoint import Weights
-from heddle.core.cpu import sampler
+from heddle.core.cpu.drawing import Drawing
 from heddle.core.cpu.form import FORM
 from heddle.core.cpu.recorder import LOGIT_ROWS, Count, Recorder, page_words
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.group import Group
 from heddle.core.llama import Llama
-from heddle.core.plan import Score
 from heddle.core.sampling import Draw
 
 
@@ -38,7 +37,7 @@ class CpuBackend:
         group: Group,
     ) -> None:
         torch.set_num_threads(1)  # its idle threads would spin against the team's
-        self._drawable, self._team = drawable, Team(threads)
+        self._team = Team(threads)
         self.recorder = Recorder(shape, capacity, self._team, group)
         model = Llama(shape, weights, self.recorder, group.rank, group.size)
 
@@ -48,14 +47,7 @@ class CpuBackend:
         self._head = self.recorder.table = Table()
         self._count, self._sources = Count(LOGIT_ROWS), np.zeros(LOGIT_ROWS, np.int64)
         self._logits = model.logits(self.recorder.gather(self._hidden, self._sources, self._count))
-
-        self._sampling = Table()
-        self._orders = np.zeros(LOGIT_ROWS, sampler.ORDER)
-        self._tokens = np.zeros((LOGIT_ROWS, sampler.RESULT), np.int32)
-        self._logprobs = np.zeros((LOGIT_ROWS, sampler.RESULT), np.float32)
-        scratch = np.zeros((threads, self._logits.floats.shape[1]), np.float32)
-        arguments = self._orders, self._logits.floats, shape.vocabulary, drawable, scratch, self._tokens, self._logprobs
-        self._sampling.add(sampler.sample, self._count.rows, 1, *arguments)
+        self._drawing = Drawing(self._logits, drawable, self._team)
 
     def forward(self, batch: Batch) -> None:
         self.recorder.describe(batch)
@@ -68,23 +60,8 @@ class CpuBackend:
         return self._logits.tensor()
 
     def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
-        tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, self._drawable) for draw in draws]
-        self._orders[: len(draws)] = [_order(draw, top) for draw, top in zip(draws, tops, strict=True)]
-        self._sampling.replay(self._team.run)
-        tokens = self._tokens[: len(draws), 0].tolist()
-        drawn = [(tokens[row], None if top < 0 else self._score(row, top)) for row, top in enumerate(tops)]
+        drawn = self._drawing.sample(draws)
         return lambda: drawn
 
     def progress(self) -> int:
         return self._team.progress()
-
-    def _score(self, row: int, top: int) -> Score:
-        own, *others = self._logprobs[row, : 1 + top].tolist()
-        return Score(own, list(zip(self._tokens[row, 1 : 1 + top].tolist(), others, strict=True)))
-
-
-def _order(draw: Draw, top: int) -> tuple[float, ...]:
-    """A record of sampler.ORDER."""
-    how, count = draw.sampling, len(draw.edits)
-    edits = draw.edits.ctypes.data if count else 0
-    return draw.forced, *draw.key, edits, count, top, how.top_k, how.temperature, how.top_p, how.min_p

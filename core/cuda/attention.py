@@ -4,8 +4,9 @@ A layer's cache is [page, key head, key and value, PAGE, dim]. A task is a few n
 all the query heads of one key head, so that each key is read once for all of them.
 
 The context is cut into stretches at fixed positions. Each is summed from nothing, and the sums are folded in order. One
-task may take all of its tokens' stretches, or each stretch may be a task of its own, so that one long sequence fills the
-GPU; `fold` then ends the work. Prompts and decoding use the same compiled kernel, so every way gives the same bits.
+task may take all of its tokens' stretches, or each stretch may be a task of its own, so that one long sequence fills
+the GPU; `fold` then ends the work. A warp always takes WARP_LANES lanes through a page at a time, whether its program
+has one warp or four. So every way gives the same bits.
 """
 
 import triton
@@ -15,9 +16,11 @@ from heddle.core import plan
 from heddle.core.cuda.gpu import let_next_start, take_turn
 
 PAGE = tl.constexpr(plan.PAGE)
+WARP_LANES = 16  # a lane is one query head of one token
 STRETCH = tl.constexpr(256)
 TASK_WORDS = tl.constexpr(8)  # first row, rows, position, page table, begin, end, first part or -1, and one spare
 FOLD_WORDS = tl.constexpr(4)  # row, first part, step between its parts, how many
+FOLDS = tl.constexpr(3)  # the counts are 0, the wide tasks, all tasks, and the folds
 SPARE = tl.constexpr(4)  # floats after each part's sums: its peak and its mass, padded to 16 bytes
 
 
@@ -68,9 +71,11 @@ def _folded(
     return top, tl.fma(mass, old, own_mass * new), tl.fma(sums, old[:, None], own_sums * new[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "last"])
 def attend(
     counts: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     tasks: tl.tensor,
     tables: tl.tensor,
     queries: tl.tensor,
@@ -83,17 +88,15 @@ def attend(
     DIM: tl.constexpr,
     WIDE_DIM: tl.constexpr,
     WIDE_SHARE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A task's tokens lie within one BLOCK of positions. `scale` includes log2(e)."""
+    """Takes the tasks from `counts[first]` to `counts[last]`. A task's tokens share a page. `scale` is in base 2."""
     let_next_start(EARLY)
-    LANES: tl.constexpr = TOKENS * WIDE_SHARE
     kv_head, lane, column = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, WIDE_DIM)[None, :]
     token, member = lane // WIDE_SHARE, lane % WIDE_SHARE
     head = kv_head * (HEADS // KV_HEADS) + member
-    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
+    for index in range(tl.load(counts + first) + tl.program_id(1), tl.load(counts + last), tl.num_programs(1)):
         task = tasks + index * TASK_WORDS
         row, rows, position, table = tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
         begin, end, first_part = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6)
@@ -106,17 +109,18 @@ def attend(
         for stretch in range(begin, end, STRETCH):
             own_peak, own_mass = tl.full((LANES,), -float("inf"), tl.float32), tl.zeros((LANES,), tl.float32)
             own_sums = tl.zeros((LANES, WIDE_DIM), tl.float32)
-            for block in range(stretch, tl.minimum(stretch + STRETCH, end), BLOCK):
-                at = block + tl.arange(0, BLOCK)
-                page = tl.load(tables + table + at // PAGE, at < end, 0).to(tl.int64)
-                cells = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + at % PAGE) * DIM)[:, None] + column
+            for block in range(stretch, tl.minimum(stretch + STRETCH, end), PAGE):
+                at, page = block + tl.arange(0, PAGE), tl.load(tables + table + block // PAGE).to(tl.int64)
+                cells = (
+                    cache + (page * KV_HEADS + kv_head) * 2 * PAGE * DIM + tl.arange(0, PAGE)[:, None] * DIM + column
+                )
                 written = (at < end)[:, None] & (column < DIM)  # the rest of a page may hold anything
                 keys, values = tl.load(cells, written, 0.0), tl.load(cells + PAGE * DIM, written, 0.0)
                 scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 scores = tl.where(at[None, :] <= (position + token)[:, None], scores, -float("inf"))
                 top = tl.maximum(own_peak, tl.max(scores, 1))
                 fade, shares = tl.exp2(own_peak - top), tl.exp2(scores - top[:, None])
-                own_peak, own_mass = top, own_mass * fade + tl.sum(shares, 1)
+                own_peak, own_mass = top, tl.fma(own_mass, fade, tl.sum(shares, 1))
                 own_sums = tl.dot(shares.to(values.dtype), values, own_sums * fade[:, None], input_precision="ieee")
             peak, mass, sums = _folded(peak, mass, sums, own_peak, own_mass, own_sums)
         if first_part < 0:
@@ -126,6 +130,7 @@ def attend(
             tl.store(part[:, None] + column, sums, live[:, None])
             tl.store(part + WIDE_DIM, peak, live)
             tl.store(part + WIDE_DIM + 1, mass, live)
+    take_turn(EARLY)  # even with no task, since the next kernel waits for this one alone
 
 
 @triton.jit
@@ -142,7 +147,7 @@ def fold(
 ) -> None:
     let_next_start(EARLY)
     head, column = tl.program_id(0) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, WIDE_DIM)[None, :]
-    count = tl.load(counts + 1)
+    count = tl.load(counts + FOLDS)
     take_turn(EARLY)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         order = folds + index * FOLD_WORDS

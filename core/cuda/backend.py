@@ -13,6 +13,7 @@ from heddle.core.cuda import sampler
 from heddle.core.cuda.gpu import Gpu
 from heddle.core.cuda.graphs import Work
 from heddle.core.cuda.ops import TritonOps
+from heddle.core.cuda.tiles import padded
 from heddle.core.group import Group
 from heddle.core.llama import Llama
 from heddle.core.plan import PAGE, Sampling
@@ -41,8 +42,7 @@ class TritonBackend:
         self.ops = TritonOps(shard_of(shape, group.rank, group.size).shape(shape), capacity, gpu, group)
         self._model = Llama(shape, weights, self.ops, group.rank, group.size)
         self._hidden = gpu.empty(capacity.rows, shape.hidden)
-        sizes = 1, 2, 4, 8, 16, 32, 64, *range(128, capacity.rows, 128)
-        self._sizes = [*(size for size in sizes if size < capacity.rows), capacity.rows]
+        self._sizes = sorted({min(padded(rows), capacity.rows) for rows in range(1, capacity.rows + 1)})
         self._recordings: list[list[Work]] = [[functools.partial(self._run, size)] for size in self._sizes]
         if gpu.is_real:
             with gpu.compiling(threads):

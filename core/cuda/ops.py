@@ -15,8 +15,8 @@ from heddle.core.cuda.step import MAX_PARTS, Step
 from heddle.core.group import Group
 from heddle.core.plan import PAGE
 
-ATTENTION = dict(BLOCK=64, num_warps=4, num_stages=3)
-LANES = 64
+STAGES = {1: 3, 4: 5}
+CROWD = 64
 
 
 class TritonOps:
@@ -26,7 +26,7 @@ class TritonOps:
         self._wide_dim = max(16, triton.next_power_of_2(shape.head_dim))
         self._heads = dict(HEADS=shape.heads, DIM=shape.head_dim, WIDE_DIM=self._wide_dim)
         self._wide_share = triton.next_power_of_2(shape.heads // shape.kv_heads)
-        self._task_tokens = min(32, max(1, LANES // self._wide_share))
+        self._task_tokens = min(PAGE, max(1, 4 * attention.WARP_LANES // self._wide_share))
         self._full = triton.cdiv(2 * gpu.processors, shape.kv_heads)  # tasks that the GPU holds at once
         self.rows, self.graphs, self.step = 0, Graphs(), Step(gpu, capacity, self._task_tokens, self._full // 2)
         self._rotary = rotary_table(shape, capacity.context).to(gpu.device)
@@ -76,13 +76,23 @@ class TritonOps:
 
     def attend(self, queries: torch.Tensor, layer: int, scale: float, only_wanted: bool = False) -> torch.Tensor:
         shape, step, out, rows = self._shape, self.step, torch.empty_like(queries), len(queries)
-        # A graph's grid is fixed, so each program takes every so-manyth task.
-        grid = shape.kv_heads, min(max(rows, self._full), 8 * self._full)
-        arguments = step.counts, step.tasks, step.tables, queries, self.cache[layer], self._parts, out
-        sizes = dict(KV_HEADS=shape.kv_heads, WIDE_SHARE=self._wide_share, TOKENS=self._task_tokens)
-        self._gpu.launch(
-            attention.attend, grid, *arguments, scale * math.log2(math.e), **self._heads, **sizes, **ATTENTION
-        )
+        arguments = step.tasks, step.tables, queries, self.cache[layer], self._parts, out, scale * math.log2(math.e)
+
+        def launch(first: int, last: int, warps: int, most: int) -> None:
+            """A graph's grid is fixed, so each program takes every so-manyth task."""
+            lanes = max(warps * attention.WARP_LANES, self._wide_share)
+            sizes = dict(KV_HEADS=shape.kv_heads, WIDE_SHARE=self._wide_share, LANES=lanes, **self._heads)
+            plan = dict(
+                num_warps=lanes // attention.WARP_LANES, num_stages=STAGES[warps] if shape.head_dim <= 128 else 2
+            )
+            grid = shape.kv_heads, min(max(most, self._full), 8 * self._full * 4 // warps)
+            self._gpu.launch(attention.attend, grid, step.counts, first, last, *arguments, **sizes, **plan)
+
+        if rows < CROWD:
+            launch(0, 2, 4, rows)
+        else:  # programs of one warp are slower, but many more of them fit into the GPU at once
+            launch(0, 1, 4, rows // self._task_tokens)
+            launch(1, 2, 1, 2 * rows)
         block = 4
         grid = triton.cdiv(shape.heads, block), min(rows, 2 * self._gpu.processors)
         self._gpu.launch(

@@ -25,7 +25,7 @@ ORDER = np.dtype(
         *((name, "f4") for name in ("temperature", "top_p", "min_p")),
     ]
 )
-ORDER_WORDS, EDIT_WORDS = tl.constexpr(len(ORDER)), tl.constexpr(len(EDIT))
+ORDER_WORDS, EDIT_WORDS = tl.constexpr(ORDER.itemsize // 4), tl.constexpr(EDIT.itemsize // 4)
 RESULT = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the drawn token and the likeliest; then the bits of as many logprobs
 COLDEST = tl.constexpr(sampling.COLDEST)
 INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -41,13 +41,13 @@ def sample(
 ) -> Callable[[], Drawn]:
     """The tokens go into `drawn` too."""
     tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, drawable) for draw in draws]
-    orders, edits, place = [], [], len(draws) * len(ORDER)
+    orders, edits, place = [], [], len(draws) * ORDER_WORDS.value
     for draw, top in zip(draws, tops, strict=True):
         how, count = draw.sampling, len(draw.edits)
         orders.append((*draw.key, draw.forced, place, count, top, how.top_k, how.temperature, how.top_p, how.min_p))
         if count:
             edits.append(draw.edits.view(np.int32))
-            place += count * len(EDIT)
+            place += count * EDIT_WORDS.value
     words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *edits]))
     results = gpu.empty(len(draws), 2, RESULT.value, dtype=torch.int32)
     block = min(8192, max(32, triton.next_power_of_2(logits.shape[1]) // 4))

@@ -13,7 +13,7 @@ MAX_PARTS = 4096  # sums of one stretch for one token. A step with more leaves s
 
 class Step:
     def __init__(self, gpu: Gpu, capacity: Capacity, task_tokens: int, enough_tasks: int) -> None:
-        """With `enough_tasks`, the GPU is full without splitting a prompt's."""
+        """A task of one token is narrow. With `enough_tasks`, the GPU is full without splitting a prompt's."""
         self._gpu, self._task_tokens, self._enough_tasks = gpu, task_tokens, enough_tasks
         self._tables = PageTables(capacity)
         self.tables = gpu.upload(self._tables.pages.astype(np.int32).ravel())
@@ -42,7 +42,7 @@ class Step:
         firsts = np.flatnonzero((offset == 0) | (position % self._task_tokens == 0))
         tables = slot[firsts] * self._tables.pages.shape[1]
         own_tasks, own_folds = self._share_out(firsts, np.diff(firsts, append=rows), position[firsts], tables)
-        counts[:2] = len(own_tasks), len(own_folds)
+        counts[1:] = np.count_nonzero(own_tasks[:, 1] > 1), len(own_tasks), len(own_folds)
         tasks[: own_tasks.size], folds[: own_folds.size] = own_tasks.ravel(), own_folds.ravel()
         used = len(self._host) - len(tasks) + own_tasks.size
         self._gpu.upload(self._host[:used], self._device[:used])
@@ -72,10 +72,11 @@ class Step:
         stop = np.where(split[group], np.minimum(begin + STRETCH.value, end[group]), end[group])
         part = np.where(split[group], first_part[group] + stretch * rows[group], -1)
         tasks = np.stack([row[group], rows[group], position[group], table[group], begin, stop, part, part], 1)
+        tasks = tasks[np.lexsort([begin - stop, rows[group] == 1])]  # of each kind, the short ones last, to fill gaps
 
         group, token = _numbered(split * rows)
         folds = np.stack([row[group] + token, first_part[group] + token, rows[group], stretches[group]], 1)
-        return tasks[np.argsort(begin - stop)], folds  # the short tasks come last, to fill the gaps
+        return tasks, folds
 
 
 def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ from heddle.core.random_weights import RandomWeights
 from heddle.core.setup import Place
 
 # Of shared memory for one program, from the table of compute capabilities in NVIDIA's CUDA programming guide.
-SHARED_KIB = {80: 163, 86: 99, 90: 227}
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 LLAMA_8B = dict(hidden=4096, inner=14336, heads=32, kv_heads=8, head_dim=128, vocabulary=128256)
 
 capability, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
@@ -57,4 +57,4 @@ for module in (attention, linear, rowwise, sampler):
                 word for word in ("wgmma", "mma.sync", "cp.async", "griddepcontrol.wait") if word in kernel.asm["ptx"]
             ]
             fits = kernel.metadata.shared <= built._gpu.shared_bytes
-            print(json.dumps(dict(name=name, fits=fits, words=words, size=len(kernel.asm["cubin"]))))
+            print(json.dumps(dict(name=name, fits=fits, words=words, shared=kernel.metadata.shared)))

@@ -33,7 +33,7 @@ def logits_from_ranks(folder, work, tokens, ranks, kind="cpu", shared=True):
             subprocess.Popen(
                 [sys.executable, HERE / "rank.py", folder, kind, msgspec.json.encode(place)],
                 pass_fds=[store.fileno(), memory.fileno()],
-                env=os.environ | {"PYTHONPATH": str(HERE.parent)},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])},
                 cwd=work,
             )
             for place in places

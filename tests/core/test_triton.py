@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from heddle.core.cuda import linear, step
+from heddle.core.cuda import linear, step, tiles
 from heddle.core.cuda.gpu import Gpu
 from heddle.core.toy import toy_model
 from support import TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
@@ -33,28 +33,33 @@ def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cach
     limit = 1e-9 if dtype == torch.float32 else TRITON_KL
     backend.ops.cache.fill_(torch.nan)
     assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
-    for parts, start in itertools.product([step.MAX_PARTS, 0], [254, 269]):
+    for parts, (others, start) in itertools.product([step.MAX_PARTS, 0], [(1, 254), (1, 269), (40, 269)]):
         monkeypatch.setattr(step, "MAX_PARTS", parts)
-        assert mean_kl(expected[start:], logits_of(backend, (0, 0, [7]), (1, start, tokens[start:]))[1:]) <= limit
-        assert backend.ops.step.counts[1] == (min(14, 270 - start) if parts else 0)  # rows that were folded
+        logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
+        assert mean_kl(expected[start:], logits[others:]) <= limit
+        assert backend.ops.step.counts[3] == (min(14, 270 - start) if parts else 0)  # rows that were folded
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("gated", [False, True])
 def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated):
     gpu, source = Gpu(torch.device(TRITON_DEVICE)), torch.Generator().manual_seed(0)
-    rows, outputs, inputs = (70, 140, 136) if INTERPRETED else (700, 1400, 4104)
+    rows, outputs, inputs = (40, 200, 136) if INTERPRETED else (700, 1400, 4104)
     x, weights = (torch.randn(count, inputs, generator=source).to(dtype) for count in (rows, outputs))
     bias = torch.randn(outputs, generator=source)
     expected = functional.linear(x.double(), weights.double(), bias.double())
     if gated:
         expected = functional.silu(expected[:, 0::2]) * expected[:, 1::2]
     matrix = linear.Matrix(weights.to(gpu.device), bias.to(gpu.device), gated)
-    tiles = {linear.tile_for(gpu, count, width) for count in range(1, 2400, 3) for width in (576, 4096, 6144, 28672)}
-    first, *others = (linear.multiply(gpu, x.to(gpu.device), matrix, tile).cpu() for tile in tiles)
-    for own in first, *others:
+    products = []
+    for generation in {8, 9 if INTERPRETED else gpu.generation}:
+        gpu.generation = generation
+        with gpu.compiling(os.cpu_count()):
+            [linear.multiply(gpu, x.to(gpu.device), matrix, tile) for tile in tiles.fitting(gpu) if gpu.is_real]
+        products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile).cpu() for tile in tiles.fitting(gpu)]
+    for own in products:
         torch.testing.assert_close(own.double(), expected, rtol=max(1e-3, torch.finfo(own.dtype).eps), atol=0.1)
-        assert INTERPRETED or torch.equal(own, first)
+        assert INTERPRETED or torch.equal(own, products[0])
 
 
 @pytest.mark.gpu
