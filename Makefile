@@ -17,14 +17,14 @@ test: lint
 test-full: .venv/testing
 	$(BIN)/pytest -m full
 
-# For a machine whose Python already has Heddle's dependencies and pytest. It needs no network.
+# For a machine whose Python already has Heddle's dependencies, pytest, hypothesis, peft and gguf. It needs no network.
 test-gpu: export PYTHONPATH := $(CURDIR)/build/site:$(PYTHONPATH)
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU.")'
 	rm -rf build
 	$(PYTHON) -m pip install -q --no-deps --no-index --no-build-isolation --target build/site .
-	$(PYTHON) -m pytest -m 'gpu or triton' --ignore tests/plugins
+	$(PYTHON) -m pytest -m 'gpu or triton' tests/core tests/scheduler/test_scheduler.py tests/api/test_devices.py
 	$(PYTHON) benchmarks/products.py
 	$(PYTHON) benchmarks/serving.py benchmarks/llama-3.1-8b
 

@@ -6,16 +6,29 @@ import logging
 import click
 from msgspec.structs import replace
 
+from heddle.api.preparation import read_setup
 from heddle.api.server import Signals, follow
 from heddle.api.settings import Settings
-from heddle.api.startup import load_engine, read_setup
+from heddle.api.startup import load_engine
 from heddle.core.errors import StartError
 from heddle.core.findings import ERROR_LIMIT, Findings
 from heddle.core.setup import Setup
 from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.supervisor import Supervisor
 
-FLAGS = ("revision", "max_context", "cache_memory", "threads", "ranks", "device", "backend", "random_weights")
+FLAGS = (
+    "revision",
+    "tokenizer",
+    "quantize",
+    "lora",
+    "max_context",
+    "cache_memory",
+    "threads",
+    "ranks",
+    "device",
+    "backend",
+    "random_weights",
+)
 
 log = logging.getLogger("heddle")
 
@@ -29,6 +42,8 @@ async def check(settings: Settings) -> None:
         async def examine() -> tuple[Setup, Findings]:
             log.info("Opening %s", settings.model)
             setup = replace(await asyncio.to_thread(read_setup, settings, cluster), examine=True)
+            if setup.backend == "transformers":
+                raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
             findings = (await load_engine(setup, engine)).findings
             assert findings
             return setup, findings
@@ -59,5 +74,5 @@ def _report(setup: Setup, findings: Findings) -> list[str]:
         ),
         ("Memory", f"{findings.bandwidth / 1e9:,.1f} GB/s"),
         ("One sequence's weights", f"{speed / 1e9:,.1f} GB/s, {speed / findings.bandwidth:.0%} of that"),
-    ]
+    ][: -1 if setup.architecture.encoding else None]
     return [f"{name:<24}{value}" for name, value in rows]

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from heddle.api.job import Share, Temperature
 from heddle.api.options import Size
-from heddle.core.setup import BackendName, DeviceName
+from heddle.core.setup import BackendName, DeviceName, Quantize
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -18,6 +18,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[str | None, Meta(description="The model's name in the API. By default, MODEL.")] = None
     revision: Annotated[str | None, Meta(description="A branch, tag or commit of a hub model.")] = None
+    tokenizer: Annotated[
+        str | None,
+        Meta(description="A tokenizer.model, a folder or a hub id. By default, the model's own.", extra={"file": True}),
+    ] = None
+    quantize: Annotated[
+        Quantize | None, Meta(description="Round the weights as they load: faster, and less exact.")
+    ] = None
+    lora: Annotated[
+        list[str], Meta(description="NAME=ADAPTER serves a PEFT adapter, a folder or a hub id, as NAME.")
+    ] = []
+    extra_model: Annotated[list[str], Meta(description="MODEL or NAME=MODEL: one more to serve on the same port.")] = []
     max_context: Annotated[
         Positive | None,
         Meta(description="Tokens in a prompt and its answer. By default, what both the model and the cache allow."),
@@ -35,7 +46,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     device: Annotated[DeviceName | None, Meta(description="By default, a GPU for each rank if there is one.")] = None
     backend: Annotated[
-        BackendName | None, Meta(description="By default, the device's tuned kernels. reference is plain PyTorch.")
+        BackendName | None,
+        Meta(description="By default, the device's tuned kernels. reference and transformers are plain PyTorch."),
     ] = None
     random_weights: Annotated[bool, Meta(description="Measure a model's shape: only its config.json is read.")] = False
     hang_seconds: Annotated[float, Meta(ge=2, description="Without progress, after which the ranks restart.")] = 10

@@ -11,18 +11,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from heddle.api.job import Options, merged
+from heddle.api.preparation import read_setup
 from heddle.api.served import Description, ServedModel
 from heddle.api.settings import Settings
 from heddle.api.templates import Template
 from heddle.core.errors import StartError, TemplateError
-from heddle.core.machine import free_memory, usable_cores
-from heddle.core.setup import Setup, check_weights_fit, stamp_of
-from heddle.scheduler.cluster import Cluster
+from heddle.core.setup import Setup
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from heddle.core.tokenizer import Tokenizer
+
+SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
 
 log = logging.getLogger("heddle")
 
@@ -62,48 +63,9 @@ async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
     return ready
 
 
-def read_setup(settings: Settings, cluster: Cluster) -> Setup:
-    """Checks all that it can before it downloads the weights."""
-    from heddle.core import hub  # these imports take seconds, which other commands should not wait for
-
-    model = str(settings.model)
-    folder = hub.fetch_description(model, settings.revision)
-    import torch
-
-    from heddle.core import devices
-    from heddle.core.config import read_architecture
-
-    shape, local = read_architecture(folder), cluster.ranks_of(cluster.host)
-    device, backend = devices.choose(settings.device, settings.backend, len(local))
-    if (settings.max_context or 0) > shape.context:
-        raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {shape.context}.")
-    if cluster.ranks > shape.heads:
-        raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {shape.heads} heads.")
-    setup = Setup(
-        folder=str(folder),
-        threads=settings.threads or usable_cores(),
-        architecture=shape,
-        drawable=shape.vocabulary,
-        backend=backend,
-        device=device,
-        max_running=settings.max_running,
-        max_context=settings.max_context,
-        cache_memory=settings.cache_memory and int(settings.cache_memory),
-        random_weights=settings.random_weights,
-    )
-    if device == "cpu":
-        check_weights_fit(setup, cluster.ranks, local, free_memory())
-    else:  # to ask what is free would cost this process a share of it. Each rank does that.
-        check_weights_fit(setup, cluster.ranks, local[:1], torch.cuda.get_device_properties(0).total_memory)
-    if setup.random_weights:
-        return setup
-    hub.fetch_weights(model, folder)
-    return msgspec.structs.replace(setup, stamp=stamp_of(folder))
-
-
 def _describe(setup: Setup, settings: Settings, template: Template | None) -> tuple[Description, "Tokenizer"]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
-    from heddle.core.config import read_generation_config
+    from heddle.core.models.config import read_generation_config
     from heddle.core.tokenizer import Tokenizer
 
     folder, shape = Path(setup.folder), setup.architecture
@@ -111,6 +73,11 @@ def _describe(setup: Setup, settings: Settings, template: Template | None) -> tu
         Tokenizer(folder, shape.vocabulary if setup.random_weights else None),
         read_generation_config(folder),
     )
+    if tokenizer.size > shape.vocabulary + SPARE_TOKENS or tokenizer.size < 0.95 * shape.vocabulary - SPARE_TOKENS:
+        raise StartError(
+            f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
+            f"{shape.vocabulary}: name its own with --tokenizer."
+        )
     if template and isinstance(template.render, str):
         try:
             tokenizer.check_template(template.render)

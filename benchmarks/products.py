@@ -8,13 +8,17 @@ from torch.nn import functional
 from triton.testing import do_bench_cudagraph
 
 from heddle.core.cuda.gpu import Gpu
-from heddle.core.cuda.linear import Matrix, multiply
+from heddle.core.cuda.linear import multiply
+from heddle.core.cuda.matrix import Matrix
 
 SHAPES = [(6144, 4096, False), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)]
 ROWS = 1, 16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 2048, 2304
 
 gpu = Gpu(torch.device("cuda"))
-layer = [Matrix(gpu.empty(outputs, inputs).normal_(0, 0.02), None, gated) for outputs, inputs, gated in SHAPES]
+layer = [
+    Matrix(gpu.empty(outputs, inputs).normal_(0, 0.02), None, "silu" if gated else None, gated)
+    for outputs, inputs, gated in SHAPES
+]
 activations = {inputs: gpu.empty(max(ROWS), inputs).normal_() for _, inputs, _ in SHAPES}
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from heddle.core.architecture import Architecture
+from heddle.core.architecture import Activation, Architecture, Rotary
 from heddle.core.plan import PAGE, Score, pages_for
 from heddle.core.sampling import Draw
+from heddle.core.weights.grouped import Weight
 
 Drawn = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be drawn
 
@@ -19,27 +20,51 @@ Matrix = Any
 Gain = Any
 
 
+class Mixture(NamedTuple):
+    """Two stacks of matrices. A row that picks a place in them goes through the first's matrix, then the second's."""
+
+    first: Matrix
+    second: Matrix
+
+
 class Ops(Protocol):
-    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
-        """Take in weights [outputs, inputs], stacked along their outputs. A gated matrix has two equal parts."""
+    """Each back end has the rank's shape, and so knows its epsilon, windows, rotations and number of experts."""
 
-    def gain(self, weight: torch.Tensor) -> Gain:
-        """Take in a norm's weights."""
+    def matrix(
+        self,
+        parts: list[Weight],
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+        count: int = 1,
+    ) -> Matrix:
+        """Take in weights [outputs, inputs], joined along their outputs. Or a stack of `count` such matrices.
 
-    def embed(self, table: Matrix, first: int) -> Rows:
-        """A row for each token of the step: from the table, which starts at the token `first`, or else zeros."""
+        With an activation and two parts it is gated: the first part's activated product multiplies the second's.
+        """
 
-    def norm(self, x: Rows, gain: Gain, eps: float, add: Rows | None = None) -> Rows:
-        """The RMS norm of `x`, after `add` has been added to it in place."""
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Gain:
+        """Take in an RMS norm's weights, or with a bias a layer norm's."""
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """If the matrix is gated: SiLU of the first part's product, times the second's."""
+    def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> Rows:
+        """A row for each of the step's tokens or places: from the table, which starts at `first`, or else zeros."""
 
-    def rotate_and_store(self, qkv: Rows, layer: int) -> Rows:
-        """Rotate the queries and keys, put the keys and values into the cache, and return the queries."""
+    def norm(self, x: Rows, gain: Gain, add: Rows | None = None) -> Rows:
+        """The norm of `x`, after `add` has been added to it in place."""
 
-    def attend(self, queries: Rows, layer: int, scale: float, only_wanted: bool = False) -> Rows:
-        """Causal attention over each sequence's pages, for every row or only for the wanted ones."""
+    def linear(self, x: Rows, matrix: Matrix, adapters: Mixture | None = None) -> Rows:
+        """Each row's adapter adds its change before the activation."""
+
+    def experts(self, x: Rows, scores: Rows, experts: Mixture) -> Rows:
+        """The results of each row's likeliest experts, weighted by the softmax of the scores."""
+
+    def rotate_and_store(self, qkv: Rows, layer: int, gains: Gain | None = None) -> Rows:
+        """Rotate the queries and keys, put the keys and values into the cache, and return the queries.
+
+        With `gains`, a query's and then a key's, each head goes through an RMS norm first.
+        """
+
+    def attend(self, queries: Rows, layer: int, only_wanted: bool = False) -> Rows:
+        """Attention over each sequence's pages, for every row or only the wanted ones. Causal, but for an encoder."""
 
     def reduce(self, x: Rows) -> Rows:
         """The sum of every rank's `x`."""
@@ -73,6 +98,8 @@ class Batch(Struct, array_like=True):
     spans: list[Span] = []
     wanted: list[int] = []  # rising indices into `tokens`
     pages: list[tuple[int, int, list[int]]] = []  # a slot, a place in its table of pages, and the pages from there on
+    adapters: list[int] = []  # for each token, -1 for none. Empty if no token has one.
+    places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
 
 
 class Backend(Protocol):
@@ -84,7 +111,10 @@ class Backend(Protocol):
     def forward(self, batch: Batch) -> None: ...
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        """[count, vocabulary], for up to `logit_rows` of the last batch's wanted rows. Whole only on rank 0."""
+        """[count, vocabulary], for up to `logit_rows` of the last batch's wanted rows. Whole only on rank 0.
+
+        An encoder gives the rows themselves.
+        """
 
     def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
         """Begin to draw from the last logits. The result waits for the tokens."""
@@ -107,7 +137,13 @@ class PageTables:
             self.pages[slot, first : first + len(pages)] = pages
 
 
-def rotary_table(shape: Architecture, context: int) -> torch.Tensor:
-    """float32 [position, cos and sin, head_dim / 2]."""
-    angles = torch.outer(torch.arange(pages_for(context) * PAGE).float(), torch.tensor(shape.frequencies))
-    return torch.stack([angles.cos(), angles.sin()], 1) * shape.rotary_gain
+def rotary_tables(shape: Architecture, context: int, device: torch.device) -> list[torch.Tensor]:
+    """For each layer, float32 [position, cos and sin, pair]."""
+
+    def table(rotary: Rotary) -> torch.Tensor:
+        angles = torch.outer(torch.arange(pages_for(context) * PAGE).float(), torch.tensor(rotary.frequencies))
+        return (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(device)
+
+    usual = table(shape.rotary)
+    windowed = table(shape.window_rotary) if shape.window_rotary else usual
+    return [windowed if layer in shape.windows else usual for layer in range(shape.layers)]

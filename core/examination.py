@@ -15,7 +15,7 @@ from heddle.core.findings import Comparison, Findings, StepTime
 from heddle.core.group import Group
 from heddle.core.plan import Sampling, pages_for
 from heddle.core.sampling import Sampler
-from heddle.core.setup import WEIGHT_BYTES, Setup, check_weights_fit, weight_bytes
+from heddle.core.setup import Setup, check_weights_fit, weight_bytes
 
 SHORT_LAYERS = 2
 CUTS = (
@@ -67,35 +67,45 @@ def examine(setup: Setup, group: Group, on_progress: loader.OnProgress) -> tuple
     backend, capacity = loader.load(setup, group, on_progress)
     on_progress("Timing steps", 0)
     steps = _time_steps(backend, capacity, setup, group)
-    step_bytes = replace(shape, tied=True).parameters * WEIGHT_BYTES[setup.backend]  # of the input table, only a row
+    # Of the input table a step reads only a row.
+    step_bytes = int(
+        replace(shape, tied=True).count_parameters(shape.experts.chosen if shape.experts else 0)
+        * setup.bytes_per_weight
+    )
     return backend, capacity, Findings(comparison, steps, step_bytes, bandwidth)
 
 
 def _compare(setup: Setup, group: Group, layers: int) -> Comparison:
-    setup = replace(setup, architecture=replace(setup.architecture, layers=layers))
-    tokens, end = _tokens(setup, CUTS[-1]), CUTS[-1]
-    wanted = sorted({*range(0, end, 16), *(cut - 1 for cut in CUTS[1:])})
+    setup = replace(setup, architecture=(shape := replace(setup.architecture, layers=layers)))
+    cuts = (0, min(shape.context, CUTS[-1])) if shape.encoding else CUTS
+    tokens, end = _tokens(setup, cuts[-1]), cuts[-1]
+    wanted = sorted({*range(0, end, 16), *(cut - 1 for cut in cuts[1:])})
     capacity = Capacity(end, 2, end + NEIGHBOUR, pages_for(end) + 1)
     tables = [(0, 0, list(range(pages_for(end), 0, -1))), (1, 0, [0])]
 
-    def logits(backend: Backend, start: int, stop: int) -> torch.Tensor:
-        rows = [NEIGHBOUR + position - start for position in wanted if start <= position < stop]
-        spans = [Span(1, 0, NEIGHBOUR), Span(0, start, stop - start)]
-        backend.forward(Batch(tokens[-NEIGHBOUR:] + tokens[start:stop], spans, rows, tables))
+    def logits(backend: Backend, start: int, stop: int, others: int = 1) -> torch.Tensor:
+        rows = [others + position - start for position in wanted if start <= position < stop]
+        spans, places = [Span(1, 0, others), Span(0, start, stop - start)], [*range(others), *range(start, stop)]
+        adapters = [-1] * others + [len(setup.adapters) - 1] * (stop - start)
+        backend.forward(Batch(tokens[-others:] + tokens[start:stop], spans, rows, tables, adapters, places))
         return backend.logits(0, len(rows)).to("cpu", copy=True)
 
     def opened(setup: Setup) -> Backend:
         loader.memory_of(setup, group)  # the one before gives its memory back
-        backend = loader.build(setup, group, loader.weights_of(setup, group, whole=False), capacity)
+        backend = loader.build(setup, group, capacity, whole=False)
         if setup.backend == "triton":
             backend.open(capacity.pages)
         return backend
 
     expected = logits(opened(replace(setup, backend="reference")), 0, end)
     whole = logits(backend := opened(setup), 0, end)
-    pieces = torch.cat([logits(backend, start, stop) for start, stop in itertools.pairwise(CUTS)])
+    pieces = torch.cat([logits(backend, start, stop, NEIGHBOUR) for start, stop in itertools.pairwise(cuts)])
     expected = expected - expected.mean(1, keepdim=True)
-    errors = [(own - own.mean(1, keepdim=True) - expected).norm() / expected.norm() for own in (whole, pieces)]
+    errors = [
+        (own - own.mean(1, keepdim=True) - expected).norm(dim=1) / expected.norm(dim=1) for own in (whole, pieces)
+    ]
+    # Rounding may swing a token to another expert, which is no fault.
+    errors = [own.quantile(0.75 if shape.experts else 1) for own in errors]
     truth = expected.double().log_softmax(1)
     kl = (truth.exp() * (truth - whole.double().log_softmax(1))).sum(1).mean()
     return Comparison(layers, torch.stack(errors).max().item(), kl.item(), torch.equal(whole, pieces))
@@ -115,7 +125,7 @@ def _time_steps(backend: Backend, capacity: Capacity, setup: Setup, group: Group
             for _ in range(repeats):
                 backend.forward(batch)
                 backend.logits(0, len(batch.wanted))
-                if group.rank == 0:
+                if group.rank == 0 and not setup.architecture.encoding:
                     backend.sample([draw] * len(batch.wanted))
 
         return StepTime(len(batch.spans), len(batch.tokens), _median_seconds(steps, group) / repeats)

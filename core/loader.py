@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from heddle.core.backend import Backend, Capacity
-from heddle.core.checkpoint import Checkpoint, Weights
 from heddle.core.errors import StartError, size_text
 from heddle.core.group import Group
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE, pages_for
-from heddle.core.random_weights import RandomWeights
-from heddle.core.setup import Setup, check_unchanged, check_weights_fit, too_large
+from heddle.core.setup import BITS, Setup, check_unchanged, check_weights_fit, too_large
 from heddle.core.shard import part_of, shard_of
+from heddle.core.weights.adapter import Adapter
+from heddle.core.weights.checkpoint import Checkpoint
+from heddle.core.weights.random import RandomWeights
+from heddle.core.weights.source import Weights
 
 USUAL_CACHE = 4 * 2**30
 GPU_SHARE = 0.9  # of its spare memory, that the cache takes unasked
@@ -29,6 +31,7 @@ _BACKENDS = {
     "cpu": "heddle.core.cpu.backend:CpuBackend",
     "triton": "heddle.core.cuda.backend:TritonBackend",
     "reference": "heddle.core.reference:ReferenceBackend",
+    "transformers": "heddle.core.foreign:ForeignBackend",
 }
 
 
@@ -38,20 +41,23 @@ def load(setup: Setup, group: Group, on_progress: OnProgress) -> tuple[Backend, 
     size = check_weights_fit(setup, group.size, holders, free)
     page_bytes = sum(kind.page_bytes(shard_of(shape, rank, group.size).shape(shape)) for rank in holders)
 
-    def capacity_with(pages: int) -> Capacity:
-        context = min(setup.max_context or shape.context, pages * PAGE)
+    def capacity_with(spare: int) -> Capacity:
+        context = setup.max_context or shape.context
+        if shape.encoding:  # each text is read in one step, and nothing is kept
+            rows = max(context, kind.step_tokens + setup.max_running)
+            return Capacity(context, setup.max_running, rows, pages_for(rows) + setup.max_running)
+        pages = group.least(_cache_pages(setup, page_bytes, spare))
+        context = min(context, pages * PAGE)
         return Capacity(context, setup.max_running, kind.step_tokens + setup.max_running, pages)
 
     def on_weights(share: float) -> None:
         on_progress("Loading weights" if share < 1 else "Preparing kernels (a first start compiles them)", share % 1)
 
-    weights = weights_of(setup, group, on_weights)
-    capacity = capacity_with(group.least(_cache_pages(setup, page_bytes, free - size)))
+    capacity = capacity_with(free - size)
     try:
-        backend = build(setup, group, weights, capacity)
+        backend = build(setup, group, capacity, on_weights)
         if setup.backend == "triton":  # only now is it known what the largest step takes
-            spare = min(free - size, _free(setup) - GPU_RESERVE)
-            capacity = capacity_with(min(capacity.pages, group.least(_cache_pages(setup, page_bytes, spare))))
+            capacity = capacity_with(min(free - size, _free(setup) - GPU_RESERVE))
             backend.open(capacity.pages)
     except torch.OutOfMemoryError:
         raise too_large(
@@ -60,17 +66,26 @@ def load(setup: Setup, group: Group, on_progress: OnProgress) -> tuple[Backend, 
     return backend, capacity
 
 
-def weights_of(
-    setup: Setup, group: Group, on_progress: Callable[[float], None] = lambda share: None, whole: bool = True
-) -> Weights:
+def build(
+    setup: Setup,
+    group: Group,
+    capacity: Capacity,
+    on_progress: Callable[[float], None] = lambda share: None,
+    whole: bool = True,
+) -> Any:
+    """Unless the `whole` model is built, the checkpoint may have more layers."""
     check_unchanged(setup)
-    return RandomWeights(group.device) if setup.random_weights else Checkpoint(Path(setup.folder), on_progress, whole)
-
-
-def build(setup: Setup, group: Group, weights: Weights, capacity: Capacity) -> Any:
-    place, kind = group.place, pkgutil.resolve_name(_BACKENDS[setup.backend])
+    place, kind, shape = group.place, pkgutil.resolve_name(_BACKENDS[setup.backend]), setup.architecture
     threads = max(1, len(part_of(setup.threads, place.rank - place.first_local, place.local_count)))
-    return kind(setup.architecture, weights, capacity, setup.drawable, threads, group)
+    if setup.backend == "transformers":
+        return kind(setup, capacity, threads, group.device)
+    source = (
+        RandomWeights(group.device)
+        if setup.random_weights
+        else Checkpoint.of(Path(setup.folder), shape, on_progress=on_progress, whole=whole)
+    )
+    weights = Weights(source, BITS[setup.quantize], [Adapter(Path(folder), shape, whole) for folder in setup.adapters])
+    return kind(shape, weights, capacity, setup.drawable, threads, group)
 
 
 def memory_of(setup: Setup, group: Group) -> tuple[range, int]:
@@ -88,7 +103,7 @@ def _cache_pages(setup: Setup, page_bytes: int, spare: int) -> int:
     whole = pages_for(setup.max_context or setup.architecture.context) * page_bytes
     # Unasked, the cache leaves some of the spare memory to others, unless a context that was asked for needs it.
     share, usual = (GPU_SHARE, whole * setup.max_running) if setup.device == "cuda" else (0.5, USUAL_CACHE)
-    allowed = max(int(spare * share), min(spare, whole) if setup.max_context else 0)
+    allowed = max(int(spare * share * setup.memory_share), min(spare, whole) if setup.max_context else 0)
     size = setup.cache_memory or min(allowed, max(usual, whole))
     if setup.cache_memory and size > spare:
         raise StartError(

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. In a container that is less than the host has."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator
@@ -40,3 +41,10 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
 
 def _words(file: Path) -> list[str]:
     return file.read_text().split() if os.access(file, os.R_OK) else []
+
+
+def sources_digest() -> str:
+    """Of this package as it is installed, for what is made from it and kept in the user's cache."""
+    return hashlib.sha256(
+        b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    ).hexdigest()

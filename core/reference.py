@@ -1,22 +1,40 @@
 """The reference back end: plain PyTorch in float32. It is slow and obvious, and the other back ends must match it."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-from heddle.core.architecture import Architecture
-from heddle.core.backend import Batch, Capacity, Drawn, PageTables, rotary_table
-from heddle.core.checkpoint import Weights
+from heddle.core.architecture import Activation, Architecture
+from heddle.core.backend import Batch, Capacity, Drawn, Mixture, rotary_tables
 from heddle.core.group import Group
-from heddle.core.llama import Llama
-from heddle.core.plan import PAGE, pages_for
+from heddle.core.models.choice import model_of
+from heddle.core.paged import PagedAttention
 from heddle.core.reference_sampler import sample
 from heddle.core.sampling import Draw
 from heddle.core.shard import shard_of
+from heddle.core.weights.grouped import Weight, widened
+from heddle.core.weights.source import Weights
 
-Affine = tuple[torch.Tensor, torch.Tensor | None, bool]  # weights, bias, and whether it is gated
+ACTIVATE: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+}
+
+
+class Affine(NamedTuple):
+    weights: torch.Tensor  # [matrix of the stack, outputs, inputs]
+    bias: torch.Tensor | None
+    activation: Activation | None
+    gated: bool
+
+
+class Gain(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
 
 
 class ReferenceBackend:
@@ -25,32 +43,21 @@ class ReferenceBackend:
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
-        return shape.layers * 2 * PAGE * shape.kv_heads * shape.head_dim * 4
+        return 4 * PagedAttention.page_values(shape)
 
     def __init__(
-        self,
-        shape: Architecture,
-        weights: Weights,
-        capacity: Capacity,
-        drawable: int,
-        threads: int,
-        group: Group,
+        self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group
     ) -> None:
         torch.set_num_threads(threads)
         self._shape = own = shard_of(shape, group.rank, group.size).shape(shape)
-        self._drawable, self._group, self._device = drawable, group, group.device
-        self._rotary = rotary_table(shape, capacity.context).to(self._device)
-        self._cache = torch.empty(capacity.pages, own.layers, PAGE, 2, own.kv_heads, own.head_dim, device=self._device)
-        self._tables, self._products = PageTables(capacity), 0
-        self._model = Llama(shape, weights, self, group.rank, group.size)
+        self._drawable, self._group, self._device, self._products = drawable, group, group.device, 0
+        self._rotary = rotary_tables(shape, capacity.context, self._device)
+        self._paged = PagedAttention(own, capacity, self._device, torch.float32)
+        self._model = model_of(shape, weights, self, group)
 
     def forward(self, batch: Batch) -> None:
-        self._tables.extend(batch)
-        self._batch = batch
-        positions = np.concatenate([np.arange(start, start + length) for _, start, length in batch.spans])
-        slots = [span.slot for span in batch.spans for _ in range(span.length)]
-        self._positions = torch.tensor(positions, device=self._device)
-        self._pages = torch.tensor(self._tables.pages[slots, positions // PAGE], device=self._device)
+        self._paged.describe(batch)
+        self._batch, self._adapters = batch, torch.tensor(batch.adapters, device=self._device)
         self._hidden = self._model.hidden()
 
     def logits(self, first: int, count: int) -> torch.Tensor:
@@ -64,56 +71,67 @@ class ReferenceBackend:
     def progress(self) -> int:
         return self._products
 
-    def matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Affine:
-        return self.gain(torch.cat(parts)), None if bias is None else self.gain(bias), gated
+    def matrix(
+        self,
+        parts: list[Weight],
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+        count: int = 1,
+    ) -> Affine:
+        weights, bias = self.gain(torch.cat([widened(part) for part in parts]), bias)
+        return Affine(weights.unflatten(0, (count, -1)), bias, activation, len(parts) == 2 * count)
 
-    def gain(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(self._device, torch.float32, copy=True)
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Gain:
+        weight = weight.to(self._device, torch.float32, copy=True)
+        return Gain(weight, None if bias is None else bias.to(weight, copy=True))
 
-    def embed(self, table: Affine, first: int) -> torch.Tensor:
-        rows = torch.tensor(self._batch.tokens, device=self._device) - first
-        held = (rows >= 0) & (rows < len(table[0]))
-        return torch.where(held[:, None], table[0][rows * held], 0)
+    def embed(self, table: Affine, first: int, scale: float = 1.0, by_place: bool = False) -> torch.Tensor:
+        rows = torch.tensor(self._batch.places if by_place else self._batch.tokens, device=self._device) - first
+        held = (rows >= 0) & (rows < table.weights.shape[1])
+        return torch.where(held[:, None], table.weights[0, rows * held], 0) * scale
 
-    def norm(self, x: torch.Tensor, gain: torch.Tensor, eps: float, add: torch.Tensor | None = None) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, gain: Gain, add: torch.Tensor | None = None) -> torch.Tensor:
         if add is not None:
             x += add
-        return functional.rms_norm(x, gain.shape, gain, eps)
+        if gain.bias is None:
+            return functional.rms_norm(x, gain.weight.shape, gain.weight, self._shape.norm_eps)
+        return functional.layer_norm(x, gain.weight.shape, *gain, self._shape.norm_eps)
 
-    def linear(self, x: torch.Tensor, matrix: Affine) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, matrix: Affine, adapters: Mixture | None = None, index: int = 0) -> torch.Tensor:
         self._products += 1
-        weights, bias, gated = matrix
-        product = functional.linear(x, weights, bias)
-        if gated:
-            gate, up = product.chunk(2, -1)
-            return functional.silu(gate) * up
-        return product
+        product = functional.linear(x, matrix.weights[index], matrix.bias)
+        if adapters and len(self._adapters):
+            choices = self._adapters if len(x) == len(self._adapters) else self.wanted(self._adapters)
+            self._mix(x, choices[:, None], torch.ones_like(x[:, :1]), adapters, product)
+        if not matrix.activation:
+            return product
+        gate, up = product.chunk(2, -1) if matrix.gated else (product, 1)
+        return ACTIVATE[matrix.activation](gate) * up
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
+    def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: Mixture) -> torch.Tensor:
+        assert self._shape.experts
+        shares, choices = scores.softmax(1).topk(self._shape.experts.chosen)
+        if self._shape.experts.normalized:
+            shares /= shares.sum(1, keepdim=True)
+        return self._mix(x, choices, shares, experts, torch.zeros_like(x))
+
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, gains: Gain | None = None) -> torch.Tensor:
         shape = self._shape
-        cos, sin = self._rotary[self._positions, None].unbind(2)
+        cos, sin = self._rotary[layer][self._paged.positions, None].unbind(2)
 
-        def rotated(x: torch.Tensor) -> torch.Tensor:
-            low, high = x.chunk(2, -1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        def rotated(x: torch.Tensor, which: int) -> torch.Tensor:
+            x = self.norm(x, Gain(gains.weight.chunk(2)[which], None)) if gains else x
+            low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2)
 
         heads = qkv.unflatten(1, (-1, shape.head_dim))
         queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-        self._cache[self._pages, layer, self._positions % PAGE] = torch.stack([rotated(keys), values], 1)
-        return rotated(queries)
+        self._paged.store(layer, rotated(keys, 1), values)
+        return rotated(queries, 0)
 
-    def attend(self, queries: torch.Tensor, layer: int, scale: float, only_wanted: bool = False) -> torch.Tensor:
-        spans, mixed = self._batch.spans, []
-        for (slot, start, length), own in zip(spans, queries.split([span.length for span in spans]), strict=True):
-            end = start + length
-            pages = torch.tensor(self._tables.pages[slot, : pages_for(end)], device=self._device)
-            keys, values = self._cache[pages, layer].flatten(0, 1)[:end].permute(1, 2, 0, 3)  # [head, position, dim]
-            visible = torch.ones(length, end, dtype=torch.bool, device=self._device).tril(start)
-            heads = functional.scaled_dot_product_attention(
-                own.transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            )
-            mixed.append(heads.transpose(0, 1).flatten(1))
-        return self.wanted(torch.cat(mixed)) if only_wanted else torch.cat(mixed)
+    def attend(self, queries: torch.Tensor, layer: int, only_wanted: bool = False) -> torch.Tensor:
+        mixed = self._paged.attend(layer, queries, self._shape.scale, self._shape.windows.get(layer)).flatten(1)
+        return self.wanted(mixed) if only_wanted else mixed
 
     def reduce(self, x: torch.Tensor) -> torch.Tensor:
         self._group.add_up(x)
@@ -124,3 +142,12 @@ class ReferenceBackend:
 
     def wanted(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._batch.wanted]
+
+    def _mix(
+        self, x: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor, mixture: Mixture, out: torch.Tensor
+    ) -> torch.Tensor:
+        for index in choices[choices >= 0].unique().tolist():
+            rows, turns = torch.where(choices == index)
+            result = self.linear(self.linear(x[rows], mixture.first, index=index), mixture.second, index=index)
+            out[rows] += shares[rows, turns, None] * result
+        return out

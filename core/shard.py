@@ -4,13 +4,14 @@ from msgspec import Struct, structs
 
 from heddle.core.architecture import Architecture
 
-GRAIN = 32  # wide layers are cut at multiples of this, so that no rank pads
+GRAINS = 128, 32  # wide layers are cut at multiples of one of these, so that no rank pads or splits a group
 
 
 class Shard(Struct, frozen=True):
     heads: range
     kv_heads: range
     inner: range
+    expert_inner: range
     vocabulary: range
 
     def shape(self, whole: Architecture) -> Architecture:
@@ -33,7 +34,8 @@ def shard_of(shape: Architecture, rank: int, ranks: int) -> Shard:
         peers = part_of(ranks, head, shape.kv_heads)
         own = part_of(share, rank - peers.start, len(peers))
         kv_heads, heads = range(head, head + 1), range(head * share + own.start, head * share + own.stop)
-    return Shard(heads, kv_heads, _grained(shape.inner, rank, ranks), _grained(shape.vocabulary, rank, ranks))
+    widths = shape.inner, shape.expert_inner, shape.vocabulary
+    return Shard(heads, kv_heads, *(_grained(width, rank, ranks) for width in widths))
 
 
 def part_of(size: int, index: int, parts: int) -> range:
@@ -42,6 +44,6 @@ def part_of(size: int, index: int, parts: int) -> range:
 
 
 def _grained(size: int, index: int, parts: int) -> range:
-    grain = GRAIN if size >= 8 * GRAIN * parts else 1
+    grain = next((grain for grain in GRAINS if size >= 8 * grain * parts or size % (grain * parts) == 0), 1)
     part = part_of(-(-size // grain), index, parts)
     return range(part.start * grain, min(part.stop * grain, size))

@@ -25,11 +25,17 @@ SHAPE: dict[str, Any] = {
 
 
 def toy_model(**config: Any) -> LlamaForCausalLM:
-    """Its activations have a size near 1, as a trained model's do, so that each weight matters to the logits."""
-    model, source = LlamaForCausalLM(LlamaConfig(**SHAPE | config)), torch.Generator().manual_seed(0)
+    return randomized(LlamaForCausalLM(LlamaConfig(**SHAPE | config)))
+
+
+def randomized(model: Any) -> Any:
+    """Its activations get a size near 1, as a trained model's have, so that each weight matters to the logits."""
+    source, gain = torch.Generator().manual_seed(0), "gemma" not in model.config.model_type  # it adds 1 itself
     for name, weight in model.named_parameters():
-        spread = weight.shape[1] ** -0.5 if weight.dim() == 2 else 0.2
-        weight.data.normal_(float("norm" in name), spread, generator=source)
+        spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
+        weight.data.normal_(
+            float(gain and "norm" in name.lower() and name.endswith("weight")), spread, generator=source
+        )
     return model.eval()
 
 

@@ -11,8 +11,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
-from heddle.core import hub
-from support import SMOL, TRITON_DEVICE
+from support import SMOL, TRITON_DEVICE, downloaded
 
 settings.register_profile("heddle", derandomize=True, deadline=None, database=None)
 settings.load_profile("heddle")
@@ -25,9 +24,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    folder = hub.fetch_description(SMOL, None)
-    hub.fetch_weights(SMOL, folder)
-    return folder
+    return downloaded(SMOL)
 
 
 @pytest.fixture(scope="session")

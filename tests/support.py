@@ -3,23 +3,32 @@
 import io
 import json
 import os
+import socket
+import subprocess
+import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 from pydoc_data.topics import topics
 
+import msgspec
 import psutil
 import sentencepiece
 import torch
-from transformers import LlamaTokenizer
+from msgspec.structs import replace
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
-from heddle.core import loader
+from heddle.api.preparation import read_setup
+from heddle.api.settings import Settings
+from heddle.core import hub, loader
 from heddle.core.backend import Batch, Capacity, Span, logit_slices
-from heddle.core.checkpoint import Checkpoint
-from heddle.core.config import read_architecture
 from heddle.core.group import Group
-from heddle.core.setup import Place, Setup
-from heddle.core.toy import toy_model
+from heddle.core.models.config import read_architecture
+from heddle.core.setup import Place, Setup, stamp_of
+from heddle.core.toy import SHAPE, randomized, toy_model
+from heddle.scheduler.cluster import Cluster
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the interpreter runs
 TRITON_KL = {"cuda": 3e-4, "cpu": 1e-5}[TRITON_DEVICE]  # from bfloat16, and from float16
@@ -33,6 +42,11 @@ PIECES_TEMPLATE = (
     "{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% else %}[INST] {{ m.content }} [/INST]{% endif %}"
     "{% endfor %}"
 )
+
+
+def downloaded(name):
+    (source := hub.locate(name)).fetch_weights()
+    return source.folder
 
 
 def train_sentencepiece(folder):
@@ -78,25 +92,88 @@ def write_reciter(folder, tokens, vocabulary):
 PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
 
 
-def open_backend(folder, kind="cpu", threads=2, group=None, drawable=None):
+def open_backend(folder, kind="cpu", threads=2, group=None, drawable=None, **settings):
     """Four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # they compile
-    shape, group = read_architecture(folder), group or Group(Place(), TRITON_DEVICE if kind == "triton" else "cpu")
+    shape, group = (
+        read_architecture(folder, foreign=kind == "transformers"),
+        group or Group(Place(), TRITON_DEVICE if kind == "triton" else "cpu"),
+    )
     fields = dict(architecture=shape, drawable=drawable or shape.vocabulary, threads=threads, max_running=4)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
-    backend = loader.build(Setup(folder=str(folder), backend=kind, **fields), group, Checkpoint(folder), capacity)
+    setup = Setup(folder=str(folder), backend=kind, **fields | settings)
+    backend = loader.build(replace(setup, stamp=stamp_of(setup)), group, capacity)
     if kind == "triton":
         backend.open(capacity.pages)
     return backend
 
 
-def logits_of(backend, *spans):
+def logits_of(backend, *spans, adapters=()):
     """Every row's logits, for spans of (slot, start, tokens), in scattered pages."""
     tokens = [token for *_, own in spans for token in own]
     places = [Span(slot, start, len(own)) for slot, start, own in spans]
-    backend.forward(Batch(tokens, places, [*range(len(tokens))], [(slot, 0, PAGES[slot]) for slot, *_ in spans]))
+    backend.forward(
+        Batch(
+            tokens,
+            places,
+            [*range(len(tokens))],
+            [(slot, 0, PAGES[slot]) for slot, *_ in spans],
+            [each for each, span in zip(adapters, places, strict=False) for _ in range(span.length)],
+        )
+    )
     logits = torch.cat([backend.logits(*part).clone() for part in logit_slices(backend, len(tokens))])
     return logits.cpu() if logits.is_cuda else logits
+
+
+def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **settings):
+    """For each model: in one step, and in pieces beside another sequence."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as store,
+        open(os.memfd_create("test")) as memory,
+        tempfile.TemporaryDirectory() as work,
+    ):
+        torch.save(([*map(str, folders)], tokens, kind, settings), Path(work, "orders.pt"))
+        common = dict(ranks=ranks, store=store.getsockname(), shared_memory=memory.fileno() if shared else None)
+        places = [Place(rank=rank, store_socket=None if rank else store.fileno(), **common) for rank in range(ranks)]
+        processes = [
+            subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("rank.py"), msgspec.json.encode(place)],
+                pass_fds=[store.fileno(), memory.fileno()],
+                cwd=work,
+            )
+            for place in places
+        ]
+        try:
+            assert processes[0].wait(300) == 0
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        return torch.load(Path(work, "logits.pt"))
+
+
+def random_model(folder, family="llama", kind=AutoModelForCausalLM, **fields):
+    """As the toy is, of any family."""
+    model = randomized(kind.from_config(AutoConfig.for_model(family, **SHAPE | {"pad_token_id": None} | fields)))
+    model.save_pretrained(folder)
+    return model
+
+
+def write_adapter(model, folder, config):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    adapted = get_peft_model(model, LoraConfig(**config))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def prepared(model, **settings):
+    """The folder that the ranks would be given."""
+    return Path(read_setup(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None)).folder)
 
 
 def random_tokens(count, vocabulary=258, seed=0):

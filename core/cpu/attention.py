@@ -8,6 +8,7 @@ Softmax runs over fixed stretches of absolute positions, the same for a prompt a
 row's own position adds an exact zero, so a row's bits do not depend on its block.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,11 @@ STRETCH = 16 * PAGE
 SCORES = STRETCH + LANES  # the stride of a row of scores
 PAIR_WORDS = 1 if PAIRED else 2  # that two values of the tile's A take
 
-# A block's fields: its first row in the batch, its length, its first position, and its slot's place in the page tables.
-FIRST, LENGTH, POSITION, PAGES, BLOCK_WORDS = range(5)
+LOWEST = -1e30  # the peak of no scores
+
+# A block's fields: its first row in the batch, its length, its first position, its slot's place in the page tables, and
+# for an encoder the length of its text.
+FIRST, LENGTH, POSITION, PAGES, WHOLE, BLOCK_WORDS = range(6)
 
 
 @shared
@@ -60,6 +64,17 @@ def _store_operand(row: Floats, index: int, x: Any) -> None:
         store(as_shorts(row) + index, to_bfloat16(x))
     else:
         store(row + index, x)
+
+
+@routine
+def _norm(head: Floats, dim: int, gain: Floats, eps: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, dim, LANES):
+        value = where(lane_numbers() + i < dim, load(head + i), 0.0)
+        squares += value * value
+    scale = float32(1) / math.sqrt(total(squares) / float32(dim) + eps)
+    for i in range(dim):
+        head[i] *= scale * gain[i]
 
 
 @inline
@@ -87,6 +102,10 @@ def rotate_and_store(
     dim: int,
     qkv: Floats,
     rotary: Floats,
+    pairs: int,
+    normed: int,
+    gains: Floats,
+    eps: Floats,
 ) -> None:
     index, head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
     block = blocks + index * BLOCK_WORDS
@@ -95,9 +114,11 @@ def rotate_and_store(
     for token in range(block[LENGTH]):
         row, position = qkv + (block[FIRST] + token) * row_words((share + 2) * kv_heads * dim), block[POSITION] + token
         key, value = row + (share * kv_heads + head) * dim, row + ((share + 1) * kv_heads + head) * dim
-        for query in range(head * share, (head + 1) * share):
-            _rotate(row + query * dim, dim // 2, rotary + position * dim)
-        _rotate(key, dim // 2, rotary + position * dim)
+        for member in range(share + 1):
+            own = key if member == share else row + (head * share + member) * dim
+            if normed:
+                _norm(own, dim, gains + member // share * dim, eps[0])
+            _rotate(own, pairs, rotary + position * 2 * pairs)
         place = position % PAGE
         for pair in range(dim // 2):
             keys[pair * PAGE + place] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
@@ -109,19 +130,23 @@ def rotate_and_store(
 
 
 @routine
-def _weigh(scores: Floats, seen: int, used: int, scale: float, state: Floats, result: Floats, dim: int) -> None:
-    """One row's softmax over one stretch, of which it sees `seen` positions and its tile uses `used`.
+def _weigh(
+    scores: Floats, begin: int, past: int, seen: int, used: int, scale: float, state: Floats, result: Floats, dim: int
+) -> None:
+    """One row's softmax over one stretch, of which it sees from `past` to `seen`, and its tile from `begin` to `used`.
 
     `state` is the highest score so far, and the sum of the weights. The weights go a tile's height below the scores.
     """
     weights, whole = scores + TILE_ROWS * SCORES, -(-seen // LANES) * LANES
     last = scores + (whole - LANES)
+    for i in range(begin, min(past, used)):
+        scores[i] = -np.inf
     store(last, where(lane_numbers() < seen - (whole - LANES), load(last), -np.inf))
     peak = splat(state[0])
-    for i in range(0, whole, LANES):
+    for i in range(begin, whole, LANES):
         peak = larger(load(scores + i), peak)
     top, mass = largest(peak), splat(0.0)
-    for i in range(0, whole, LANES):
+    for i in range(begin, whole, LANES):
         weight = exp2((load(scores + i) - top) * scale)
         _store_operand(weights, i, weight)
         mass += weight
@@ -147,13 +172,14 @@ def attend(
     dim: int,
     qkv: Floats,
     scale: Floats,
+    window: int,
     scratch: Floats,
     out: Floats,
 ) -> None:
     head, index = divmod(task, block_count[0])
     block = blocks + index * BLOCK_WORDS
     pages, keys = page_tables + block[PAGES], layer + head * cell_words(dim)
-    values, end = keys + cell_words(dim) // 2, block[POSITION] + block[LENGTH]
+    values, end = keys + cell_words(dim) // 2, max(block[WHOLE], block[POSITION] + block[LENGTH])
     rows, stride = block[LENGTH] * share, 2 * row_words(dim) + LANES
     scores = scratch + thread * scratch_words(share, dim)
     weights, queries = scores + TILE_ROWS * SCORES, scores + 2 * TILE_ROWS * SCORES
@@ -164,26 +190,28 @@ def attend(
         for i in range(0, dim, LANES):
             _store_operand(queries + row * stride, i, load(query + ((head * share + row % share) * dim + i)))
             store(results + row * stride + i, splat(0.0))
-        states[row * stride], states[row * stride + 1] = -np.inf, 0
+        states[row * stride], states[row * stride + 1] = LOWEST, 0
 
     tiles, factor = -(-rows // TILE_ROWS), scale[0] * float32(LOG2_E)
-    for start in range(0, end, STRETCH):
+    oldest = max(0, block[POSITION] + 1 - window) // PAGE * PAGE
+    for start in range(oldest // STRETCH * STRETCH, end, STRETCH):
+        begin = max(0, oldest - start)
         # Scoring fetches the values, and mixing them fetches the next keys: at the last, those of the next task.
         next_task, next_start = (task, start + STRETCH) if start + STRETCH < end else (task + 1, 0)
         next_block = blocks + next_task % block_count[0] * BLOCK_WORDS
         next_keys = layer + next_task // block_count[0] * cell_words(dim)
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
-            used = min(STRETCH, block[POSITION] + (high - 1) // share + 1 - start)
-            for at in range(0, used, PAGE):
+            used = min(STRETCH, max(block[WHOLE], block[POSITION] + (high - 1) // share + 1) - start)
+            for at in range(begin, used, PAGE):
                 page = pages[(start + at) // PAGE] * page_words
                 a, c = queries + low * stride, scores + at
                 bfloat16_tile(high - low, a, stride, keys + page, dim // 2, c, SCORES, values + page, PANEL)
             for row in range(low, high):
-                seen = min(STRETCH, block[POSITION] + row // share + 1 - start)
-                own = scores + (row - low) * SCORES
-                _weigh(own, seen, used, factor, states + row * stride, results + row * stride, dim)
-            for at in range(0, used, PAGE):
+                reach = max(block[WHOLE], block[POSITION] + row // share + 1) - start
+                own, state, result = scores + (row - low) * SCORES, states + row * stride, results + row * stride
+                _weigh(own, begin, reach - window, min(STRETCH, reach), used, factor, state, result, dim)
+            for at in range(begin, used, PAGE):
                 page = pages[(start + at) // PAGE] * page_words
                 later = page_tables[next_block[PAGES] + min(next_start + at, next_block[POSITION]) // PAGE] * page_words
                 pairs = (min(PAGE, used - at) + 1) // 2

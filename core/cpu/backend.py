@@ -7,15 +7,17 @@ import torch
 
 from heddle.core.architecture import Architecture
 from heddle.core.backend import Batch, Capacity, Drawn
-from heddle.core.checkpoint import Weights
+from heddle.core.cpu.buffers import Count
 from heddle.core.cpu.drawing import Drawing
 from heddle.core.cpu.form import FORM
-from heddle.core.cpu.recorder import LOGIT_ROWS, Count, Recorder, page_words
+from heddle.core.cpu.recorder import LOGIT_ROWS, Recorder, page_words
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.group import Group
-from heddle.core.llama import Llama
+from heddle.core.models.choice import model_of
 from heddle.core.sampling import Draw
+from heddle.core.weights.grouped import formats_text
+from heddle.core.weights.source import Weights
 
 
 class CpuBackend:
@@ -39,7 +41,8 @@ class CpuBackend:
         torch.set_num_threads(1)  # its idle threads would spin against the team's
         self._team = Team(threads)
         self.recorder = Recorder(shape, capacity, self._team, group)
-        model = Llama(shape, weights, self.recorder, group.rank, group.size)
+        model = model_of(shape, weights, self.recorder, group)
+        self.arithmetic += formats_text(self.recorder.stored)
 
         self._body = self.recorder.table
         self._hidden = model.hidden()
@@ -47,7 +50,8 @@ class CpuBackend:
         self._head = self.recorder.table = Table()
         self._count, self._sources = Count(LOGIT_ROWS), np.zeros(LOGIT_ROWS, np.int64)
         self._logits = model.logits(self.recorder.gather(self._hidden, self._sources, self._count))
-        self._drawing = Drawing(self._logits, drawable, self._team)
+        if not shape.encoding:
+            self._drawing = Drawing(self._logits, drawable, self._team)
 
     def forward(self, batch: Batch) -> None:
         self.recorder.describe(batch)

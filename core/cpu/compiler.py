@@ -10,7 +10,6 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import numba
@@ -19,11 +18,13 @@ from numba import types
 from numba.extending import register_jitable
 
 from heddle.core.cpu.form import FEATURES
+from heddle.core.machine import sources_digest
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int64)]
 Words = Annotated[Any, types.CPointer(types.uint32)]
 Shorts = Annotated[Any, types.CPointer(types.uint16)]
+Bytes = Annotated[Any, types.CPointer(types.uint8)]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -60,9 +61,7 @@ class Kernel:
 @functools.cache
 def _open_cache() -> bool:
     """Numba notices a change only in a kernel's own file, so the folder is named for all that a kernel rests on."""
-    digest = hashlib.sha256(f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES}".encode())
-    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {sources_digest()}".encode())
     folder = platformdirs.user_cache_path("heddle") / "kernels" / digest.hexdigest()[:16]
     with suppress(OSError):  # without a cache, each start compiles
         folder.mkdir(parents=True, exist_ok=True)

@@ -12,15 +12,16 @@ import math
 
 from numba import float32, int16
 
-from heddle.core.cpu.compiler import Floats, Ints, Kernel, Words, routine, shared
+from heddle.core.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.cpu.form import FORM
 from heddle.core.cpu.primitives import as_floats, as_shorts
 from heddle.core.cpu.tile import PANEL, int16_tile
 from heddle.core.cpu.vectors import LANES, ROUNDER, bits_of, larger, largest, load, multiply_add, splat, store, total
 
-LENGTH = 46_000  # leaves room for rounding, up to a width of 400,000
+LENGTH = 46_000  # leaves room for rounding, up to a width of 100,000
 TILE_ROWS = FORM.rows
 GROUP_ROWS = 192  # that one task multiplies by one panel; their staged rows stay in the second-level cache
+GROUP_WORDS = 3  # its first row, its end, and its matrix in a stack
 
 
 @shared
@@ -70,6 +71,12 @@ def stage(row: int, thread: int, x: Floats, width: int, staged: Words) -> None:
 
 
 @Kernel
+def reorder(row: int, thread: int, x: Floats, width: int, order: Ints, count: int, out: Floats) -> None:
+    for i in range(count):
+        out[row * row_words(count) + i] = x[row * row_words(width) + order[i]] if order[i] >= 0 else 0
+
+
+@Kernel
 def pack(panel: int, thread: int, staged: Words, width: int, panels: Words) -> None:
     """Turn 32 staged rows on their side. Their scales come to lie after the weights."""
     rows, out = staged + panel * PANEL * staged_words(width), panels + panel * panel_words(width)
@@ -79,7 +86,9 @@ def pack(panel: int, thread: int, staged: Words, width: int, panels: Words) -> N
 
 
 @Kernel
-def embed(row: int, thread: int, tokens: Ints, first: int, panels: Words, outputs: int, width: int, x: Floats) -> None:
+def embed(
+    row: int, thread: int, tokens: Ints, first: int, panels: Words, outputs: int, width: int, factor: Floats, x: Floats
+) -> None:
     """Read a token's row back out of the panels, so that a tied table is in memory once."""
     token, out = tokens[row] - first, x + row * row_words(width)
     if not 0 <= token < outputs:  # another rank has it
@@ -87,28 +96,44 @@ def embed(row: int, thread: int, tokens: Ints, first: int, panels: Words, output
             out[i] = 0
         return
     column = panels + (token // PANEL * panel_words(width) + token % PANEL)
-    scale = as_floats(column)[pair_count(width) * PANEL]
+    scale = as_floats(column)[pair_count(width) * PANEL] * factor[0]
     for pair in range(pair_count(width)):
         word = column[pair * PANEL]
         out[2 * pair], out[2 * pair + 1] = scale * int16(word), scale * int16(word >> 16)
+
+
+@inline
+def locate(task: int, counts: Ints, outputs: int) -> tuple[int, int, int, int]:
+    """A task is one group of rows by one panel. `counts` holds the number of rows, of groups, and then the groups.
+
+    Returns its first row, its number of rows, its panel in the stack, and its first output.
+    """
+    panels = -(-outputs // PANEL)
+    group, panel = counts + (2 + task // panels * GROUP_WORDS), task % panels
+    return group[0], group[1] - group[0], group[2] * panels + panel, panel * PANEL
+
+
+@routine
+def run_tiles(rows: int, a: Words, width: int, panel: Words, c: Floats, stride: int, later: Words, words: int) -> None:
+    """The tiles share the fetching of so many words from `later` on."""
+    tiles, pairs = -(-rows // TILE_ROWS), pair_count(width)
+    for tile in range(tiles):
+        low, high = rows * tile // tiles, rows * (tile + 1) // tiles
+        own, ahead, step = (
+            a + low * staged_words(width),
+            later + words * tile // tiles,
+            -(-words // (tiles * (pairs + 2))),
+        )
+        int16_tile(high - low, own, staged_words(width), panel, pairs, c + low * stride, stride, ahead, step)
 
 
 @Kernel
 def multiply(
     task: int, thread: int, counts: Ints, staged: Words, width: int, panels: Words, outputs: int, out: Floats
 ) -> None:
-    """One group of rows by one panel. `counts` holds the number of rows, then of groups.
-
-    A single tile is bound by memory, and fetches a little ahead of itself. Several tiles share the fetching of the
-    next panel, which is this thread's next task.
-    """
-    group, panel = divmod(task, -(-outputs // PANEL))
-    first = counts[0] * group // counts[1]
-    rows = counts[0] * (group + 1) // counts[1] - first
-    tiles, size = -(-rows // TILE_ROWS), panel_words(width)
-    weights, stride, out_stride = panels + panel * size, staged_words(width), row_words(outputs)
-    for tile in range(tiles):
-        low, high = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
-        ahead = weights + (1024 if tiles == 1 else size + size * tile // tiles)
-        a, c = staged + low * stride, out + (low * out_stride + panel * PANEL)
-        int16_tile(high - low, a, stride, weights, pair_count(width), c, out_stride, ahead, -(-PANEL // tiles))
+    """A single tile is bound by memory, and fetches a little ahead of itself. Several fetch the next panel, which is
+    this thread's next task."""
+    first, rows, index, column = locate(task, counts, outputs)
+    words, stride = panel_words(width), row_words(outputs)
+    panel, a, c = panels + index * words, staged + first * staged_words(width), out + (first * stride + column)
+    run_tiles(rows, a, width, panel, c, stride, panel + (1024 if rows <= TILE_ROWS else words), words)

@@ -30,15 +30,27 @@ _BFLOATS = ir.VectorType(_Bfloat(), 32)
 class _Tile:
     """The loops. A subclass says how a word is multiplied. Strides and `ahead_step` count 32-bit words."""
 
+    tallest = 12
+
     def __init__(self, form: Form, builder: Any, *arguments: Any) -> None:
         self.form, self.builder = form, builder
         self.a, self.a_stride, self.w, self.pairs, self.c, self.c_stride, self.ahead, self.ahead_step = arguments
         self.words, self.floats = ir.VectorType(I32, form.lanes), ir.VectorType(F32, form.lanes)
 
+    @classmethod
+    def callable(cls) -> Any:
+        """tile(rows, a, a_stride, w, pairs, c, c_stride, ahead, ahead_step), where pairs is K / 2."""
+
+        @primitive(lambda *kinds: types.void(*(k if isinstance(k, types.CPointer) else types.int64 for k in kinds)))
+        def tile(builder: Any, rows: Any, *arguments: Any) -> None:
+            cls(FORM, builder, *arguments).emit(rows)
+
+        return tile
+
     def emit(self, rows: Any) -> None:
         done = self.builder.append_basic_block()
         switch = self.builder.switch(rows, done)
-        for count in range(1, self.form.rows + 1):
+        for count in range(1, min(self.form.rows, self.tallest) + 1):
             switch.add_case(I64(count), block := self.builder.append_basic_block())
             self.builder.position_at_end(block)
             # A short tile has registers to spare, so it takes more of the panel's width in one pass.
@@ -51,17 +63,22 @@ class _Tile:
     def sweep(self, rows: int, columns: range) -> None:
         builder = self.builder
         sums = [[cgutils.alloca_once_value(builder, self.zero()) for _ in columns] for _ in range(rows)]
-        with cgutils.for_range(builder, self.pairs) as loop:
-            if columns.start == 0:
-                for extra in (I64(0), builder.lshr(self.ahead_step, I64(1))):
-                    line = self.at(self.ahead, ir.IntType(8), loop.index, self.ahead_step, extra)
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
-            words = [self.load(self.w, self.words, loop.index, PANEL, column) for column in columns]
-            self.step(loop.index, words, sums)
+        self.multiply(columns, sums)
         for row, row_sums in enumerate(sums):
             for column, variable in zip(columns, row_sums, strict=True):
                 out = self.at(self.c, self.floats, row, self.c_stride, column)
                 builder.store(self.finish(builder.load(variable), row, column, out), out, align=4)
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        with cgutils.for_range(self.builder, self.pairs) as loop:
+            if columns.start == 0:
+                for extra in (I64(0), self.builder.lshr(self.ahead_step, I64(1))):
+                    self.fetch(self.ahead, loop.index, self.ahead_step, extra)
+            self.step(loop.index, [self.load(self.w, self.words, loop.index, PANEL, at) for at in columns], sums)
+
+    def fetch(self, base: Any, *place: Any) -> None:
+        line = self.at(base, ir.IntType(8), *place)
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
     def at(self, base: Any, kind: Any, *place: Any) -> Any:
         """A pointer to `kind`, index * stride + offset words after `base`."""
@@ -101,6 +118,10 @@ class Int16Tile(_Tile):
         # The portable form keeps a pair's two products apart to the end, which is ARM's widening multiply-add.
         return ir.VectorType(I32, self.form.lanes * (2 if self.form.name == "portable" else 1))(None)
 
+    def tail(self) -> Any:
+        """The panel's line that has the scales."""
+        return self.pairs
+
     def product(self, total: Any, weight: Any, x: Any) -> Any:
         builder = self.builder
         shorts = [builder.bitcast(word, ir.VectorType(I16, 2 * self.form.lanes)) for word in (weight, x)]
@@ -114,7 +135,7 @@ class Int16Tile(_Tile):
         if total.type != self.words:
             halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
             total = builder.add(*(builder.shuffle_vector(total, total, half) for half in halves))
-        scale, bias = (self.load(self.w, self.floats, self.pairs, PANEL, column + extra) for extra in (0, PANEL))
+        scale, bias = (self.load(self.w, self.floats, self.tail(), PANEL, column + extra) for extra in (0, PANEL))
         scale = builder.fmul(scale, self.of_a(F32, row, self.pairs))
         return builder.fadd(builder.fmul(builder.sitofp(total, self.floats), scale), bias)
 
@@ -150,16 +171,6 @@ class AddingBfloat16Tile(Bfloat16Tile):
         return self.builder.fadd(self.builder.load(out, align=4), total)
 
 
-def _callable(kind: type[_Tile]) -> Any:
-    """tile(rows, a, a_stride, w, pairs, c, c_stride, ahead, ahead_step), where pairs is K / 2."""
-
-    @primitive(
-        lambda *kinds: types.void(*(kind if isinstance(kind, types.CPointer) else types.int64 for kind in kinds))
-    )
-    def tile(builder: Any, rows: Any, *arguments: Any) -> None:
-        kind(FORM, builder, *arguments).emit(rows)
-
-    return tile
-
-
-int16_tile, bfloat16_tile, adding_bfloat16_tile = map(_callable, (Int16Tile, Bfloat16Tile, AddingBfloat16Tile))
+int16_tile, bfloat16_tile, adding_bfloat16_tile = (
+    kind.callable() for kind in (Int16Tile, Bfloat16Tile, AddingBfloat16Tile)
+)

@@ -8,17 +8,20 @@ import torch
 
 from heddle.core.architecture import Architecture
 from heddle.core.backend import Batch, Capacity, Drawn
-from heddle.core.checkpoint import Weights
 from heddle.core.cuda import sampler
 from heddle.core.cuda.gpu import Gpu
 from heddle.core.cuda.graphs import Work
 from heddle.core.cuda.ops import TritonOps
 from heddle.core.cuda.tiles import padded
 from heddle.core.group import Group
-from heddle.core.llama import Llama
+from heddle.core.models.choice import model_of
 from heddle.core.plan import PAGE, Sampling
 from heddle.core.sampling import Draw, Sampler
 from heddle.core.shard import shard_of
+from heddle.core.weights.grouped import formats_text
+from heddle.core.weights.source import Weights
+
+OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take room from those at work
 
 
 class TritonBackend:
@@ -28,19 +31,22 @@ class TritonBackend:
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
-        return shape.layers * 2 * PAGE * shape.kv_heads * shape.head_dim * 2
+        return shape.cached_layers * 2 * PAGE * shape.kv_heads * shape.head_dim * 2
 
     def __init__(
         self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group
     ) -> None:
         torch.set_num_threads(1)  # a step's small copies would wake them all
         self._gpu = gpu = Gpu(group.device)
+        if shape.encoding and gpu.dtype == torch.bfloat16:
+            gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision and not range
         self.arithmetic = (
             f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"
         )
-        self._drawable, self._group, self._steps = drawable, group, 0
+        self._drawable, self._group, self._steps = 0 if shape.encoding else drawable, group, 0
         self.ops = TritonOps(shard_of(shape, group.rank, group.size).shape(shape), capacity, gpu, group)
-        self._model = Llama(shape, weights, self.ops, group.rank, group.size)
+        self._model = model_of(shape, weights, self.ops, group)
+        self.arithmetic += formats_text(self.ops.stored)
         self._hidden = gpu.empty(capacity.rows, shape.hidden)
         self._sizes = sorted({min(padded(rows), capacity.rows) for rows in range(1, capacity.rows + 1)})
         self._recordings: list[list[Work]] = [[functools.partial(self._run, size)] for size in self._sizes]
@@ -55,7 +61,7 @@ class TritonBackend:
         for size in reversed(self._sizes):
             self._run(size)
             self.logits(0, min(size, self.logit_rows))
-        if self._group.rank == 0:
+        if self._group.rank == 0 and self._drawable:
             self.sample([Sampler(Sampling(), [], 0).draw()])
 
     def open(self, pages: int) -> None:
@@ -83,5 +89,7 @@ class TritonBackend:
         return self._steps
 
     def _run(self, rows: int) -> None:
-        self.ops.rows = rows
+        self.ops.begin(rows)
+        self._gpu.overlaps = rows <= OVERLAPPED_ROWS
         self._hidden[:rows] = self._model.hidden()
+        self._gpu.overlaps = False

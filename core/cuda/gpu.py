@@ -15,15 +15,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 class Gpu:
     dtype, processors, generation, shared_bytes = torch.float16, 4, 8, 2**20  # the interpreter has no bfloat16
 
-    pdl = True
-
     def __init__(self, device: torch.device) -> None:
         self.device, self.is_real = device, device.type == "cuda"
         if self.is_real:
             facts: Any = torch.cuda.get_device_properties(device)
             self.dtype, self.processors, self.generation = torch.bfloat16, facts.multi_processor_count, facts.major
             self.shared_bytes = facts.shared_memory_per_block_optin
-        self._only_compile = False
+        self.overlaps = self._only_compile = False
 
     @property
     def copies_tiles(self) -> bool:
@@ -31,10 +29,15 @@ class Gpu:
         return self.generation == 9
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """From Hopper on, a kernel starts before the one ahead of it ends. So each has to call `take_turn`."""
+        """While it `overlaps`, a kernel starts before the one ahead of it ends. So each has to call `take_turn`."""
         early = self.generation >= 9 and not triton.knobs.runtime.interpret
         kernel.run(
-            *arguments, grid=grid, warmup=self._only_compile, EARLY=early, launch_pdl=early and self.pdl, **constants
+            *arguments,
+            grid=grid,
+            warmup=self._only_compile,
+            EARLY=early,
+            launch_pdl=early and self.overlaps,
+            **constants,
         )
 
     @contextmanager

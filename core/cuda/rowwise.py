@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from heddle.core.cuda.gpu import let_next_start, take_turn
+from heddle.core.cuda.matrix import row_of
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -11,9 +12,13 @@ def embed(
     tokens: tl.tensor,
     drawn: tl.tensor,
     table: tl.tensor,
+    groups: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
+    scale: tl.tensor,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -26,9 +31,12 @@ def embed(
     if token < 0:
         token = tl.load(drawn - 1 - token)
     token -= first
-    held = tl.where((token >= 0) & (token < count), WIDTH, 0)
-    values = tl.load(table + token.to(tl.int64) * WIDTH + column, column < held, 0.0)
-    tl.store(out + row * WIDTH + column, values, column < WIDTH)
+    held = column < tl.where((token >= 0) & (token < count), WIDTH, 0)
+    tl.store(
+        out + row * WIDTH + column,
+        row_of(table, groups, token, column, held, count, WIDTH, BITS, SIZE) * scale,
+        column < WIDTH,
+    )
 
 
 @triton.jit
@@ -36,6 +44,7 @@ def norm(
     x: tl.tensor,
     add: tl.tensor,
     gain: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
@@ -52,4 +61,9 @@ def norm(
     if add is not None:
         values += tl.load(add + place, inside, 0.0)
         tl.store(x + place, values, inside)
-    tl.store(out + place, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + column, inside)
+    tl.store(out + place, values, inside)

@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from click.testing import CliRunner
-from msgspec.structs import replace
 
 from heddle.core import devices, examination, reference
-from heddle.core.config import read_architecture
 from heddle.core.errors import StartError
 from heddle.core.group import Group
+from heddle.core.models.config import read_architecture
 from heddle.core.setup import Place, Setup
 from heddle.core.toy import SHAPE, toy_model
 from heddle.perf.command import bench
@@ -92,8 +91,8 @@ def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_to
     device, shape = "cuda" if kind == "triton" else "cpu", read_architecture(heddle_toy)
     fields = dict(architecture=shape, drawable=258, threads=os.cpu_count(), max_running=2, random_weights=True)
     setup, group = Setup(folder="", backend=kind, device=device, **fields), Group(Place(), device)
-    table = reference.rotary_table
-    monkeypatch.setattr(reference, "rotary_table", lambda shape, size: table(replace(shape, rotary_gain=2), size))
+    tables = reference.rotary_tables
+    monkeypatch.setattr(reference, "rotary_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
     assert not examination.examine(setup, group, lambda *_: None)[2].comparison.matches
     if kind == "triton":
         with pytest.raises(StartError, match="logits are off"):

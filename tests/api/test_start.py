@@ -57,7 +57,7 @@ def test_a_model_too_large_for_memory(heddle_server, heddle_toy, tmp_path):
 
 def test_a_checkpoint_that_the_engine_refuses(heddle_server, heddle_toy, tmp_path):
     (shutil.copytree(heddle_toy, tmp_path / "cut") / "model.safetensors").write_text("version https://git-lfs")
-    assert "model.safetensors is missing, cut off or damaged" in refusal(heddle_server(model=tmp_path / "cut"))
+    assert "model.safetensors is only a Git LFS pointer" in refusal(heddle_server(model=tmp_path / "cut"))
 
 
 def test_a_busy_port(heddle_server):

@@ -12,12 +12,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from heddle.core.architecture import Architecture
+from heddle.core.architecture import Architecture, Encoding, Experts, Rotary
 from heddle.core.backend import Capacity
-from heddle.core.cuda import attention, backend, linear, rowwise, sampler
+from heddle.core.cuda import attention, backend, linear, routing, rowwise, sampler, tiles
+from heddle.core.cuda.matrix import Matrix
 from heddle.core.group import Group
-from heddle.core.random_weights import RandomWeights
 from heddle.core.setup import Place
+from heddle.core.weights.random import RandomWeights
+from heddle.core.weights.source import Weights
 
 # Of shared memory for one program, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
@@ -43,14 +45,34 @@ class Unwritten(RandomWeights):
         )
 
 
+class Adapter:
+    def take(self, module, outputs, inputs):
+        return Unwritten("cpu").take(module, 16, inputs), Unwritten("cpu").take(module, outputs, 16)
+
+    def finish(self):
+        pass
+
+
 backend.Gpu = Absent
-rest = dict(context=1024, norm_eps=1e-5, tied=False, attention_bias=False, mlp_bias=False, rotary_gain=1)
-shape = Architecture(layers=1, frequencies=[1] * 64, **LLAMA_8B, **rest)
-torch.Tensor.copy_ = lambda self, *_, **__: self  # the weights' memory is never touched
-built = backend.TritonBackend(shape, Unwritten("cpu"), Capacity(1024, 256, 2304, 1), 128256, 1, Group(Place()))
-with built._gpu.compiling(os.cpu_count()):
-    built.rehearse()
-for module in (attention, linear, rowwise, sampler):
+copy = torch.Tensor.copy_
+torch.Tensor.copy_ = lambda self, other, **_: self if self.dim() > 1 else copy(self, other)  # weights take no memory
+small = dict(layers=2, hidden=1024, inner=2048, heads=4, kv_heads=2, head_dim=256, vocabulary=1024, context=1024)
+gemma = dict(windows={0: 512}, head_norms=True, post_norms=True, activation="gelu_tanh", rotary=Rotary([1] * 96))
+experts, encoding = Experts(4, 2, True, [1]), Encoding(pooling="mean", positions=(0, 1024))
+plain, adapted = Weights(Unwritten("cpu")), Weights(Unwritten("cpu"), 4, [Adapter()])
+models = [
+    (Architecture(layers=1, context=1024, rotary=Rotary([1] * 64), **LLAMA_8B), plain, 2304),
+    (Architecture(**small, **gemma, experts=experts, expert_inner=256), adapted, 512),
+    (Architecture(**small | dict(kv_heads=4), activation="gelu", encoding=encoding), plain, 1),
+]
+for shape, weights, rows in models:
+    built = backend.TritonBackend(shape, weights, Capacity(1024, 256, rows, 1), shape.vocabulary, 1, Group(Place()))
+    with built._gpu.compiling(os.cpu_count()):
+        built.rehearse()
+with (gpu := Absent(torch.device("cpu"))).compiling(os.cpu_count()):  # an odd width takes more memory to store
+    for tile in (tile for tile in tiles.fitting(gpu) if tile.rows == 128):
+        linear.multiply(gpu, gpu.empty(8, 64), Matrix(gpu.empty(1001, 64), torch.zeros(1001)), tile=tile)
+for module in (attention, linear, routing, rowwise, sampler):
     for name, function in vars(module).items():
         for kernel in function.device_caches[0][0].values() if isinstance(function, triton.JITFunction) else ():
             words = [

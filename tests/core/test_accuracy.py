@@ -4,9 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from heddle.core import hub
 from heddle.core.toy import toy_model
-from support import PROSE, SMOL, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+from support import PROSE, SMOL, TRITON_KL, downloaded, expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
 LIMITS = {"cpu": 3e-4, "reference": 1e-9, "triton": TRITON_KL}
 KINDS = ["cpu", "reference"]
@@ -63,7 +62,7 @@ def test_a_sharded_checkpoint_of_each_type_loads(tmp_path, dtype, kind):
     "name", [SMOL, pytest.param(SMOL.replace("135M", "360M"), marks=pytest.mark.full)], ids=["135M", "360M"]
 )
 def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
-    hub.fetch_weights(name, folder := hub.fetch_description(name, None))
+    folder = downloaded(name)
     tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:1000])[:150]
     expected, actual = assert_matches(folder, "cpu", tokens)
     coarse = expected_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), tokens)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from heddle.core.cpu import linear
+from heddle.core.cpu.buffers import Count
 from heddle.core.cpu.compiler import Ints, Kernel
 from heddle.core.cpu.primitives import atomic_add, atomic_load
-from heddle.core.cpu.recorder import Count
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import MAX_ENTRIES, Team
 from heddle.core.toy import toy_model

@@ -21,8 +21,16 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
     env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in form.needs)}
     probe = "from heddle.core.cpu.form import FORM; print(FORM.name)"
     assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
-    files = [HERE / name for name in ("test_cpu.py", "test_sampling.py", "test_accuracy.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not Reference and not rotary and not sharded", *files]
+    files = [HERE / name for name in ("test_cpu.py", "test_sampling.py", "test_accuracy.py", "test_grouped.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-k",
+        "not reference and not triton and not rotary and not sharded",
+        *files,
+    ]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from heddle.core import loader
-from heddle.core.config import read_architecture
 from heddle.core.errors import StartError
 from heddle.core.group import Group
 from heddle.core.machine import free_memory, usable_cores
+from heddle.core.models.config import read_architecture
 from heddle.core.setup import Place, Setup, stamp_of
 from heddle.core.toy import toy_model
 from support import expected_logits, logits_of, mean_kl, open_backend
@@ -39,7 +39,7 @@ def edit_weights(folder, changes):
     ("changes", "cause"),
     [
         ({NORM: None}, f"lacks the tensor {NORM}"),
-        ({NORM: torch.ones(3)}, r"shape \(3,\), but config.json implies \(64,\)"),
+        ({NORM: torch.ones(3)}, r"shape \(3,\), but the model's config implies \(64,\)"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, "is torch.int8"),
         ({"model.extra": torch.ones(3)}, "no place for, such as model.extra"),
     ],
@@ -64,9 +64,12 @@ def test_a_cut_off_file_or_a_missing_shard_is_named(folder, tmp_path_factory):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "gpt2"}, "type 'gpt2'"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"model_type": "unheard"}, "model_type 'unheard'"),
+        ({"model_type": "t5"}, "both an encoder and a decoder"),
+        ({"hidden_act": "relu"}, "activation is 'relu': try --backend transformers"),
+        ({"quantization_config": {"bits": 3}}, "gptq has the bits 3"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version 'gemv'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized by 'bitsandbytes'"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "layers"),
@@ -96,7 +99,7 @@ def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
 def capacity_of(folder, **settings):
     shape = read_architecture(folder)
     setup = Setup(folder=str(folder), architecture=shape, drawable=258, backend="reference", threads=1, max_running=2)
-    setup = msgspec.structs.replace(setup, stamp=stamp_of(folder), **settings)
+    setup = msgspec.structs.replace(setup, stamp=stamp_of(setup), **settings)
     return loader.load(setup, Group(Place()), lambda *_: None)[1]
 
 

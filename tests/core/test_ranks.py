@@ -1,11 +1,5 @@
 """Logits from several ranks."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import msgspec
 import pytest
 import torch
@@ -13,38 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from heddle.core.config import read_architecture
 from heddle.core.group import Group
+from heddle.core.models.config import read_architecture
 from heddle.core.setup import Place
 from heddle.core.shard import shard_of
 from heddle.core.toy import toy_model
-from support import PROSE, TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
-
-HERE = Path(__file__).parent
-
-
-def logits_from_ranks(folder, work, tokens, ranks, kind="cpu", shared=True):
-    """In one step, and in pieces beside another sequence."""
-    torch.save(tokens, work / "tokens.pt")
-    with socket.create_server(("127.0.0.1", 0)) as store, open(os.memfd_create("test")) as memory:
-        common = dict(ranks=ranks, store=store.getsockname(), shared_memory=memory.fileno() if shared else None)
-        places = [Place(rank=rank, store_socket=None if rank else store.fileno(), **common) for rank in range(ranks)]
-        processes = [
-            subprocess.Popen(
-                [sys.executable, HERE / "rank.py", folder, kind, msgspec.json.encode(place)],
-                pass_fds=[store.fileno(), memory.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])},
-                cwd=work,
-            )
-            for place in places
-        ]
-    try:
-        assert processes[0].wait(300) == 0
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    return torch.load(work / "logits.pt")
+from support import (
+    PROSE,
+    TRITON_DEVICE,
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_tokens,
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +33,9 @@ def smol(smol_folder):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_smollm2_matches_transformers_as_closely_as_on_one_rank(smol, smol_folder, tmp_path, ranks):
+def test_smollm2_matches_transformers_as_closely_as_on_one_rank(smol, smol_folder, ranks):
     tokens, expected, alone = smol
-    whole, pieces = logits_from_ranks(smol_folder, tmp_path, tokens, ranks)
+    [(whole, pieces)] = logits_from_ranks([smol_folder], tokens, ranks)
     print(f"Mean KL: {mean_kl(expected, whole):.6f}, and {alone:.6f} on one rank")
     assert mean_kl(expected, whole) <= min(3e-4, 1.5 * alone)
     assert torch.equal(whole, pieces)
@@ -68,17 +46,17 @@ def test_an_awkward_model_gets_the_same_bits_through_gloo_as_through_shared_memo
     model, tokens = toy_model(**shape, attention_bias=True, mlp_bias=True), random_tokens(700, 1001)
     model.save_pretrained(tmp_path)
     expected = expected_logits(model, tokens)
-    shared, gloo = (logits_from_ranks(tmp_path, tmp_path, tokens, 3, shared=shared) for shared in (True, False))
+    shared, gloo = (logits_from_ranks([tmp_path], tokens, 3, shared=shared)[0] for shared in (True, False))
     assert all(torch.equal(shared[0], other) for other in (shared[1], *gloo))
     assert mean_kl(expected, shared[0]) <= 3e-4
-    assert mean_kl(expected, logits_from_ranks(tmp_path, tmp_path, tokens, 2, "reference")[0]) <= 1e-9
+    assert mean_kl(expected, logits_from_ranks([tmp_path], tokens, 2, "reference")[0][0]) <= 1e-9
 
 
 @pytest.mark.triton
 def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
     model, tokens = toy_model(vocab_size=301, mlp_bias=True, num_hidden_layers=1), random_tokens(40, 301)
     model.save_pretrained(tmp_path)
-    whole, pieces = logits_from_ranks(tmp_path, tmp_path, tokens, 2, "triton")
+    [(whole, pieces)] = logits_from_ranks([tmp_path], tokens, 2, "triton")
     assert max(mean_kl(expected_logits(model, tokens), own) for own in (whole, pieces)) <= TRITON_KL
     assert TRITON_DEVICE == "cpu" or torch.equal(whole, pieces)
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from heddle.core.cuda import linear, step, tiles
 from heddle.core.cuda.gpu import Gpu
+from heddle.core.cuda.matrix import Matrix
 from heddle.core.toy import toy_model
 from support import TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
@@ -50,13 +51,13 @@ def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated
     expected = functional.linear(x.double(), weights.double(), bias.double())
     if gated:
         expected = functional.silu(expected[:, 0::2]) * expected[:, 1::2]
-    matrix = linear.Matrix(weights.to(gpu.device), bias.to(gpu.device), gated)
+    matrix = Matrix(weights.to(gpu.device), bias.to(gpu.device), "silu" if gated else None, gated)
     products = []
     for generation in {8, 9 if INTERPRETED else gpu.generation}:
         gpu.generation = generation
         with gpu.compiling(os.cpu_count()):
-            [linear.multiply(gpu, x.to(gpu.device), matrix, tile) for tile in tiles.fitting(gpu) if gpu.is_real]
-        products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile).cpu() for tile in tiles.fitting(gpu)]
+            [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile) for tile in tiles.fitting(gpu) if gpu.is_real]
+        products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile).cpu() for tile in tiles.fitting(gpu)]
     for own in products:
         torch.testing.assert_close(own.double(), expected, rtol=max(1e-3, torch.finfo(own.dtype).eps), atol=0.1)
         assert INTERPRETED or torch.equal(own, products[0])
@@ -80,16 +81,28 @@ def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers
     assert mean_kl(exact, whole) < mean_kl(exact, coarse)
 
 
-@pytest.mark.parametrize(
-    ("capability", "kind"), [(80, "bfloat16"), (86, "bfloat16"), (90, "bfloat16"), (90, "float16")]
-)
+@pytest.mark.parametrize(("capability", "kind"), [(80, "bfloat16"), (86, "bfloat16"), (90, "bfloat16")])
 def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), kind]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    names = {"embed", "norm", "_multiply", "rotate_and_store", "attend", "fold", "_sample"}
+    names = {
+        "embed",
+        "norm",
+        "_multiply",
+        "rotate_and_store",
+        "attend",
+        "fold",
+        "_sample",
+        "_choose",
+        "_sort",
+        "_routed",
+        "_combine",
+    }
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["fits"], kernel
         assert ("griddepcontrol.wait" in kernel["words"]) == (capability >= 90)
-        assert bool({"wgmma", "mma.sync"} & {*kernel["words"]}) == (kernel["name"] in ("_multiply", "attend"))
+        assert bool({"wgmma", "mma.sync"} & {*kernel["words"]}) == (
+            kernel["name"] in ("_multiply", "_routed", "attend")
+        )

@@ -1,0 +1,1 @@
+"""The models, each written once for every back end, and the configs that describe them."""

@@ -1,0 +1,92 @@
+"""LoRA adapters against PEFT."""
+
+import copy
+import json
+
+import pytest
+import torch
+from writers import write_quantized
+
+from heddle.core.errors import StartError
+from heddle.core.toy import toy_model
+from support import (
+    TRITON_DEVICE,
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_model,
+    random_tokens,
+    write_adapter,
+)
+
+TOKENS = random_tokens(36)
+CONFIGS = [
+    dict(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj"]),
+    dict(
+        r=12,
+        lora_alpha=6,
+        target_modules="all-linear",
+        use_rslora=True,
+        rank_pattern={"1.mlp.up_proj": 3},
+        alpha_pattern={"o_proj": 2},
+    ),
+    dict(r=2, target_modules=["down_proj"], layers_to_transform=[1]),
+]
+
+
+def adapted(model, folder, configs=CONFIGS):
+    """The adapters' folders, and the logits under each and then under none."""
+    folders = [str(folder / f"adapter-{number}") for number in range(len(configs))]
+    models = [write_adapter(copy.deepcopy(model), *pair) for pair in zip(folders, configs, strict=True)]
+    return folders, [expected_logits(each, TOKENS) for each in (*models, model)]
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["plain", "gptq"])
+@pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.triton)])
+def test_different_adapters_in_one_batch_each_match_peft(tmp_path, kind, quantized):
+    model, length = toy_model(), 4 if kind == "triton" else len(TOKENS)
+    write_quantized(model, tmp_path, "gptq", shuffled=True) if quantized else model.save_pretrained(tmp_path)
+    folders, expected = adapted(model, tmp_path)
+    backend, choices = open_backend(tmp_path, kind, adapters=folders), [1, -1, 0, 2]
+    together = logits_of(backend, *((slot, 0, TOKENS[:length]) for slot in range(4)), adapters=choices).split(length)
+    for choice, own in zip(choices, together, strict=True):
+        assert mean_kl(expected[choice][:length], own) <= {"cpu": 1e-4, "reference": 1e-9, "triton": TRITON_KL}[kind]
+        assert choice < 0 or mean_kl(expected[-1][:length], own) > 0.003
+        if kind == "cpu" or (kind, TRITON_DEVICE) == ("triton", "cuda"):
+            assert torch.equal(own, logits_of(backend, (0, 0, TOKENS), adapters=[choice])[:length])
+
+
+def test_an_adapter_of_phi3s_joined_matrices_matches_on_two_ranks(tmp_path):
+    folders, expected = adapted(random_model(tmp_path, "phi3"), tmp_path, [dict(r=4, target_modules="all-linear")])
+    [(whole, pieces)] = logits_from_ranks([tmp_path], TOKENS, 2, adapters=folders)
+    assert mean_kl(expected[0], whole) <= 1e-4
+    assert torch.equal(whole, pieces)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    ("config", "shape", "cause"),
+    [
+        (dict(use_dora=True), {}, "sets use_dora"),
+        (dict(modules_to_save=["norm"]), {}, "sets modules_to_save"),
+        (dict(target_modules=["lm_head"]), {}, "no place for, such as lm_head"),
+        ({}, dict(hidden_size=32), r"q_proj\.lora_A\.weight .* has the shape \(8, 32\)"),
+        ({}, dict(num_hidden_layers=3), r"no place for, such as model\.layers\.2"),
+    ],
+)
+def test_an_option_that_we_lack_or_another_models_adapter_is_refused(heddle_toy, tmp_path, config, shape, cause):
+    write_adapter(toy_model(**shape), tmp_path, config)
+    with pytest.raises(StartError, match=cause):
+        open_backend(heddle_toy, adapters=[str(tmp_path)])
+
+
+def test_every_default_that_peft_writes_is_accepted_but_a_start_from_other_weights_is_not(heddle_toy, tmp_path):
+    write_adapter(toy_model(), tmp_path, {})
+    file = tmp_path / "adapter_config.json"
+    open_backend(heddle_toy, adapters=[str(tmp_path)])
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "pissa"}))
+    with pytest.raises(StartError, match="pissa"):
+        open_backend(heddle_toy, adapters=[str(tmp_path)])

@@ -1,0 +1,27 @@
+"""`rank.py PLACE` is one rank of a group that `support.logits_from_ranks` starts."""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+
+from heddle.core.group import Group
+from heddle.core.setup import Place
+from support import TRITON_DEVICE, logits_of, open_backend
+
+group, results = Group(msgspec.json.decode(sys.argv[1], type=Place)), []
+folders, tokens, kind, settings = torch.load("orders.pt")
+if kind == "triton":  # NCCL would want a GPU for each rank, but Gloo lets them share one
+    group.device = torch.device(TRITON_DEVICE)
+adapters = [len(settings.get("adapters", ())) - 1]
+for folder in folders:
+    group.least(0)  # the shared memory changes its size
+    backend, cuts = open_backend(Path(folder), kind, 1, group, **settings), [(0, 33), (33, 34), (34, len(tokens))]
+    pieces = [logits_of(backend, (1, 0, [5, 6]), (2, a, tokens[a:b]), adapters=[-1, *adapters])[2:] for a, b in cuts]
+    results.append((logits_of(backend, (0, 0, tokens), adapters=adapters), torch.cat(pieces)))
+if group.rank == 0:
+    torch.save(results, "logits.pt")
+group.least(0)
+os._exit(0)
