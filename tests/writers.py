@@ -7,6 +7,18 @@ import gguf
 import torch
 from safetensors.torch import save_file
 
+GGUF_FAMILIES = {
+    "llama": dict(
+        rope_parameters=dict(rope_type="llama3", rope_theta=5e3, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+        | dict(original_max_position_embeddings=64)
+    ),
+    "qwen2": dict(tie_word_embeddings=True),
+    "qwen3": dict(head_dim=32),
+    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=4, moe_intermediate_size=32, norm_topk_prob=True),
+    "gemma3_text": dict(sliding_window=9, num_hidden_layers=6, head_dim=32, query_pre_attn_scalar=32),
+    "phi3": dict(original_max_position_embeddings=2048),
+}
+
 
 def _packed(codes, bits):
     """Along the last axis, lowest bits first."""

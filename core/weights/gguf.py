@@ -1,4 +1,4 @@
-"""A GGUF file's config and tensors. transformers parses its header."""
+"""A GGUF file's config and tensors."""
 
 import functools
 import math
@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.integrations.gguf.dequant import GGML_NAME, dequantize
-from transformers.integrations.gguf.reader import GgufHeader, TensorInfo, read_gguf_metadata
+from gguf import GGMLQuantizationType, dequantize
 
 from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError
 from heddle.core.weights import ggml, names
-from heddle.core.weights.files import Stored, Tensors, unreadable
+from heddle.core.weights.files import Stored, Tensors
+from heddle.core.weights.gguf_header import Entry, Header
 from heddle.core.weights.grouped import Weight
 
 _FLOATS = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
@@ -60,8 +60,8 @@ _NAMES = {
 
 
 def config_of(files: list[Path]) -> dict[str, Any]:
-    tensors, facts = _stored(files), read_gguf_metadata(str(files[0]))[0]
-    if (kind := facts["general.architecture"]) not in _FAMILIES:
+    tensors, facts = _stored(files), Header(files[0]).facts
+    if (kind := facts.get("general.architecture")) not in _FAMILIES:
         raise StartError(
             f"{files[0]} has the architecture {kind!r}, and from GGUF only {', '.join(_FAMILIES)} are served."
         )
@@ -109,13 +109,15 @@ def config_of(files: list[Path]) -> dict[str, Any]:
 def survey(files: list[Path]) -> tuple[float, list[str]]:
     """The bits that a weight takes once loaded, and the types that are widened since they fit neither layout."""
     counts = Counter[int]()
-    for info in (info for file in files for info in _header(file).tensors):
-        counts[info.ggml_type] += math.prod(info.shape)
+    for info in (info for file in files for info in Header(file).entries):
+        counts[info.kind] += math.prod(info.shape)
     bits = sum(
         count * (16 if kind not in ggml.TYPES else 5 if ggml.TYPES[kind][1] <= 4 else 10)
         for kind, count in counts.items()
     )
-    return bits / counts.total(), sorted(GGML_NAME[kind] for kind in counts.keys() - _FLOATS.keys() - ggml.TYPES.keys())
+    return bits / counts.total(), sorted(
+        GGMLQuantizationType(kind).name for kind in counts.keys() - _FLOATS.keys() - ggml.TYPES.keys()
+    )
 
 
 def open_tensors(files: list[Path], shape: Architecture) -> Tensors:
@@ -133,34 +135,21 @@ def _stored(files: list[Path]) -> Tensors:
     """Each matrix of a stack is a tensor of its own."""
     tensors = {}
     for file in files:
-        header = _header(file)
-        for info in header.tensors:
-            count = math.prod(info.shape[:-2])
+        for entry in Header(file).entries:
+            count = math.prod(entry.shape[:-2])
             for index in range(count):
-                name = info.name.replace(".weight", f".{index}.weight") if len(info.shape) > 2 else info.name
-                start, size = header.data_start + info.offset + index * info.nbytes // count, info.nbytes // count
-                tensors[name] = Stored(file, functools.partial(_read, file, info, start, size))
+                name = entry.name.replace(".weight", f".{index}.weight") if len(entry.shape) > 2 else entry.name
+                own = Entry(
+                    name, entry.shape[-2:], entry.kind, entry.start + index * entry.size // count, entry.size // count
+                )
+                tensors[name] = Stored(file, functools.partial(_read, file, own))
     return tensors
 
 
-def _header(file: Path) -> GgufHeader:
-    try:
-        header = GgufHeader.from_file(str(file))
-        if (
-            end := header.data_start + max((t.offset + t.nbytes for t in header.tensors), default=0)
-        ) > file.stat().st_size:
-            raise ValueError(f"it should have {end:,} bytes")
-    except Exception as error:  # the parser trusts what it reads
-        if "ggml type" in str(error):
-            raise StartError(str(error)) from None
-        raise unreadable(file, error) from None
-    return header
-
-
-def _read(file: Path, info: TensorInfo, start: int, size: int) -> Weight:
-    octets, shape = torch.from_numpy(np.memmap(file, np.uint8, "c", start, size)), info.shape[-2:]
-    if info.ggml_type in _FLOATS:
-        return octets.view(_FLOATS[info.ggml_type]).view(shape)
-    if info.ggml_type in ggml.TYPES and len(shape) == 2:
-        return ggml.unpack(octets.view(shape[0], -1), info.ggml_type)
-    return dequantize(octets, info.ggml_type).view(shape)
+def _read(file: Path, entry: Entry) -> Weight:
+    octets = torch.from_numpy(np.memmap(file, np.uint8, "c", entry.start, entry.size)).view(*entry.shape[:-1], -1)
+    if entry.kind in _FLOATS:
+        return octets.view(_FLOATS[entry.kind])
+    if entry.kind in ggml.TYPES and len(entry.shape) == 2:
+        return ggml.unpack(octets, entry.kind)
+    return torch.from_numpy(dequantize(octets.numpy(), entry.kind))

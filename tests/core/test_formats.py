@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from writers import write_gguf, write_meta, write_quantized
+from writers import GGUF_FAMILIES, write_gguf, write_meta, write_quantized
 
 from heddle.core import hub
 from heddle.core.errors import StartError
@@ -100,19 +100,6 @@ def test_each_ggml_type_unpacks_as_the_gguf_package_says(kind):
     weights, finite = ggml.unpack(torch.from_numpy(octets), kind), expected.isfinite().all(1)
     assert weights.codes.max().item() < 2**weights.bits
     assert ((widened(weights) - expected).abs().amax(1) <= 1e-6 * expected.abs().amax(1))[finite].all()
-
-
-GGUF_FAMILIES = {
-    "llama": dict(
-        rope_parameters=dict(rope_type="llama3", rope_theta=5e3, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-        | dict(original_max_position_embeddings=64)
-    ),
-    "qwen2": dict(tie_word_embeddings=True),
-    "qwen3": dict(head_dim=32),
-    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=4, moe_intermediate_size=32, norm_topk_prob=True),
-    "gemma3_text": dict(sliding_window=9, num_hidden_layers=6, head_dim=32, query_pre_attn_scalar=32),
-    "phi3": dict(original_max_position_embeddings=2048),
-}
 
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)

@@ -1,0 +1,129 @@
+"""Checkpoints from the programs that people make them with, against those programs' own idea of them."""
+
+import json
+import shutil
+import socket
+import subprocess
+
+import gguf
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from writers import GGUF_FAMILIES, write_gguf, write_meta
+
+from heddle.core.toy import toy_model, toy_tokenizer, write_toy
+from heddle.core.weights.gguf import survey
+from support import (
+    PROSE,
+    eventually,
+    expected_logits,
+    fetch,
+    logits_of,
+    mean_kl,
+    open_backend,
+    prepared,
+    random_model,
+    random_tokens,
+    train_sentencepiece,
+)
+
+pytestmark = pytest.mark.full
+TOKENS = random_tokens(60)
+
+AUTO_ROUND = """
+import sys, torch
+from auto_round import AutoRound
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+source, bits, symmetric, *formats = sys.argv[1:]
+for name in formats:
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), AutoTokenizer.from_pretrained(source)
+    how = dict(bits=int(bits), group_size=64, sym=symmetric == "True", iters=0, disable_opt_rtn=True, device_map="cpu")
+    rounder = AutoRound(model, tokenizer, **how)
+    rounder.quantize()[0].save_pretrained("widened") if name == "widened" else rounder.quantize_and_save(name, format=name)
+"""
+
+
+def assert_matches(folder, model, tokens=TOKENS, limit=1e-4):
+    backend = open_backend(folder)
+    print(f"{folder.name}: {(kl := mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens)))):.2g}")
+    assert kl <= limit
+    return backend.arithmetic
+
+
+@pytest.fixture(scope="module")
+def llama_cpp(pytestconfig):
+    if not (folder := pytestconfig.cache.mkdir("environments") / "llama.cpp").exists():
+        subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "llama.cpp"], check=True)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize(
+    ("bits", "symmetric", "formats"),
+    [(4, False, ["auto_gptq", "auto_awq", "llm_compressor"]), (4, True, ["auto_gptq", "llm_compressor", "auto_round"])],
+)
+def test_auto_rounds_files_match_its_own_widened_weights(environment, tmp_path, bits, symmetric, formats):
+    source = write_toy(tmp_path / "toy", hidden_size=256, intermediate_size=512)
+    python = environment("auto-round", "auto-round", "compressed-tensors", borrow=True) / "python"
+    subprocess.run(
+        [python, "-c", AUTO_ROUND, source, str(bits), str(symmetric), "widened", *formats], cwd=tmp_path, check=True
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "widened", dtype=torch.float32)
+    for name in formats:
+        assert f"in {bits} bits" in assert_matches(next((tmp_path / name).iterdir()), model, limit=3e-4)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "Q5_K_M", "Q2_K", "IQ4_NL"])
+def test_llama_quantizes_files_match_the_gguf_packages_widened_weights(llama_cpp, smol_folder, tmp_path, kind):
+    """SmolLM2's widths rule K-quants out for most matrices, so a random model with wider ones goes too."""
+    wide = toy_model(hidden_size=256, intermediate_size=512, vocab_size=258, num_hidden_layers=4)
+    sources = [(wide, toy_tokenizer(), TOKENS)]
+    if kind == "Q4_K_M":
+        tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+        sources.append((AutoModelForCausalLM.from_pretrained(smol_folder), tokenizer, tokenizer.encode(PROSE[:500])))
+    for model, tokenizer, tokens in sources:
+        whole, file = write_gguf(model, tokenizer, tmp_path / "whole.gguf", "F16"), tmp_path / "small.gguf"
+        subprocess.run([llama_cpp / "llama-quantize", whole, file, kind], check=True, capture_output=True)
+        assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind}"]
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
+        arithmetic = assert_matches(prepared(file), model, tokens, 3e-4)
+        assert survey([file])[1] == ["IQ4_NL"] if kind == "IQ4_NL" else "in 16 bits" not in arithmetic
+
+
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
+def test_llama_cpp_reads_each_family_as_we_do(llama_cpp, smol_folder, tmp_path, family):
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    model = random_model(tmp_path / "source", family, **GGUF_FAMILIES[family], vocab_size=len(tokenizer))
+    file = write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen(
+        [llama_cpp / "llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "256"]
+    ) as peer:
+        try:
+            eventually(
+                lambda: (
+                    socket.socket().connect_ex(("127.0.0.1", port)) == 0
+                    and fetch(f"http://127.0.0.1:{port}/health")[0] == 200
+                )
+            )
+            body = fetch(
+                f"http://127.0.0.1:{port}/completion", {"prompt": TOKENS, "n_predict": 1, "n_probs": 10, "seed": 1}
+            )[1]
+        finally:
+            peer.kill()
+    ours = logits_of(open_backend(prepared(file)), (0, 0, TOKENS))[-1].log_softmax(0)
+    for each in body["completion_probabilities"][0]["top_logprobs"]:
+        assert ours[each["id"]].item() == pytest.approx(each["logprob"], abs=0.05)
+
+
+def test_metas_layout_is_what_transformers_converter_takes(environment, tmp_path):
+    """Its wheels had the converter up to this release."""
+    source = write_meta(toy_model(vocab_size=600, intermediate_size=192), tmp_path / "meta", 2)
+    train_sentencepiece(source)
+    shutil.copytree(source, copy := tmp_path / "copy")
+    (copy / "params.json").write_text(json.dumps(json.loads((copy / "params.json").read_text()) | {"vocab_size": 600}))
+    python = environment("converter", "transformers==4.44.2", borrow=True) / "python"
+    script = "from transformers.models.llama.convert_llama_weights_to_hf import *; write_model('out', 'copy', num_shards=2, vocab_size=600, llama_version='2')"
+    subprocess.run([python, "-c", script], cwd=tmp_path, check=True)
+    assert_matches(prepared(source), AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32))
