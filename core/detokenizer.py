@@ -10,9 +10,10 @@ if TYPE_CHECKING:
 class Detokenizer:
     """Holds back the bytes of a character until it is whole."""
 
-    def __init__(self, tokenizer: "Tokenizer", skip_special: bool) -> None:
+    def __init__(self, tokenizer: "Tokenizer", skip_special: bool, spelled: frozenset[int] = frozenset()) -> None:
+        """The control tokens in `spelled` are never skipped."""
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special if skip_special else frozenset()
+        self._skipped = tokenizer.special - spelled if skip_special else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._opening = True
 

@@ -1,6 +1,6 @@
 """What the scheduler asks of a runner in one step, and what comes back. Plain data: no tensors."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -10,6 +10,11 @@ MAX_TOP_LOGPROBS = 20
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
+
+
+class Grammar(Struct, frozen=True):
+    lark: str  # in llguidance's syntax
+    spelled: frozenset[int] = frozenset()  # control tokens that count as their text, such as [TOOL_CALLS]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,6 +33,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0  # no stop token is drawn before this many tokens
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
+    grammar: Grammar | None = None
+    compiled: Any = None  # the grammar, once the engine has compiled it. It is never sent
 
 
 class Seat(Struct, frozen=True):

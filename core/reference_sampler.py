@@ -25,6 +25,8 @@ def _choose(logits: np.ndarray, draw: Draw, drawable: int) -> int:
     repeated = np.where(biased > 0, biased / edits["repetition"], biased * edits["repetition"])
     logits[edits["token"]] = repeated - edits["penalty"]
     logits = logits[:drawable]
+    if draw.mask is not None:
+        logits[np.unpackbits(draw.mask.view(np.uint8), count=drawable, bitorder="little") == 0] = -np.inf
     if logits.max() == -np.inf:
         return -1
     if sampling.temperature < COLDEST:

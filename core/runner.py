@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from heddle.core.backend import Backend, Batch, Drawn, Span, logit_slices
@@ -28,8 +29,8 @@ class _Row(NamedTuple):
 class ModelRunner:
     """Where the back end runs ahead, a step's layers are launched before the last step's tokens are read back.
 
-    Its draws are launched after that, since penalties depend on those tokens. The device has the layers to work on
-    meanwhile, so it never waits for Python.
+    Its draws are launched after that, since penalties and masks depend on those tokens. The device has the layers to
+    work on meanwhile, so it never waits for Python. Where `forward` blocks, a thread makes the masks beside it.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -37,6 +38,7 @@ class ModelRunner:
         self._slots: dict[int, _Slot] = {}
         self._launched: deque[list[Outcome]] = deque()
         self._unread: list[tuple[list[_Row], Callable[[], Drawn]]] = []  # of the newest step
+        self._masker = ThreadPoolExecutor(1, "masks")
 
     def launch(self, plan: Plan) -> None:
         batch, outcomes = Batch(), []
@@ -54,7 +56,7 @@ class ModelRunner:
             slot.computed = end
             if end == known:
                 slot.tokens.append(-len(rows))  # until it is read back
-        self._backend.forward(batch)
+        self._forward(batch, rows)
         self._read_back()
         for first, count in logit_slices(self._backend, len(rows)):
             self._backend.logits(first, count)
@@ -69,6 +71,14 @@ class ModelRunner:
         if len(self._launched) == 1:
             self._read_back()
         return self._launched.popleft()
+
+    def _forward(self, batch: Batch, rows: list[_Row]) -> None:
+        constraints = [row.slot.sampler.constraint for row in rows if row.slot.sampler.constraint and not row.known]
+        if self._unread or not constraints:  # a mask has to wait for the token before it
+            return self._backend.forward(batch)
+        masks = self._masker.submit(lambda: [constraint.mask() for constraint in constraints])
+        self._backend.forward(batch)
+        masks.result()
 
     def _prepare(self, chunk: Chunk, batch: Batch) -> _Slot:
         if chunk.seat:

@@ -1,6 +1,6 @@
 """The parts of sampling that every back end shares: the noise, and the sparse changes to the logits.
 
-A draw applies bias, penalties and bans; then temperature, top-k, top-p and min-p; then takes the largest logit plus
+A draw applies bias, penalties and the mask; then temperature, top-k, top-p and min-p; then takes the largest logit plus
 Gumbel noise. The noise is a hash of the seed, the choice, the position and the token, so no state carries over.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from heddle.core.grammar import Constraint
 from heddle.core.plan import Sampling
 
 COLDEST = 1e-5  # a lower temperature is greedy
@@ -26,6 +27,7 @@ class Draw(Struct, frozen=True):
     key: tuple[int, int]  # of the noise
     edits: np.ndarray  # EDIT, at most one for each token
     forced: int = -1  # a known token, which is only scored
+    mask: np.ndarray | None = None  # int32 words, with a bit for each token that may be drawn
 
 
 def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
@@ -47,6 +49,7 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, tokens: list[int], prompt_length: int) -> None:
         self._sampling, self._prompt_length, self._length = sampling, prompt_length, prompt_length
+        self.constraint = Constraint(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
         self._penalised = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
@@ -67,6 +70,8 @@ class Sampler:
         """Presence and frequency count generated tokens only; repetition counts the prompt's too."""
         sampling = self._sampling
         self._length += 1
+        if self.constraint:
+            self.constraint.accept(token)
         if self._penalised:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             edit = self._edit(token)
@@ -79,7 +84,8 @@ class Sampler:
     def draw(self) -> Draw:
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)
         key = struct.unpack("<2I", hashlib.blake2s(identity, digest_size=8).digest())
-        return Draw(self._sampling, key, self._edits[: len(self._places)])
+        mask = self.constraint.mask() if self.constraint else None
+        return Draw(self._sampling, key, self._edits[: len(self._places)], mask=mask)
 
     def score(self, token: int) -> Draw:
         return Draw(self._sampling, (0, 0), self._edits[:0], token)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +36,26 @@ class Tokenizer:
         self.end_token: int | None = self._inner.eos_token_id
         self.special = frozenset(token for token, added in self._inner.added_tokens_decoder.items() if added.special)
         self.has_template = bool(self._inner.chat_template)
+        self.template_text = str(self._inner.chat_template or "")  # of all its templates, if it has several
+        self._controls = [self._backend.id_to_token(token) for token in self.special]
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._bytes: dict[int, bytes] = {}
         # A template's variables share their keywords with options, one of which is the template itself.
         renderers = self._inner.apply_chat_template, render_jinja_template
         self._reserved = {"self", "messages", *(name for f in renderers for name in inspect.signature(f).parameters)}
 
-    def encode(self, text: str) -> list[int]:
-        """A raw prompt, in which control tokens count."""
-        return self._encode(text, False)["input_ids"]
+    def encode(self, text: str, bare: bool = False) -> list[int]:
+        """A raw prompt, in which control tokens count. If it is `bare`, no BOS is added."""
+        return self._encode(text, False, bare)["input_ids"]
 
     def encode_plain(self, text: str) -> list[int]:
         """Adds no token, and finds no control token in the text."""
         return self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def encode_within(self, text: str) -> list[int]:
+        """As in the middle of a longer text, where SentencePiece adds no space."""
+        before, whole = (self._backend.encode(each, add_special_tokens=False).ids for each in ("\0", f"\0{text}"))
+        return whole[len(before) :]
 
     def control_token(self, text: str) -> int | None:
         return self._inner.added_tokens_encoder.get(text)
@@ -67,13 +75,18 @@ class Tokenizer:
         open_reply: bool,
         continue_last: bool,
         template: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> list[int]:
         """A control token that a message spells stays text."""
+        keys = "\n".join(_keys([messages, tools]))  # transformers guards only values
+        if control := next((text for text in self._controls if text in keys), None):
+            raise TemplateError(f"a key in a tool's schema or arguments may not hold {control}")
         if reserved := sorted(self._reserved & variables.keys()):
             raise TemplateError(f"chat_template_kwargs may not set {reserved[0]!r}")
         try:
             return self._inner.apply_chat_template(
                 messages,
+                tools=tools,
                 chat_template=template,
                 add_generation_prompt=open_reply,
                 continue_final_message=continue_last,
@@ -108,6 +121,10 @@ class Tokenizer:
                 self._bytes[token] = bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         return self._bytes[token]
 
+    def spell(self, tokens: list[int]) -> str:
+        """With the control tokens, and as in the middle of a text."""
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
     def opening_bytes_of(self, token: int) -> bytes:
         """What the token adds at the start of a text, where SentencePiece drops a space."""
         data = self.bytes_of(token)
@@ -115,12 +132,22 @@ class Tokenizer:
             data[1:] if data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace")) else data
         )
 
-    def _encode(self, text: str, spans: bool) -> Any:
-        has_bos = self._inner.bos_token and text.startswith(self._inner.bos_token)
-        return self._inner(text, add_special_tokens=not has_bos, return_offsets_mapping=spans, verbose=False)
+    def _encode(self, text: str, spans: bool, bare: bool = False) -> Any:
+        bare = bare or bool(self._inner.bos_token and text.startswith(self._inner.bos_token))
+        return self._inner(text, add_special_tokens=not bare, return_offsets_mapping=spans, verbose=False)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
+
+
+def _keys(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield from value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
 
 
 def _read(folder: Path) -> Any:

@@ -19,6 +19,8 @@ class Link:
         self._received = bytearray()
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
+        self._bell, self._ringer = os.pipe()
+        self._poll.register(self._bell, select.POLLIN)
         self.turns = 0
         self.progress: Callable[[], int] = lambda: 0
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
@@ -30,11 +32,19 @@ class Link:
         except ConnectionError:
             os._exit(0)
 
+    def wake(self) -> None:
+        """End the wait of `receive`, from any thread."""
+        os.write(self._ringer, b"!")
+
     def receive(self, wait: bool) -> list[Order]:
         """All orders that have arrived. With `wait`, it waits for some, but for no longer than a pulse."""
         self.turns += 1
         orders: list[Order] = []
-        while self._poll.poll(1000 * PULSE_SECONDS if wait and not orders else 0):
+        while ready := dict(self._poll.poll(1000 * PULSE_SECONDS if wait and not orders else 0)):
+            if self._bell in ready:
+                os.read(self._bell, 2**16)
+                wait = False
+                continue
             try:
                 self._received += self._channel.recv(2**16) or os._exit(0)
             except ConnectionError:

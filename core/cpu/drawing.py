@@ -37,4 +37,5 @@ def _order(draw: Draw, top: int) -> tuple[float, ...]:
     """A record of sampler.ORDER."""
     how, count = draw.sampling, len(draw.edits)
     edits = draw.edits.ctypes.data if count else 0
-    return draw.forced, *draw.key, edits, count, top, how.top_k, how.temperature, how.top_p, how.min_p
+    mask = 0 if draw.mask is None else draw.mask.ctypes.data
+    return draw.forced, *draw.key, edits, count, mask, top, how.top_k, how.temperature, how.top_p, how.min_p

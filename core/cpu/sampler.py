@@ -37,7 +37,10 @@ from heddle.core.sampling import COLDEST
 
 ORDER = np.dtype(
     [
-        *((name, "i8") for name in ("forced", "key_low", "key_high", "edits", "edit_count", "logprobs", "top_k")),
+        *(
+            (name, "i8")
+            for name in ("forced", "key_low", "key_high", "edits", "edit_count", "mask", "logprobs", "top_k")
+        ),
         *((name, "f8") for name in ("temperature", "top_p", "min_p")),
     ],
     align=True,
@@ -48,6 +51,7 @@ RESULT = 1 + MAX_TOP_LOGPROBS
 Tokens = Annotated[Any, types.CPointer(types.int32)]
 
 _order_at, _edit_at = record_reader(ORDER), record_reader(sampling.EDIT)
+_word_at = record_reader(np.dtype([("bits", "i4")], align=True))
 _noise_bits = inline(sampling.noise_bits)
 
 
@@ -130,12 +134,28 @@ def _race(weights: Floats, count: int, key_low: int, key_high: int) -> int:
 
 
 @routine
+def _rule_out(row: Floats, count: int, mask: int) -> None:
+    """Most of a mask's words allow all of their tokens or none. A row is padded to whole words."""
+    for first in range(0, count, 32):
+        bits = _word_at(mask, first // 32).bits
+        if bits == 0:
+            for i in range(first, first + 32, LANES):
+                store(row + i, splat(-np.inf))
+        elif bits != -1:
+            for j in range(32):
+                if not bits >> j & 1:
+                    row[first + j] = -np.inf
+
+
+@routine
 def _choose(row: Floats, count: int, order: Any) -> int:
     """Overwrites the row."""
     for index in range(order.edit_count):
         edit = _edit_at(order.edits, index)
         biased = row[edit.token] + edit.bias
         row[edit.token] = (biased / edit.repetition if biased > 0 else biased * edit.repetition) - edit.penalty
+    if order.mask:
+        _rule_out(row, count, order.mask)
     top = _peak(row, count)
     if top == -np.inf:
         return -1

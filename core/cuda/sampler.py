@@ -23,6 +23,7 @@ ORDER = np.dtype(
         *((name, "u4") for name in ("key_low", "key_high")),
         *((name, "i4") for name in ("forced", "edits", "edit_count", "logprobs", "top_k")),
         *((name, "f4") for name in ("temperature", "top_p", "min_p")),
+        ("mask", "i4"),  # where it starts, or 0
     ]
 )
 ORDER_WORDS, EDIT_WORDS = tl.constexpr(ORDER.itemsize // 4), tl.constexpr(EDIT.itemsize // 4)
@@ -41,14 +42,18 @@ def sample(
 ) -> Callable[[], Drawn]:
     """The tokens go into `drawn` too."""
     tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, drawable) for draw in draws]
-    orders, edits, place = [], [], len(draws) * ORDER_WORDS.value
+    orders, extras, place = [], [], len(draws) * ORDER_WORDS.value
     for draw, top in zip(draws, tops, strict=True):
         how, count = draw.sampling, len(draw.edits)
-        orders.append((*draw.key, draw.forced, place, count, top, how.top_k, how.temperature, how.top_p, how.min_p))
+        order = *draw.key, draw.forced, place, count, top, how.top_k, how.temperature, how.top_p, how.min_p
         if count:
-            edits.append(draw.edits.view(np.int32))
+            extras.append(draw.edits.view(np.int32))
             place += count * EDIT_WORDS.value
-    words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *edits]))
+        orders.append((*order, 0 if draw.mask is None else place))
+        if draw.mask is not None:
+            extras.append(draw.mask)
+            place += len(draw.mask)
+    words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *extras]))
     results = gpu.empty(len(draws), 2, RESULT.value, dtype=torch.int32)
     block = min(8192, max(32, triton.next_power_of_2(logits.shape[1]) // 4))
     arguments = words, logits, results, drawn, logits.shape[1], drawable
@@ -191,6 +196,15 @@ def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, UNDO: tl.constexpr
     tl.debug_barrier()
 
 
+@triton.jit
+def _rule_out(row: tl.tensor, count: tl.tensor, mask: tl.tensor, BLOCK: tl.constexpr) -> None:
+    tl.debug_barrier()
+    for first in range(0, count, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        word = tl.load(mask + token // 32, token < count, -1)
+        tl.store(row + token, -float("inf"), ((word >> (token % 32)) & 1) == 0)
+
+
 @triton.jit(do_not_specialize_on_alignment=["drawn"])
 def _sample(
     words: tl.tensor,
@@ -212,11 +226,21 @@ def _sample(
         tl.load(order + 5),
     )
     likeliest, raw_top, best, flaws = _survey(row, vocabulary, infinity, 0, BLOCK)
+    mask, spread = tl.load(order + 10), tl.zeros((), tl.float32)
+    if (logprobs >= 0) & (flaws == 0):  # first, since a mask overwrites the logits that it rules out
+        spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
+        other, logit = likeliest, infinity
+        for rank in range(1, 1 + logprobs):
+            other, logit, _best, _flaws = _survey(row, drawable, logit, other, BLOCK)
+            tl.store(result + rank, other)
+            tl.store(result + RESULT + rank, _bits(logit - raw_top - spread))
     if flaws != 0:
         token = tl.full((), -1, tl.int32)
     elif token < 0:
         top = raw_top
-        if (edit_count > 0) | (drawable < vocabulary):
+        if mask > 0:
+            _rule_out(row, drawable, words + mask, BLOCK)
+        if (edit_count > 0) | (mask > 0) | (drawable < vocabulary):
             _edit(row, edits, edit_count, False, BLOCK)
             likeliest, top, best, flaws = _survey(row, drawable, infinity, -1, BLOCK)
         token = tl.where(top > -infinity, likeliest, -1)
@@ -226,10 +250,4 @@ def _sample(
     tl.store(result, token)
     tl.store(drawn + index, token)
     if (logprobs >= 0) & (token >= 0):
-        spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
         tl.store(result + RESULT, _bits(tl.load(row + token) - raw_top - spread))
-        logit = infinity
-        for rank in range(1, 1 + logprobs):
-            token, logit, best, flaws = _survey(row, drawable, logit, token, BLOCK)
-            tl.store(result + rank, token)
-            tl.store(result + RESULT + rank, _bits(logit - raw_top - spread))

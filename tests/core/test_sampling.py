@@ -3,10 +3,12 @@
 import functools
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from transformers.generation import logits_process as hf
 
 from heddle.core import reference_sampler
@@ -136,6 +138,27 @@ def test_logprobs_are_the_raw_models(sample):
     assert score.top == [(t, pytest.approx(v, abs=1e-5)) for t, v in zip(tokens.tolist(), values.tolist(), strict=True)]
 
 
+def masked(orders, allowed):
+    flags = np.zeros(1024, bool)
+    flags[list(allowed)] = True
+    return [replace(draw, mask=np.packbits(flags, bitorder="little").view(np.int32)) for draw in orders]
+
+
+@pytest.mark.parametrize("how", [{}, {"temperature": 0}, {"top_k": 5, "top_p": 0.8}, {"logit_bias": {1: 100, 31: 2}}])
+@pytest.mark.parametrize("allowed", [[989], [0, 31, 32, 995], range(60, 700), range(0, 1003, 3)])
+def test_a_mask_acts_as_if_the_other_tokens_had_no_chance_and_leaves_logprobs_raw(sample, how, allowed):
+    logits, orders = random_logits(), draws(3, logprobs=2, **how)
+    hopeless = torch.full_like(logits, -1e30)
+    hopeless[list(allowed)] = logits[list(allowed)]
+    expected = [reference_sampler.sample(hopeless, draw, DRAWABLE)[0] for draw in orders]
+    *found, (free, _) = sample(logits, [*masked(orders, allowed), orders[0]])
+    assert [token for token, _ in found] == expected
+    assert free == reference_sampler.sample(logits, orders[0], DRAWABLE)[0]
+    for token, score in found:
+        assert score.logprob == pytest.approx(logits.log_softmax(0)[token].item(), abs=1e-5)
+        assert list(dict(score.top)) == logits[:DRAWABLE].topk(2).indices.tolist()
+
+
 def test_a_stop_token_is_banned_for_exactly_min_tokens(sample):
     logits = random_logits()
     how = dict(min_tokens=2, stop_tokens=frozenset([9]), logit_bias={9: 100})
@@ -145,5 +168,6 @@ def test_a_stop_token_is_banned_for_exactly_min_tokens(sample):
 def test_no_token_is_drawn_from_nan_or_when_all_are_banned(sample):
     logits = random_logits()
     assert sample(logits, draws(1, min_tokens=1, stop_tokens=frozenset(range(DRAWABLE))))[0][0] == -1
+    assert sample(logits, masked(draws(1), [DRAWABLE]))[0][0] == -1
     logits[500] = torch.nan
     assert sample(logits, draws(1))[0][0] == -1
