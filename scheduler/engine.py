@@ -16,6 +16,7 @@ from typing import NoReturn
 from heddle.core.errors import StartError, one_line
 from heddle.core.plan import PAGE, Runner, Sampling
 from heddle.scheduler import messages
+from heddle.scheduler.grammars import GrammarGate
 from heddle.scheduler.link import Link
 from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task, Update
 from heddle.scheduler.scheduler import Scheduler
@@ -32,17 +33,18 @@ def advance(scheduler: Scheduler, runner: Runner, ahead: bool) -> tuple[list[Upd
     return [], bool(plan)
 
 
-def serve(link: Link, scheduler: Scheduler, runner: Runner, ahead: bool) -> NoReturn:
+def serve(link: Link, gate: GrammarGate, scheduler: Scheduler, runner: Runner, ahead: bool) -> NoReturn:
     busy, stats = False, scheduler.stats
     while True:
-        for order in link.receive(wait=not busy):
+        orders, failed = gate.sift(link.receive(wait=not busy))
+        for order in orders:
             if isinstance(order, Task):
                 scheduler.add(order)
             elif isinstance(order, Cancel):
                 scheduler.cancel(order.id)
         updates, busy = advance(scheduler, runner, ahead)
-        if updates or stats != scheduler.stats:
-            link.send(messages.Step(updates, stats := scheduler.stats))
+        if updates or failed or stats != scheduler.stats:
+            link.send(messages.Step(failed + updates, stats := scheduler.stats))
 
 
 def try_one_step(runner: Runner) -> None:
@@ -79,7 +81,8 @@ def work(link: Link) -> NoReturn:
         lockstep.follow(backend, group)
     try_one_step(runner := ModelRunner(lockstep.Leader(backend, group) if group.size > 1 else backend))
     link.send(messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, findings))
-    serve(link, Scheduler(capacity.pages, capacity.slots, backend.step_tokens), runner, backend.runs_ahead)
+    gate = GrammarGate(setup, link.wake)
+    serve(link, gate, Scheduler(capacity.pages, capacity.slots, backend.step_tokens), runner, backend.runs_ahead)
 
 
 def main() -> None:
