@@ -35,6 +35,7 @@ class Model:
 
     def __init__(self, served: ServedModel, call: "Call[Any]") -> None:
         self.name, self.context, self.created = served.description.name, served.description.context, served.created
+        self.thinks = served.encoder.manners.thinks
         self._served, self._call = served, call
 
     async def generate(self, job: Job) -> Generation:
@@ -44,12 +45,17 @@ class Model:
 
     async def pool(self, prompt: Prompt) -> list[float]:
         """The prompt as one vector: the mean of its tokens' rows in the model's input embedding."""
-        tokens = await self.tokenize((await self._admit(Job([prompt]))).prompts[0])
+        prompt = (await self._admit(Job([prompt]))).prompts[0]
+        tokens = (await self._served.encoder.encode(prompt, room=0)).tokens
         self._call._pooled_tokens += len(tokens)
         return await self._served.pool(tokens)
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        return (await self._served.encoder.encode(prompt, room=0)).tokens
+    async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
+        """With `bare`, a text gets no BOS."""
+        return await self._served.encoder.tokenize(prompt, bare)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return await self._served.encoder.detokenize(tokens)
 
     def stats(self) -> Stats:
         return self._served.engine.stats

@@ -1,10 +1,11 @@
-"""Turns one task's tokens into text: echo, stop strings and scores."""
+"""Turns one task's tokens into text: echo, reasoning, tool calls, stop strings and scores."""
 
 from collections import deque
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from heddle.api.job import Candidate, Delta, Job, Options, ScoredToken
+from heddle.api.job import Candidate, Delta, Finish, Job, Options, ScoredToken, whole_calls
 from heddle.api.prompts import Encoded
+from heddle.api.reader import Layout, Reader, Reading
 from heddle.api.stops import StopFilter
 from heddle.core.detokenizer import Detokenizer
 from heddle.core.plan import Score
@@ -16,20 +17,28 @@ if TYPE_CHECKING:
 
 class Choice:
     def __init__(
-        self, index: int, prompt: Encoded, job: Job, options: Options, tokenizer: "Tokenizer", first: "Choice | None"
+        self,
+        index: int,
+        prompt: Encoded,
+        job: Job,
+        options: Options,
+        tokenizer: "Tokenizer",
+        first: "Choice | None",
+        layout: Layout | None = None,
     ) -> None:
         """`first` is the first choice of the same prompt, unless this is it. Only that one scores the prompt."""
         self.index, self.prompt = index, prompt
-        self.generated = self.cached = 0
+        self.generated = self.cached = self.reasoned = 0
         self.logprob = 0.0  # of all generated tokens, where they are scored
         self.pieces: list[str] = []  # of the text that has been sent
         self._reports_scores = job.logprobs is not None
         self._tokenizer, self._min_tokens = tokenizer, options.min_tokens or 0
-        self._detokenizer = Detokenizer(tokenizer, options.skip_special_tokens is not False)
+        self._reader, self._reading = Reader(layout := layout or Layout()), Reading()  # not yet sent, but for its text
+        self._detokenizer = Detokenizer(tokenizer, options.skip_special_tokens is not False, layout.spelled)
         self._detokenizer.skip(prompt.tokens)
         self._stops = StopFilter(options.stop_strings)
         self._unsent = prompt.text if job.echo else ""
-        self._sent, self._decoded = 0, len(self._unsent)  # characters
+        self._sent, self._decoded = 0, len(self._unsent)  # characters. What is not text counts as sent
         self._scored: deque[ScoredToken] = deque()  # waiting for their text to be sent
         self._echo: list[ScoredToken] = first._echo if first else []
         self._echo_length = len(prompt.tokens) if job.echo and self._reports_scores else 0
@@ -53,6 +62,7 @@ class Choice:
         # A stop token counts as generated, but is no part of the answer.
         for token in update.tokens[: -1 if update.finish == "stop" else None]:
             self.generated += 1
+            self.reasoned += self._reader.thinking
             if scores:
                 self.logprob += (score := scores.popleft()).logprob
                 if self._reports_scores:
@@ -62,15 +72,22 @@ class Choice:
         if update.finish:
             self.generated += update.finish == "stop"
             self.logprob += sum(score.logprob for score in scores)
-            if self._append(self._detokenizer.flush()):
+            if self._append(self._detokenizer.flush(), last=True):
                 return self._delta("stop", cut=True)
             self._unsent += self._stops.held
-            return self._delta("stop" if update.finish == "stop" else "length", cut=False)
-        return self._delta(None, cut=True) if self._unsent and update.tokens else None
+            if update.finish != "stop" or self._reader.in_call:
+                return self._delta("length", cut=False)
+            return self._delta("tool_calls" if self._reader.calls else "stop", cut=False)
+        news = self._unsent or self._reading.reasoning or self._reading.calls
+        return self._delta(None, cut=True) if news and update.tokens else None
 
-    def _append(self, text: str) -> bool:
-        """Whether a stop string has ended the choice. None does within the first `min_tokens`."""
-        self._decoded += len(text)
+    def _append(self, raw: str, last: bool = False) -> bool:
+        """Whether a stop string has ended the choice. None does in reasoning, in a call, or within `min_tokens`."""
+        reading = self._reader.add(raw, last)
+        self._reading.reasoning += reading.reasoning
+        self._reading.calls += reading.calls
+        self._decoded += len(raw)
+        self._sent += len(raw) - len(text := reading.text)
         text, stopped = self._stops.add(text) if self.generated > self._min_tokens else (text, False)
         self._unsent += text
         return stopped
@@ -79,7 +96,7 @@ class Choice:
         top = [Candidate(self._tokenizer.bytes_of(other), logprob) for other, logprob in score.top]
         return ScoredToken(self._tokenizer.bytes_of(token), score.logprob, top, offset)
 
-    def _delta(self, finish: Literal["stop", "length"] | None, cut: bool) -> Delta:
+    def _delta(self, finish: Finish | None, cut: bool) -> Delta:
         """With `cut`, a token's score goes only with the start of its text, so no score gives away a stop string."""
         text, self._unsent = self._unsent, ""
         self._sent += len(text)
@@ -87,4 +104,5 @@ class Choice:
         self.pieces.append(text)
         while self._scored and (not cut or self._scored[0].offset < self._sent):
             scored.append(self._scored.popleft())
-        return Delta(self.index, text, scored, finish)
+        reading, self._reading = self._reading, Reading()
+        return Delta(self.index, text, scored, finish, reading.reasoning, whole_calls(reading.calls), self._stops.found)

@@ -10,12 +10,16 @@ from msgspec.structs import replace
 
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError
-from heddle.api.job import Delta, Usage
+from heddle.api.job import Delta, Usage, whole_calls
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervisor import Supervisor
 
 _FAILURES = {
-    "broken": ("The model could not choose a token: its logits were not numbers, or every token was ruled out.", 500),
+    "broken": (
+        "The model could not choose a token: its logits were not numbers, or every token was ruled out, "
+        "as by a grammar that is too complex to follow.",
+        500,
+    ),
     "fatal": ("This request was given up, since the model's engine failed each time that it ran.", 500),
     "stranded": ("One of the hosts that hold the model cannot be reached.", 503),
 }
@@ -52,6 +56,7 @@ class Generation:
             prompt_tokens=sum(len(choice.prompt.tokens) for choice in firsts),
             cached_tokens=sum(choice.cached for choice in firsts),
             completion_tokens=sum(choice.generated for _, choice in self._work),
+            reasoning_tokens=sum(choice.reasoned for _, choice in self._work),
         )
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
@@ -82,8 +87,14 @@ class Generation:
         async for delta in self:
             pieces[delta.index].append(delta)
         return [
-            Delta(index, "".join(d.text for d in own), [token for d in own for token in d.scored], own[-1].finish)
-            for index, own in enumerate(pieces)
+            replace(
+                own[-1],
+                text="".join(delta.text for delta in own),
+                scored=[token for delta in own for token in delta.scored],
+                reasoning="".join(delta.reasoning for delta in own),
+                calls=whole_calls([piece for delta in own for piece in delta.calls]),
+            )
+            for own in pieces
         ]
 
     def abort(self, error: ApiError) -> None:

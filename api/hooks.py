@@ -16,6 +16,7 @@ from heddle.api.job import Job
 from heddle.api.records import Record
 from heddle.api.routes import Route
 from heddle.api.templates import Template
+from heddle.api.tools import ToolFormat
 
 hookspec, hookimpl = pluggy.HookspecMarker("heddle"), pluggy.HookimplMarker("heddle")
 
@@ -39,8 +40,8 @@ def authenticate(request: web.Request, settings: Any) -> str | None:
 
 
 @hookspec
-def templates(settings: Any) -> dict[str, Template]:
-    """Prompt templates that --chat-template can name."""
+def templates(settings: Any) -> dict[str, Template | ToolFormat]:
+    """Prompt templates that --chat-template can name, and the formats in which models write tool calls."""
 
 
 @hookspec

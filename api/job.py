@@ -1,9 +1,11 @@
 """The one kind of request that every dialect translates into, and the one stream of events that it gets back."""
 
+import itertools
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 MAX_N = 128
 
@@ -52,10 +54,26 @@ def merged(*layers: object) -> Options:
     return msgspec.convert(fields, Options)
 
 
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool = False  # refuse a schema that cannot be enforced in full
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
 class Message(Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = None
+    reasoning: str = ""  # these two are the assistant's
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None  # the call that a tool's message answers
 
 
 class Chat(Struct, frozen=True):
@@ -64,9 +82,33 @@ class Chat(Struct, frozen=True):
     continue_last: bool = False  # leave the last message open instead
     variables: dict[str, Any] = {}  # for the template
     template: str | None = None  # Jinja text from the request, which runs only with --allow-request-templates
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # the prompt still shows the others
+    parallel_calls: bool = True
+    thinking: bool | None = None
+    effort: str | None = None  # of reasoning. Unless `thinking` is set, "none" turns that off and any other on
+    adapt_system: bool = False  # a system message becomes the user's text where the template has no place for it
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        allowed = [] if self.tool_choice == "none" else self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        return self.effort != "none" if self.thinking is None and self.effort else self.thinking
 
 
 Prompt = str | list[int] | Chat
+
+
+class Shape(Struct, frozen=True):
+    """What the answer's text has to match."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a schema or its text; a pattern; a list of texts; Lark or GBNF
+    field: str = "response_format"  # for an error to name
 
 
 class Job(Struct, frozen=True):
@@ -76,6 +118,7 @@ class Job(Struct, frozen=True):
     echo: bool = False  # start each choice with its prompt
     logprobs: int | None = None  # score each token, with this many alternatives
     streamed: bool = False  # the client expects text as it comes
+    shape: Shape | None = None
 
 
 class Candidate(Struct, frozen=True, gc=False):
@@ -90,16 +133,39 @@ class ScoredToken(Struct, frozen=True):
     offset: int  # where it starts in the choice's text
 
 
+class CallPiece(Struct, frozen=True):
+    """The next piece of a tool call's arguments, or all of them."""
+
+    index: int  # among the choice's calls
+    id: str
+    name: str
+    arguments: str
+    complete: bool  # the arguments end here, and fit the tool's schema
+
+
+def whole_calls(pieces: list[CallPiece]) -> list[CallPiece]:
+    """One piece for each call."""
+    groups = [list(group) for _, group in itertools.groupby(pieces, lambda piece: piece.index)]
+    return [replace(group[-1], arguments="".join(piece.arguments for piece in group)) for group in groups]
+
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
 class Delta(Struct, frozen=True):
     """The next piece of one choice, or all of it. Choice `c` of prompt `p` has the index `p * n + c`."""
 
     index: int
     text: str
     scored: list[ScoredToken]
-    finish: Literal["stop", "length"] | None
+    finish: Finish | None
+    reasoning: str = ""  # comes before the text, and the calls come after it
+    calls: list[CallPiece] = []
+    stop: str | None = None  # the stop string that ended the choice
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int  # each prompt counts once, whatever `n` is
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # among those

@@ -36,9 +36,11 @@ class Stream(Struct, frozen=True):
     before: bytes = b"data: "
     after: bytes = b"\n\n"
     keep_alive: bytes = b": keep-alive\n\n"  # sent while there is nothing else to send
+    named: bool = False  # each event is named by its item's key "type". The error, which is no dict, is named error
 
     def frame(self, item: Any) -> bytes:
-        return self.before + (item if isinstance(item, bytes) else to_json(item)) + self.after
+        name = f"event: {item['type'] if isinstance(item, dict) else 'error'}\n".encode() if self.named else b""
+        return name + self.before + (item if isinstance(item, bytes) else to_json(item)) + self.after
 
 
 class Route(Struct, frozen=True):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import psutil
 
+from heddle.api.errors import ApiError
 from heddle.api.job import Chat, Message
 from heddle.api.templates import Template, render
 from heddle.core.errors import TemplateError
@@ -57,7 +58,7 @@ def _render_within_limits(line: bytes, tokenizer: "Tokenizer") -> list[int] | st
     try:
         chat = msgspec.json.decode(line, type=Chat)
         return render(Template(chat.template or ""), chat, tokenizer)
-    except TemplateError as error:
+    except (TemplateError, ApiError) as error:
         return str(error)
 
 

@@ -6,6 +6,7 @@ import itertools
 import secrets
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -13,11 +14,13 @@ import msgspec
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
-from heddle.api.job import Chat, Job, Options, merged
+from heddle.api.grammars import write_grammar
+from heddle.api.job import Chat, Job, Options, Prompt, merged
 from heddle.api.prompts import PromptEncoder, check_tokens
+from heddle.api.reader import Layout
 from heddle.api.sandbox import Sandbox
 from heddle.api.templates import Template
-from heddle.core.plan import MAX_TOP_LOGPROBS, Sampling
+from heddle.core.plan import MAX_TOP_LOGPROBS, Grammar, Sampling
 from heddle.core.setup import Setup
 from heddle.scheduler.messages import Task
 from heddle.scheduler.supervisor import Supervisor
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from heddle.core.tokenizer import Tokenizer
 
 MAX_CHOICES, MAX_TOKENS = 1024, 2**22  # in one job
+MAX_GRAMMARS = 2**24  # characters in one job, since each choice carries its own
 MAX_LIVE_CHOICES = 4096  # running and waiting
 
 
@@ -53,6 +57,7 @@ class ServedModel:
         )
         self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
+        self._grammar_thread = ThreadPoolExecutor(1, "grammars")  # so that a slow one delays no plain request
 
     async def generate(self, job: Job, caller: str) -> Generation:
         """Every mistake in the job is raised here, before any of it runs."""
@@ -67,7 +72,7 @@ class ServedModel:
         scope = hashlib.sha256(msgspec.json.encode([caller, options.cache_salt or ""])).digest()
         room, skip = int(options.max_tokens != 0), options.skip_special_tokens is not False
         work: list[tuple[Task, Choice]] = []
-        prompt_tokens = scored_tokens = 0
+        prompt_tokens = scored_tokens = grammar_size = 0
         for prompt in job.prompts:
             encoded = await self.encoder.encode(prompt, room=room, echo=job.echo, skip_special=skip)
             tokens, length = array("i", encoded.tokens).tobytes(), len(encoded.tokens)
@@ -79,16 +84,21 @@ class ServedModel:
             _check_size("prompt", "prompt tokens over all choices", prompt_tokens, MAX_TOKENS)
             if job.logprobs is not None and scored_tokens:
                 _check_size("logprobs", "logprobs, given max_tokens", scored_tokens * (1 + job.logprobs), MAX_TOKENS)
+            layout, grammar = self._layout(job, prompt, encoded.tokens), None
+            if layout.constrained:
+                grammar = await self._grammar(layout, options, sampling)
+                grammar_size += tried * len(grammar.lark)
+                _check_size("n", "characters of grammar over all choices", grammar_size, MAX_GRAMMARS)
             for number in range(tried):
                 first = work[-number][1] if number else None
-                choice = Choice(len(work), encoded, job, options, self._tokenizer, first)
+                choice = Choice(len(work), encoded, job, options, self._tokenizer, first, layout)
                 task = Task(
                     id=next(self._ids),
                     tokens=tokens,
                     prompt_length=length,
                     max_tokens=new,
                     scored=1 if choice.scores_prompt else length,
-                    sampling=msgspec.structs.replace(sampling, choice=number),
+                    sampling=msgspec.structs.replace(sampling, choice=number, grammar=grammar),
                     scope=scope,
                 )
                 work.append((task, choice))
@@ -138,6 +148,32 @@ class ServedModel:
         if (token := self._tokenizer.control_token(marker)) is not None and token < self.description.vocabulary:
             return msgspec.structs.replace(options, stop_token_ids=[*(options.stop_token_ids or ()), token])
         return msgspec.structs.replace(options, stop=[*options.stop_strings, marker])
+
+    def _layout(self, job: Job, prompt: Prompt, tokens: list[int]) -> Layout:
+        manners = self.encoder.manners
+        layout = Layout(shape=job.shape)
+        if isinstance(prompt, Chat):
+            thought = manners.thought_after(prompt, self._tokenizer.spell(tokens[-16:]))
+            if thought == "possible" and prompt.wants_thinking is False and (job.shape or prompt.tools):
+                thought = "none"  # the grammar sees to it, even if the template has no switch
+            layout = Layout(
+                thought=thought,
+                shape=job.shape,
+                form=manners.format_for(prompt) if prompt.tools else None,
+                tools=prompt.callable_tools,
+                required=prompt.tool_choice == "required",
+                parallel=prompt.parallel_calls,
+            )
+        return layout if layout == Layout() else msgspec.structs.replace(layout, spelled=manners.spelled)
+
+    async def _grammar(self, layout: Layout, options: Options, sampling: Sampling) -> Grammar:
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(options, name):
+                raise ApiError(f"Invalid {name}: with tools or a format, the grammar ends the answer.", param=name)
+        if not sampling.stop_tokens or not self._tokenizer.reads_text:
+            raise ApiError("Tools and formats need a model that has a tokenizer and an end token.")
+        lark = await asyncio.get_running_loop().run_in_executor(self._grammar_thread, write_grammar, layout)
+        return Grammar(lark, layout.spelled)
 
     def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
         model = self.description

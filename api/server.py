@@ -19,7 +19,8 @@ from heddle.api.guard import Guard
 from heddle.api.host import Host, claim
 from heddle.api.settings import Settings
 from heddle.api.startup import read_setup, start_model
-from heddle.api.templates import choose_template
+from heddle.api.templates import Template, choose_template
+from heddle.api.tools import ToolFormat
 from heddle.core.errors import StartError
 from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.follower import follow_front
@@ -36,7 +37,8 @@ async def serve(settings: Settings, host: Host) -> None:
     if cluster.host:
         return await follow(settings, cluster)
     named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
-    templates = claim("the template", named)
+    templates = claim("the template", [entry for entry in named if isinstance(entry[2], Template)])
+    formats = claim("the tool format", [entry for entry in named if isinstance(entry[2], ToolFormat)])
     template = choose_template(settings.chat_template, templates) if settings.chat_template else None
     guard = Guard(settings, host)
     async with AsyncExitStack() as stack:
@@ -49,6 +51,8 @@ async def serve(settings: Settings, host: Host) -> None:
         engine = await stack.enter_async_context(Supervisor(cluster, settings.hang_seconds))
         if not (model := await signals.unless_stopped(start_model(settings, template, engine))):
             return
+        await model.encoder.study(formats)
+        log.info("Tool calls: %s", model.encoder.manners.format_name or "no format")
         app.site.models.append(model)
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         log.info("Auth: %s", ", ".join(host.authenticators) or "none")

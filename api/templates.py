@@ -1,13 +1,15 @@
 """How a chat becomes tokens."""
 
+import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec import Struct
 
-from heddle.api.job import Chat
+from heddle.api.job import Chat, Message
+from heddle.api.tools import arguments_of, described
 from heddle.core.errors import StartError, one_line, suggestion
 
 if TYPE_CHECKING:
@@ -47,11 +49,34 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> lis
     text = template.render if template else None
     if callable(text):
         return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
+    names = {call.id: call.name for message in chat.messages for call in message.tool_calls}
+    switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
     tokens = tokenizer.encode_chat(
-        msgspec.to_builtins(chat.messages),
-        chat.variables,
+        [_for_jinja(message, names) for message in chat.messages],
+        {name: value for name, value in switches.items() if value is not None} | chat.variables,
         open_reply=chat.open_reply,
         continue_last=chat.continue_last,
         template=text,
+        tools=[described(tool) for tool in chat.tools] or None,
     )
     return tokenizer.encode("") + tokens if template and template.add_bos else tokens
+
+
+def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    calls = [
+        {"id": _short(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        for call in message.tool_calls
+    ]
+    optional = {
+        "name": message.name or (message.role == "tool" and tool_names.get(message.tool_call_id or "")),
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.role == "tool" and _short(message.tool_call_id or ""),
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def _short(call_id: str) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from heddle.api.plugin import MAX_TOP_LOGPROBS, ApiError, Delta, Generation, Model, Options, Stream, Usage
+from heddle.api.plugin import MAX_TOP_LOGPROBS, ApiError, Delta, Generation, Model, Stream, Usage
+from heddle.plugins.openai.shapes import Shaped
 
 C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -15,19 +16,11 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", ["text"])
 
 
-class Unsupported(Options, frozen=True, kw_only=True):
+class Unsupported(Shaped, frozen=True, kw_only=True):
     """Fields of OpenAI's and vLLM's that would change the answer, and so cannot be ignored."""
 
-    tools: Any = None
-    tool_choice: Any = None
     functions: Any = None
     function_call: Any = None
-    response_format: Any = None
-    structured_outputs: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
     modalities: Any = None
     audio: Any = None
     web_search_options: Any = None
@@ -51,11 +44,9 @@ class Request(Unsupported, frozen=True, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool | None = None
 
-    def check(self) -> None:
-        for name in Unsupported.__annotations__:
+    def check(self, *others: str) -> None:
+        for name in (*Unsupported.__annotations__, *others):
             value = getattr(self, name)
-            if name == "response_format" and isinstance(value, dict) and value.get("type") == "text":
-                continue
             if value is not False and value not in _HARMLESS:
                 raise ApiError(f"This server does not support {name}.", param=name, code="unsupported_parameter")
 
@@ -64,16 +55,22 @@ class PromptDetails(Struct):
     cached_tokens: int
 
 
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
 class TokenUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
     @classmethod
     def of(cls, usage: Usage) -> "TokenUsage":
         total = usage.prompt_tokens + usage.completion_tokens
-        return cls(usage.prompt_tokens, usage.completion_tokens, total, PromptDetails(usage.cached_tokens))
+        details = PromptDetails(usage.cached_tokens), CompletionDetails(usage.reasoning_tokens)
+        return cls(usage.prompt_tokens, usage.completion_tokens, total, *details)
 
 
 class Reply(Struct, Generic[C]):

@@ -1,16 +1,18 @@
 """`/v1/completions`."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
-from heddle.api.plugin import ApiError, Call, Delta, Job, Options, Prompt, ScoredToken, Stream
+from heddle.api.plugin import ApiError, Call, Delta, Finish, Job, Options, Prompt, ScoredToken, Stream
 from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
 
 
 class CompletionRequest(Request, frozen=True, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | bool | None = None
+    tools: Any = None
+    tool_choice: Any = None
 
 
 class Logprobs(Struct):
@@ -24,17 +26,16 @@ class Choice(Struct):
     index: int
     text: str
     logprobs: Logprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Finish | None
 
 
 async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
     """Continue a prompt."""
     request, model = call.body, call.model(call.body.model)
-    request.check()
+    request.check("tools", "tool_choice")
     logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
-    job = Job(
-        _prompts(request.prompt), request, Options(max_tokens=16), bool(request.echo), logprobs, bool(request.stream)
-    )
+    prompts, defaults = _prompts(request.prompt), Options(max_tokens=16)
+    job = Job(prompts, request, defaults, bool(request.echo), logprobs, bool(request.stream), request.shape())
     envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, await model.generate(job))
 
     def choice(delta: Delta) -> Choice:

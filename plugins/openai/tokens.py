@@ -1,0 +1,50 @@
+"""`/tokenize` and `/detokenize`, as vLLM has them."""
+
+from msgspec import Struct
+
+from heddle.api.plugin import ApiError, Call, Route, hookimpl
+from heddle.plugins.openai.chat import ChatMessage, ChatRequest, chat_of
+
+
+class TokenizeRequest(ChatRequest, frozen=True, kw_only=True):
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None  # type: ignore[assignment]
+    add_special_tokens: bool | None = None
+
+
+class Tokens(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(Struct, frozen=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+@hookimpl
+def routes() -> list[Route]:
+    return [
+        Route("POST", "/tokenize", tokenize, TokenizeRequest, Tokens),
+        Route("POST", "/detokenize", detokenize, DetokenizeRequest, Detokenized),
+    ]
+
+
+async def tokenize(call: Call[TokenizeRequest]) -> Tokens:
+    """The tokens that the model would get for a prompt or a chat."""
+    request, model = call.body, call.model(call.body.model)
+    if (request.prompt is None) == (request.messages is None):
+        raise ApiError("Set exactly one of prompt and messages.", param="prompt")
+    prompt = chat_of(request) if request.prompt is None else request.prompt
+    tokens = await model.tokenize(prompt, bare=request.add_special_tokens is False)
+    return Tokens(tokens, len(tokens), model.context)
+
+
+async def detokenize(call: Call[DetokenizeRequest]) -> Detokenized:
+    """The text of some tokens, control tokens included."""
+    return Detokenized(await call.model(call.body.model).detokenize(call.body.tokens))
