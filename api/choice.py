@@ -90,6 +90,8 @@ class Choice:
         self._sent += len(raw) - len(text := reading.text)
         text, stopped = self._stops.add(text) if self.generated > self._min_tokens else (text, False)
         self._unsent += text
+        if reading.calls and not stopped:  # the text is over
+            self._unsent, self._stops.held = self._unsent + self._stops.held, ""
         return stopped
 
     def _score(self, token: int, score: Score, offset: int) -> ScoredToken:

@@ -1,6 +1,5 @@
 """Writes the one grammar that an answer is held to: reasoning, then text of the wanted shape or tool calls."""
 
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -14,14 +13,11 @@ from heddle.api.schemas import answer_rule, arguments_rule
 from heddle.core.errors import one_line
 from heddle.core.grammar import GrammarError, byte_lexicon
 
-MAX_GRAMMAR = 2**20  # characters, with all schemas
-MAX_SOURCE = 2**16  # of a regular expression, or of a grammar that a request writes itself
-
 _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
 
 def write_grammar(layout: Layout) -> str:
-    """Raises ApiError unless it compiles. That may take a second, so call it on a thread."""
+    """Raises ApiError unless it compiles. A hostile layout can hang or crash it, so it runs in a sandbox."""
     rules = ["ANY: /(?s:.*)/", f"NO_THOUGHT: ANY & ~({_quoted(THINK)} ANY)"]
     if layout.shape:
         with _blaming(layout.shape.field):
@@ -44,7 +40,7 @@ def write_grammar(layout: Layout) -> str:
         _check(lark)
     except GrammarError:
         _find_culprit(layout)
-        with _blaming(layout.shape.field if layout.shape else "tools"):
+        with _blaming(layout.field):
             raise
     return lark
 
@@ -98,8 +94,6 @@ def _shape_rule(shape: Shape) -> str:
         if not value:
             raise GrammarError("there is nothing to choose from")
         return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-    if len(value) > MAX_SOURCE:
-        raise GrammarError(f"it may have {MAX_SOURCE:,} characters, and has {len(value):,}")
     if shape.kind == "regex":
         return f"/{regex_to_lark(value, 'dw')}/" if value else '""'
     try:
@@ -117,13 +111,6 @@ def _find_culprit(layout: Layout) -> None:
 
 
 def _check(lark: str) -> None:
-    if len(lark) > MAX_GRAMMAR:
-        raise GrammarError(f"it makes a grammar of {len(lark):,} characters, and the most is {MAX_GRAMMAR:,}")
-    _compile_once(lark)
-
-
-@functools.lru_cache(64)
-def _compile_once(lark: str) -> None:
     byte_lexicon().compile(lark)
 
 

@@ -96,6 +96,11 @@ class Chat(Struct, frozen=True):
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     @property
+    def called_names(self) -> dict[str, str]:
+        """The tool of each earlier call, by the call's id."""
+        return {call.id: call.name for message in self.messages for call in message.tool_calls}
+
+    @property
     def wants_thinking(self) -> bool | None:
         return self.effort != "none" if self.thinking is None and self.effort else self.thinking
 

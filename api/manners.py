@@ -10,7 +10,6 @@ from heddle.api.errors import ApiError
 from heddle.api.job import Chat, Message, Tool, ToolCall
 from heddle.api.templates import Template, render
 from heddle.api.tools import ToolFormat, as_plain_text, check_tools
-from heddle.core.errors import TemplateError
 
 if TYPE_CHECKING:
     from heddle.core.tokenizer import Tokenizer
@@ -37,11 +36,11 @@ class Manners(Struct, frozen=True, kw_only=True):
 
     def fit(self, chat: Chat) -> Chat:
         check_tools(chat)
-        roles = chat.adapt_system
+        adapt = chat.adapt_system
         used = chat.tools or any(message.tool_calls or message.role == "tool" for message in chat.messages)
         if used and (form := self.format_for(chat)).instructions:
-            chat, roles = as_plain_text(chat, form), True
-        if roles and not (self.takes_system and self.takes_late_system):
+            chat, adapt = as_plain_text(chat, form), True
+        if adapt and not (self.takes_system and self.takes_late_system):
             chat = replace(chat, messages=_system_as_user(chat.messages, int(self.takes_system)))
         return chat
 
@@ -54,7 +53,7 @@ class Manners(Struct, frozen=True, kw_only=True):
 
 def study(template: Template | None, tokenizer: "Tokenizer", formats: dict[str, ToolFormat]) -> Manners:
     def shown(*messages: Message, tools: tuple[Tool, ...] = ()) -> str:
-        with suppress(TemplateError):
+        with suppress(Exception):  # a plugin's function may raise anything at a role that it has never met
             if template or tokenizer.has_template:
                 return tokenizer.spell(render(template, Chat(list(messages), tools=list(tools)), tokenizer))
         return ""

@@ -11,7 +11,7 @@ from msgspec import Struct
 from heddle.api.errors import ApiError
 from heddle.api.job import Chat, Prompt
 from heddle.api.manners import Manners, study
-from heddle.api.sandbox import Sandbox
+from heddle.api.request_templates import RequestTemplates
 from heddle.api.templates import Template, render
 from heddle.api.tools import ToolFormat
 from heddle.core.detokenizer import Detokenizer
@@ -40,7 +40,12 @@ def check_tokens(tokens: Iterable[int], vocabulary: int, field: str) -> None:
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: "Tokenizer", vocabulary: int, context: int, template: Template | None, sandbox: Sandbox | None
+        self,
+        tokenizer: "Tokenizer",
+        vocabulary: int,
+        context: int,
+        template: Template | None,
+        sandbox: RequestTemplates | None,
     ) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
         self._template, self._sandbox = template, sandbox
@@ -70,7 +75,10 @@ class PromptEncoder:
 
     async def _run(self, prompt: Prompt, work: Callable[..., T], *arguments: Any) -> T:
         thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self._thread
-        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+        except RecursionError:
+            raise ApiError("Invalid tools: a schema or a call is nested too deeply.", param="tools") from None
 
     def _tokens(self, prompt: Prompt, most: int, bare: bool = False) -> list[int]:
         field = "messages" if isinstance(prompt, Chat) else "prompt"

@@ -30,6 +30,11 @@ class Layout(Struct, frozen=True, kw_only=True):
         return bool(self.shape or self.form)
 
     @property
+    def field(self) -> str:
+        """The request's field to blame for a grammar."""
+        return self.shape.field if self.shape else "tools"
+
+    @property
     def first_heads(self) -> list[str]:
         """For each tool, all that comes before its arguments in an answer's first call."""
         form = self.form

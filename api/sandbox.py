@@ -1,8 +1,7 @@
-"""Renders the templates that requests bring.
+"""Runs the programs that requests bring, templates and grammars, where they can harm nobody.
 
-Jinja's sandbox keeps a template away from Python, but not from looping or allocating without end, even while it is
-compiled. So a helper process, run as `python -m heddle.api.sandbox FOLDER`, loads the tokenizer once and forks a child
-with limits for each request. Lines of JSON pass over its standard input and output.
+Either can loop, allocate or recurse without end, even while it is compiled. So a helper process loads what it needs
+once, and forks a child with limits for each request. Lines of JSON pass over its standard input and output.
 """
 
 import os
@@ -10,78 +9,60 @@ import resource
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-import msgspec
 import psutil
-
-from heddle.api.errors import ApiError
-from heddle.api.job import Chat, Message
-from heddle.api.templates import Template, render
-from heddle.core.errors import TemplateError
-
-if TYPE_CHECKING:
-    from heddle.core.tokenizer import Tokenizer
 
 CPU_SECONDS = 1
 MEMORY = 256 * 2**20
+STACK = 2**20  # well below a thread's, so that what passes here cannot overflow the engine's
+OVERRUN = f"it needs more than {CPU_SECONDS} s or {MEMORY // 2**20} MiB, or is nested too deeply"
 
 
 class Sandbox:
     """For one thread at a time. The helper ends when its input closes, so it cannot outlive the server."""
 
-    def __init__(self, folder: str) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, folder]
-        self._helper = self._start()
+    def __init__(self, module: str, *arguments: str) -> None:
+        """The module calls `serve` when it is run."""
+        self._command = [sys.executable, "-P", "-m", module, *arguments]
+        self._helper: subprocess.Popen[bytes] | None = None
 
-    def render(self, chat: Chat) -> list[int]:
-        if self._helper.poll() is not None:
-            self._helper = self._start()
-        assert self._helper.stdin and self._helper.stdout
-        self._helper.stdin.write(msgspec.json.encode(chat) + b"\n")
-        self._helper.stdin.flush()
-        if isinstance(result := msgspec.json.decode(self._helper.stdout.readline(), type=list[int] | str), str):
-            raise TemplateError(result)
-        return result
+    def start(self) -> subprocess.Popen[bytes]:
+        if not self._helper or self._helper.poll() is not None:
+            pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+            self._helper = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=nowhere, process_group=0)
+        return self._helper
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        pipe = subprocess.PIPE
-        return subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
-
-
-def _render_within_limits(line: bytes, tokenizer: "Tokenizer") -> list[int] | str:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal kills, even inside one long multiplication
-    try:
-        chat = msgspec.json.decode(line, type=Chat)
-        return render(Template(chat.template or ""), chat, tokenizer)
-    except (TemplateError, ApiError) as error:
-        return str(error)
+    def ask(self, request: bytes) -> bytes | None:
+        """None if the work overran a limit."""
+        helper = self.start()
+        assert helper.stdin and helper.stdout
+        helper.stdin.write(request + b"\n")
+        helper.stdin.flush()
+        if not (line := helper.stdout.readline()):
+            raise RuntimeError(f"The helper {self._command[3]} has ended.")
+        return line.strip() or None
 
 
-def main() -> None:
-    from heddle.core.tokenizer import Tokenizer
-
-    tokenizer = Tokenizer(Path(sys.argv[1]))
-    render(Template("."), Chat([Message("user", "")]), tokenizer)  # so that no child pays for Jinja's imports
+def serve(work: Callable[[bytes], bytes]) -> None:
     for line in sys.stdin.buffer:
         reading, writing = os.pipe()
         if not (child := os.fork()):
             with suppress(BaseException), open(writing, "wb") as pipe:
-                pipe.write(msgspec.json.encode(_render_within_limits(line, tokenizer)) + b"\n")
+                _limit()
+                pipe.write(work(line) + b"\n")
             os._exit(0)
         os.close(writing)
         with open(reading, "rb") as answer:
             result = answer.read()
         os.waitpid(child, 0)
-        if not result.endswith(b"\n"):
-            result = msgspec.json.encode(f"it needs more than {CPU_SECONDS} s or {MEMORY // 2**20} MiB") + b"\n"
-        sys.stdout.buffer.write(result)
+        sys.stdout.buffer.write(result if result.endswith(b"\n") else b"\n")
         sys.stdout.buffer.flush()
 
 
-if __name__ == "__main__":
-    main()
+def _limit() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
+    resource.setrlimit(resource.RLIMIT_STACK, (STACK, STACK))
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal kills, even inside one long multiplication

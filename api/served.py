@@ -6,7 +6,6 @@ import itertools
 import secrets
 import time
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,11 +13,11 @@ import msgspec
 from heddle.api.choice import Choice
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
-from heddle.api.grammars import write_grammar
+from heddle.api.grammar_desk import GrammarDesk
 from heddle.api.job import Chat, Job, Options, Prompt, merged
 from heddle.api.prompts import PromptEncoder, check_tokens
 from heddle.api.reader import Layout
-from heddle.api.sandbox import Sandbox
+from heddle.api.request_templates import RequestTemplates
 from heddle.api.templates import Template
 from heddle.core.plan import MAX_TOP_LOGPROBS, Grammar, Sampling
 from heddle.core.setup import Setup
@@ -51,13 +50,13 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
 class ServedModel:
     def __init__(self, description: Description, tokenizer: "Tokenizer", engine: Supervisor) -> None:
         self.description, self.engine, self.created = description, engine, int(time.time())
-        sandbox = Sandbox(description.setup.folder) if description.allow_request_templates else None
+        sandbox = RequestTemplates(description.setup.folder) if description.allow_request_templates else None
         self.encoder = PromptEncoder(
             tokenizer, description.vocabulary, description.context, description.template, sandbox
         )
         self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
-        self._grammar_thread = ThreadPoolExecutor(1, "grammars")  # so that a slow one delays no plain request
+        self._grammars = GrammarDesk()
 
     async def generate(self, job: Job, caller: str) -> Generation:
         """Every mistake in the job is raised here, before any of it runs."""
@@ -172,8 +171,7 @@ class ServedModel:
                 raise ApiError(f"Invalid {name}: with tools or a format, the grammar ends the answer.", param=name)
         if not sampling.stop_tokens or not self._tokenizer.reads_text:
             raise ApiError("Tools and formats need a model that has a tokenizer and an end token.")
-        lark = await asyncio.get_running_loop().run_in_executor(self._grammar_thread, write_grammar, layout)
-        return Grammar(lark, layout.spelled)
+        return await self._grammars.grammar(layout)
 
     def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
         model = self.description

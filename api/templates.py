@@ -49,7 +49,7 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> lis
     text = template.render if template else None
     if callable(text):
         return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
-    names = {call.id: call.name for message in chat.messages for call in message.tool_calls}
+    names = chat.called_names
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
     tokens = tokenizer.encode_chat(
         [_for_jinja(message, names) for message in chat.messages],

@@ -12,6 +12,7 @@ from heddle.api.errors import ApiError
 from heddle.api.job import Chat, Message, Tool, ToolCall
 
 MAX_TOOLS = 512
+_AFTER_RESULTS = "\nIf that is enough, answer now in plain words."  # or a small model makes the same call again
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
@@ -75,13 +76,16 @@ def described(tool: Tool) -> dict[str, Any]:
 def as_plain_text(chat: Chat, form: ToolFormat) -> Chat:
     """The tools go into the system message, calls into the assistant's text, and results into the user's."""
     messages: list[Message] = []
-    for before, message in zip([None, *chat.messages], chat.messages, strict=False):
+    names = chat.called_names
+    roles = ["", *(message.role for message in chat.messages), ""]
+    for before, message, after in zip(roles, chat.messages, roles[2:], strict=False):
         if message.tool_calls:
             text = "\n".join(filter(None, [message.content, form.write(message.tool_calls)]))
             message = replace(message, content=text, tool_calls=[])
         elif message.role == "tool":
-            message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-        if before and before.role == "tool" and message.role == "user":  # many templates insist on turns
+            name = message.name or names.get(message.tool_call_id or "", "The tool")
+            message = Message("user", f"{name} returned: {message.content}" + _AFTER_RESULTS * (after != "tool"))
+        if before == "tool" and message.role == "user":  # many templates insist on turns
             message = replace(message, content=f"{messages.pop().content}\n{message.content}")
         messages.append(message)
     if chat.tools:

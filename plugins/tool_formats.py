@@ -16,7 +16,7 @@ To call one, write:
 <tool_call>
 {"name": "the tool's name", "arguments": {"a parameter": "its value"}}
 </tool_call>
-Its result then comes in <tool_response> tags. If you need no tool, just answer."""
+The user then tells you what it returned, and you answer in your own words. If you need no tool, just answer."""
 
 
 @hookimpl(trylast=True)

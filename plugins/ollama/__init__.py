@@ -18,6 +18,7 @@ def routes() -> list[Route]:
         Route("GET", "/api/tags", models.tags, reply=models.Listing, errors=shape),
         Route("GET", "/api/ps", models.running, reply=models.Listing, errors=shape),
         Route("POST", "/api/show", models.show, models.ShowRequest, models.Shown, shape),
+        Route("POST", "/api/pull", models.pull, models.ShowRequest, models.Pulled, shape),
         Route("GET", "/api/version", models.version, reply=models.Version, errors=shape),
         Route("HEAD", "/", models.version, reply=models.Version, errors=shape),  # its command line asks this first
     ]

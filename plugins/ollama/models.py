@@ -53,6 +53,10 @@ class Shown(Struct):
     template: str = ""
 
 
+class Pulled(Struct):
+    status: str = "success"
+
+
 class Version(Struct):
     version: str = API_VERSION
 
@@ -79,6 +83,12 @@ async def show(call: Call[ShowRequest]) -> Shown:
     facts = {"general.architecture": details.family, f"{details.family}.context_length": model.context}
     capabilities = ["completion", "tools"] + ["thinking"] * model.thinks
     return Shown(datetime.fromtimestamp(model.created, UTC), details, facts, capabilities)
+
+
+async def pull(call: Call[ShowRequest]) -> Pulled:
+    """Succeed for a model that is served. Nothing is ever downloaded."""
+    find(call, call.body.model or call.body.name)
+    return Pulled()
 
 
 async def version(call: Call[None]) -> Version:

@@ -101,20 +101,19 @@ class ResponsesRequest(Options, frozen=True, kw_only=True):
         messages = [Message("system", self.instructions)] if self.instructions else []
         for index, item in enumerate(items):
             _append(messages, _message(item, f"input[{index}]"))
-        choice, allowed, parallel = self.tool_choice or "auto", None, self.parallel_tool_calls is not False
-        if isinstance(choice, ChosenTool) and choice.type == "allowed_tools":
-            choice, allowed = choice.mode or "auto", [tool.name for tool in choice.tools or () if tool.name]
-        elif isinstance(choice, ChosenTool):
-            choice, allowed, parallel = "required", [choice.name or ""], False
-        return Chat(
+        chat = Chat(
             messages,
             tools=[_tool(name, tool) for name, _, tool in self.callable()],
-            tool_choice=choice,
-            allowed_tools=allowed,
-            parallel_calls=parallel,
+            parallel_calls=self.parallel_tool_calls is not False,
             effort=self.reasoning.effort if self.reasoning else None,
             adapt_system=True,
         )
+        if not isinstance(choice := self.tool_choice, ChosenTool):
+            return structs.replace(chat, tool_choice=choice or "auto")
+        if choice.type == "allowed_tools":
+            allowed = [tool.name for tool in choice.tools or () if tool.name]
+            return structs.replace(chat, tool_choice=choice.mode or "auto", allowed_tools=allowed)
+        return structs.replace(chat, tool_choice="required", allowed_tools=[choice.name or ""], parallel_calls=False)
 
 
 def _full_name(namespace: str | None, name: str | None) -> str:

@@ -143,6 +143,11 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         (fitting(chain(5000)), "response_format", "nested too deeply"),
         (fitting({"enum": list(range(300_000))}), "response_format", "the most is"),
         (fitting({"properties": {str(n): {} for n in range(60_000)}}), "response_format", "too large"),
+        (
+            {"guided_grammar": "start: " + "".join(f"r{n}\nr{n}: " for n in range(9000)) + '"a"'},
+            "guided_grammar",
+            "deep",
+        ),
         ({"guided_json": "{"}, "guided_json", "Expecting"),
         ({"guided_regex": "(a"}, "guided_regex", "regex"),
         ({"guided_grammar": "start: absent"}, "guided_grammar", "absent"),
@@ -221,16 +226,30 @@ def test_the_switches_reach_the_template(server, fields, ending):
     assert fetch(f"{server.url}/detokenize", {"tokens": tokens})[1]["prompt"].endswith(ending)
 
 
+def test_a_failure_within_a_stream_is_an_error_to_each_client(server):
+    hopeless, base = {"min_tokens": 1, "stop_token_ids": list(range(260))}, dict(model="toy", stream=True)
+    client, kinds = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none"), []
+    with pytest.raises(openai.APIError, match="ruled out"):
+        kinds.extend(event.type for event in client.responses.create(input="Hi", extra_body=hopeless, **base))
+    assert kinds[-1] == "response.failed"
+    claude = anthropic.Anthropic(base_url=server.url, api_key="none")
+    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*ruled out"):
+        list(claude.messages.create(messages=USER, max_tokens=9, extra_body=hopeless, **base))
+    with pytest.raises(ollama.ResponseError, match="ruled out"):
+        list(ollama.Client(server.url).chat(messages=USER, options=hopeless, **base))
+
+
 def test_a_stream_with_a_schema_survives_a_killed_engine(server):
     schema = {"type": "array", "items": COLOUR, "minItems": 8, "maxItems": 8}
     expected, pieces = chat(server, max_tokens=999, **fitting(schema))[1]["choices"][0]["message"]["content"], []
+    [engine] = [child for child in psutil.Process(server.process.pid).children() if "engine" in child.cmdline()[-2]]
     with send(
         f"{server.url}/v1/chat/completions", {"messages": USER, "seed": 1, "stream": True} | fitting(schema)
     ) as lines:
         for line in (line for line in lines if line.startswith(b"data: {")):
             pieces.append(json.loads(line[6:])["choices"][0]["delta"].get("content", ""))
             if len(pieces) == 10:
-                psutil.Process(server.process.pid).children()[0].kill()
+                engine.kill()
     assert "".join(pieces) == expected
     jsonschema.validate(json.loads(expected), schema)
     server.wait_for("Restarting, with 1 choices")

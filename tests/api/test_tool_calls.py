@@ -41,10 +41,10 @@ notes = st.builds(lambda a, b: {"name": "".join(a), "more": {"".join(b): [{}]}},
 calls = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), notes.map(lambda x: json.dumps(x, ensure_ascii=False))))
 
 
-def allows(layout, text, lexicon=None, tokens=None):
-    """Whether the masks let the text through, and then let it end. The token 0 ends it."""
-    constraint = Constraint((lexicon or byte_lexicon()).compile(write_grammar(layout)), frozenset([0]))
-    for token in [*(tokens or text.encode()), 0]:
+def allows(layout, text, lexicon=None, tokens=None, end=0xFE):
+    """Whether the masks let the text through, and then let it end. No text has the byte 0xFE."""
+    constraint = Constraint((lexicon or byte_lexicon()).compile(write_grammar(layout)), frozenset([end]))
+    for token in [*(tokens or text.encode()), end]:
         if not constraint.mask()[token // 32] >> token % 32 & 1:
             return False
         constraint.accept(token)
@@ -144,8 +144,8 @@ def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(stric
     assert (manners.format_name, manners.spelled) == ("mistral", {258, 259})
     assert prompt(strict, Chat(HISTORY)) == '(user: Go)[TOOL_CALLS]get[ARGS]{"name": "é"}(tool: 7)'
     layout, text = Layout(form=manners.own_format, tools=TOOLS), '[TOOL_CALLS]get[ARGS]{"name": "a"}'
-    assert allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), strict.encode(text))
-    assert not allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), strict.encode("<|im_start|>"))
+    assert allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), strict.encode(text), 257)
+    assert not allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), [256], 257)
 
 
 def test_a_late_system_message_stays_in_place_as_user_text_only_where_the_template_forbids_it(strict, heddle_toy):
@@ -159,7 +159,7 @@ def test_a_template_that_ignores_tools_gets_them_as_plain_text(heddle_toy):
     text = prompt(Tokenizer(heddle_toy), Chat(HISTORY, tools=TOOLS))
     assert json.dumps(NOTE) in text.partition("<|im_end|>")[0]
     assert 'assistant\n<tool_call>\n{"name": "get", "arguments": {"name": "é"}}\n</tool_call><|im_end|>' in text
-    assert "user\n<tool_response>\n7\n</tool_response><|im_end|>" in text
+    assert "user\nget returned: 7\n" in text
 
 
 def test_a_tool_cannot_spell_a_control_token(strict):

@@ -97,7 +97,7 @@ def test_a_tool_loop_in_chat_completions_reuses_every_page_of_its_first_turn(gpt
     assert first.choices[0].finish_reason == "tool_calls"
     Place.model_validate_json(call.function.arguments)
     history = [*USER, message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
-    second = gpt.chat.completions.create(messages=history, max_tokens=20, **fields)
+    second = gpt.chat.completions.create(messages=history, max_tokens=30, tool_choice="none", **fields)
     assert "21" in second.choices[0].message.content
     # The first turn's end token was drawn, but never computed.
     assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 32 * 32
@@ -110,7 +110,7 @@ def test_a_tool_loop_in_responses(gpt):
         [call] = stream.get_final_response().output
     assert Place.model_validate_json("".join(pieces)) == Place.model_validate_json(call.arguments)
     history = [*USER, call, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}]
-    assert "21" in gpt.responses.create(input=history, max_output_tokens=20, **fields).output_text
+    assert "21" in gpt.responses.create(input=history, max_output_tokens=30, tool_choice="none", **fields).output_text
 
 
 def test_a_tool_loop_in_messages(claude):
@@ -125,7 +125,7 @@ def test_a_tool_loop_in_messages(claude):
     assert Place(**use.input) == Place(**whole.content[0].input)
     result = {"type": "tool_result", "tool_use_id": use.id, "content": [{"type": "text", "text": RESULT}]}
     history = [*USER, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
-    second = claude.messages.create(messages=history, max_tokens=20, **fields)
+    second = claude.messages.create(messages=history, max_tokens=30, tool_choice={"type": "none"}, **fields)
     assert "21" in second.content[0].text
     counted = claude.messages.count_tokens(model=SMOL, messages=history, tools=[tool]).input_tokens
     assert counted == second.usage.input_tokens + second.usage.cache_read_input_tokens
@@ -138,7 +138,8 @@ def test_a_tool_loop_in_ollama(llama):
     fields = dict(tools=TOOLS, options={"temperature": 0, "num_predict": 40})
     parts = list(llama.chat(SMOL, history, stream=True, **fields))
     [call] = [call for part in parts for call in part.message.tool_calls or ()]
-    assert (message := llama.chat(SMOL, history, **fields).message).tool_calls == [call]
+    message = llama.chat(SMOL, history, **fields).message
+    assert message.tool_calls == [call]
     Place(**call.function.arguments)
     history += [message, {"role": "tool", "tool_name": "weather", "content": RESULT}]
     second = llama.chat(SMOL, history, **fields)
@@ -185,6 +186,7 @@ def test_ollama_lists_shows_and_loads_the_model(llama, server):
     assert [model.model for model in llama.list().models] == [SMOL]
     assert [model.context_length for model in llama.ps().models] == [1024]
     assert llama.show(SMOL).capabilities == ["completion", "tools"]
+    assert llama.pull(SMOL).status == "success"
     assert llama.generate(SMOL, "").done_reason == llama.chat(SMOL, []).done_reason == "load"
     assert send(f"{server.url}/", headers={"x-api-key": "k"}, method="HEAD").status == 200
     raw = llama.generate(SMOL, "1, 2, 3,", raw=True, logprobs=True, options={"temperature": 0, "num_predict": 2})

@@ -43,7 +43,7 @@ def test_a_wrong_key_is_a_401(server, header):
 
 def test_every_route_but_health_needs_a_key(server):
     paths = fetch(f"{server.url}/v1/schema", headers={"x-api-key": "k-one"})[1]["paths"] | {"/unknown": ["get"]}
-    statuses = {path: fetch(server.url + path, method=method.upper())[0] for path in paths for method in paths[path]}
+    statuses = {path: send(server.url + path, method=method.upper()).status for path in paths for method in paths[path]}
     assert statuses == dict.fromkeys(paths, 401) | {"/health": 200}
 
 
