@@ -53,7 +53,7 @@ class PromptEncoder:
         self.manners = Manners()
 
     async def study(self, formats: dict[str, ToolFormat]) -> None:
-        self.manners = await self._run("", study, self._template, self._tokenizer, formats)
+        self.manners = await asyncio.wrap_future(self._thread.submit(study, self._template, self._tokenizer, formats))
 
     async def encode(self, prompt: Prompt, *, room: int, echo: bool = False, skip_special: bool = True) -> Encoded:
         """`room` is how much of the context has to be left."""

@@ -49,7 +49,7 @@ class OllamaRequest(Struct, frozen=True, kw_only=True):
         return Job(
             [prompt],
             (self.options or OllamaOptions()).translated(),
-            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             streamed=self.stream is not False,
             shape=Shape("json", ANY_OBJECT if self.format == "json" else self.format, "format")
             if self.format

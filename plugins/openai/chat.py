@@ -113,7 +113,7 @@ async def answer(
         raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
     if request.max_completion_tokens is not None:
         request = structs.replace(request, max_tokens=request.max_completion_tokens)
-    prompt, top = chat_of(request), request.top_logprobs or 0 if request.logprobs else None
+    prompt, top = chat_of(request), (request.top_logprobs or 0) if request.logprobs else None
     if system and prompt.messages and prompt.messages[0].role != "system":
         prompt.messages.insert(0, Message("system", system))
     generation = await model.generate(

@@ -33,7 +33,7 @@ class NamedChoice(Struct, frozen=True):
     allowed_tools: Allowed | None = None
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedChoice
+ToolChoice = Literal["auto", "none", "required", ""] | NamedChoice
 
 
 def choice_fields(choice: ToolChoice | None, parallel: bool | None) -> dict[str, Any]:

@@ -233,8 +233,9 @@ def test_a_failure_within_a_stream_is_an_error_to_each_client(server):
         kinds.extend(event.type for event in client.responses.create(input="Hi", extra_body=hopeless, **base))
     assert kinds[-1] == "response.failed"
     claude = anthropic.Anthropic(base_url=server.url, api_key="none")
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*ruled out"):
+    with pytest.raises(anthropic.APIStatusError, match="ruled out") as caught:
         list(claude.messages.create(messages=USER, max_tokens=9, extra_body=hopeless, **base))
+    assert caught.value.body["error"]["type"] == "api_error"
     with pytest.raises(ollama.ResponseError, match="ruled out"):
         list(ollama.Client(server.url).chat(messages=USER, options=hopeless, **base))
 

@@ -1,12 +1,15 @@
 """The scheduler over a real runner."""
 
 import functools
+import re
 from array import array
 
 import pytest
 
+from heddle.core.grammar import Lexicon
 from heddle.core.plan import Sampling
 from heddle.core.runner import ModelRunner
+from heddle.core.tokenizer import Tokenizer
 from heddle.scheduler.engine import advance
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
@@ -43,8 +46,8 @@ class Engine:
         self.plans.append(plan)
         self.runner.launch(plan)
 
-    def add(self, task_id, prompt, new=1, scored=None, scope=b""):
-        sampling = Sampling(seed=task_id, **HOW)
+    def add(self, task_id, prompt, new=1, scored=None, scope=b"", **how):
+        sampling = Sampling(seed=task_id, **HOW, **how)
         self.tokens[task_id], self.scores[task_id] = [], []
         fields = dict(prompt_length=len(prompt), max_tokens=new, scored=scored or len(prompt), scope=scope)
         self.scheduler.add(Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, **fields))
@@ -95,6 +98,22 @@ def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(he
         assert crowd.add(0, prompt, 150, scored).run().answer(0) == expected
         seats = [chunk for chunk in crowd.chunks if chunk.seat and chunk.seat.sampling.seed == 0]
         assert (len(seats) > 1) == (pages == 14)
+
+
+@pytest.mark.parametrize("way", ["in turn", "ahead", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_grammar_keeps_its_place_through_preemption_and_steps_launched_ahead(heddle_toy, way):
+    pytest.importorskip("llguidance")
+    backend, tokenizer = open_backend(heddle_toy, "triton" if way == "triton" else "cpu"), Tokenizer(heddle_toy)
+    pattern, prompt = "([a-z][0-9]){70}", random_tokens(100)
+    compiled = Lexicon.of(tokenizer, tokenizer.size, frozenset()).compile(f"start: /{pattern}/")
+    how = dict(compiled=compiled, stop_tokens=frozenset([tokenizer.end_token]))
+    expected = Engine(ModelRunner(backend)).add(0, prompt, 150, **how).run().answer(0)
+    assert re.fullmatch(pattern + re.escape("<|im_end|>"), tokenizer.spell(expected[0]))
+    crowd = Engine(ModelRunner(Late(backend) if way == "ahead" else backend), 14, ahead=way != "in turn")
+    for other in (1, 2, 3):
+        crowd.add(other, random_tokens(9 * other, seed=other), 200)
+    assert crowd.add(0, prompt, 150, **how).run().answer(0) == expected
+    assert sum(bool(chunk.seat and chunk.seat.sampling.compiled) for chunk in crowd.chunks) > 1
 
 
 def test_a_step_is_launched_before_the_last_ones_tokens_are_read(heddle_toy):
