@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -86,6 +88,28 @@ def test_a_langchain_agent_loops_over_prompt(heddle_server, environment):
     assert answer.startswith("7391")
 
 
+def test_agent_frameworks_loop_over_a_tool_and_get_typed_answers(heddle_server, environment):
+    langchain = ["langchain-anthropic==1.9.3", "langchain-ollama==1.2.0", "langchain-openai==1.8.11"]
+    python = environment("agents", "openai-agents==0.30.0", "pydantic-ai-slim[anthropic,openai]==2.85.0", *langchain)
+    server = heddle_server(model=(model := SMOL.replace("135M", "360M")))
+    command = [python / "python", Path(__file__).with_name("agent_frameworks.py"), server.url, model]
+    output = subprocess.check_output(command, env=os.environ | {"LANGSMITH_TRACING": "false"}, text=True)
+    assert output.count("['Paris'") == 8
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="The ollama command is not installed.")
+def test_ollamas_command_line_lists_shows_and_runs_the_model(heddle_server, tmp_path):
+    env = os.environ | {"OLLAMA_HOST": heddle_server(model=SMOL).url, "HOME": str(tmp_path)}
+
+    def ollama(*words):
+        return subprocess.run(["ollama", *words], env=env, input="", capture_output=True, text=True)
+
+    assert SMOL in ollama("list").stdout and SMOL in ollama("ps").stdout
+    assert "tools" in ollama("show", SMOL).stdout
+    assert "eval count" in ollama("run", SMOL, "--verbose", "Say hello.").stderr
+    assert f"This server has: {SMOL}" in ollama("run", "absent", "Hi").stderr
+
+
 def test_lm_eval_gets_the_log_likelihoods_of_its_hf_back_end(heddle_server, environment, smol_folder, tmp_path):
     tool = environment("lm-eval", "lm-eval[api,hf]==0.4.13", borrow=True) / "lm_eval"
     rows = (json.dumps({"question": question, "choices": choices}) for question, choices in QUESTIONS.items())
@@ -119,4 +143,4 @@ def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_schema(hedd
         subprocess.run([*command, "--seed", "1"], check=True, cwd=tmp_path, env=os.environ | env)
     records = [json.loads(line) for line in (tmp_path / "log").open()]
     assert not [record for record in records if record["outcome"] == "failed"]
-    assert len({record["route"] for record in records if record["completion_tokens"]}) == 7
+    assert len({record["route"] for record in records if record["completion_tokens"]}) >= 9

@@ -11,6 +11,7 @@ from heddle.api.job import Chat, Message, Shape, Tool, ToolCall, whole_calls
 from heddle.api.manners import study
 from heddle.api.reader import Layout, Reader
 from heddle.api.templates import render
+from heddle.api.tools import ToolFormat
 from heddle.core.errors import TemplateError
 from heddle.core.grammar import Constraint, Lexicon, byte_lexicon
 from heddle.core.tokenizer import Tokenizer
@@ -18,7 +19,8 @@ from heddle.core.toy import toy_tokenizer
 from heddle.plugins.tool_formats import templates
 from support import write_pieces_tokenizer
 
-FORMATS = templates()
+# The last is the example in the manual.
+FORMATS = templates() | {"tagged": ToolFormat(start="<calls>", head="<NAME>", between="\n", closing="</calls>")}
 NOTE = {"type": "object", "properties": {"name": {"type": "string"}, "more": {"type": "object"}}, "required": ["name"]}
 TOOLS = [Tool("get", "Gets.", NOTE), Tool("get_all", "Gets all.", NOTE)]
 
@@ -33,6 +35,7 @@ SPELLINGS = {
     "mistral-7b": lambda calls: f"[TOOL_CALLS] [{listed(calls)}]",
     "mistral-nemo": lambda calls: f"[TOOL_CALLS][{listed(calls)}]",
     "mistral": lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls),
+    "tagged": lambda calls: "<calls>" + "\n".join(f"<{name}>{arguments}" for name, arguments in calls) + "</calls>",
 }
 TRICKY = ["{", "}", '"', "\\", "\n", " ", "é", "🙂", "a", "<", "<tool_", "[TOOL", "</thin", '{"name": "']
 texts = st.lists(st.sampled_from(TRICKY), max_size=6).map("".join)
