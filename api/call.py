@@ -1,18 +1,20 @@
 """What a route's handler sees: its request, and the models."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aiohttp import web
 from msgspec import Struct
 
+from heddle.api.embedding import Embedded, Text
 from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.generation import Generation
-from heddle.api.job import Job, Prompt
+from heddle.api.job import Chat, Job, Prompt
 from heddle.api.records import Outcome, Record
-from heddle.api.served import ServedModel
+from heddle.api.served import Kind, ServedModel
 from heddle.scheduler.messages import Stats
 
 if TYPE_CHECKING:
@@ -33,18 +35,38 @@ class Site(Struct, frozen=True):
 class Model:
     """A served model, on behalf of one call. Whatever it generates stops when the call ends."""
 
-    def __init__(self, served: ServedModel, call: "Call[Any]") -> None:
-        self.name, self.context, self.created = served.description.name, served.description.context, served.created
+    def __init__(self, served: ServedModel, call: "Call[Any]", adapter: int = -1) -> None:
+        facts = served.description
+        self.name = facts.name if adapter < 0 else facts.adapters[adapter]
+        self.kind, self.context, self.created = facts.kind, facts.context, served.created
         self.thinks = served.encoder.manners.thinks
-        self._served, self._call = served, call
+        self._served, self._call, self._adapter = served, call, adapter
 
     async def generate(self, job: Job) -> Generation:
-        generation = await self._served.generate(await self._admit(job), self._call.caller)
+        generation = await self._served.generate(await self._admit(job), self._call.caller, self._adapter)
         self._call._generations.append(generation)
         return generation
 
+    async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
+        """Without `truncate`, a text beyond the context is refused. So are `dimensions` other than the model's."""
+        self._served.check_kind("embedder")
+        encoding = self._served.description.setup.architecture.encoding
+        if encoding and dimensions not in (None, encoding.width):
+            raise ApiError(
+                f"Invalid dimensions: this model's vectors have {encoding.width}, got {dimensions}.", param="dimensions"
+            )
+        return await self._encode(await self._admit_texts(texts), None, truncate)
+
+    async def rerank(self, query: str, documents: list[str], truncate: bool = False) -> Embedded:
+        self._served.check_kind("reranker")
+        admitted, *texts = await self._admit_texts([query, *documents])
+        return await self._encode(texts, str(admitted), truncate)
+
     async def pool(self, prompt: Prompt) -> list[float]:
-        """The prompt as one vector: the mean of its tokens' rows in the model's input embedding."""
+        """The prompt as one vector. From a generator it is the mean of its tokens' rows in the input embedding."""
+        if self.kind != "generator" and not isinstance(prompt, Chat):
+            return (await self.embed([prompt])).vectors[0].tolist()
+        self._served.check_kind("generator")
         prompt = (await self._admit(Job([prompt]))).prompts[0]
         tokens = (await self._served.encoder.encode(prompt, room=0)).tokens
         self._call._pooled_tokens += len(tokens)
@@ -59,6 +81,18 @@ class Model:
 
     def stats(self) -> Stats:
         return self._served.engine.stats
+
+    async def _admit_texts(self, texts: Sequence[Text]) -> list[Text]:
+        return [prompt for prompt in (await self._admit(Job([*texts]))).prompts if not isinstance(prompt, Chat)]
+
+    async def _encode(self, texts: list[Text], query: str | None, truncate: bool) -> Embedded:
+        self._call._encodings.append(done := asyncio.get_running_loop().create_future())
+        try:
+            embedded = await self._served.encode(texts, query, truncate, done)
+        finally:
+            done.cancel()
+        self._call._pooled_tokens += embedded.tokens
+        return embedded
 
     async def _admit(self, job: Job) -> Job:
         self._call._model_name = self.name
@@ -77,16 +111,21 @@ class Call(Generic[Body]):
         self._model_name: str | None = None
         self._prompts: list[Prompt] = []
         self._generations: list[Generation] = []
+        self._encodings: list[asyncio.Future[None]] = []
         self._pooled_tokens = 0
 
     def models(self) -> list[Model]:
         if not self._site.models:
             raise ApiError("The model is still loading.", status=503)
-        return [Model(served, self) for served in self._site.models]
+        return [
+            Model(served, self, adapter)
+            for served in self._site.models
+            for adapter in range(-1, len(served.description.adapters))
+        ]
 
-    def model(self, name: str | None = None) -> Model:
-        """Without a name, the served model. A hub id also answers to its spelling with `--` for `/`."""
-        for model in (models := self.models()):
+    def model(self, name: str | None = None, kind: Kind = "generator") -> Model:
+        """Without a name, the first of the `kind`. A hub id also answers to its spelling with `--` for `/`."""
+        for model in sorted(models := self.models(), key=lambda model: model.kind != kind):
             if not name or name in (model.name, model.name.replace("/", "--")):
                 return model
         names = ", ".join(model.name for model in models)
@@ -96,6 +135,9 @@ class Call(Generic[Body]):
     def abort(self, error: ApiError) -> None:
         for generation in self._generations:
             generation.abort(error)
+        for done in self._encodings:
+            if not done.done():
+                done.set_exception(error)
 
     def record(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
         usages = [generation.usage for generation in self._generations]

@@ -21,7 +21,11 @@ class ConfigFile:
         self.path = Path(named or "heddle.toml").expanduser()
         self.exists = bool(named) or self.path.exists()
         # It can name plugins to run, so one that came with a model is not trusted unasked.
-        if self.exists and not named and any(Path().glob("*.safetensors")):
+        if (
+            self.exists
+            and not named
+            and any(next(Path().glob(f"*.{kind}"), None) for kind in ("safetensors", "gguf", "pth", "pt", "bin"))
+        ):
             raise StartError("heddle.toml lies in a model's folder: if it is yours, add --config heddle.toml.")
         try:
             self.table = tomllib.loads(self.path.read_text("utf-8-sig")) if self.exists else {}

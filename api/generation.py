@@ -27,6 +27,14 @@ _FAILURES = {
 log = logging.getLogger("heddle")
 
 
+def failure(update: Update) -> ApiError | None:
+    if update.finish not in _FAILURES:
+        return None
+    message, status = _FAILURES[update.finish]
+    # OpenAI's and Anthropic's clients would otherwise send the request twice more.
+    return ApiError(message, status=status, headers={"X-Should-Retry": str(status == 503).lower()})
+
+
 class Generation:
     """Iterate over it for each delta as it comes, or `fold` it. Either raises ApiError if the job fails midway."""
 
@@ -112,10 +120,8 @@ class Generation:
         return [choice for place, choice in enumerate(choices) if place % self._tried < self._kept]
 
     def _hear(self, choice: Choice, update: Update) -> None:
-        if update.finish in _FAILURES:
-            message, status = _FAILURES[update.finish]
-            # OpenAI's and Anthropic's clients would otherwise send the request twice more.
-            return self.abort(ApiError(message, status=status, headers={"X-Should-Retry": str(status == 503).lower()}))
+        if error := failure(update):
+            return self.abort(error)
         if self.queue_seconds is None:
             self.queue_seconds = update.begun_at - self._queued_at
         if update.tokens and not self.first_token_at:

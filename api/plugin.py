@@ -2,6 +2,7 @@
 
 from heddle.api.blocks import Block, Blocks
 from heddle.api.call import Call, Model
+from heddle.api.embedding import Embedded
 from heddle.api.errors import ApiError
 from heddle.api.generation import Generation
 from heddle.api.hooks import hookimpl
@@ -26,6 +27,7 @@ from heddle.api.job import (
 from heddle.api.options import Size
 from heddle.api.records import Record
 from heddle.api.routes import EVENTS, Route, Stream, to_json
+from heddle.api.served import Kind
 from heddle.api.templates import Template, Vocabulary
 from heddle.api.tools import ToolFormat
 from heddle.core.errors import StartError, TemplateError
@@ -42,9 +44,11 @@ __all__ = [
     "Candidate",
     "Chat",
     "Delta",
+    "Embedded",
     "Finish",
     "Generation",
     "Job",
+    "Kind",
     "Message",
     "Model",
     "Options",

@@ -49,11 +49,11 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
         self._template, self._sandbox = template, sandbox
-        self._thread, self._sandbox_thread = ThreadPoolExecutor(1, "tokenizer"), ThreadPoolExecutor(1, "sandbox")
+        self.thread, self._sandbox_thread = ThreadPoolExecutor(1, "tokenizer"), ThreadPoolExecutor(1, "sandbox")
         self.manners = Manners()
 
     async def study(self, formats: dict[str, ToolFormat]) -> None:
-        self.manners = await asyncio.wrap_future(self._thread.submit(study, self._template, self._tokenizer, formats))
+        self.manners = await asyncio.wrap_future(self.thread.submit(study, self._template, self._tokenizer, formats))
 
     async def encode(self, prompt: Prompt, *, room: int, echo: bool = False, skip_special: bool = True) -> Encoded:
         """`room` is how much of the context has to be left."""
@@ -74,7 +74,7 @@ class PromptEncoder:
         return await self._run(tokens, decode)
 
     async def _run(self, prompt: Prompt, work: Callable[..., T], *arguments: Any) -> T:
-        thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self._thread
+        thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self.thread
         try:
             return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
         except RecursionError:

@@ -6,11 +6,13 @@ import itertools
 import secrets
 import time
 from array import array
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from heddle.api.choice import Choice
+from heddle.api.embedding import Embedded, Embedding, Text
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
 from heddle.api.grammar_desk import GrammarDesk
@@ -31,6 +33,13 @@ MAX_CHOICES, MAX_TOKENS = 1024, 2**22  # in one job
 MAX_GRAMMARS = 2**24  # characters in one job, since each choice carries its own
 MAX_LIVE_CHOICES = 4096  # running and waiting
 
+Kind = Literal["generator", "embedder", "reranker"]
+_ADVICE: dict[Kind, str] = {
+    "generator": "generates no text: serve a chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct",
+    "embedder": "makes no embeddings: serve an embedder, such as sentence-transformers/all-MiniLM-L6-v2",
+    "reranker": "is no reranker: serve a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
     name: str
@@ -41,6 +50,12 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     suggested: Options  # the model's own
     template: Template | None  # None for the model's own
     allow_request_templates: bool
+    adapters: list[str]  # their names
+
+    @property
+    def kind(self) -> Kind:
+        encoding = self.setup.architecture.encoding
+        return "generator" if not encoding else "reranker" if encoding.pooling == "score" else "embedder"
 
     @property
     def vocabulary(self) -> int:
@@ -57,9 +72,14 @@ class ServedModel:
         self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
         self._grammars = GrammarDesk()
+        if how := description.setup.architecture.encoding:
+            self._embedding = Embedding(
+                how, description.context, description.vocabulary, tokenizer, self.encoder.thread, engine
+            )
 
-    async def generate(self, job: Job, caller: str) -> Generation:
+    async def generate(self, job: Job, caller: str, adapter: int) -> Generation:
         """Every mistake in the job is raised here, before any of it runs."""
+        self.check_kind("generator")
         options = self._with_end_of_turn(job, self._options(job))
         kept = options.n or 1
         tried = options.best_of or kept
@@ -99,10 +119,22 @@ class ServedModel:
                     scored=1 if choice.scores_prompt else length,
                     sampling=msgspec.structs.replace(sampling, choice=number, grammar=grammar),
                     scope=scope,
+                    adapter=adapter,
                 )
                 work.append((task, choice))
         self._check_room(len(work))
         return Generation(self.engine, work, tried, kept)
+
+    async def encode(
+        self, texts: Sequence[Text], query: str | None, truncate: bool, done: asyncio.Future[None]
+    ) -> Embedded:
+        tokenized = await self._embedding.tokenize(texts, query, truncate, "input" if query is None else "documents")
+        self._check_room(len(tokenized))
+        return await self._embedding.run(tokenized, done)
+
+    def check_kind(self, kind: Kind) -> None:
+        if self.description.kind != kind:
+            raise ApiError(f"{self.description.name} {_ADVICE[kind]}, alone or with --extra-model.", param="model")
 
     async def pool(self, tokens: list[int]) -> list[float]:
         from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for

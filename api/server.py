@@ -8,7 +8,7 @@ import os
 import signal
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from aiohttp import web
 from yarl import URL
@@ -17,9 +17,10 @@ from heddle.api.app import App
 from heddle.api.errors import ApiError
 from heddle.api.guard import Guard
 from heddle.api.host import Host, claim
+from heddle.api.preparation import read_setup
 from heddle.api.settings import Settings
-from heddle.api.startup import read_setup, start_model
-from heddle.api.templates import Template, choose_template
+from heddle.api.startup import settings_of_each, start_models
+from heddle.api.templates import Template
 from heddle.api.tools import ToolFormat
 from heddle.core.errors import StartError
 from heddle.scheduler.cluster import Cluster
@@ -39,8 +40,7 @@ async def serve(settings: Settings, host: Host) -> None:
     named = [(owner, name, each) for owner, offered in host.ask("templates") for name, each in offered.items()]
     templates = claim("the template", [entry for entry in named if isinstance(entry[2], Template)])
     formats = claim("the tool format", [entry for entry in named if isinstance(entry[2], ToolFormat)])
-    template = choose_template(settings.chat_template, templates) if settings.chat_template else None
-    guard = Guard(settings, host)
+    each, guard = settings_of_each(settings, cluster), Guard(settings, host)
     async with AsyncExitStack() as stack:
         app = App(host, guard, await host.start(stack))
         signals = Signals()  # only now, since a plugin's start may block the loop
@@ -48,25 +48,32 @@ async def serve(settings: Settings, host: Host) -> None:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         url = await _listen(runner, settings)
-        engine = await stack.enter_async_context(Supervisor(cluster, settings.hang_seconds))
-        if not (model := await signals.unless_stopped(start_model(settings, template, engine))):
+        clusters = [cluster] + [Cluster()] * len(settings.extra_model)
+        engines = [await stack.enter_async_context(Supervisor(own, settings.hang_seconds)) for own in clusters]
+        if not (models := await signals.unless_stopped(start_models(each, templates, formats, engines))):
             return
-        await model.encoder.study(formats)
-        log.info("Tool calls: %s", model.encoder.manners.format_name or "no format")
-        app.site.models.append(model)
+        app.site.models.extend(models)
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         log.info("Auth: %s", ", ".join(host.authenticators) or "none")
-        log.info("Serving %s at %s", model.description.name, url / "v1")
-        reason = "The model's engine has failed."
+        log.info(
+            "Serving %s at %s",
+            ", ".join(name for model in models for name in (model.description.name, *model.description.adapters)),
+            url / "v1",
+        )
+        reason, failures = "The model's engine has failed.", [engine.failure for engine in engines]
         try:
-            await signals.unless_stopped(asyncio.shield(engine.failure))
+            await signals.unless_stopped(_first_failure(failures))
             log.info("Stopping: running requests have %g seconds. Another signal ends them now", settings.drain_seconds)
             reason = "The server is shutting down."
-            await signals.unless_stopped(app.drain(settings.drain_seconds), engine.failure)
-            if engine.failure.done():
-                engine.failure.result()
+            await signals.unless_stopped(app.drain(settings.drain_seconds), *failures)
+            for failure in filter(asyncio.Task.done, failures):
+                failure.result()
         finally:
             app.abort(ApiError(reason, status=503))
+
+
+async def _first_failure(failures: list["asyncio.Task[NoReturn]"]) -> None:
+    (await asyncio.wait(failures, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
 
 
 async def follow(settings: Settings, cluster: Cluster) -> None:

@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from heddle.api.job import Options, merged
-from heddle.api.preparation import read_setup
+from heddle.api.preparation import named, read_setup
 from heddle.api.served import Description, ServedModel
 from heddle.api.settings import Settings
-from heddle.api.templates import Template
+from heddle.api.templates import Template, choose_template
+from heddle.api.tools import ToolFormat
 from heddle.core.errors import StartError, TemplateError
-from heddle.core.setup import Setup
+from heddle.core.setup import Setup, weight_bytes
+from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.supervisor import Supervisor
 
@@ -28,14 +31,53 @@ SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
 log = logging.getLogger("heddle")
 
 
-async def start_model(settings: Settings, template: Template | None, engine: Supervisor) -> ServedModel:
-    log.info("Opening %s", settings.model)
-    setup = await asyncio.to_thread(read_setup, settings, engine.cluster)
-    description, tokenizer = await asyncio.to_thread(_describe, setup, settings, template)
-    setup = msgspec.structs.replace(setup, drawable=min(tokenizer.size, setup.drawable))
-    ready = await load_engine(setup, engine)
-    log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
-    return ServedModel(msgspec.structs.replace(description, context=ready.context), tokenizer, engine)
+def settings_of_each(settings: Settings, cluster: Cluster) -> list[Settings]:
+    """An extra model takes none of the settings that describe the first."""
+    if settings.extra_model and cluster.hosts > 1:
+        raise StartError("--extra-model does not work over several hosts: serve that model by itself.")
+    own = ("revision", "tokenizer", "quantize", "max_context", "cache_memory", "chat_template", "ranks")
+    shared = replace(settings, lora=[], **dict.fromkeys(own))
+    each = [
+        settings,
+        *(replace(shared, served_model_name=name, model=model) for name, model in map(named, settings.extra_model)),
+    ]
+    names = [one.served_model_name or one.model for one in each] + [named(entry)[0] for entry in settings.lora]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise StartError(f"Two models or adapters have the name {twice[0]}: give one another, as NAME={twice[0]}.")
+    return each
+
+
+async def start_models(
+    each: list[Settings], templates: dict[str, Template], formats: dict[str, ToolFormat], engines: list[Supervisor]
+) -> list[ServedModel]:
+    """All are read before any is loaded, so that the first one's cache leaves room for the others."""
+    opened, models = [], []
+    for settings, engine in zip(each, engines, strict=True):
+        template = choose_template(settings.chat_template, templates) if settings.chat_template else None
+        log.info("Opening %s", settings.model)
+        setup = await asyncio.to_thread(read_setup, settings, engine.cluster)
+        opened.append(await asyncio.to_thread(_describe, setup, settings, template, templates))
+    setups = [description.setup for description, _ in opened]
+    for index, ((description, tokenizer), engine) in enumerate(zip(opened, engines, strict=True)):
+        if len(each) > 1:
+            log.info("Loading %s", description.name)
+        # A GPU's cache is taken at once. A CPU's fills later, so to the next model it still looks free.
+        caches = sum(not setup.architecture.encoding for setup in setups[index if setups[0].device == "cuda" else 0 :])
+        kept = sum(weight_bytes(setup, 1, range(1)) for setup in setups[index + 1 :])
+        setup = replace(setups[index], memory_kept=kept, memory_share=1 / max(caches, 1))
+        ready = await load_engine(replace(setup, drawable=min(tokenizer.size, setup.drawable)), engine)
+        models.append(model := ServedModel(replace(description, context=ready.context), tokenizer, engine))
+        if description.kind == "generator":
+            log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
+            await model.encoder.study(formats)
+            log.info("Tool calls: %s", model.encoder.manners.format_name or "no format")
+        else:
+            log.info(
+                "Context: %d tokens, as %s",
+                ready.context,
+                "an embedder" if description.kind == "embedder" else "a reranker",
+            )
+    return models
 
 
 async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
@@ -63,7 +105,9 @@ async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
     return ready
 
 
-def _describe(setup: Setup, settings: Settings, template: Template | None) -> tuple[Description, "Tokenizer"]:
+def _describe(
+    setup: Setup, settings: Settings, template: Template | None, templates: dict[str, Template]
+) -> tuple[Description, "Tokenizer"]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
     from heddle.core.models.config import read_generation_config
     from heddle.core.tokenizer import Tokenizer
@@ -78,6 +122,8 @@ def _describe(setup: Setup, settings: Settings, template: Template | None) -> tu
             f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
             f"{shape.vocabulary}: name its own with --tokenizer."
         )
+    if not template and not tokenizer.has_template and (folder / "params.json").exists():  # Meta's folders have none
+        template = templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
     if template and isinstance(template.render, str):
         try:
             tokenizer.check_template(template.render)
@@ -97,5 +143,6 @@ def _describe(setup: Setup, settings: Settings, template: Template | None) -> tu
         suggested=suggested,
         template=template,
         allow_request_templates=settings.allow_request_templates,
+        adapters=[named(entry)[0] for entry in settings.lora],
     )
     return description, tokenizer

@@ -98,7 +98,7 @@ class Batch(Struct, array_like=True):
     spans: list[Span] = []
     wanted: list[int] = []  # rising indices into `tokens`
     pages: list[tuple[int, int, list[int]]] = []  # a slot, a place in its table of pages, and the pages from there on
-    adapters: list[int] = []  # for each token, -1 for none. Empty if no token has one.
+    adapters: list[int] = []  # for each token, -1 for none. It may be empty.
     places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -31,8 +32,8 @@ class Embedder:
         assert setup.architecture.encoding
         self._backend, self._how, self._steps = backend, setup.architecture.encoding, _steps(setup)
 
-    def run(self, texts: list[tuple[list[int], int]]) -> list[bytes]:
-        """Each text is its tokens, and how many belong to the first of a pair. Each result is float32."""
+    def run(self, texts: list[tuple[list[int], int]]) -> list[bytes | None]:
+        """A text is its tokens, and how many are of a pair's first. Each result is float32, or None for NaN."""
         batch, counts, page, types = Batch(), [], 0, self._how.types
         for slot, (tokens, first) in enumerate(texts):
             rows = range(len(batch.tokens), len(batch.tokens) + len(tokens))
@@ -53,7 +54,8 @@ class Embedder:
         ]
         # One by one, so that no bit depends on the other texts.
         pooled = (own.amax(0) if self._how.pooling == "max" else own.mean(0) for own in torch.cat(parts).split(counts))
-        return [functools.reduce(lambda x, step: step(x), self._steps, x).numpy().tobytes() for x in pooled]
+        results = (functools.reduce(lambda x, step: step(x), self._steps, x).numpy() for x in pooled)
+        return [own.tobytes() if np.isfinite(own).all() else None for own in results]
 
 
 def _steps(setup: Setup) -> list[Step]:

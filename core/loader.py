@@ -103,7 +103,10 @@ def _cache_pages(setup: Setup, page_bytes: int, spare: int) -> int:
     whole = pages_for(setup.max_context or setup.architecture.context) * page_bytes
     # Unasked, the cache leaves some of the spare memory to others, unless a context that was asked for needs it.
     share, usual = (GPU_SHARE, whole * setup.max_running) if setup.device == "cuda" else (0.5, USUAL_CACHE)
-    allowed = max(int(spare * share * setup.memory_share), min(spare, whole) if setup.max_context else 0)
+    allowed = max(
+        int(max(0, spare - setup.memory_kept) * share * setup.memory_share),
+        min(spare, whole) if setup.max_context else 0,
+    )
     size = setup.cache_memory or min(allowed, max(usual, whole))
     if setup.cache_memory and size > spare:
         raise StartError(

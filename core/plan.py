@@ -45,6 +45,7 @@ class Seat(Struct, frozen=True):
     computed: int  # positions that its first pages already hold
     scored: int  # the first position to report a score for: below len(tokens), known tokens are scored too
     sampling: Sampling
+    adapter: int = -1
 
 
 class Chunk(Struct, frozen=True):

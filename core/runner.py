@@ -13,7 +13,7 @@ from heddle.core.sampling import Sampler
 class _Slot:
     def __init__(self, seat: Seat) -> None:
         self.tokens, self.computed, self.scored = list(seat.tokens), seat.computed, seat.scored
-        self.pages = 0
+        self.pages, self.adapter = 0, seat.adapter
         self.sampler = Sampler(seat.sampling, seat.tokens, seat.prompt_length)
 
 
@@ -52,6 +52,7 @@ class ModelRunner:
                 rows.append(_Row(slot, position, position < known, outcome))
                 batch.wanted.append(len(batch.tokens) + position - 1 - start)
             batch.tokens += slot.tokens[start:end]
+            batch.adapters += [slot.adapter] * (end - start)
             batch.spans.append(Span(chunk.slot, start, end - start))
             slot.computed = end
             if end == known:

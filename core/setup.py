@@ -34,7 +34,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     cache_memory: int | None = None
     stored_bits: float = 16  # for each weight of the checkpoint, once loaded
     quantize: Quantize | None = None
-    memory_share: float = 1  # of the spare memory, where other models are yet to load
+    memory_kept: int = 0  # for the weights of models that load later
+    memory_share: float = 1  # of the rest, where other models need a cache too
     random_weights: bool = False
     examine: bool = False  # for `heddle check`
 

@@ -16,6 +16,7 @@ from heddle.core.errors import StartError, TemplateError, one_line
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level vocabularies
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
+_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"
 
 
 class Tokenizer:
@@ -23,9 +24,9 @@ class Tokenizer:
 
     def __init__(self, folder: Path, stand_in: int | None = None) -> None:
         """If the folder has none, one of `stand_in` tokens takes its place, which only writes ids as numbers."""
-        self.reads_text = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        self.reads_text = any((folder / name).exists() for name in _FILES)
         if not self.reads_text and not stand_in:
-            raise StartError(f"{folder} has no tokenizer.json.")
+            raise StartError(f"{folder} has no tokenizer.json: name one with --tokenizer.")
         try:
             self._inner = _numbers(stand_in) if stand_in and not self.reads_text else _read(folder)
             self._backend = self._inner.backend_tokenizer
@@ -51,6 +52,12 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         """Adds no token, and finds no control token in the text."""
         return self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def encode_for_encoder(self, texts: list[str], limit: int | None) -> tuple[list[int], int]:
+        """One text or a pair, cut to any `limit`. Also returns how many tokens have the first type."""
+        options = dict(truncation=bool(limit), max_length=limit, return_token_type_ids=True, verbose=False)
+        result = self._inner([texts[0]], texts[1:] or None, return_attention_mask=False, **options)
+        return result["input_ids"][0], result["token_type_ids"][0].count(0)
 
     def encode_within(self, text: str) -> list[int]:
         """As in the middle of a longer text, where SentencePiece adds no space."""

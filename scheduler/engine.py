@@ -4,6 +4,7 @@ Run as `python -m heddle.scheduler.engine FD`, where FD is a socket to the super
 """
 
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -11,6 +12,7 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from heddle.core.errors import StartError, one_line
@@ -20,8 +22,10 @@ from heddle.scheduler.grammars import GrammarGate
 from heddle.scheduler.link import Link
 from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task, Update
 from heddle.scheduler.scheduler import Scheduler
+from heddle.scheduler.texts import TextQueue
 
 PR_SET_PDEATHSIG = 1
+DAMAGED = "The model's results are not numbers: its weights are probably damaged."
 
 
 def advance(scheduler: Scheduler, runner: Runner, ahead: bool) -> tuple[list[Update], bool]:
@@ -33,7 +37,9 @@ def advance(scheduler: Scheduler, runner: Runner, ahead: bool) -> tuple[list[Upd
     return [], bool(plan)
 
 
-def serve(link: Link, gate: GrammarGate, scheduler: Scheduler, runner: Runner, ahead: bool) -> NoReturn:
+def serve(
+    link: Link, gate: GrammarGate, scheduler: Scheduler | TextQueue, step: Callable[[], tuple[list[Update], bool]]
+) -> NoReturn:
     busy, stats = False, scheduler.stats
     while True:
         orders, failed = gate.sift(link.receive(wait=not busy))
@@ -42,7 +48,7 @@ def serve(link: Link, gate: GrammarGate, scheduler: Scheduler, runner: Runner, a
                 scheduler.add(order)
             elif isinstance(order, Cancel):
                 scheduler.cancel(order.id)
-        updates, busy = advance(scheduler, runner, ahead)
+        updates, busy = step()
         if updates or failed or stats != scheduler.stats:
             link.send(messages.Step(failed + updates, stats := scheduler.stats))
 
@@ -53,12 +59,13 @@ def try_one_step(runner: Runner) -> None:
     trial.add(Task(id=0, tokens=bytes(4), prompt_length=1, max_tokens=1, scored=1, sampling=Sampling()))
     runner.launch(trial.plan())
     if runner.collect()[0].broken:
-        raise StartError("The model's logits are not numbers: its weights are probably damaged.")
+        raise StartError(DAMAGED)
 
 
 def work(link: Link) -> NoReturn:
     # These take seconds to import. By now the process ends with the front, which is meanwhile reading the tokenizer.
     from heddle.core import examination, lockstep
+    from heddle.core.embedder import Embedder
     from heddle.core.group import Group
     from heddle.core.runner import ModelRunner
 
@@ -79,10 +86,17 @@ def work(link: Link) -> NoReturn:
     link.progress = backend.progress
     if group.rank:
         lockstep.follow(backend, group)
-    try_one_step(runner := ModelRunner(lockstep.Leader(backend, group) if group.size > 1 else backend))
-    link.send(messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, findings))
-    gate = GrammarGate(setup, link.wake)
-    serve(link, gate, Scheduler(capacity.pages, capacity.slots, backend.step_tokens), runner, backend.runs_ahead)
+    leader, gate = lockstep.Leader(backend, group) if group.size > 1 else backend, GrammarGate(setup, link.wake)
+    ready = messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, findings)
+    if setup.architecture.encoding:
+        if not (encode := Embedder(leader, setup).run)([([0], 1)])[0]:
+            raise StartError(DAMAGED)
+        link.send(ready)
+        serve(link, gate, texts := TextQueue(encode, capacity.slots, capacity.rows), texts.advance)
+    try_one_step(runner := ModelRunner(leader))
+    link.send(ready)
+    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens)
+    serve(link, gate, scheduler, functools.partial(advance, scheduler, runner, backend.runs_ahead))
 
 
 def main() -> None:

@@ -67,7 +67,12 @@ async def _obey(line: Line, own: Setup | None) -> Farewell | None:
                     return message
                 assert own
                 await crew.dismiss()
-                local: dict[str, Any] = {"folder": own.folder, "stamp": own.stamp, "threads": own.threads}
+                local: dict[str, Any] = {
+                    "folder": own.folder,
+                    "stamp": own.stamp,
+                    "adapters": own.adapters,
+                    "threads": own.threads,
+                }
                 crew = Crew([[] for _ in message.loads])
                 loads = [Load(replace(load.setup, **local), load.place) for load in message.loads]
                 crew.load(loads, functools.partial(relay, message.life))

@@ -32,6 +32,7 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     scored: int  # as in a Seat
     sampling: Sampling
     scope: bytes = b""  # only tasks of one scope share cached pages
+    adapter: int = -1
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -68,6 +69,7 @@ class Update(Struct, frozen=True, array_like=True):
     cached: int  # prompt tokens that were not computed for this task
     begun_at: float  # when its first step was planned, on the host's monotonic clock
     finish: Finish | None
+    vector: bytes = b""  # an encoder's result, in float32
 
 
 class Stats(Struct, frozen=True, array_like=True):

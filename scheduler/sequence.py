@@ -15,7 +15,7 @@ class Sequence:
         self.task, self.tokens, self.scored = task, array("i", task.tokens), task.scored
         self.limit = task.prompt_length + task.max_tokens
         self.cached, self.begun_at = 0, 0.0
-        self._names = [hashlib.sha256(task.scope).digest()]
+        self._names = [hashlib.sha256(task.adapter.to_bytes(4, signed=True) + task.scope).digest()]
 
     @property
     def reusable_pages(self) -> int:
@@ -31,7 +31,9 @@ class Sequence:
     def seat(self, computed: int) -> Seat:
         if not self.begun_at:
             self.cached, self.begun_at = computed, time.monotonic()
-        return Seat(list(self.tokens), self.task.prompt_length, computed, self.scored, self.task.sampling)
+        return Seat(
+            list(self.tokens), self.task.prompt_length, computed, self.scored, self.task.sampling, self.task.adapter
+        )
 
     def confirm(self, outcome: Outcome) -> Update | None:
         """Take the outcome's tokens up to the first that ends the sequence."""

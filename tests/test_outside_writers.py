@@ -37,10 +37,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 source, bits, symmetric, *formats = sys.argv[1:]
 for name in formats:
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), AutoTokenizer.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     how = dict(bits=int(bits), group_size=64, sym=symmetric == "True", iters=0, disable_opt_rtn=True, device_map="cpu")
-    rounder = AutoRound(model, tokenizer, **how)
-    rounder.quantize()[0].save_pretrained("widened") if name == "widened" else rounder.quantize_and_save(name, format=name)
+    rounder = AutoRound(model, AutoTokenizer.from_pretrained(source), **how)
+    rounder.quantize()[0].save_pretrained(name) if name == "widened" else rounder.quantize_and_save(name, format=name)
 """
 
 
@@ -124,6 +124,7 @@ def test_metas_layout_is_what_transformers_converter_takes(environment, tmp_path
     shutil.copytree(source, copy := tmp_path / "copy")
     (copy / "params.json").write_text(json.dumps(json.loads((copy / "params.json").read_text()) | {"vocab_size": 600}))
     python = environment("converter", "transformers==4.44.2", borrow=True) / "python"
-    script = "from transformers.models.llama.convert_llama_weights_to_hf import *; write_model('out', 'copy', num_shards=2, vocab_size=600, llama_version='2')"
+    script = "from transformers.models.llama.convert_llama_weights_to_hf import *; "
+    script += "write_model('out', 'copy', num_shards=2, vocab_size=600, llama_version='2')"
     subprocess.run([python, "-c", script], cwd=tmp_path, check=True)
     assert_matches(prepared(source), AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32))

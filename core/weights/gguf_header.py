@@ -38,7 +38,7 @@ class Header:
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it is not GGUF of version 2 or 3")
         self.facts: dict[str, Any] = {self._value(_STRING): self._value(*self._take("I")) for _ in range(facts)}
-        table = [
+        table: list[Any] = [
             (self._value(_STRING), self._take(f"{self._take('I')[0]}Q")[::-1], *self._take("IQ"))
             for _ in range(tensors)
         ]

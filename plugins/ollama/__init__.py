@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from heddle.api.plugin import ApiError, Route, hookimpl
-from heddle.plugins.ollama import answers, models, request
+from heddle.plugins.ollama import answers, models, request, vectors
 
 
 class OllamaError(Struct):
@@ -15,6 +15,8 @@ def routes() -> list[Route]:
     return [
         Route("POST", "/api/chat", answers.chat, request.OllamaChat, answers.Line, shape, answers.LINES),
         Route("POST", "/api/generate", answers.generate, request.OllamaGenerate, answers.Line, shape, answers.LINES),
+        Route("POST", "/api/embed", vectors.embed, vectors.EmbedRequest, vectors.Embedded, shape),
+        Route("POST", "/api/embeddings", vectors.embed_one, vectors.OlderRequest, vectors.OlderEmbedded, shape),
         Route("GET", "/api/tags", models.tags, reply=models.Listing, errors=shape),
         Route("GET", "/api/ps", models.running, reply=models.Listing, errors=shape),
         Route("POST", "/api/show", models.show, models.ShowRequest, models.Shown, shape),

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from heddle.api.plugin import Call, Model
+from heddle.api.plugin import Call, Kind, Model
 
 API_VERSION = "0.12.11"  # of Ollama. Clients compare it with the release that brought a feature
 NEVER = datetime(2200, 1, 1, tzinfo=UTC)
@@ -61,10 +61,10 @@ class Version(Struct):
     version: str = API_VERSION
 
 
-def find(call: Call[Any], name: str | None) -> Model:
+def find(call: Call[Any], name: str | None, kind: Kind = "generator") -> Model:
     """Clients add the tag `latest` to a name that has none."""
     exact = any(model.name == name for model in call.models())
-    return call.model(name if exact or not name else name.removesuffix(":latest"))
+    return call.model(name if exact or not name else name.removesuffix(":latest"), kind)
 
 
 async def tags(call: Call[None]) -> Listing:
@@ -82,6 +82,7 @@ async def show(call: Call[ShowRequest]) -> Shown:
     model, details = find(call, call.body.model or call.body.name), Details()
     facts = {"general.architecture": details.family, f"{details.family}.context_length": model.context}
     capabilities = ["completion", "tools"] + ["thinking"] * model.thinks
+    capabilities = {"generator": capabilities, "embedder": ["embedding"], "reranker": []}[model.kind]
     return Shown(datetime.fromtimestamp(model.created, UTC), details, facts, capabilities)
 
 

@@ -28,8 +28,8 @@ def routes() -> list[Route]:
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
     """Answer a chat, as llama2-flask-api does."""
-    request, models = call.body, call.models()
-    model = models[0] if len(models) == 1 else call.model(request.model)  # old clients ask for gpt-3.5-turbo
+    request, names = call.body, {model.name for model in call.models()}
+    model = call.model(request.model if request.model in names else None)  # old clients ask for gpt-3.5-turbo
     return await answer(call.id, request, model, DEFAULTS, system=SYSTEM, full_deltas=True)
 
 

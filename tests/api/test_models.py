@@ -1,0 +1,170 @@
+"""Several models, adapters and encoders on one port."""
+
+import json
+import shutil
+
+import ollama
+import psutil
+import pytest
+import torch
+from openai import BadRequestError, OpenAI
+from torch.nn import functional
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from writers import write_meta
+
+from heddle.core.toy import toy_model, toy_tokenizer
+from heddle.scheduler.messages import Task
+from heddle.scheduler.texts import TextQueue
+from support import (
+    PROSE,
+    downloaded,
+    expected_logits,
+    fetch,
+    random_tokens,
+    refusal,
+    train_sentencepiece,
+    write_adapter,
+)
+
+MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = ["A cat sits.", "Olá, cafe\u0301 🙂", PROSE[:900], " "]
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, write_adapter(toy_model(), folder, dict(target_modules="all-linear"))
+
+
+@pytest.fixture(scope="module")
+def server(heddle_server, tuned):
+    return heddle_server("--lora", f"tuned={tuned[0]}", "--extra-model", f"mini={MINILM}", "--extra-model", MARCO)
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+
+
+def expected_vectors(texts):
+    model, tokenizer = AutoModel.from_pretrained(folder := downloaded(MINILM)), AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        inputs = [tokenizer(text, truncation=True, max_length=256, return_tensors="pt") for text in texts]
+        return functional.normalize(torch.stack([model(**each).last_hidden_state[0].mean(0) for each in inputs]))
+
+
+def test_each_is_listed_and_one_prompt_under_an_adapter_equals_a_cold_run(client, tuned):
+    assert [model.id for model in client.models.list()] == ["toy", "tuned", "mini", MARCO]
+    prompt = random_tokens(70)
+    for name, model, cached in ("toy", toy_model(), 0), ("tuned", tuned[1], 0), ("tuned", tuned[1], 64):
+        reply = client.completions.create(model=name, prompt=prompt, max_tokens=1, temperature=0, logprobs=0)
+        expected = expected_logits(model, prompt)[-1].log_softmax(0).max().item()
+        assert reply.choices[0].logprobs.token_logprobs == [pytest.approx(expected, abs=0.02)]
+        assert (reply.model, reply.usage.prompt_tokens_details.cached_tokens) == (name, cached)
+
+
+def test_embeddings_match_transformers_in_each_dialect_and_encoding(server, client):
+    reply, expected = client.embeddings.create(model="mini", input=TEXTS), expected_vectors(TEXTS)
+    vectors = [each.embedding for each in reply.data]
+    assert ((torch.tensor(vectors) * expected).sum(1) > 0.9999).all()
+    tokens = AutoTokenizer.from_pretrained(downloaded(MINILM))(TEXTS).input_ids
+    assert reply.usage.total_tokens == sum(map(len, tokens))
+    alone = [
+        client.embeddings.create(model="mini", input=TEXTS[1], encoding_format="float", dimensions=384)
+        .data[0]
+        .embedding,
+        fetch(f"{server.url}/v1/embeddings", {"input": tokens[1], "own_token_ids": True})[1]["data"][0]["embedding"],
+        fetch(f"{server.url}/embedding", {"prompt": TEXTS[1], "model": "mini"})[1]["response"],
+        ollama.Client(server.url).embeddings("mini", TEXTS[1]).embedding,
+    ]
+    assert alone == [vectors[1]] * 4
+    assert ollama.Client(server.url).embed("mini:latest", TEXTS).embeddings[2] == pytest.approx(vectors[2], abs=1e-6)
+
+
+def test_a_text_beyond_the_models_limit_is_cut_only_on_request(client):
+    with pytest.raises(BadRequestError, match="is 256 tokens, but text 1 has"):
+        client.embeddings.create(model="mini", input=["a", PROSE * 200])
+    reply = client.embeddings.create(model="mini", input=PROSE * 200, extra_body={"truncate": True})
+    assert torch.tensor(reply.data[0].embedding) @ expected_vectors([PROSE])[0] > 0.9999
+
+
+def test_rerank_gives_the_cross_encoders_scores_in_falling_order(server):
+    query, documents = "How many people live in Berlin?", ["Cats purr.", "Berlin has 3.5 million people.", PROSE, ""]
+    model, tokenizer = (
+        kind.from_pretrained(downloaded(MARCO)) for kind in (AutoModelForSequenceClassification, AutoTokenizer)
+    )
+    with torch.no_grad():
+        scores = model(**tokenizer([query] * 4, documents, padding=True, truncation=True, return_tensors="pt")).logits[
+            :, 0
+        ]
+    request = {"query": query, "documents": [{"text": documents[0]}, *documents[1:]], "truncate": True}
+    results = fetch(f"{server.url}/v1/rerank", request)[1]["results"]
+    assert [each["relevance_score"] for each in results] == pytest.approx(sorted(scores.tolist())[::-1], abs=0.03)
+    assert results[0] == {
+        "index": 1,
+        "relevance_score": results[0]["relevance_score"],
+        "document": {"text": documents[1]},
+    }
+    assert fetch(f"{server.url}/v2/rerank", request | {"top_n": 1})[1]["results"] == results[:1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("embeddings", {"model": "toy", "input": "a"}, "serve an embedder, such as"),
+        ("rerank", {"model": "mini", "query": "a", "documents": ["b"]}, "serve a cross-encoder"),
+        ("completions", {"model": "mini", "prompt": "a"}, "generates no text"),
+        ("embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length"),
+        ("embeddings", {"input": [30522], "own_token_ids": True}, "from 0 to 30521"),
+        ("embeddings", {"input": "a", "dimensions": 64}, "have 384"),
+        ("embeddings", {"input": ["a", ""]}, "text 1 is empty"),
+        ("embeddings", {"input": ["a"] * 2049}, "1 to 2,048"),
+        ("rerank", {"query": "a", "documents": []}, "1 to 2,048"),
+    ],
+)
+def test_a_bad_request_names_its_cause(server, path, body, cause):
+    status, reply = fetch(f"{server.url}/v1/{path}", body)
+    assert (status, cause in reply["error"]["message"]) == (400, True), reply
+
+
+def test_an_embedder_that_is_killed_comes_back_and_answers_the_same(server, client):
+    before = client.embeddings.create(model="mini", input=TEXTS)
+    sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)[1].kill()
+    assert client.embeddings.create(model="mini", input=TEXTS) == before
+    server.wait_for("The engine is back")
+
+
+def test_a_search_takes_its_turn_beside_a_batch():
+    queue = TextQueue(lambda texts: [b"1234"] * len(texts), slots=8, rows=30)
+    for number in range(100):
+        queue.add(
+            Task(
+                id=number,
+                tokens=bytes(40),
+                prompt_length=10,
+                max_tokens=0,
+                scored=0,
+                sampling=None,
+                scope=bytes([number == 99]),
+            )
+        )
+    queue.cancel(1)
+    assert [update.id for update in queue.advance()[0]] == [0, 99, 2]
+
+
+def test_metas_folder_chats_as_llama_2_does(heddle_server, tmp_path):
+    reader = train_sentencepiece(tmp_path)
+    server = heddle_server(
+        "--quantize", "int8", model=write_meta(toy_model(vocab_size=600, intermediate_size=192), tmp_path / "7B", 2)
+    )
+    chat = {"messages": [{"role": "user", "content": "the list"}], "max_tokens": 2}
+    assert fetch(f"{server.url}/tokenize", chat)[1]["tokens"] == reader.encode("[INST] the list [/INST]", add_bos=True)
+    assert fetch(f"{server.url}/v1/chat/completions", chat)[0] == 200
+    assert "weights 100% in 8 bits; activations keep 16 bits" in server.log
+
+
+def test_a_wrong_tokenizer_or_a_name_used_twice_stops_the_start(heddle_server, heddle_toy, tmp_path):
+    assert "name toy" in refusal(heddle_server("--extra-model", f"toy={heddle_toy}"))
+    shutil.copytree(heddle_toy, tmp_path, dirs_exist_ok=True)
+    (file := tmp_path / "config.json").write_text(json.dumps(json.loads(file.read_text()) | {"vocab_size": 32000}))
+    assert f"has {len(toy_tokenizer())} tokens, but the model has 32000" in refusal(heddle_server(model=tmp_path))
