@@ -63,7 +63,7 @@ class Embedding:
             for each in await asyncio.wrap_future(self._thread.submit(work, first))
         ]
 
-    async def run(self, texts: list[Tokenized], done: asyncio.Future[None]) -> Embedded:
+    async def run(self, texts: list[Tokenized], done: asyncio.Future[None], caller: str) -> Embedded:
         """The caller may end it early, through `done`."""
         scope, vectors = secrets.token_bytes(8), dict[int, bytes]()
 
@@ -84,6 +84,7 @@ class Embedding:
                 scored=0,
                 sampling=Sampling(),
                 scope=scope,
+                caller=caller,
             )
             for own, (tokens, first) in zip(ids, texts, strict=True)
         ]

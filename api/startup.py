@@ -66,7 +66,8 @@ async def start_models(
         kept = sum(weight_bytes(setup, 1, range(1)) for setup in setups[index + 1 :])
         setup = replace(setups[index], memory_kept=kept, memory_share=1 / max(caches, 1))
         ready = await load_engine(replace(setup, drawable=min(tokenizer.size, setup.drawable)), engine)
-        models.append(model := ServedModel(replace(description, context=ready.context), tokenizer, engine))
+        description = replace(description, context=ready.context, cache_tokens=ready.cache_tokens)
+        models.append(model := ServedModel(description, tokenizer, engine))
         if description.kind == "generator":
             log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
             await model.encoder.study(formats)
