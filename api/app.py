@@ -20,7 +20,7 @@ from heddle.api.sinks import Sink
 from heddle.api.transport import MAX_BODY, json_response, read_body, send_stream
 
 OWN = "heddle"  # the owner of the routes that no plugin adds
-REQUEST_ID = web.RequestKey("id", str)
+REPLY_HEADERS = web.RequestKey("reply headers", dict)
 
 log = logging.getLogger("heddle")
 
@@ -36,9 +36,9 @@ class App:
         self.web.on_response_prepare.append(self._add_headers)
         self._host, self._guard, self._sinks = host, guard, sinks
         self._calls: set[Call[Any]] = set()
-        self._health_route = Route("GET", "/health", self._health, reply=Health, public=True)
+        health = Route("GET", "/health", self._health, reply=Health, public=True, polled=True)
         owned = []
-        for owner, routes in [(OWN, [self._health_route]), *host.ask("routes")]:
+        for owner, routes in [(OWN, [health]), *host.ask("routes")]:
             with blaming(owner, "give its routes"):
                 msgspec.inspect.multi_type_info([kind for r in routes for kind in (r.request, r.reply, r.error_type)])
                 owned += [(owner, route) for route in routes]
@@ -67,7 +67,8 @@ class App:
         if preflight := self._guard.preflight(request):
             return preflight
         self._calls.add(call := Call[Any](request, self.site))
-        request[REQUEST_ID], status = call.id, 200
+        call.reply_headers["X-Request-Id"] = call.id
+        request[REPLY_HEADERS], status = call.reply_headers, 200
         told: ApiError | None = None
 
         def shaped(error: Exception) -> Any:
@@ -78,7 +79,7 @@ class App:
         try:
             self._guard.check(request)
             if not route.public:
-                call.caller = await self._host.authenticate(request)
+                call.terms = await self._host.authenticate(request)
             if route.request:
                 call.body = await read_body(request, route)
             reply = await route.handler(call)
@@ -99,16 +100,14 @@ class App:
             return json_response(body, told.status, told.headers)
         finally:
             self._calls.remove(call)
-            call.abort(ApiError("The request has ended.", status=CLIENT_LEFT))
-            if self._sinks and route is not self._health_route:
-                record = call.record(owner, route, told.status if told else status, told.code if told else None)
+            record = call.end(owner, route, told.status if told else status, told.code if told else None)
+            if not route.polled or record.outcome == "refused":
                 for sink in self._sinks:
                     sink.put(record)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(self._guard.cors_headers(request))
-        if REQUEST_ID in request:
-            response.headers["X-Request-Id"] = request[REQUEST_ID]
+        response.headers.update(request.get(REPLY_HEADERS, {}))
 
     async def _health(self, call: Call[None]) -> Health:
         """200 only while the server can generate."""

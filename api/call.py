@@ -1,6 +1,7 @@
 """What a route's handler sees: its request, and the models."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,18 +10,22 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from aiohttp import web
 from msgspec import Struct
 
+from heddle.api.caller import Caller
 from heddle.api.embedding import Embedded, Text
 from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.generation import Generation
-from heddle.api.job import Chat, Job, Prompt
+from heddle.api.job import Chat, Job, Options, Prompt
+from heddle.api.meter import Figures
 from heddle.api.records import Outcome, Record
 from heddle.api.served import Kind, ServedModel
-from heddle.scheduler.messages import Stats
 
 if TYPE_CHECKING:
     from heddle.api.routes import Route
 
 Body = TypeVar("Body")
+NO_ANSWER = Options(max_tokens=0)  # tells the admit hooks that a job generates nothing
+
+log = logging.getLogger("heddle")
 
 
 class Site(Struct, frozen=True):
@@ -39,12 +44,14 @@ class Model:
         facts = served.description
         self.name = facts.name if adapter < 0 else facts.adapters[adapter]
         self.kind, self.context, self.created = facts.kind, facts.context, served.created
+        self.base = facts.name  # an adapter's model, or else its own name
         self.thinks = served.encoder.manners.thinks
         self._served, self._call, self._adapter = served, call, adapter
 
     async def generate(self, job: Job) -> Generation:
-        generation = await self._served.generate(await self._admit(job), self._call.caller, self._adapter)
-        self._call._generations.append(generation)
+        call = self._call
+        generation = await self._served.generate(await self._admit(job), call.terms, self._adapter, call._arrived)
+        call._generations.append(generation)
         return generation
 
     async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
@@ -67,28 +74,29 @@ class Model:
         if self.kind != "generator" and not isinstance(prompt, Chat):
             return (await self.embed([prompt])).vectors[0].tolist()
         self._served.check_kind("generator")
-        prompt = (await self._admit(Job([prompt]))).prompts[0]
-        tokens = (await self._served.encoder.encode(prompt, room=0)).tokens
+        prompt = (await self._admit(Job([prompt], defaults=NO_ANSWER))).prompts[0]
+        tokens = (await self._served.encoder.encode(prompt, self._call.caller, room=0)).tokens
         self._call._pooled_tokens += len(tokens)
         return await self._served.pool(tokens)
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
-        return await self._served.encoder.tokenize(prompt, bare)
+        return await self._served.encoder.tokenize(prompt, self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
-        return await self._served.encoder.detokenize(tokens)
+        return await self._served.encoder.detokenize(tokens, self._call.caller)
 
-    def stats(self) -> Stats:
-        return self._served.engine.stats
+    def stats(self) -> Figures:
+        return self._served.figures()
 
     async def _admit_texts(self, texts: Sequence[Text]) -> list[Text]:
-        return [prompt for prompt in (await self._admit(Job([*texts]))).prompts if not isinstance(prompt, Chat)]
+        job = await self._admit(Job([*texts], defaults=NO_ANSWER))
+        return [prompt for prompt in job.prompts if not isinstance(prompt, Chat)]
 
     async def _encode(self, texts: list[Text], query: str | None, truncate: bool) -> Embedded:
         self._call._encodings.append(done := asyncio.get_running_loop().create_future())
         try:
-            embedded = await self._served.encode(texts, query, truncate, done)
+            embedded = await self._served.encode(texts, query, truncate, self._call.terms, done)
         finally:
             done.cancel()
         self._call._pooled_tokens += embedded.tokens
@@ -105,7 +113,8 @@ class Call(Generic[Body]):
     body: Body  # decoded into the route's request type
 
     def __init__(self, http: web.Request, site: Site) -> None:
-        self.http, self.id, self.caller = http, secrets.token_hex(12), ""
+        self.http, self.id, self.terms = http, secrets.token_hex(12), Caller("")
+        self.reply_headers: dict[str, str] = {}
         self.routes, self.guarded = site.routes, site.guarded
         self._site, self._time, self._arrived = site, time.time(), time.monotonic()
         self._model_name: str | None = None
@@ -113,6 +122,15 @@ class Call(Generic[Body]):
         self._generations: list[Generation] = []
         self._encodings: list[asyncio.Future[None]] = []
         self._pooled_tokens = 0
+        self._last_words: list[Callable[[Record], None]] = []
+
+    @property
+    def caller(self) -> str:
+        return self.terms.name
+
+    def at_end(self, function: Callable[[Record], None]) -> None:
+        """It gets the record before the client can send another request. It runs on the loop, and must not block."""
+        self._last_words.append(function)
 
     def models(self) -> list[Model]:
         if not self._site.models:
@@ -139,7 +157,17 @@ class Call(Generic[Body]):
             if not done.done():
                 done.set_exception(error)
 
-    def record(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
+    def end(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
+        self.abort(ApiError("The request has ended.", status=CLIENT_LEFT))
+        record = self._record(dialect, route, status, error_code)
+        for function in self._last_words:
+            try:
+                function(record)
+            except Exception:
+                log.exception("A plugin failed at the end of a request")
+        return record
+
+    def _record(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
         usages = [generation.usage for generation in self._generations]
         waits = [wait for generation in self._generations if (wait := generation.queue_seconds) is not None]
         firsts = [first for generation in self._generations if (first := generation.first_token_at)]

@@ -9,10 +9,13 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from heddle.api.choice import Choice
-from heddle.api.errors import ApiError
+from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.job import Delta, Usage, whole_calls
+from heddle.api.meter import Stopwatch
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervisor import Supervisor
+
+MAX_UNREAD = 1024  # deltas, and eight more for each choice, beyond which a job waits for its reader
 
 _FAILURES = {
     "broken": (
@@ -38,7 +41,9 @@ def failure(update: Update) -> ApiError | None:
 class Generation:
     """Iterate over it for each delta as it comes, or `fold` it. Either raises ApiError if the job fails midway."""
 
-    def __init__(self, engine: Supervisor, work: list[tuple[Task, Choice]], tried: int, kept: int) -> None:
+    def __init__(
+        self, engine: Supervisor, work: list[tuple[Task, Choice]], tried: int, kept: int, watch: Stopwatch
+    ) -> None:
         """Of the `tried` choices of each prompt, the `kept` likeliest are the answer."""
         self.choices = len(work) // tried * kept
         self.queue_seconds: float | None = None
@@ -49,7 +54,7 @@ class Generation:
         self._backlog: list[tuple[Choice, Update]] = []
         self._news, self._over = asyncio.Event(), asyncio.Event()
         self._error: ApiError | None = None
-        self._queued_at = time.monotonic()
+        self._watch, self._has_reader, self._paused = watch, False, False
         engine.submit([(task, functools.partial(self._hear, choice)) for task, choice in work])
 
     @property
@@ -78,9 +83,13 @@ class Generation:
             await self._over.wait()
             places = {choice.index: place for place, choice in enumerate(self._best())}
             self._deltas = [replace(d, index=places[d.index]) for d in self._deltas if d.index in places]
+        self._has_reader = True
         while self._deltas or self._unfinished:
             if deltas := self._deltas:
                 self._deltas = []
+                if self._paused:
+                    self._paused = False
+                    self._engine.resume(sorted(self._unfinished))
                 yield deltas
             else:
                 self._news.clear()
@@ -109,6 +118,7 @@ class Generation:
         """Stop whatever is unfinished. Whoever still reads gets the error."""
         if self._unfinished:
             self._error = error
+            self._watch.abandon(self._unfinished, "abort" if error.status == CLIENT_LEFT else "error")
             self._end(list(self._unfinished))
 
     def _best(self) -> list[Choice]:
@@ -123,9 +133,10 @@ class Generation:
         if error := failure(update):
             return self.abort(error)
         if self.queue_seconds is None:
-            self.queue_seconds = update.begun_at - self._queued_at
+            self.queue_seconds = update.begun_at - self._watch.queued_at
         if update.tokens and not self.first_token_at:
             self.first_token_at = time.monotonic()
+        self._watch.hear(update, len(choice.prompt.tokens))
         backlog, self._backlog = [*self._backlog, (choice, update)], []
         try:
             for each in sorted(backlog, key=lambda each: not each[0].scores_prompt):
@@ -141,7 +152,11 @@ class Generation:
             self._deltas.append(delta)
             self._news.set()
             if delta.finish:
+                self._watch.finish(update.id, "length" if delta.finish == "length" else "stop")
                 self._end([update.id])
+            elif len(self._deltas) > MAX_UNREAD + 8 * self.choices and self._has_reader and not self._paused:
+                self._paused = True
+                self._engine.pause(list(self._unfinished))
 
     def _end(self, ids: list[int]) -> None:
         self._engine.cancel(ids)

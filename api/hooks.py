@@ -12,6 +12,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from heddle.api.call import Call
+from heddle.api.caller import Caller
 from heddle.api.job import Job
 from heddle.api.records import Record
 from heddle.api.routes import Route
@@ -35,8 +36,8 @@ def routes(settings: Any) -> list[Route]:
 
 
 @hookspec
-def authenticate(request: web.Request, settings: Any) -> str | None:
-    """The caller's name, or None to leave the request to other plugins. An exception denies it."""
+def authenticate(request: web.Request, settings: Any) -> str | Caller | None:
+    """The caller or its name, or None to leave the request to other plugins. An exception denies it."""
 
 
 @hookspec

@@ -15,6 +15,7 @@ from aiohttp import web
 
 from heddle.api import hooks
 from heddle.api.call import Call
+from heddle.api.caller import Caller
 from heddle.api.discovery import Found, blaming
 from heddle.api.errors import ApiError
 from heddle.api.job import Job
@@ -71,8 +72,8 @@ class Host:
     def authenticators(self) -> list[str]:
         return [name for name, _ in self._implementations("authenticate")]
 
-    async def authenticate(self, request: web.Request) -> str:
-        """The caller, which is "" on a server that has no auth."""
+    async def authenticate(self, request: web.Request) -> Caller:
+        """The caller, whose name is "" on a server that has no auth."""
         implementations = self._implementations("authenticate")
         for name, function in implementations:
             try:
@@ -82,11 +83,12 @@ class Host:
             except Exception:
                 log.exception("The plugin %s failed to authenticate a request, which is denied", name)
                 break
-            if caller and isinstance(caller, str):
+            caller = Caller(caller) if isinstance(caller, str) else caller
+            if isinstance(caller, Caller) and caller.name:
                 return caller
         if implementations:
             raise ApiError("Unauthorized", status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return ""
+        return Caller("")
 
     async def admit(self, call: Call[Any], job: Job) -> Job:
         for _, function in self._implementations("admit"):

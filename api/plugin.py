@@ -2,6 +2,7 @@
 
 from heddle.api.blocks import Block, Blocks
 from heddle.api.call import Call, Model
+from heddle.api.caller import Caller
 from heddle.api.embedding import Embedded
 from heddle.api.errors import ApiError
 from heddle.api.generation import Generation
@@ -24,6 +25,7 @@ from heddle.api.job import (
     ToolCall,
     Usage,
 )
+from heddle.api.meter import Figures, Histogram
 from heddle.api.options import Size
 from heddle.api.records import Record
 from heddle.api.routes import EVENTS, Route, Stream, to_json
@@ -41,12 +43,15 @@ __all__ = [
     "Blocks",
     "Call",
     "CallPiece",
+    "Caller",
     "Candidate",
     "Chat",
     "Delta",
     "Embedded",
+    "Figures",
     "Finish",
     "Generation",
+    "Histogram",
     "Job",
     "Kind",
     "Message",

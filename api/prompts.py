@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
 from heddle.api.errors import ApiError
+from heddle.api.fair_thread import FairThread
 from heddle.api.job import Chat, Prompt
 from heddle.api.manners import Manners, study
 from heddle.api.request_templates import RequestTemplates
@@ -49,21 +49,23 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
         self._template, self._sandbox = template, sandbox
-        self.thread, self._sandbox_thread = ThreadPoolExecutor(1, "tokenizer"), ThreadPoolExecutor(1, "sandbox")
+        self.thread, self._sandbox_thread = FairThread("tokenizer"), FairThread("sandbox")
         self.manners = Manners()
 
     async def study(self, formats: dict[str, ToolFormat]) -> None:
         self.manners = await asyncio.wrap_future(self.thread.submit(study, self._template, self._tokenizer, formats))
 
-    async def encode(self, prompt: Prompt, *, room: int, echo: bool = False, skip_special: bool = True) -> Encoded:
+    async def encode(
+        self, prompt: Prompt, caller: str, *, room: int, echo: bool = False, skip_special: bool = True
+    ) -> Encoded:
         """`room` is how much of the context has to be left."""
-        return await self._run(prompt, self._encode, prompt, room, echo, skip_special)
+        return await self._run(prompt, caller, self._encode, prompt, room, echo, skip_special)
 
-    async def tokenize(self, prompt: Prompt, bare: bool) -> list[int]:
+    async def tokenize(self, prompt: Prompt, caller: str, bare: bool) -> list[int]:
         """Also beyond the context, since clients count tokens to learn how much to cut."""
-        return await self._run(prompt, self._tokens, prompt, max(self._context, MAX_COUNTED), bare)
+        return await self._run(prompt, caller, self._tokens, prompt, max(self._context, MAX_COUNTED), bare)
 
-    async def detokenize(self, tokens: list[int]) -> str:
+    async def detokenize(self, tokens: list[int], caller: str) -> str:
         def decode() -> str:
             check_tokens(tokens, self._vocabulary, "tokens")
             detokenizer = Detokenizer(self._tokenizer, skip_special=False)
@@ -71,12 +73,12 @@ class PromptEncoder:
 
         if len(tokens) > max(self._context, MAX_COUNTED):
             raise self._too_long(str(len(tokens)), "tokens")
-        return await self._run(tokens, decode)
+        return await self._run(tokens, caller, decode)
 
-    async def _run(self, prompt: Prompt, work: Callable[..., T], *arguments: Any) -> T:
+    async def _run(self, prompt: Prompt, caller: str, work: Callable[..., T], *arguments: Any) -> T:
         thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self.thread
         try:
-            return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+            return await asyncio.wrap_future(thread.submit_for(caller, lambda: work(*arguments)))
         except RecursionError:
             raise ApiError("Invalid tools: a schema or a call is nested too deeply.", param="tools") from None
 

@@ -55,6 +55,8 @@ class Route(Struct, frozen=True):
     streams: str | None = None  # the content type of the Stream that it may answer with
     invalid_status: int = 400  # for a body that does not fit `request`
     public: bool = False  # open to callers without a key
+    sends: str | None = None  # the content type of an answer that is not JSON
+    polled: bool = False  # asked so often that only its refusals are logged
 
     @property
     def template(self) -> str:

@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from heddle.api.caller import Caller
 from heddle.api.choice import Choice
-from heddle.api.embedding import Embedded, Embedding, Text
+from heddle.api.embedding import MAX_TEXTS, Embedded, Embedding, Text
 from heddle.api.errors import ApiError, invalid
 from heddle.api.generation import Generation
 from heddle.api.grammar_desk import GrammarDesk
 from heddle.api.job import Chat, Job, Options, Prompt, merged
+from heddle.api.meter import Figures, Meter, Stopwatch
 from heddle.api.prompts import PromptEncoder, check_tokens
 from heddle.api.reader import Layout
 from heddle.api.request_templates import RequestTemplates
 from heddle.api.templates import Template
-from heddle.core.plan import MAX_TOP_LOGPROBS, Grammar, Sampling
+from heddle.core.plan import MAX_TOP_LOGPROBS, PAGE, Grammar, Sampling
 from heddle.core.setup import Setup
 from heddle.scheduler.messages import Task
 from heddle.scheduler.supervisor import Supervisor
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 MAX_CHOICES, MAX_TOKENS = 1024, 2**22  # in one job
 MAX_GRAMMARS = 2**24  # characters in one job, since each choice carries its own
-MAX_LIVE_CHOICES = 4096  # running and waiting
+MAX_LIVE_CHOICES = 4096  # running and waiting. As many places again are kept for callers that hold few
 
 Kind = Literal["generator", "embedder", "reranker"]
 _ADVICE: dict[Kind, str] = {
@@ -44,6 +46,7 @@ _ADVICE: dict[Kind, str] = {
 class Description(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     context: int
+    cache_tokens: int = 0
     setup: Setup
     end_tokens: frozenset[int]
     flags: Options  # the server's defaults
@@ -71,13 +74,13 @@ class ServedModel:
         )
         self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
-        self._grammars = GrammarDesk()
+        self._grammars, self._meter = GrammarDesk(), Meter()
         if how := description.setup.architecture.encoding:
             self._embedding = Embedding(
                 how, description.context, description.vocabulary, tokenizer, self.encoder.thread, engine
             )
 
-    async def generate(self, job: Job, caller: str, adapter: int) -> Generation:
+    async def generate(self, job: Job, caller: Caller, adapter: int, arrived: float) -> Generation:
         """Every mistake in the job is raised here, before any of it runs."""
         self.check_kind("generator")
         options = self._with_end_of_turn(job, self._options(job))
@@ -87,13 +90,14 @@ class ServedModel:
             message = f"Invalid best_of: {tried} has to be at least n, {kept}, and equal to it in a stream."
             raise ApiError(message, param="best_of")
         _check_size("prompt", "choices", len(job.prompts) * tried, MAX_CHOICES)
+        self._check_room(caller, len(job.prompts) * tried)  # before the work of tokenizing, and again after it
         sampling = self._sampling(options, 0 if job.logprobs is None and tried > kept else job.logprobs)
-        scope = hashlib.sha256(msgspec.json.encode([caller, options.cache_salt or ""])).digest()
+        scope = hashlib.sha256(msgspec.json.encode([caller.name, options.cache_salt or ""])).digest()
         room, skip = int(options.max_tokens != 0), options.skip_special_tokens is not False
         work: list[tuple[Task, Choice]] = []
         prompt_tokens = scored_tokens = grammar_size = 0
         for prompt in job.prompts:
-            encoded = await self.encoder.encode(prompt, room=room, echo=job.echo, skip_special=skip)
+            encoded = await self.encoder.encode(prompt, caller.name, room=room, echo=job.echo, skip_special=skip)
             tokens, length = array("i", encoded.tokens).tobytes(), len(encoded.tokens)
             new = self.description.context - length
             if options.max_tokens is not None and 0 <= options.max_tokens < new:
@@ -120,17 +124,38 @@ class ServedModel:
                     sampling=msgspec.structs.replace(sampling, choice=number, grammar=grammar),
                     scope=scope,
                     adapter=adapter,
+                    caller=caller.name,
+                    weight=caller.weight,
+                    streamed=job.streamed,
                 )
                 work.append((task, choice))
-        self._check_room(len(work))
-        return Generation(self.engine, work, tried, kept)
+        self._check_room(caller, len(work))
+        return Generation(self.engine, work, tried, kept, Stopwatch(self._meter, arrived))
 
     async def encode(
-        self, texts: Sequence[Text], query: str | None, truncate: bool, done: asyncio.Future[None]
+        self, texts: Sequence[Text], query: str | None, truncate: bool, caller: Caller, done: asyncio.Future[None]
     ) -> Embedded:
+        began = time.monotonic()
+        self._check_room(caller, min(len(texts), MAX_TEXTS))
         tokenized = await self._embedding.tokenize(texts, query, truncate, "input" if query is None else "documents")
-        self._check_room(len(tokenized))
-        return await self._embedding.run(tokenized, done)
+        self._check_room(caller, len(tokenized))
+        embedded = await self._embedding.run(tokenized, done, caller.name)
+        self._meter.count_texts([len(tokens) for tokens, _ in tokenized], time.monotonic() - began)
+        return embedded
+
+    def figures(self) -> Figures:
+        engine = self.engine
+        return Figures(
+            running=engine.stats.running,
+            waiting=engine.stats.waiting,
+            paused=engine.paused_tasks,
+            pages_in_use=engine.stats.pages_in_use,
+            pages=self.description.cache_tokens // PAGE,
+            page_tokens=PAGE,
+            preemptions=engine.preemptions,
+            restarts=engine.restarts,
+            totals=self._meter,
+        )
 
     def check_kind(self, kind: Kind) -> None:
         if self.description.kind != kind:
@@ -218,11 +243,13 @@ class ServedModel:
         }
         return Sampling(**{name: value for name, value in fields.items() if value is not None})
 
-    def _check_room(self, choices: int) -> None:
+    def _check_room(self, caller: Caller, choices: int) -> None:
+        """In a full queue a caller may hold half of the places that are left, so the heaviest are refused first."""
         self._check_open()
-        if self.engine.live_tasks + choices > MAX_LIVE_CHOICES:
-            message = f"The server is overloaded: its queue holds {MAX_LIVE_CHOICES} choices. Try again shortly."
-            raise ApiError(message, status=429, code="overloaded")
+        live, own = self.engine.live_tasks, self.engine.live_tasks_of(caller.name)
+        if live + choices > MAX_LIVE_CHOICES and own + choices > (2 * MAX_LIVE_CHOICES - live) // 2:
+            message = f"The server is overloaded: its queue is full, with {own} choices of yours. Try again shortly."
+            raise ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})
 
 
 def _check_size(field: str, what: str, size: int, most: int) -> None:

@@ -5,9 +5,10 @@ import errno
 import gc
 import logging
 import os
+import resource
 import signal
 from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
 from aiohttp import web
@@ -22,6 +23,7 @@ from heddle.api.settings import Settings
 from heddle.api.startup import settings_of_each, start_models
 from heddle.api.templates import Template
 from heddle.api.tools import ToolFormat
+from heddle.api.transport import drop_stalled
 from heddle.core.errors import StartError
 from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.follower import follow_front
@@ -48,6 +50,8 @@ async def serve(settings: Settings, host: Host) -> None:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         url = await _listen(runner, settings)
+        assert runner.server
+        stack.callback(asyncio.create_task(drop_stalled(runner.server, settings.stall_seconds)).cancel)
         clusters = [cluster] + [Cluster()] * len(settings.extra_model)
         engines = [await stack.enter_async_context(Supervisor(own, settings.hang_seconds)) for own in clusters]
         if not (models := await signals.unless_stopped(start_models(each, templates, formats, engines))):
@@ -101,6 +105,9 @@ class Signals:
 
 
 async def _listen(runner: web.AppRunner, settings: Settings) -> URL:
+    with suppress(ValueError, OSError):  # each connection is a file, and the usual soft limit is 1,024
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
     except OSError as error:

@@ -52,6 +52,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     random_weights: Annotated[bool, Meta(description="Measure a model's shape: only its config.json is read.")] = False
     hang_seconds: Annotated[float, Meta(ge=2, description="Without progress, after which the ranks restart.")] = 10
     drain_seconds: Annotated[float, Meta(ge=0, description="That running requests get to finish after SIGTERM.")] = 20
+    stall_seconds: Annotated[float, Meta(ge=1, description="That a client may read nothing before it is dropped.")] = 60
     temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None
     top_p: Annotated[Share | None, Meta(description="For requests that set none.")] = None
     max_tokens: Annotated[Positive | None, Meta(description="For requests that set none.")] = None

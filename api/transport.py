@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
+import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from aiohttp import web
@@ -15,6 +16,7 @@ from heddle.core.errors import one_line
 
 MAX_BODY = 16 * 2**20
 KEEP_ALIVE_SECONDS = 10
+MAX_UNSENT = 2**16  # bytes of a stream in the kernel, which would otherwise hide a slow reader behind megabytes
 
 
 async def read_body(request: web.Request, route: Route) -> Any:
@@ -47,10 +49,13 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if quiet:
+                if quiet and request.transport and not request.transport.get_write_buffer_size():
                     await response.write(stream.keep_alive)
                 quiet = True
 
+    if channel := request.get_extra_info("socket"):
+        with suppress(OSError):
+            channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
     items = aiter(stream.items)
     keeper = asyncio.create_task(keep_alive())
     try:
@@ -69,3 +74,16 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
         raise asyncio.CancelledError from None
     finally:
         keeper.cancel()
+
+
+async def drop_stalled(server: web.Server, seconds: float) -> NoReturn:
+    """Closes each connection whose client has taken nothing of its reply for that long, which cancels its call."""
+    looks: dict[tuple[asyncio.Transport, int], int] = {}  # at a connection with that many bytes to send
+    while True:
+        await asyncio.sleep(seconds / 8)
+        transports = [each.transport for each in server.connections if each.transport]
+        states = [(each, size) for each in transports if (size := each.get_write_buffer_size())]
+        looks = {state: looks.get(state, 0) + 1 for state in states}
+        for (transport, _), count in looks.items():
+            if count > 8:
+                transport.abort()

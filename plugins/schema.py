@@ -41,6 +41,7 @@ def _operation(route: Route, request: Any, reply: Any, error: Any) -> dict[str, 
     def json(schema: Any) -> dict[str, Any]:
         return {"application/json": {"schema": schema}}
 
+    answer = {route.sends: {}} if route.sends else json(reply)
     operation: dict[str, Any] = {
         "summary": (inspect.getdoc(getattr(route.handler, "func", route.handler)) or "").partition("\n")[0],
         "parameters": [
@@ -50,7 +51,7 @@ def _operation(route: Route, request: Any, reply: Any, error: Any) -> dict[str, 
         "responses": {
             "200": {
                 "description": "The answer",
-                "content": json(reply) | ({route.streams: {}} if route.streams else {}),
+                "content": answer | ({route.streams: {}} if route.streams else {}),
             },
             "4XX": {"description": "A mistake in the request", "content": json(error)},
             "5XX": {"description": "The server cannot answer", "content": json(error)},

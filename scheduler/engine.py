@@ -6,6 +6,7 @@ Run as `python -m heddle.scheduler.engine FD`, where FD is a socket to the super
 import ctypes
 import functools
 import gc
+import math
 import os
 import signal
 import socket
@@ -20,7 +21,8 @@ from heddle.core.plan import PAGE, Runner, Sampling
 from heddle.scheduler import messages
 from heddle.scheduler.grammars import GrammarGate
 from heddle.scheduler.link import Link
-from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Task, Update
+from heddle.scheduler.messages import PULSE_SECONDS, Cancel, Load, Loading, Lost, Pause, Task, Update
+from heddle.scheduler.pace import Pace
 from heddle.scheduler.scheduler import Scheduler
 from heddle.scheduler.texts import TextQueue
 
@@ -42,15 +44,16 @@ def serve(
 ) -> NoReturn:
     busy, stats = False, scheduler.stats
     while True:
-        orders, failed = gate.sift(link.receive(wait=not busy))
+        orders, ended = gate.sift(received := link.receive(wait=not busy))
+        ended += [Update(order.id, [], [], 0, 0, "paused") for order in received if isinstance(order, Pause)]
         for order in orders:
             if isinstance(order, Task):
                 scheduler.add(order)
             elif isinstance(order, Cancel):
                 scheduler.cancel(order.id)
         updates, busy = step()
-        if updates or failed or stats != scheduler.stats:
-            link.send(messages.Step(failed + updates, stats := scheduler.stats))
+        if updates or ended or stats != scheduler.stats:
+            link.send(messages.Step(ended + updates, stats := scheduler.stats))
 
 
 def try_one_step(runner: Runner) -> None:
@@ -95,7 +98,11 @@ def work(link: Link) -> NoReturn:
         serve(link, gate, texts := TextQueue(encode, capacity.slots, capacity.rows), texts.advance)
     try_one_step(runner := ModelRunner(leader))
     link.send(ready)
-    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens)
+    shape = setup.architecture
+    # There attention has half as many products as the weights have, and it runs at about half their speed.
+    depth = shape.parameters / (4 * shape.layers * shape.heads * shape.head_dim)
+    pace = Pace(depth, math.inf if setup.device == "cuda" else 0)  # a GPU's full step is seldom too long
+    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, pace)
     serve(link, gate, scheduler, functools.partial(advance, scheduler, runner, backend.runs_ahead))
 
 

@@ -13,8 +13,9 @@ from heddle.core.setup import Place, Setup
 HEADER = 4  # bytes of length
 PULSE_SECONDS = 0.5
 
+# "paused" answers a Pause.
 # The last three are failures: the logits were not numbers; the task kills the engine; a host cannot be reached.
-Finish = Literal["stop", "length", "broken", "fatal", "stranded"]
+Finish = Literal["paused", "stop", "length", "broken", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -33,10 +34,17 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     sampling: Sampling
     scope: bytes = b""  # only tasks of one scope share cached pages
     adapter: int = -1
+    caller: str = ""
+    weight: float = 1  # of the caller's share
+    streamed: bool = False  # someone is waiting for each token
 
 
 class Cancel(Struct, frozen=True, tag=True):
     id: int
+
+
+class Pause(Cancel, frozen=True, tag=True):
+    """The engine says when it has dropped the task. No token follows that, so the task can be sent again."""
 
 
 class Loading(Struct, frozen=True, tag=True):
@@ -76,6 +84,7 @@ class Stats(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0
+    preemptions: int = 0  # since the engine started
 
 
 class Step(Struct, frozen=True, tag=True):
@@ -83,7 +92,7 @@ class Step(Struct, frozen=True, tag=True):
     stats: Stats
 
 
-Order = Load | Task | Cancel
+Order = Load | Task | Cancel | Pause
 Report = Loading | Ready | Lost | Pulse | Step
 
 decode_orders = msgspec.msgpack.Decoder(list[Order]).decode

@@ -1,29 +1,45 @@
 """Decides what each step computes.
 
 There are no phases. Each running sequence gets one position, and a budget of further positions goes to those with
-tokens left to read, oldest first. When pages run out, the youngest sequence gives up its own and is recomputed later.
+tokens left to read: the least served caller's first, and of those the oldest. When slots or pages run out, the caller
+that holds most gives up its youngest sequence, which is recomputed later.
 """
 
-from collections import OrderedDict, deque
+import math
+from collections import deque
 
 from heddle.core.plan import PAGE, Chunk, Outcome, Plan, pages_for
 from heddle.scheduler.messages import Stats, Task, Update
+from heddle.scheduler.pace import Budget, Pace
 from heddle.scheduler.pages import PagePool
 from heddle.scheduler.sequence import Run, Sequence
+from heddle.scheduler.shares import Share, Shares
+
+
+class _Step:
+    """A plan in the making."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.plan = budget, Plan()
+        self.runs: list[tuple[Run, int]] = []
+        self.claimed: set[bytes] = set()  # pages that an older sequence is about to compute
+        self.full = False  # a sequence waits for room, which no later one may take
 
 
 class Scheduler:
-    def __init__(self, pages: int, slots: int, step_tokens: int) -> None:
-        self._pool, self._step_tokens = PagePool(pages), step_tokens
-        self._free_slots = list(reversed(range(slots)))
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Run] = {}  # oldest first
+    def __init__(self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None) -> None:
+        self._pool, self._step_tokens, self._pace = PagePool(pages), step_tokens, pace or Pace()
+        self._free_slots, self._shares = list(reversed(range(slots))), Shares(pages, slots)
+        self._waiting: dict[int, Sequence] = {}
+        self._running: dict[int, Run] = {}
         self._launched: deque[list[tuple[Run, int]]] = deque()
-        self._draining = 0  # runs that have ended, but whose pages a step in flight still writes
+        self._draining: set[Run] = set()  # runs that have ended, but whose pages a step in flight still writes
+        self._preemptions = 0
+        self._awaiting_drain = False  # a run is owed those pages, so it goes ahead of new sequences in the next step
 
     @property
     def stats(self) -> Stats:
-        return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free)
+        return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
 
     @property
     def steps_in_flight(self) -> int:
@@ -31,43 +47,52 @@ class Scheduler:
 
     def add(self, task: Task) -> None:
         """The task has to fit the cache by itself."""
-        self._waiting[task.id] = Sequence(task)
+        share = self._shares.of(task)
+        share.weight = task.weight
+        self._waiting[task.id] = share.waiting[task.id] = Sequence(task)
 
     def cancel(self, task_id: int) -> None:
-        self._waiting.pop(task_id, None)
-        if run := self._running.get(task_id):
+        if sequence := self._waiting.pop(task_id, None):
+            del self._shares.of(sequence.task).waiting[task_id]
+            self._shares.forget_if_idle(sequence.task)
+        elif run := self._running.get(task_id):
             self._end(run)
 
     def plan(self) -> Plan:
         """The next step, which may be planned before earlier ones are recorded. An empty one needs no recording."""
-        plan: Plan = []
-        launched: list[tuple[Run, int]] = []
-        claimed: set[bytes] = set()  # pages that an older sequence is about to compute
-        budget, runs = self._step_tokens, deque(self._running.values())
-        while run := runs.popleft() if runs else self._admit() if budget else None:
-            if run.ended or (not run.begun and not self._reuse_prefix(run, claimed)):
-                continue
-            if (index := run.computed // PAGE) < len(run.sequence.tokens) // PAGE:
-                claimed.add(run.sequence.page_name(index))
-            if not (count := min(run.wanted, 1 + budget)):
-                continue
-            if not (chunk := self._chunk(run, count)):
-                break  # nothing younger may take the pages that this one waits for
-            budget -= count - 1
-            plan.append(chunk)
-            launched.append((run, count))
-        if plan:
-            self._launched.append(launched)
-        return plan
+        shares = self._shares.begin_step()
+        queues = [share for share in shares if share.waiting]
+        if queues and shares[1:]:
+            self._make_room(queues[0])
+        watched = any(run.sequence.is_streaming for run in self._running.values())
+        step = _Step(
+            Budget(self._step_tokens, self._pace, self._pace.work - len(self._running) if watched else math.inf)
+        )
+        early, self._awaiting_drain = not self._awaiting_drain, False
+        for share in shares:
+            for run in list(share.running.values()):
+                if not self._advance(run, share, step):
+                    break
+            if early and share.waiting and (not share.running or share in queues[:1]):
+                self._admit(share, step)  # ahead of later callers' long prompts
+        while (queues := [share for share in shares if share.waiting]) and self._admit(
+            min(queues, key=Share.rank), step
+        ):
+            pass
+        if step.plan:
+            self._launched.append(step.runs)
+            self._pace.begin(len(step.plan) + step.budget.spent)
+        return step.plan
 
     def record(self, outcomes: list[Outcome]) -> list[Update]:
         """Take in the oldest step that has not been recorded."""
+        self._pace.end()
         updates = []
         for (run, count), outcome in zip(self._launched.popleft(), outcomes, strict=True):
             run.in_flight -= count
             if run.ended:
                 if not run.in_flight:
-                    self._draining -= 1
+                    self._draining.remove(run)
                     self._vacate(run)
                 continue
             update = run.sequence.confirm(outcome)
@@ -81,18 +106,53 @@ class Scheduler:
                     self._end(run)
         return updates
 
-    def _admit(self) -> Run | None:
-        """Start the first waiting sequence, if its tokens fit without preempting anyone."""
-        if not self._waiting or not self._free_slots:
-            return None
-        sequence = next(iter(self._waiting.values()))
+    def _advance(self, run: Run, share: Share, step: _Step) -> bool:
+        """Give the run its chunk of the step. False if it has to wait for pages."""
+        if run.ended or (not run.begun and not self._reuse_prefix(run, step.claimed)):
+            return True
+        if (index := run.computed // PAGE) < len(run.sequence.tokens) // PAGE:
+            step.claimed.add(run.sequence.page_name(index))
+        if not (count := run.wanted):
+            return True
+        if count > 1:
+            count = min(count, 1 + step.budget.left(run.computed))
+        if not (chunk := self._chunk(run, count)):
+            step.full, self._awaiting_drain = True, bool(self._draining)
+            return False
+        if count > 1:
+            step.budget.spend(count - 1, run.computed)
+        share.served += count / share.weight
+        step.plan.append(chunk)
+        step.runs.append((run, count))
+        return True
+
+    def _admit(self, share: Share, step: _Step) -> bool:
+        """Start the caller's first waiting sequence, if its tokens fit without preempting anyone."""
+        if step.full or not step.budget.left() or not self._free_slots or self._pages_lacking(share) > 0:
+            step.full = True
+            return False
+        task_id, sequence = share.waiting.popitem(last=False)
+        del self._waiting[task_id]
+        run = self._running[task_id] = share.running[task_id] = Run(sequence, self._free_slots.pop())
+        return self._advance(run, share, step)
+
+    def _pages_lacking(self, share: Share) -> int:
+        """For the caller's first waiting sequence."""
+        sequence = share.next
         shared = sum(self._pool.is_held(sequence.page_name(index)) for index in range(sequence.reusable_pages))
         headroom = len(self._running) // 4  # so that the others' next pages do not preempt it at once
-        if pages_for(len(sequence.tokens)) - shared + headroom > self._pool.free:
-            return None
-        del self._waiting[sequence.task.id]
-        run = self._running[sequence.task.id] = Run(sequence, self._free_slots.pop())
-        return run
+        if len(share.running) < len(self._running):  # other callers' prompts may be half read
+            headroom += sum(run.pages_to_come for run in self._running.values())
+        return pages_for(len(sequence.tokens)) - shared + headroom - self._pool.free
+
+    def _make_room(self, share: Share) -> None:
+        """For the caller's first waiting sequence. What is draining will be free in a step."""
+        while not (self._free_slots or self._draining) or self._pages_lacking(share) > sum(
+            len(run.pages) for run in self._draining
+        ):
+            if not (run := self._shares.yielding_to(share)):
+                return
+            self._preempt(run)
 
     def _reuse_prefix(self, run: Run, claimed: set[bytes]) -> bool:
         """Take what the cache has. False if the next page is worth waiting for."""
@@ -108,12 +168,9 @@ class Scheduler:
         held = len(run.pages)
         missing = pages_for(run.computed + run.in_flight + count) - held
         while missing > self._pool.free:
-            youngest = next(reversed(self._running.values()))
-            if self._draining or youngest is run:
+            if self._draining or (giver := self._shares.first_to_yield()) is run:
                 return None
-            self._end(youngest)
-            self._waiting[youngest.sequence.task.id] = youngest.sequence
-            self._waiting.move_to_end(youngest.sequence.task.id, last=False)
+            self._preempt(giver)
         run.pages += [self._pool.take() for _ in range(missing)]
         run.in_flight += count
         if run.begun:
@@ -121,11 +178,21 @@ class Scheduler:
         run.begun = True
         return Chunk(run.slot, count, list(run.pages), run.sequence.seat(run.computed))
 
+    def _preempt(self, run: Run) -> None:
+        task = run.sequence.task
+        waiting = self._shares.of(task).waiting
+        self._waiting[task.id] = waiting[task.id] = run.sequence
+        waiting.move_to_end(task.id, last=False)
+        self._preemptions += 1
+        self._end(run)
+
     def _end(self, run: Run) -> None:
-        del self._running[run.sequence.task.id]
+        task = run.sequence.task
+        del self._running[task.id], self._shares.of(task).running[task.id]
+        self._shares.forget_if_idle(task)
         run.ended = True
         if run.in_flight:
-            self._draining += 1
+            self._draining.add(run)
         else:
             self._vacate(run)
 

@@ -4,8 +4,10 @@ import hashlib
 import time
 from array import array
 
-from heddle.core.plan import PAGE, Outcome, Seat
+from heddle.core.plan import PAGE, Outcome, Seat, pages_for
 from heddle.scheduler.messages import Finish, Task, Update
+
+TURN = 256  # tokens, at the least, that a sequence generates before it gives up its caller's only place
 
 
 class Sequence:
@@ -21,6 +23,10 @@ class Sequence:
     def reusable_pages(self) -> int:
         """How many may come from the cache: a position whose logits are wanted has to be computed."""
         return (min(len(self.tokens), self.scored) - 1) // PAGE
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.task.streamed and len(self.tokens) > self.task.prompt_length
 
     def page_name(self, index: int) -> bytes:
         while len(self._names) <= index + 1:
@@ -64,6 +70,17 @@ class Run:
         self.computed = 0  # positions that the cache is known to hold
         self.in_flight = 0  # positions in steps that have not come back
         self.begun = self.ended = False
+        self._first_length = len(sequence.tokens)
+
+    @property
+    def has_had_its_turn(self) -> bool:
+        """A long sequence gets a long turn, since it costs more to recompute."""
+        return len(self.sequence.tokens) - self._first_length >= max(TURN, self._first_length // 8)
+
+    @property
+    def pages_to_come(self) -> int:
+        """For the rest of a prompt that it has begun to read."""
+        return max(pages_for(len(self.sequence.tokens)) - len(self.pages), 0) if self.begun else 0
 
     @property
     def wanted(self) -> int:

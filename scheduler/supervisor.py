@@ -15,7 +15,7 @@ from heddle.scheduler.cluster import Cluster
 from heddle.scheduler.hosts import Hosts
 from heddle.scheduler.life import Life
 from heddle.scheduler.line import ABSENT_SECONDS
-from heddle.scheduler.messages import Cancel, Loading, Ready, Report, Stats, Step, Task
+from heddle.scheduler.messages import Cancel, Loading, Pause, Ready, Report, Stats, Step, Task
 
 STALLED_SECONDS = 4  # without progress, after which the engine counts as unhealthy
 STRANDED_SECONDS = 10  # that tasks wait for a missing host
@@ -29,6 +29,7 @@ class Supervisor:
     def __init__(self, cluster: Cluster, hang_seconds: float) -> None:
         """Starts this host's processes at once."""
         self.cluster, self.stats = cluster, Stats()
+        self.restarts = self.preemptions = 0
         self.stranded = False  # a host has been missing for too long
         self._hang_seconds, self._hosts, self._backlog = hang_seconds, Hosts(cluster, hang_seconds), Backlog()
         self._life = Life(cluster, self._hosts, hang_seconds)
@@ -60,6 +61,13 @@ class Supervisor:
     def live_tasks(self) -> int:
         return len(self._backlog)
 
+    @property
+    def paused_tasks(self) -> int:
+        return self._backlog.paused
+
+    def live_tasks_of(self, caller: str) -> int:
+        return self._backlog.count_of(caller)
+
     async def load(self, setup: Setup, on_progress: Callable[[str, float], None]) -> Ready:
         self._on_progress = on_progress
         self._task = asyncio.create_task(self._supervise(setup))
@@ -77,6 +85,15 @@ class Supervisor:
         self._life.crew.send([Cancel(task_id) for task_id in ids if self._backlog.remove(task_id)])
         self._send_due()
 
+    def pause(self, ids: list[int]) -> None:
+        """The tasks give up their slots and pages. Tokens that are on their way still arrive."""
+        self._life.crew.send([Pause(task_id) for task_id in ids if self._backlog.pause(task_id)])
+
+    def resume(self, ids: list[int]) -> None:
+        for task_id in ids:
+            self._backlog.resume(task_id)
+        self._send_due()
+
     async def _supervise(self, setup: Setup) -> NoReturn:
         await self._hosts.gather(setup, self._on_progress)
         while True:
@@ -91,7 +108,8 @@ class Supervisor:
             if len(self._causes) >= MAX_FRUITLESS:
                 raise StartError(f"The engine failed {MAX_FRUITLESS} times in a row. The first time: {self._causes[0]}")
             log.warning("%s Restarting, with %d choices to carry on", lost.reason, len(self._backlog))
-            self.stats = Stats(waiting=len(self._backlog))
+            self.stats = Stats(waiting=len(self._backlog) - self._backlog.paused)
+            self.restarts += 1
             self._hosts.halt()
             await self._life.crew.dismiss()
             self._life = Life(self.cluster, self._hosts, self._hang_seconds)
@@ -116,6 +134,7 @@ class Supervisor:
             case Ready():
                 log.info("The engine is back")
             case Step(updates, stats):
+                self.preemptions += stats.preemptions - self.stats.preemptions
                 self.stats = stats
                 for update in updates:
                     self._causes.clear()

@@ -8,6 +8,7 @@ from heddle.api.choice import Choice
 from heddle.api.errors import ApiError
 from heddle.api.generation import Generation
 from heddle.api.job import Job, Options
+from heddle.api.meter import Meter, Stopwatch
 from heddle.api.prompts import Encoded
 from heddle.core.plan import Sampling, Score
 from heddle.core.tokenizer import Tokenizer
@@ -34,7 +35,7 @@ def pair(heddle_toy):
     for number in range(2):
         task = Task(id=number, tokens=b"", prompt_length=2, max_tokens=1, scored=1, sampling=Sampling(choice=number))
         work.append((task, Choice(number, prompt, job, Options(), tokenizer, work[0][1] if work else None)))
-    return engine, Generation(engine, work, 2, 2)
+    return engine, Generation(engine, work, 2, 2, Stopwatch(Meter(), 0))
 
 
 def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(pair):

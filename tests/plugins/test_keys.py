@@ -41,10 +41,12 @@ def test_a_wrong_key_is_a_401(server, header):
         assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
 
 
-def test_every_route_but_health_needs_a_key(server):
+def test_every_route_but_health_and_the_pages_files_needs_a_key(server):
     paths = fetch(f"{server.url}/v1/schema", headers={"x-api-key": "k-one"})[1]["paths"] | {"/unknown": ["get"]}
-    statuses = {path: send(server.url + path, method=method.upper()).status for path in paths for method in paths[path]}
-    assert statuses == dict.fromkeys(paths, 401) | {"/health": 200}
+    routes = [(method.upper(), path) for path in paths for method in paths[path]]
+    files = ["/", "/page/style.css", *(f"/page/{name}.js" for name in ("chat", "live", "markdown", "server"))]
+    statuses = {(method, path): send(server.url + path, method=method).status for method, path in routes}
+    assert statuses == dict.fromkeys(routes, 401) | {("GET", path): 200 for path in ["/health", *files]}
 
 
 def test_callers_do_not_share_cached_prefixes(server):
@@ -105,6 +107,7 @@ def test_a_key_that_would_guard_nothing_stops_the_start(heddle_server, flags, en
         ('a = "k-one"\nb = "k-one"', "a and b have the same key"),
         ('a = ""', "The key of a in"),
         ("a = 123", "in quotes"),
+        ('[a]\nkey = "k-one"\nb = "k-two"', "go above the first table"),
     ],
 )
 def test_a_bad_key_file_stops_the_start_without_showing_a_key(heddle_server, tmp_path, text, cause):

@@ -47,3 +47,28 @@ def test_crashes_give_up_no_task_that_advances_or_only_waits():
         assert [task.id for task in backlog.due()] == [0, 1]
         advance(backlog, 0)
         backlog.after_crash(slots=1)
+
+
+def test_a_task_behind_another_callers_crowd_can_be_blamed():
+    backlog = backlog_of(5, [])
+    backlog.add(Task(id=5, tokens=b"", prompt_length=0, max_tokens=1, scored=0, sampling=Sampling(), caller="b"), print)
+    for _ in range(2):
+        backlog.due()
+        advance(backlog, 0)
+        backlog.after_crash(slots=1)
+    assert [task.id for task in backlog.due()] == [5]
+
+
+def test_a_paused_task_is_sent_again_only_after_the_engines_last_word_and_with_all_its_tokens():
+    backlog = backlog_of(1, heard := [])
+    backlog.due()
+    assert backlog.pause(0)
+    backlog.resume(0)
+    assert (backlog.due(), backlog.pause(0)) == ([], False)
+    advance(backlog, 0)
+    backlog.deliver(Update(0, [], [], 0, 0, "paused"))
+    backlog.after_crash(slots=1)
+    assert (backlog.due(), backlog.paused, backlog.count_of("")) == ([], 1, 1)
+    backlog.resume(0)
+    assert [array("i", task.tokens).tolist() for task in backlog.due()] == [[1, 2, 3, 7]]
+    assert [update.finish for update in heard] == [None]

@@ -46,11 +46,13 @@ class Engine:
         self.plans.append(plan)
         self.runner.launch(plan)
 
-    def add(self, task_id, prompt, new=1, scored=None, scope=b"", **how):
+    def add(self, task_id, prompt, new=1, scored=None, scope=b"", caller="", **how):
         sampling = Sampling(seed=task_id, **HOW, **how)
         self.tokens[task_id], self.scores[task_id] = [], []
         fields = dict(prompt_length=len(prompt), max_tokens=new, scored=scored or len(prompt), scope=scope)
-        self.scheduler.add(Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, **fields))
+        self.scheduler.add(
+            Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, caller=caller, **fields)
+        )
         return self
 
     def run(self, steps=10**6):
@@ -114,6 +116,18 @@ def test_a_grammar_keeps_its_place_through_preemption_and_steps_launched_ahead(h
         crowd.add(other, random_tokens(9 * other, seed=other), 200)
     assert crowd.add(0, prompt, 150, **how).run().answer(0) == expected
     assert sum(bool(chunk.seat and chunk.seat.sampling.compiled) for chunk in crowd.chunks) > 1
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_making_room_for_other_callers_changes_nobodys_bits(heddle_toy, ahead):
+    backend, prompts = open_backend(heddle_toy), [random_tokens(40 + 9 * seed, seed=seed) for seed in range(7)]
+    alone = Engine(ModelRunner(backend))
+    expected = [alone.add(number, prompt, 90).run().answer(number) for number, prompt in enumerate(prompts)]
+    crowd = Engine(ModelRunner(Late(backend) if ahead else backend), 14, ahead=ahead)
+    for number, prompt in enumerate(prompts):
+        crowd.add(number, prompt, 90, caller="aaaabbc"[number]).run(steps=5)
+    assert [crowd.run().answer(number) for number in range(7)] == expected
+    assert crowd.scheduler.stats.preemptions >= 3
 
 
 def test_a_step_is_launched_before_the_last_ones_tokens_are_read(heddle_toy):

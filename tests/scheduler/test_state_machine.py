@@ -64,8 +64,10 @@ class Serving(RuleBasedStateMachine):
         new=st.sampled_from([0, 1, 2, 30, 70]),
         copies=st.integers(1, 4),
         scores=st.booleans(),
+        caller=st.sampled_from("abc"),
+        weight=st.sampled_from([1, 5]),
     )
-    def arrive(self, stem, length, new, copies, scores):
+    def arrive(self, stem, length, new, copies, scores, caller, weight):
         for _ in range(copies):
             self.count += 1
             task = Task(
@@ -75,6 +77,9 @@ class Serving(RuleBasedStateMachine):
                 max_tokens=min(new, self.pages * PAGE - length),
                 scored=1 if scores else length,
                 sampling=Sampling(seed=self.count, stop_tokens=frozenset([STOP])),
+                caller=caller,
+                weight=weight,
+                streamed=scores,
             )
             self.live[task.id] = task, [], []
             self.scheduler.add(task)

@@ -1,0 +1,73 @@
+"""The web page at `/`: a chat, and a live view of the server. Only its files are public."""
+
+import functools
+from importlib.resources import files
+
+from aiohttp import web
+from msgspec import Struct
+
+from heddle.api.plugin import Call, Kind, Route, hookimpl
+
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/style.css": ("style.css", "text/css"),
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("chat", "live", "markdown", "server")},
+}
+HEADERS = {
+    # Even if a model's text became markup, it could run nothing and reach no other site.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+class ModelState(Struct):
+    name: str
+    kind: Kind
+    running: int
+    waiting: int
+    cache_used: float  # from 0 to 1
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+
+
+@hookimpl
+def routes() -> list[Route]:
+    return [
+        *(
+            Route("GET", path, functools.partial(send, name, kind), sends=kind, public=True)
+            for path, (name, kind) in FILES.items()
+        ),
+        Route("GET", "/page/state", state, reply=list[ModelState], polled=True),
+    ]
+
+
+@functools.cache
+def _read(name: str) -> bytes:
+    return (files(__name__) / name).read_bytes()
+
+
+async def send(name: str, kind: str, call: Call[None]) -> web.Response:
+    """A file of the web page."""
+    return web.Response(body=_read(name), content_type=kind, charset="utf-8", headers=HEADERS)
+
+
+async def state(call: Call[None]) -> list[ModelState]:
+    """What the web page shows of each model."""
+    return [
+        ModelState(
+            model.name,
+            model.kind,
+            (figures := model.stats()).running,
+            figures.waiting,
+            figures.pages_in_use / max(figures.pages, 1),
+            figures.totals.prompt_tokens,
+            figures.totals.cached_tokens,
+            figures.totals.generated_tokens,
+        )
+        for model in call.models()
+    ]
