@@ -1,0 +1,86 @@
+"""The web page in Chromium, and streams behind nginx. Both programs have to be installed."""
+
+import json
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from heddle.core.toy import toy_tokenizer, write_toy
+from support import eventually, fetch, send
+
+pytestmark = pytest.mark.full
+
+KEY = {"x-api-key": "k"}
+SIGNS_OF_LIFE = {
+    "/v1/chat/completions": b": keep-alive",
+    "/v1/messages": b"event: ping",
+    "/v1/responses": b": keep-alive",
+    "/api/chat": b" ",
+}
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
+http {{
+    access_log off;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; }} }}
+}}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(heddle_server, tmp_path_factory):
+    """It has one place, and its answers never end by themselves."""
+    folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
+    (tokenizer := toy_tokenizer()).eos_token = None
+    tokenizer.save_pretrained(folder)
+    return heddle_server("--api-key=k", "--served-model-name=toy", "--max-running=1", "--threads=1", model=folder)
+
+
+@pytest.fixture(scope="module")
+def proxy(server, tmp_path_factory):
+    """nginx with its default settings."""
+    nginx = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+    assert nginx, "Install nginx."
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (folder := tmp_path_factory.mktemp("nginx")).joinpath("conf").write_text(NGINX.format(port=port, url=server.url))
+    with subprocess.Popen([nginx, "-p", folder, "-c", "conf", "-e", "stderr"]) as process:
+        try:
+            eventually((folder / "nginx.pid").exists)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize("check", ["chat", "keyboard", "markdown", "hostile", "phone"])
+def test_the_page_works_in_chromium(proxy, environment, tmp_path, check):
+    assert shutil.which("chromium"), "Install chromium."
+    python = environment("playwright", "playwright") / "python"
+    subprocess.run([python, Path(__file__).with_name("browser.py"), proxy, "k", check, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(("path", "sign"), SIGNS_OF_LIFE.items())
+def test_nginx_passes_a_waiting_streams_few_bytes_on_and_tells_when_a_client_leaves(proxy, path, sign):
+    def becomes(running, waiting):
+        expected = {"running": running, "waiting": waiting}
+        eventually(lambda: fetch(f"{proxy}/page/state", headers=KEY)[1][0].items() >= expected.items())
+
+    chat = [{"role": "user", "content": "a"}]
+    body = {"model": "toy", "messages": chat, "input": "a", "max_tokens": 10**5, "stream": True}
+    holder = socket.create_connection(("127.0.0.1", int(proxy.rpartition(":")[2])))
+    data = json.dumps({"prompt": "a", "max_tokens": -1, "n": 8})
+    holder.sendall(
+        f"POST /v1/completions HTTP/1.0\r\nx-api-key: k\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+    )
+    becomes(1, 7)
+    with send(proxy + path, body, KEY) as response:
+        received = b""
+        while not received.endswith(sign):
+            received += response.read(1) or pytest.fail(f"The stream ended after {received}")
+        becomes(1, 8)
+        holder.close()
+        assert len(response.read(20_000)) == 20_000
+    becomes(0, 0)
