@@ -45,7 +45,7 @@ def heddle(folder: str, flags: list[str]) -> float:
             loaded = samples[-max(1, round(10 * result["seconds"]) - 5) :]
             gap = f", gap {result['gap']['p50']:.1f} ms" if result["gap"] else ""
             print(
-                f"{name}, {clients} clients: {result['tokens_per_second']:,.0f} tokens/s, "
+                f"{name}, {clients} clients: {result['tokens_per_second']:,.1f} tokens/s, "
                 f"first token {result['first_token']['p50']:.0f} ms{gap}, GPU busy {statistics.mean(loaded):.0f}%"
             )
     finally:

@@ -187,9 +187,12 @@ class Recorder:
     def wanted(self, x: Buffer) -> Buffer:
         return self.gather(x, self._wanted_rows, self._wanted)
 
-    def gather(self, x: Buffer, sources: np.ndarray, count: Count) -> Buffer:
+    def gather(self, x: Buffer, sources: np.ndarray, count: Count, staged: bool = False) -> Buffer:
+        """If only a product will read them, the `staged` rows do."""
         out = self.buffer(count, x.width)
-        self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, x.width, out.floats)
+        out.is_staged = staged and x.is_staged
+        source, copy = (each.staged if out.is_staged else each.floats for each in (x, out))
+        self.table.add(rowwise.gather, count.rows, 1, sources, source, source.shape[1], copy)
         return out
 
     def _multiply(self, x: Buffer, matrix: Panels) -> Buffer:
@@ -219,7 +222,8 @@ class Recorder:
         return routes
 
     def _mix(self, x: Buffer, routes: Routes, mixture: Mixture, out: Buffer, adds: bool) -> None:
-        results = self.linear(self.linear(self.gather(x, routes.sources, routes.sorted), mixture.first), mixture.second)
+        rows = self.gather(x, routes.sources, routes.sorted, staged=mixture.first.order is None)
+        results = self.linear(self.linear(rows, mixture.first), mixture.second)
         arguments = routes.chosen, routes.places, routes.shares, results.floats, out.width, adds, out.floats
         self.table.add(routing.combine, x.count.rows, 1, *arguments)
 

@@ -77,7 +77,6 @@ def activate(
 
 
 @Kernel
-def gather(row: int, thread: int, sources: Ints, x: Floats, width: int, out: Floats) -> None:
-    stride = row_words(width)
+def gather(row: int, thread: int, sources: Ints, x: Words, stride: int, out: Words) -> None:
     for i in range(0, stride, LANES):
         store(out + row * stride + i, load(x + sources[row] * stride + i))

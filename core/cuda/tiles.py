@@ -16,29 +16,33 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    cycles: float  # for each term, measured on Hopper
+    cycles: float  # for each term, fitted to timings on an H100
     persistent: bool = False  # a program takes many tiles, and loads the next one while it stores the last
 
 
 TILES = (
-    Tile(16, 32, 256, 4, 5, 3.1),
-    Tile(16, 64, 256, 4, 5, 3.0),
-    Tile(16, 128, 128, 4, 3, 4.5),
-    Tile(32, 64, 256, 4, 4, 3.4),
-    Tile(64, 32, 128, 4, 6, 3.2),
-    Tile(64, 64, 128, 4, 6, 3.7),
-    Tile(64, 128, 64, 4, 8, 5.6),
-    Tile(128, 96, 64, 4, 6, 7.5),
-    Tile(128, 128, 64, 4, 5, 8.8, persistent=True),
-    Tile(128, 160, 64, 4, 5, 11.3),
-    Tile(128, 192, 64, 8, 5, 13.4),
-    Tile(128, 256, 64, 8, 4, 17.5),
+    Tile(16, 32, 256, 4, 5, 3.3),
+    Tile(16, 64, 256, 4, 5, 3.2),
+    Tile(64, 64, 128, 4, 6, 5.0),
+    Tile(64, 128, 64, 4, 8, 6.9),
+    Tile(64, 192, 64, 4, 6, 9.4),
+    Tile(128, 128, 64, 4, 5, 9.5, persistent=True),
+    Tile(128, 160, 64, 4, 5, 13.6),
+    Tile(128, 192, 64, 4, 5, 15.5),
+    Tile(128, 256, 64, 8, 4, 18.4),
 )
 
 KINDS = {
     "plain": TILES,
     "gathered": (Tile(16, 32, 256, 4, 4, 4), Tile(64, 64, 128, 4, 4, 8), Tile(128, 128, 64, 8, 3, 14)),
-    "quantized": (Tile(16, 64, 256, 4, 3, 4), Tile(64, 64, 256, 4, 2, 8), Tile(128, 128, 256, 8, 2, 14)),
+    "quantized": (
+        Tile(16, 32, 256, 2, 3, 2.8),
+        Tile(32, 32, 256, 2, 3, 3.2),
+        Tile(64, 64, 256, 4, 3, 7.6),
+        Tile(64, 128, 256, 8, 3, 13.6),
+        Tile(128, 64, 256, 4, 3, 10.2),
+        Tile(128, 128, 256, 4, 2, 16.4),
+    ),
 }
 
 
@@ -53,7 +57,7 @@ def fitting(gpu: Gpu, kind: str = "plain") -> list[Tile]:
     for tile in KINDS[kind]:
         stage = tile.depth * (2 * tile.rows + (1 if kind == "quantized" else 2) * tile.outputs)
         stages = min(tile.stages, (gpu.shared_bytes - 2048) // stage)  # barriers take a little
-        if stages >= min(3, tile.stages):
+        if stages >= (2 if kind == "quantized" else 3):
             tiles.append(tile._replace(stages=stages, persistent=tile.persistent and gpu.copies_tiles))
     return tiles
 

@@ -10,15 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import AutoModel
 
 from heddle.core import devices, examination, reference
 from heddle.core.errors import StartError
 from heddle.core.group import Group
 from heddle.core.models.config import read_architecture
 from heddle.core.setup import Place, Setup
-from heddle.core.toy import SHAPE, toy_model
+from heddle.core.toy import SHAPE, toy_model, toy_tokenizer
 from heddle.perf.command import bench
-from support import TRITON_DEVICE, expected_logits, fetch, random_tokens, refusal
+from support import TRITON_DEVICE, expected_logits, fetch, random_model, random_tokens, refusal
 
 
 def bare_config(folder, **fields):
@@ -104,6 +105,25 @@ def test_a_model_too_large_for_the_gpu_says_its_need_and_suggests_ranks(heddle_s
     message = refusal(heddle_server("--random-weights", model=bare_config(tmp_path, intermediate_size=2**34)))
     assert "need 12288.0 GiB" in message
     assert "--ranks" in message
+
+
+@pytest.mark.gpu
+def test_a_grammar_a_foreign_model_and_an_embedder_share_the_gpu(heddle_server, tmp_path):
+    foreign, encoder = (
+        random_model(tmp_path / "a", "olmo2"),
+        random_model(tmp_path / "b", "bert", AutoModel, num_key_value_heads=4),
+    )
+    for name in "ab":
+        toy_tokenizer().save_pretrained(tmp_path / name)
+    url = heddle_server("--extra-model", f"a={tmp_path / 'a'}", "--extra-model", f"b={tmp_path / 'b'}").url
+    tokens = random_tokens(50)
+    request = dict(prompt=tokens, max_tokens=20, seed=1, guided_regex="[a-c]{9}!")
+    assert re.fullmatch("[a-c]{9}!", fetch(f"{url}/v1/completions", request)[1]["choices"][0]["text"])
+    reply = fetch(f"{url}/v1/completions", dict(model="a", prompt=tokens, max_tokens=1, temperature=0, logprobs=0))[1]
+    best = expected_logits(foreign, tokens)[-1].log_softmax(0).max().item()
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == [pytest.approx(best, abs=0.1)]
+    vector = fetch(f"{url}/v1/embeddings", dict(input=tokens, own_token_ids=True))[1]["data"][0]["embedding"]
+    assert vector == pytest.approx(encoder(torch.tensor([tokens])).last_hidden_state[0].mean(0).tolist(), abs=0.01)
 
 
 @pytest.mark.gpu
