@@ -16,5 +16,6 @@ class Caller(Struct, frozen=True):
     tokens_per_minute: Limit | None = None
 
     def __post_init__(self) -> None:
-        if not self.weight > 0:  # the engine divides by it
+        self.name.encode()  # either fault would otherwise only show on the way to the engine, or in it
+        if not self.weight > 0:
             raise ValueError(f"A caller's weight has to be above 0, got {self.weight}")

@@ -60,10 +60,10 @@ class Bench:
             async with self.streams("heavy", HEAVY) as times:
                 # Steps slow down as the answers grow, so each kind of window comes both early and late.
                 order = [number % 2 == 0, number % 2 == 1]
-                speeds = [(light, await self.speed(light, firsts)) for light in order + order[::-1]]
-                ratios.append(
-                    sum(speed for light, speed in speeds if light) / sum(s for light, s in speeds if not light)
-                )
+                speeds = {True: 0.0, False: 0.0}
+                for with_light in order + order[::-1]:
+                    speeds[with_light] += await self.speed(with_light, firsts)
+                ratios.append(speeds[True] / speeds[False])
                 steps += gaps(times[0])
         step = statistics.median(steps)
         print(f"First token: {ms(idle)} when idle. A step beside {HEAVY} long requests takes {ms(step)}")

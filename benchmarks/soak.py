@@ -19,8 +19,9 @@ import psutil
 from heddle.api.testing import RunningServer
 from heddle.core.toy import write_toy
 
-CONNECTIONS, CALLERS, STALL_SECONDS = 1000, 20, 2
+CONNECTIONS, CALLERS, STALL_SECONDS = 1000, 20, 3
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
+ERROR_EVENT = re.compile(rb'(^|data: )\{("type":"error",)?"error":|response\.failed', re.MULTILINE)
 BAD = [b"{", b"[]", b'{"prompt": ""}', b'{"prompt": [999]}', b'{"prompt": "a", "n": 0}', b"\xff" * 5000]
 BAD.append(json.dumps({"prompt": "a" * 20_000}).encode())
 
@@ -82,7 +83,7 @@ class Client:
         async with self._session.post("/v1/completions", data=self._random.choice(BAD)) as response:
             self._note("blunder", response, await response.read(), expected=400)
 
-    async def dawdle(self, seconds: float = STALL_SECONDS / 3) -> None:
+    async def dawdle(self, seconds: float = STALL_SECONDS / 4) -> None:
         body = ENDLESS | {"stream": True, "logprobs": 20, "max_tokens": 2500}
         async with self._session.post("/v1/completions", json=body) as response:
             await asyncio.sleep(seconds)
@@ -90,7 +91,7 @@ class Client:
 
     async def stall(self) -> None:
         try:
-            await self.dawdle(3 * STALL_SECONDS)
+            await self.dawdle(2 * STALL_SECONDS)
         except aiohttp.ClientPayloadError:
             self._seen["dropped"] += 1
 
@@ -105,10 +106,7 @@ class Client:
             await response.read()
 
     def _note(self, what: str, response: aiohttp.ClientResponse, body: bytes, expected: int = 200) -> None:
-        failed = response.status == 200 and re.search(
-            rb'(^|data: )\{("type":"error",)?"error":|response\.failed', body, re.M
-        )
-        if failed or response.status not in (expected, 429):
+        if response.status not in (expected, 429) or (response.status == 200 and ERROR_EVENT.search(body)):
             what = f"fault: {what} {body[-200:]!r}"
         self._seen[f"{what} {response.status}"] += 1
 

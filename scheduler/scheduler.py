@@ -65,20 +65,17 @@ class Scheduler:
         if queues and shares[1:]:
             self._make_room(queues[0])
         watched = any(run.sequence.is_streaming for run in self._running.values())
-        step = _Step(
-            Budget(self._step_tokens, self._pace, self._pace.work - len(self._running) if watched else math.inf)
-        )
+        work = self._pace.work - len(self._running) if watched else math.inf
+        step = _Step(Budget(self._step_tokens, self._pace, work))
         early, self._awaiting_drain = not self._awaiting_drain, False
         for share in shares:
             for run in list(share.running.values()):
                 if not self._advance(run, share, step):
-                    break
+                    break  # its younger ones may not take the pages that it waits for
             if early and share.waiting and (not share.running or share in queues[:1]):
                 self._admit(share, step)  # ahead of later callers' long prompts
-        while (queues := [share for share in shares if share.waiting]) and self._admit(
-            min(queues, key=Share.rank), step
-        ):
-            pass
+        while self._waiting and not step.full:
+            self._admit(min((share for share in shares if share.waiting), key=Share.rank), step)
         if step.plan:
             self._launched.append(step.runs)
             self._pace.begin(len(step.plan) + step.budget.spent)
@@ -126,15 +123,15 @@ class Scheduler:
         step.runs.append((run, count))
         return True
 
-    def _admit(self, share: Share, step: _Step) -> bool:
+    def _admit(self, share: Share, step: _Step) -> None:
         """Start the caller's first waiting sequence, if its tokens fit without preempting anyone."""
         if step.full or not step.budget.left() or not self._free_slots or self._pages_lacking(share) > 0:
             step.full = True
-            return False
+            return
         task_id, sequence = share.waiting.popitem(last=False)
         del self._waiting[task_id]
         run = self._running[task_id] = share.running[task_id] = Run(sequence, self._free_slots.pop())
-        return self._advance(run, share, step)
+        self._advance(run, share, step)
 
     def _pages_lacking(self, share: Share) -> int:
         """For the caller's first waiting sequence."""
@@ -146,13 +143,14 @@ class Scheduler:
         return pages_for(len(sequence.tokens)) - shared + headroom - self._pool.free
 
     def _make_room(self, share: Share) -> None:
-        """For the caller's first waiting sequence. What is draining will be free in a step."""
-        while not (self._free_slots or self._draining) or self._pages_lacking(share) > sum(
-            len(run.pages) for run in self._draining
-        ):
-            if not (run := self._shares.yielding_to(share)):
-                return
+        """For the caller's first waiting sequence."""
+        while not self._will_fit(share) and (run := self._shares.yielding_to(share)):
             self._preempt(run)
+
+    def _will_fit(self, share: Share) -> bool:
+        """Once the steps in flight are back."""
+        coming = sum(len(run.pages) for run in self._draining)
+        return bool(self._free_slots or self._draining) and self._pages_lacking(share) <= coming
 
     def _reuse_prefix(self, run: Run, claimed: set[bytes]) -> bool:
         """Take what the cache has. False if the next page is worth waiting for."""

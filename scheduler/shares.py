@@ -7,9 +7,7 @@ from heddle.scheduler.messages import Task
 from heddle.scheduler.sequence import Run, Sequence
 
 FADING = 0.998  # of the tokens served, in each step, so that no caller saves up a claim to the whole engine
-AHEAD = 1 / (
-    1 - FADING
-)  # tokens that a running sequence is counted for in advance, which keeps the shares from swinging
+AHEAD = 1 / (1 - FADING)  # tokens that a running sequence counts for in advance, or the shares would swing
 
 
 class Share:

@@ -20,7 +20,8 @@ function openSettings(open) {
 }
 
 function tell(error) {
-  notice.textContent = error?.message ?? "";
+  const text = error?.message ?? "";
+  if (notice.textContent !== text) notice.textContent = text; // a screen reader speaks each change
   if (error?.status === 401) openSettings(true);
 }
 

@@ -52,7 +52,7 @@ def server(heddle_server, tmp_path_factory, key_file):
     folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
     random_model(encoder := tmp_path_factory.mktemp("encoder"), "bert", AutoModel, num_key_value_heads=4)
     toy_tokenizer().save_pretrained(encoder)
-    flags = ["--max-running=4", "--concurrent-requests=8", "--stall-seconds=2", "--metrics-prefix=vllm:", "--threads=1"]
+    flags = ["--max-running=4", "--concurrent-requests=8", "--stall-seconds=4", "--metrics-prefix=vllm:", "--threads=1"]
     names = ["--served-model-name", NAME, "--extra-model", f"vectors={encoder}"]
     return heddle_server(*flags, *names, "--api-key-file", key_file, model=folder)
 
@@ -65,9 +65,7 @@ def metrics(server, model=NAME):
     """By name, and by the value of any further label."""
     families = text_string_to_metric_families(ask(server, "light", None, "/metrics").read().decode())
     return {
-        " ".join(
-            [each.name, *(each.labels[own] for own in ("le", "finished_reason") if own in each.labels)]
-        ): each.value
+        " ".join([each.name, *filter(None, map(each.labels.get, ("le", "finished_reason")))]): each.value
         for family in families
         for each in family.samples
         if each.labels["model_name"] == model
@@ -120,9 +118,8 @@ def test_a_slow_reader_is_paused_and_then_gets_the_same_text(server):
     events = connection.getresponse().read().split(b"\n\n")
     pieces = [json.loads(event[6:])["choices"][0] for event in events if event.startswith(b"data: {")]
     assert "".join(piece["text"] for piece in pieces) == whole["text"]
-    assert [score for piece in pieces for score in piece["logprobs"]["token_logprobs"]] == whole["logprobs"][
-        "token_logprobs"
-    ]
+    scores = [score for piece in pieces for score in piece["logprobs"]["token_logprobs"]]
+    assert scores == whole["logprobs"]["token_logprobs"]
 
 
 def test_a_client_that_reads_nothing_is_dropped(server):
@@ -160,11 +157,8 @@ def test_tokens_are_held_while_a_request_runs_and_then_charged_as_used(server):
     holder.close()
     assert ask(server, "metered", {"prompt": [999], "max_tokens": 5000}).status == 400
     first = ask(server, "metered", {"prompt": [1, 2, 3], "max_tokens": 7, "ignore_eos": True})
-    assert [first.headers[f"x-ratelimit-{name}-tokens"] for name in ("limit", "remaining", "reset")] == [
-        "60",
-        "50",
-        "10s",
-    ]
+    told = [first.headers[f"x-ratelimit-{name}-tokens"] for name in ("limit", "remaining", "reset")]
+    assert told == ["60", "50", "10s"]
     assert ask(server, "metered", {"model": "vectors", "input": "a" * 150}, "/v1/embeddings").status == 200
     refused = ask(server, "metered")
     assert (refused.status, json.load(refused)["error"]["code"]) == (429, "rate_limit_exceeded")
