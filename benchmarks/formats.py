@@ -1,4 +1,4 @@
-"""`formats.py MODEL [FILE...]` races a model's 16-bit weights against `--quantize`, four adapters, and other files of it."""
+"""`formats.py MODEL [FILE...]` races 16-bit weights against `--quantize`, four adapters, and the model's files."""
 
 import asyncio
 import statistics

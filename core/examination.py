@@ -105,7 +105,7 @@ def _compare(setup: Setup, group: Group, layers: int) -> Comparison:
         (own - own.mean(1, keepdim=True) - expected).norm(dim=1) / expected.norm(dim=1) for own in (whole, pieces)
     ]
     # Rounding may swing a token to another expert, which is no fault.
-    errors = [own.quantile(0.75 if shape.experts else 1) for own in errors]
+    errors = [own.quantile(0.75) if shape.experts else own.square().mean().sqrt() for own in errors]
     truth = expected.double().log_softmax(1)
     kl = (truth.exp() * (truth - whole.double().log_softmax(1))).sum(1).mean()
     return Comparison(layers, torch.stack(errors).max().item(), kl.item(), torch.equal(whole, pieces))

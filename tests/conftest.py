@@ -44,3 +44,18 @@ def environment(pytestconfig):
         return folder / "bin"
 
     return make
+
+
+@pytest.fixture(scope="session")
+def conda(pytestconfig):
+    """Installs a program from conda-forge with micromamba, into pytest's cache, and returns its bin folder."""
+
+    def make(name, *requirements):
+        if not (folder := pytestconfig.cache.mkdir("environments") / name).exists():
+            subprocess.run(
+                ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *(requirements or [name])],
+                check=True,
+            )
+        return folder / "bin"
+
+    return make

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -97,12 +96,12 @@ def test_agent_frameworks_loop_over_a_tool_and_get_typed_answers(heddle_server, 
     assert output.count("['Paris'") == 8
 
 
-@pytest.mark.skipif(not shutil.which("ollama"), reason="The ollama command is not installed.")
-def test_ollamas_command_line_lists_shows_and_runs_the_model(heddle_server, tmp_path):
+def test_ollamas_command_line_lists_shows_and_runs_the_model(heddle_server, conda, tmp_path):
+    program = conda("ollama", "ollama=*=cpu*") / "ollama"
     env = os.environ | {"OLLAMA_HOST": heddle_server(model=SMOL).url, "HOME": str(tmp_path)}
 
     def ollama(*words):
-        return subprocess.run(["ollama", *words], env=env, input="", capture_output=True, text=True)
+        return subprocess.run([program, *words], env=env, input="", capture_output=True, text=True)
 
     assert SMOL in ollama("list").stdout and SMOL in ollama("ps").stdout
     assert "tools" in ollama("show", SMOL).stdout

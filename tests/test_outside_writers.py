@@ -52,10 +52,8 @@ def assert_matches(folder, model, tokens=TOKENS, limit=1e-4):
 
 
 @pytest.fixture(scope="module")
-def llama_cpp(pytestconfig):
-    if not (folder := pytestconfig.cache.mkdir("environments") / "llama.cpp").exists():
-        subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "llama.cpp"], check=True)
-    return folder / "bin"
+def llama_cpp(conda):
+    return conda("llama.cpp")
 
 
 @pytest.mark.parametrize(
@@ -128,3 +126,40 @@ def test_metas_layout_is_what_transformers_converter_takes(environment, tmp_path
     script += "write_model('out', 'copy', num_shards=2, vocab_size=600, llama_version='2')"
     subprocess.run([python, "-c", script], cwd=tmp_path, check=True)
     assert_matches(prepared(source), AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32))
+
+
+SENTENCE_TRANSFORMERS = """
+import json, sys
+from sentence_transformers import CrossEncoder, SentenceTransformer, models
+
+texts, vectors = json.loads(sys.argv[1]), []
+for name in sys.argv[2:]:
+    vectors.append((model := SentenceTransformer(name)).encode(texts).tolist())
+model.append(models.Dense(len(vectors[-1][0]), 32))
+model.save("embedder")
+(scorer := CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2")).save("scorer")
+scores = scorer.predict([(texts[0], text) for text in texts]).tolist()
+json.dump([[*vectors, model.encode(texts).tolist()], scores], open("expected.json", "w"))
+"""
+
+
+def test_embedders_and_rerankers_match_sentence_transformers(environment, heddle_server, tmp_path):
+    texts = ["A cat sits.", " Olá, CAFE\u0301 日本語 🙂 [SEP] </s>\n", PROSE[:6000], "query: what is a list?"]
+    names = ["all-mpnet-base-v2", "paraphrase-multilingual-MiniLM-L12-v2", "all-MiniLM-L6-v2"]
+    names = ["intfloat/e5-small-v2", *(f"sentence-transformers/{name}" for name in names)]
+    python = environment("sentence-transformers", "sentence-transformers", borrow=True) / "python"
+    subprocess.run([python, "-c", SENTENCE_TRANSFORMERS, json.dumps(texts), *names], cwd=tmp_path, check=True)
+    (vectors, scores), names = (
+        json.loads((tmp_path / "expected.json").read_text()),
+        [*names, str(tmp_path / "embedder")],
+    )
+    url = heddle_server(*(f"--extra-model={name}" for name in names), model=tmp_path / "scorer").url
+    for name, expected in zip(names, map(torch.tensor, vectors), strict=True):
+        data = fetch(f"{url}/v1/embeddings", dict(model=name, input=texts, truncate=True))[1]["data"]
+        ours = torch.tensor([each["embedding"] for each in data])
+        assert torch.cosine_similarity(ours, expected).min() > 0.9999, name
+        torch.testing.assert_close(ours.norm(dim=1), expected.norm(dim=1), rtol=0.005, atol=0)
+    results = fetch(f"{url}/v1/rerank", dict(query=texts[0], documents=texts, truncate=True))[1]["results"]
+    assert {each["index"]: each["relevance_score"] for each in results} == pytest.approx(
+        dict(enumerate(scores)), abs=0.03
+    )
