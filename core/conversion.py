@@ -72,8 +72,7 @@ def _fill(folder: Path, linked: list[Path], path: Path) -> None:
 
 def _described(files: list[Path], path: Path) -> tuple[dict[str, Any], Any]:
     if files[0].suffix == ".pth":
-        meta.check_shards(files, len(tokenizer := read_tokenizer(path)))
-        return meta.config_of(files[0].parent, len(tokenizer)), tokenizer
+        return meta.config_of(files, len(tokenizer := read_tokenizer(path))), tokenizer
     try:
         return gguf.config_of(files), read_tokenizer(path)
     except KeyError as error:

@@ -50,6 +50,8 @@ def locate(model: str, revision: str | None = None) -> Source:
     if wanted and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", wanted):
         wanted = None
     chosen = files.choose(sizes, repository or folder, wanted)
+    if path.suffix in (".pth", ".bin") and path.is_file() and path.name not in chosen:
+        raise StartError(f"{model} is in no format that Heddle reads. GGML files before GGUF have to be converted.")
     return Source(folder, {name: sizes[name] for name in chosen}, repository, bool(wanted))
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from heddle.core.errors import StartError, TemplateError, one_line
+from heddle.core.vocabularies import read_folder
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level vocabularies
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
@@ -28,7 +29,7 @@ class Tokenizer:
         if not self.reads_text and not stand_in:
             raise StartError(f"{folder} has no tokenizer.json: name one with --tokenizer.")
         try:
-            self._inner = _numbers(stand_in) if stand_in and not self.reads_text else _read(folder)
+            self._inner = _numbers(stand_in) if stand_in and not self.reads_text else read_folder(folder)
             self._backend = self._inner.backend_tokenizer
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise StartError(f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
@@ -155,10 +156,6 @@ def _keys(value: Any) -> Iterator[str]:
             pending += value.values()
         elif isinstance(value, list):
             pending += value
-
-
-def _read(folder: Path) -> Any:
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def _numbers(count: int) -> Any:

@@ -34,7 +34,7 @@ class GenerationConfig(msgspec.Struct, frozen=True):
 def read_architecture(folder: Path, max_context: int | None = None, foreign: bool = False) -> Architecture:
     """A model of a family that we lack is `foreign` in any case."""
     fields = read_json(file := folder / "config.json", dict[str, Any])
-    if (family := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if (family := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
         raise StartError(
             f"{file} has the model_type {family!r}, which transformers lacks. No code from a model is run."
         )
@@ -48,7 +48,7 @@ def read_architecture(folder: Path, max_context: int | None = None, foreign: boo
             return _encoder(folder, config, foreign or config.model_type not in families.ENCODERS)
         if foreign or config.model_type not in families.DECODERS:
             shape = _foreign(whole, transformers.AutoModelForCausalLM)
-            return replace(shape, context=families.unscaled_context(config, None))
+            return replace(shape, context=families.context_of(config, None))
         return families.decoder(config, max_context)
     except StartError:
         raise

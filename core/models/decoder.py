@@ -7,7 +7,7 @@ from heddle.core.architecture import Architecture
 from heddle.core.backend import Gain, Matrix, Mixture, Ops, Rows
 from heddle.core.models.blocks import Blocks, Linear
 from heddle.core.shard import shard_of
-from heddle.core.weights.grouped import widened
+from heddle.core.weights.grouped import equal
 from heddle.core.weights.source import Weights
 
 TABLES = "model.embed_tokens", "lm_head"
@@ -76,7 +76,7 @@ class Decoder:
         names = [name for name in TABLES if shape.tied and f"{name}.weight" in weights.source] or TABLES
         tables = [weights.matrix(name, blocks.tokens, hidden, least_bits=8) for name in names]
         self.embedding = ops.matrix(tables[:1])
-        same = len(tables) == 1 or (shape.tied and torch.equal(widened(tables[0]), widened(tables[1])))
+        same = len(tables) == 1 or (shape.tied and equal(*tables))
         self.head = self.embedding if same else ops.matrix(tables[1:])
         del tables
         self.layers = [layer(index) for index in range(shape.layers)]

@@ -91,7 +91,7 @@ def common_fields(config: Any) -> Fields:
 
 def decoder(config: Any, max_context: int | None) -> Architecture:
     fields, rotary = common_fields(config), config.rope_parameters
-    fields["context"] = unscaled_context(config, max_context)
+    fields["context"] = context_of(config, max_context)
     kinds = ("full_attention", "sliding_attention") if "full_attention" in rotary else (None,)
     own = zip(("rotary", "window_rotary"), (_rotary(config, kind, fields) for kind in kinds), strict=False)
     fields |= dict(own, inner=config.intermediate_size, norm_eps=config.rms_norm_eps, tied=config.tie_word_embeddings)
@@ -112,12 +112,17 @@ def encoder(config: Any) -> Architecture:
     )
 
 
-def unscaled_context(config: Any, max_context: int | None) -> int:
+def context_of(config: Any, max_context: int | None) -> int:
     """LongRoPE turns a whole sequence otherwise once it outgrows its first context, which no cache can follow. So that
     context is the limit, unless a longer one is asked for: then every sequence turns as a long one."""
     rotary = getattr(config, "rope_parameters", None) or {}
     if rotary.get("rope_type") == "longrope" and (max_context or 0) <= rotary["original_max_position_embeddings"]:
         return min(config.max_position_embeddings, rotary["original_max_position_embeddings"])
+    if rotary.get("rope_type") in ("linear", "yarn"):  # many configs keep the length from before their scaling
+        scaled = (rotary.get("factor") or 1) * (
+            rotary.get("original_max_position_embeddings") or config.max_position_embeddings
+        )
+        return max(config.max_position_embeddings, min(max_context or 0, int(scaled)))
     return config.max_position_embeddings
 
 

@@ -41,7 +41,13 @@ def read_config(folder: Path) -> Config:
             raise StartError(
                 f"{folder / CONFIG} sets {option} to {value!r:.80}, which is not served: merge the adapter with PEFT."
             )
-    return read_json(folder / CONFIG, Config)
+    config = read_json(folder / CONFIG, Config)
+    try:
+        for patterns in config.rank_pattern, config.alpha_pattern:
+            _own(patterns, "", 0)
+    except re.error as error:
+        raise StartError(f"{folder / CONFIG} has a bad pattern: {error}.") from None
+    return config
 
 
 class Adapter:

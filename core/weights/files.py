@@ -35,10 +35,13 @@ Tensors = dict[str, Stored]
 
 def choose(names: Collection[str], place: object, wanted: str | None = None) -> list[str]:
     """Among the names of a folder or a repository. `wanted` is a file's name, or a part of it such as Q4_K_M."""
-    names = sorted(name for name in names if not Path(name).name.startswith((".", "adapter_", "mmproj")))
+    names = sorted(name for name in names if not re.search(r"(^|/)(\.|adapter_)|mmproj", name))
+    bare_index = []  # its shards were never there, if the folder was made from another
     for first, *shards in () if wanted else _USUAL:
-        if found := fnmatch.filter(names, first):
-            return found + [name for pattern in shards for name in fnmatch.filter(names, pattern)]
+        found, more = fnmatch.filter(names, first), [name for each in shards for name in fnmatch.filter(names, each)]
+        if found and (more or not shards):
+            return found + more
+        bare_index += found
     for pattern in _FREELY_NAMED:
         found = [name for name in fnmatch.filter(names, pattern) if _answers_to(name, wanted)]
         kinds = sorted({_SPLIT.sub("", name) for name in found})
@@ -46,12 +49,13 @@ def choose(names: Collection[str], place: object, wanted: str | None = None) -> 
             raise StartError(
                 f"{place} has several files of weights: name one, as in {place}/{kinds[0]}. {_list(kinds)}"
             )
-        if found:
-            return found
+        if found:  # some repositories have a file both whole and split
+            whole = kinds[0] in found and not _SPLIT.search(wanted or "")
+            return kinds if whole else [name for name in found if name not in kinds]
     others = [name for pattern in _FREELY_NAMED for name in fnmatch.filter(names, pattern)]
     if wanted and others:
         raise StartError(f"{place} has no file of weights for {wanted!r}. {_list(others)}")
-    return []
+    return bare_index[:1]
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -69,6 +69,9 @@ def config_of(files: list[Path]) -> dict[str, Any]:
     config = {field: own[key] for key, field in _FIELDS.items() if own.get(key)}
     if config.get("num_experts") and kind != "qwen3moe":
         raise StartError(f"{files[0]} is a {kind} with experts, and from GGUF only qwen3moe is served with them.")
+    for key in ("final_logit_softcapping", "attn_logit_softcapping", "pooling_type"):
+        if own.get(key):
+            raise StartError(f"{files[0]} sets {key}, which is not served from GGUF: serve its source model.")
     dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     rotary = dict(rope_type=own.get("rope.scaling.type", "none").replace("none", "default"))
     rotary |= dict(

@@ -53,6 +53,11 @@ def widened(weight: Weight) -> torch.Tensor:
     return torch.addcmul(weight.offsets[:, weight.groups], weight.scales[:, weight.groups], weight.codes)
 
 
+def equal(one: Weight, other: Weight) -> bool:
+    parts = ((slice(first, first + 1024), slice(None)) for first in range(0, one.shape[0], 1024))
+    return all(torch.equal(widened(one[part]), widened(other[part])) for part in parts)
+
+
 def laid_out(parts: list[Weight]) -> Layout:
     """Sorts the inputs by group, and pads the groups that a rank holds only some of. Parts that differ in their bits or
     groups get the finer of them. Those with too little in common are widened."""

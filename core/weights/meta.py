@@ -39,12 +39,12 @@ class Params(Struct, frozen=True):
     use_scaled_rope: bool = False
 
 
-def config_of(folder: Path, tokens: int) -> dict[str, Any]:
-    """The context is not stored, so it follows from what tells the releases apart."""
+def config_of(files: list[Path], tokens: int) -> dict[str, Any]:
+    """The context is not stored, so it follows from what tells the releases apart. Only Llama 1 came in float16."""
+    folder, first = files[0].parent, _checked_type(files, tokens) == torch.float16
     params = read_json(folder / "params.json", Params)
     inner = int((params.ffn_dim_multiplier or 1) * (8 * params.dim // 3))
-    first = params.rope_theta == 10000 and (params.norm_eps < 1e-5 or (params.dim == 8192 and not params.n_kv_heads))
-    context = 2048 if first else {500_000: 8192, 1_000_000: 16384}.get(params.rope_theta, 4096)
+    context = {500_000: 8192, 1_000_000: 16384}.get(int(params.rope_theta), 2048 if first else 4096)
     rotary: dict[str, Any] = dict(rope_type="default", rope_theta=params.rope_theta)
     if params.use_scaled_rope:
         context, factor = 131072, 32.0 if params.dim in (2048, 3072) else 8.0
@@ -61,12 +61,12 @@ def config_of(folder: Path, tokens: int) -> dict[str, Any]:
         max_position_embeddings=context,
         rms_norm_eps=params.norm_eps,
         rope_parameters=rotary,
-        tie_word_embeddings=True,  # where the two tables are equal
+        tie_word_embeddings=params.use_scaled_rope and params.dim in (2048, 3072),
     )
 
 
-def check_shards(files: list[Path], tokens: int) -> None:
-    """Before the config is trusted, so that the error names its real cause."""
+def _checked_type(files: list[Path], tokens: int) -> torch.dtype:
+    """A missing shard or a wrong tokenizer would otherwise show only as a misshapen tensor."""
     shards = [containers.open_tensors(file) for file in files]
     if not all("output.weight" in shard and "layers.0.attention.wq.weight" in shard for shard in shards):
         raise StartError(f"{files[0]} is not a Llama checkpoint of Meta's.")
@@ -78,6 +78,7 @@ def check_shards(files: list[Path], tokens: int) -> None:
         raise StartError(
             f"{files[0]} has {vocabulary} tokens, but the tokenizer has {tokens}: name its own with --tokenizer."
         )
+    return shards[0]["output.weight"].read().dtype
 
 
 def open_tensors(files: list[Path], shape: Architecture) -> Tensors:

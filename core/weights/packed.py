@@ -17,8 +17,10 @@ _COMPRESSED = "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape
 _PARTS = {"qweight": ("qzeros", "scales", "g_idx"), "weight_packed": _COMPRESSED, "weight": _COMPRESSED}
 
 
-def check_method(config: dict[str, Any], file: Path) -> None:
+def check_method(config: Any, file: Path) -> None:
     """`config` is a quantization_config."""
+    if not isinstance(config, dict):
+        raise StartError(f"In {file}, quantization_config is not an object.")
     method = str(config.get("quant_method", "gptq")).lower()
     known: dict[str, dict[str, tuple[object, ...]]] = {
         "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},

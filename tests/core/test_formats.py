@@ -127,10 +127,34 @@ def test_a_gguf_files_tokenizer_gives_its_sources_ids(tmp_path, smol_folder, kin
     source, scores = AutoTokenizer.from_pretrained(smol_folder), None
     if kind == "sentencepiece":
         source, reader = write_pieces_tokenizer(tmp_path), train_sentencepiece(tmp_path)
+        source.backend_tokenizer.pre_tokenizer.prepend_scheme = "always"
         scores = [reader.get_score(token) for token in range(len(reader))]
     own = Tokenizer(prepared(write_gguf(toy_model(vocab_size=len(source)), source, tmp_path / "a.gguf", scores=scores)))
     for text in *TEXTS, f"a{source.eos_token} b{source.eos_token}c":
         assert own.encode(text) == source.encode(text)
+
+
+def test_a_gguf_files_control_tokens_keep_their_ids_and_its_filler_is_never_drawn(tmp_path):
+    source, user = toy_tokenizer(), "<\uff5cUser\uff5c>"  # as DeepSeek spells them
+    source.add_special_tokens(
+        {"bos_token": "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "extra_special_tokens": [user, "<|endoftext|>"]}
+    )
+    size = len(source)
+    source.add_tokens([f"[PAD{size}]"])
+    own = Tokenizer(folder := prepared(write_gguf(toy_model(vocab_size=size + 1), source, tmp_path / "a.gguf")))
+    assert (own.size, own.encode(f"{user}hi", bare=True)) == (
+        size,
+        source.encode(f"{user}hi", add_special_tokens=False),
+    )
+    assert source.convert_tokens_to_ids("<|endoftext|>") in read_generation_config(folder).end_tokens
+
+
+def test_phi3s_control_tokens_swallow_whitespace_as_in_its_source(tmp_path):
+    source, reader = write_pieces_tokenizer(tmp_path), train_sentencepiece(tmp_path)
+    source.add_special_tokens({"extra_special_tokens": ["<|user|>"]})
+    model = random_model(tmp_path / "source", "phi3", vocab_size=601, **GGUF_FAMILIES["phi3"])
+    file = write_gguf(model, source, tmp_path / "a.gguf", scores=[*map(reader.get_score, range(600)), 0.0])
+    assert Tokenizer(prepared(file)).encode("<|user|>\nthe list") == [1, 600, *reader.encode("the list")]
 
 
 def test_an_unknown_way_of_splitting_text_needs_the_source_tokenizer(tmp_path, heddle_toy):
@@ -142,7 +166,7 @@ def test_an_unknown_way_of_splitting_text_needs_the_source_tokenizer(tmp_path, h
 
 @pytest.mark.parametrize(("shards", "axis"), [(1, 1), (2, 1), (2, 0)])
 def test_metas_folder_matches_with_sentencepieces_own_ids(tmp_path, shards, axis):
-    reader, model = train_sentencepiece(tmp_path), toy_model(vocab_size=600, intermediate_size=192, rms_norm_eps=1e-5)
+    reader, model = train_sentencepiece(tmp_path), toy_model(vocab_size=600, intermediate_size=192, rms_norm_eps=1e-6)
     assert_matches(folder := prepared(write_meta(model, tmp_path / "7B", shards, axis)), model)
     assert (read_architecture(folder).context, read_generation_config(folder).end_tokens) == (4096, [2])
     for text in TEXTS[0], *TEXTS[2:]:
@@ -176,12 +200,11 @@ class Program:
 def test_an_old_repository_loads_and_its_pickle_runs_no_code(tmp_path):
     model, reader = toy_model(vocab_size=600), train_sentencepiece(tmp_path)
     model.config.save_pretrained(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
-    )
     torch.save(model.state_dict(), file := tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
     assert_matches(prepared(tmp_path), model)
-    assert Tokenizer(tmp_path).encode(TEXTS[0]) == reader.encode(TEXTS[0], add_bos=True)
+    for config in {}, {"tokenizer_class": "LLaMATokenizer", "bos_token": "", "eos_token": "", "unk_token": ""}:
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+        assert Tokenizer(tmp_path).encode(TEXTS[0]) == reader.encode(TEXTS[0], add_bos=True)
     (program := Program()).folder = str(tmp_path / "ran")
     torch.save({"model.norm.weight": program}, file)
     with pytest.raises(StartError, match="could run code"):
@@ -193,6 +216,12 @@ def test_one_of_several_files_has_to_be_named(tmp_path):
     names = ["m-Q4_K_M.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "mmproj-f16.gguf"]
     assert files.choose(names, "org/m", "q4_k_m") == names[:1]
     assert files.choose(names, "org/m", "Q8_0") == files.choose(names, "org/m", names[1]) == names[1:3]
+    assert files.choose([*names, "m-Q8_0.gguf", "m.mmproj-Q8_0.gguf"], "org/m", "Q8_0") == ["m-Q8_0.gguf"]
+    assert files.choose(["pytorch_model.bin.index.json", "4bit.safetensors"], "org/m") == ["4bit.safetensors"]
+    (tmp_path / names[0]).touch()
+    (tmp_path / "old.ggmlv3.bin").touch()
+    with pytest.raises(StartError, match="no format that Heddle reads"):
+        hub.locate(str(tmp_path / "old.ggmlv3.bin"))
     for name in names:
         (tmp_path / name).touch()
     with pytest.raises(StartError, match="several files of weights"):

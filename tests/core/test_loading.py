@@ -65,6 +65,8 @@ def test_a_cut_off_file_or_a_missing_shard_is_named(folder, tmp_path_factory):
     ("fields", "cause"),
     [
         ({"model_type": "unheard"}, "model_type 'unheard'"),
+        ({"model_type": ["x"]}, "model_type"),
+        ({"quantization_config": "gptq"}, "not an object"),
         ({"model_type": "t5"}, "both an encoder and a decoder"),
         ({"hidden_act": "relu"}, "activation is 'relu': try --backend transformers"),
         ({"quantization_config": {"bits": 3}}, "gptq has the bits 3"),
@@ -88,6 +90,11 @@ def test_a_config_in_the_old_spelling_and_saved_by_notepad_reads_the_same(folder
     del fields["rope_parameters"]
     file.write_text(json.dumps(fields, indent=2), "utf-8-sig", newline="\r\n")
     assert read_architecture(folder) == expected
+
+
+def test_the_context_may_be_asked_for_up_to_its_scaled_length(folder):
+    edit_config(folder, rope_parameters={"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0})
+    assert [read_architecture(folder, asked).context for asked in (None, 5000, 10**6)] == [2048, 5000, 8192]
 
 
 def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
