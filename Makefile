@@ -12,7 +12,7 @@ serve: .venv/serving
 test test-full: export CUDA_VISIBLE_DEVICES :=
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-full: .venv/testing
 	$(BIN)/pytest -m full

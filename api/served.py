@@ -165,7 +165,9 @@ class ServedModel:
         from heddle.core.pooling import mean_embedding  # imports torch, which the command line should not wait for
 
         self._check_open()
-        return await asyncio.to_thread(mean_embedding, self.description.setup, tokens)
+        if (setup := self.description.setup).random_weights or setup.backend == "transformers":
+            self.check_kind("embedder")  # there is no table under a name that we know
+        return await asyncio.to_thread(mean_embedding, setup, tokens)
 
     def check_health(self) -> None:
         self._check_open()
