@@ -81,7 +81,9 @@ def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers
     assert mean_kl(exact, whole) < mean_kl(exact, coarse)
 
 
-@pytest.mark.parametrize(("capability", "kind"), [(80, "bfloat16"), (86, "bfloat16"), (90, "bfloat16")])
+@pytest.mark.parametrize(
+    ("capability", "kind"), [(80, "bfloat16"), pytest.param(86, "bfloat16", marks=pytest.mark.full), (90, "bfloat16")]
+)
 def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), kind]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
