@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-STEP_SECONDS = 0.15  # a step may take twice as long as planned when the cores have other work
+STEP_SECONDS = 0.1  # a step may take three times as long as planned when the cores have other work
 FLOOR = 32  # prompt tokens that a step may always read: with fewer, a large model would mostly be fetching weights
 
 
