@@ -108,9 +108,9 @@ def test_a_long_prompt_is_cut_by_time_while_someone_streams(ahead, cached):
     world = World(ahead=ahead, cost=0.001).add("a", prompt=4000 if cached else 10, new=1).run(20)
     world.add("b", streamed=True).run(5)
     world.count = 0 if cached else world.count  # the same tokens again, which start deep in the prompt
-    world.add("a", prompt=6000 if cached else 4000, new=1).run(70)
+    world.add("a", prompt=6000 if cached else 4000, new=1).run(110)
     assert world.tokens["a"] == 1
-    assert 0.13 < max(seconds for seconds, _ in world.steps) < 0.19
+    assert 0.09 < max(seconds for seconds, _ in world.steps) < 0.13
 
 
 @pytest.mark.parametrize(("cost", "streamed", "positions"), [(0.001, False, 514), (0.00002, True, 514), (1, True, 34)])
