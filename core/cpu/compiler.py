@@ -23,7 +23,6 @@ from heddle.core.machine import sources_digest
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int64)]
 Words = Annotated[Any, types.CPointer(types.uint32)]
-Shorts = Annotated[Any, types.CPointer(types.uint16)]
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}

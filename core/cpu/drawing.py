@@ -4,7 +4,7 @@ import numpy as np
 
 from heddle.core.backend import Drawn
 from heddle.core.cpu import sampler
-from heddle.core.cpu.recorder import Buffer
+from heddle.core.cpu.buffers import Buffer
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.plan import Score
