@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections import defaultdict
 
-import aiohttp
 import psutil
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,7 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from heddle.api.testing import RunningServer
 from heddle.perf import load
-from heddle.perf.client import Client, Timing
+from heddle.perf.client import Client, Server
+from heddle.perf.dialects import Json
+from heddle.perf.race import Plan, prepare
+from heddle.perf.results import Limits, sum_up
 from heddle.perf.workloads import WORKLOADS, Prose, Request
 
 ROUNDS, ADAPTERS = 3, "abcd"
@@ -23,9 +25,8 @@ ROUNDS, ADAPTERS = 3, "abcd"
 class InTurn(Client):
     """Asks for each adapter in turn."""
 
-    async def complete(self, request: Request, stream: bool) -> Timing:
-        self.model = ADAPTERS[request.seed % len(ADAPTERS)]
-        return await super().complete(request, stream)
+    def body(self, request: Request) -> Json:
+        return super().body(request) | {"model": ADAPTERS[request.seed % len(ADAPTERS)]}
 
 
 async def main(name: str, files: list[str], folder: str) -> None:
@@ -39,17 +40,16 @@ async def main(name: str, files: list[str], folder: str) -> None:
         for label, own in flags.items():
             servers[label] = server = RunningServer(*own)
             memory[label] = server.url and psutil.Process(server.process.pid).children()[0].memory_info().rss
-        async with aiohttp.ClientSession() as session:
-            for number in range(ROUNDS):
-                for workload in ("solo", "chat", "prefill"):
-                    for label, server in servers.items():
-                        client, prose = (
-                            (InTurn if label == "adapters" else Client)(session, server.url, None),
-                            Prose(number),
-                        )
-                        await load.calibrate(client, prose, False)
-                        result = await load.run(client, WORKLOADS[workload], prose, False)
-                        speeds[label, workload].append(result.tokens_per_second)
+        entrants = [Server(label, server.url, stream=False) for label, server in servers.items()]
+        prose = Prose(0)
+        await prepare(entrants, Plan([], prose, prose, Limits(), seed=0))
+        for number in range(ROUNDS):
+            for workload in (WORKLOADS[name] for name in ("solo", "chat", "prefill")):
+                for entrant in entrants:
+                    async with (InTurn if entrant.name == "adapters" else Client)(entrant) as client:
+                        outcome = await load.send(client, workload, prose.requests(workload, number)[1], lambda _: None)
+                    result = sum_up(outcome, entrant, workload, Limits(), number)
+                    speeds[entrant.name, workload.name].append(result.tokens_per_second)
     finally:
         for server in servers.values():
             server.stop()

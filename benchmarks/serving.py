@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from heddle.api.testing import RunningServer
-from heddle.perf.client import SAMPLING
+from heddle.perf.dialects import SAMPLING
 from heddle.perf.workloads import WORKLOADS, Prose, Request
 
 CROWD, REQUESTS = 256, 768

@@ -1,1 +1,1 @@
-"""`heddle bench`: a load generator for any OpenAI-compatible server."""
+"""`heddle bench`: a load generator for any server of language models, and its reports."""

@@ -3,20 +3,36 @@
 import random
 import zlib
 from pydoc_data.topics import topics
+from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-Prompt = str | list[int]
+Span = tuple[int, int]  # the least and the most
+
+
+class Message(Struct, frozen=True):
+    role: str
+    content: str
+
+
+Prompt = str | list[int] | list[Message]
 
 
 class Workload(Struct, frozen=True):
     name: str
     clients: int
-    requests: int
-    prompt_tokens: tuple[int, int]
-    new_tokens: tuple[int, int]
+    requests: int  # or chats, where each has several turns
+    prompt_tokens: Span
+    new_tokens: Span
     shared_tokens: int = 0  # before each prompt, and sent once beforehand so that a server can cache them
     counts_prompt: bool = False
+    turns: int = 1
+    rate: float | None = None  # of arrivals a second, in an open loop, which has no number of clients
+    sizes: str = ""  # in words, where they are not the workload's own
+
+    def counted(self, prompt_tokens: int, new_tokens: int) -> int:
+        return prompt_tokens if self.counts_prompt else new_tokens
 
 
 WORKLOADS = {
@@ -34,6 +50,12 @@ class Request(Struct, frozen=True):
     prompt: Prompt
     max_tokens: int
     seed: int
+    later: "list[Request]" = []  # the chat's other turns, each with only its own words
+
+
+class Source(Protocol):
+    def requests(self, workload: Workload, step: int) -> tuple[Prompt, list[Request]]:
+        """The shared prefix, and the requests. No cache that has seen one step's prompts can answer another's."""
 
 
 class Prose:
@@ -44,26 +66,29 @@ class Prose:
         self._seed, self._as_ids = seed, as_ids
         text = " ".join(topics[name] for name in sorted(topics))
         self._words = [word for word in text.split() if word.isascii() and word.rstrip(".,").isalpha()]
+        self._ordered = sorted(self._words, key=lambda word: (word.isalpha(), len(word), word))
         self.tokens_per_word = 1.0
 
     def sample(self, words: int) -> Prompt:
-        return self._prompt(self._passage(random.Random(f"sample {self._seed}"), words))
+        """Picked at even steps by punctuation and length, so that a few words cost what the whole text does."""
+        chosen = [self._ordered[(2 * index + 1) * len(self._ordered) // (2 * words)] for index in range(words)]
+        random.Random(f"sample {self._seed}").shuffle(chosen)
+        return self._prompt(" ".join(chosen))
 
-    def requests(self, workload: Workload) -> tuple[Prompt, list[Request]]:
-        """The shared prefix, and the requests. The seed changes their text but never their sizes."""
-        sizes, text = random.Random(workload.name), random.Random(f"{workload.name} {self._seed}")
+    def requests(self, workload: Workload, step: int = 0) -> tuple[Prompt, list[Request]]:
+        """The seed and the step change the text, but never the sizes."""
+        sizes, text = random.Random(workload.name), random.Random(f"{workload.name} {self._seed} {step}")
 
         def passage(tokens: int) -> str:
-            return self._passage(text, round(tokens / self.tokens_per_word))
+            return self._passage(text, max(1, round(tokens / self.tokens_per_word)))
+
+        def turn(before: str = "") -> Request:
+            prompt = self._prompt(before + passage(sizes.randint(*workload.prompt_tokens)))
+            return Request(prompt, sizes.randint(*workload.new_tokens), text.getrandbits(31))
 
         shared = passage(workload.shared_tokens) + "\n" if workload.shared_tokens else ""
         return self._prompt(shared), [
-            Request(
-                self._prompt(shared + passage(sizes.randint(*workload.prompt_tokens))),
-                sizes.randint(*workload.new_tokens),
-                text.getrandbits(31),
-            )
-            for _ in range(workload.requests)
+            replace(turn(shared), later=[turn() for _ in range(workload.turns - 1)]) for _ in range(workload.requests)
         ]
 
     def _prompt(self, text: str) -> Prompt:

@@ -1,64 +1,93 @@
+"""Against a real server, whose own log of requests has the expected counts."""
+
 import json
-import socket
 
 import pytest
-from click.testing import CliRunner
 
-from heddle.perf.command import bench
-from heddle.perf.load import Percentiles, percentiles
-from heddle.perf.workloads import WORKLOADS, Prose
+from heddle.perf.dialects import DIALECTS
+from support import eventually
+
+SMALL = "--clients=2", "--requests=2", "--prompt-tokens=30", "--new-tokens=9"
 
 
 @pytest.fixture(scope="module")
-def server(heddle_server):
-    return heddle_server()
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "requests"
 
 
-def run(*arguments):
-    return CliRunner().invoke(bench, arguments)
+@pytest.fixture(scope="module")
+def server(heddle_server, log):
+    return heddle_server("--request-log", log)
+
+
+def logged(log, route, tokens, count):
+    """The records of answers of this length."""
+
+    def records():
+        every = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+        found = [record for record in every if (record["route"], record["completion_tokens"]) == (route, tokens)]
+        return found if len(found) == count else None
+
+    return eventually(records)
 
 
 @pytest.mark.parametrize("mode", ["--stream", "--no-stream"])
-def test_all_four_workloads_run_at_their_stated_sizes(server, mode):
-    result = run(f"{server.url}/v1/", mode, "--json", "--seed", "1")
-    assert result.exit_code == 0, result.output
-    solo, chat, prefill, agent = results = [json.loads(line) for line in result.output.splitlines()]
-    assert [(r["workload"], r["clients"]) for r in results] == [
-        ("solo", 1),
-        ("chat", 16),
-        ("prefill", 1),
-        ("agent", 16),
+def test_all_four_workloads_run_at_their_stated_sizes(bench, server, mode):
+    solo, chat, prefill, agent = results = bench.json(f"{server.url}/v1/", mode, "--seed", "1")
+    assert [(r["workload"], r["clients"], r["requests"]) for r in results] == [
+        ("solo", 1, 3),
+        ("chat", 16, 48),
+        ("prefill", 1, 4),
+        ("agent", 16, 64),
     ]
     assert solo["new_tokens"] == 128 * solo["requests"]
     assert solo["tokens_per_second"] == solo["new_tokens"] / solo["seconds"]
     assert prefill["tokens_per_second"] == prefill["prompt_tokens"] / prefill["seconds"]
-    assert prefill["prompt_tokens"] / prefill["requests"] == pytest.approx(1000, rel=0.15)
-    assert agent["prompt_tokens"] / agent["requests"] == pytest.approx(1032, rel=0.15)
-    assert bool(chat["first_token"]) == bool(chat["gap"]) == (mode == "--stream")
+    assert prefill["prompt_tokens"] / prefill["requests"] == pytest.approx(1000, rel=0.1)
+    assert agent["prompt_tokens"] / agent["requests"] == pytest.approx(1032, rel=0.1)
+    assert bool(chat["first_token"]) == bool(chat["gap"]) == bool(chat["per_token"]) == (mode == "--stream")
 
 
-def test_the_table_names_the_model_and_the_workload(server):
-    lines = run(server.url.removeprefix("http://"), "-w", "chat", "--clients", "2").output.splitlines()
+def test_the_table_names_the_model_and_the_workload(bench, server):
+    result = bench(server.url.removeprefix("http://"), "-w", "chat", "--clients", "2")
+    lines = result.stdout.splitlines()
     assert lines[0].startswith("toy, streamed")
-    assert lines[-1].split()[:2] == ["chat", "6"]
+    assert lines[-1].split()[:4] == ["chat", "6", "2", "clients"]
+    assert not result.stderr
 
 
-def test_a_dead_server_or_a_refusal_is_a_clear_error(server):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        dead = run(f"127.0.0.1:{unused.getsockname()[1]}")
-    refused = run(server.url, "--model", "absent")
-    assert dead.exit_code == refused.exit_code == 1
-    assert "Cannot connect" in dead.output
-    assert "answered 404" in refused.output
+@pytest.mark.parametrize(
+    ("name", "stream"),
+    [(name, stream) for name, dialect in DIALECTS.items() for stream in {False, dialect.streams}],
+)
+def test_each_dialect_holds_a_chat_and_counts_what_the_server_logs(bench, server, log, name, stream):
+    tokens = 9 + stream  # tells the two modes' records apart
+    letters = {"logit_bias": {"64": 100}}  # a byte that is a whole character, so that the text tokenizes as it was made
+    extra = {"options": letters} if "ollama" in name else letters
+    flags = "--dialect", name, "--stream" if stream else "--no-stream", "--extra", extra
+    [result] = bench.json(server.url, *SMALL, *flags, "--new-tokens", tokens, "--turns=2")
+    records = logged(log, f"POST {DIALECTS[name].route}", tokens, count=4)
+    assert (result["requests"], result["new_tokens"]) == (4, 4 * tokens)
+    assert result["prompt_tokens"] == sum(record["prompt_tokens"] for record in records)
+    assert bool(result["first_token"]) == stream
 
 
-def test_a_seed_changes_the_text_but_not_the_sizes():
-    (shared, first), (_, second) = (Prose(seed).requests(WORKLOADS["agent"]) for seed in (1, 2))
-    assert all(request.prompt.startswith(shared) for request in first)
-    assert [request.max_tokens for request in first] == [request.max_tokens for request in second]
-    assert not {request.prompt[:200] for request in first} & {request.prompt[:200] for request in second}
+def test_a_route_in_the_url_picks_its_dialect(bench, server):
+    assert "streamed, anthropic" in bench(f"{server.url}/v1/messages", *SMALL[:-1], "--new-tokens=3").stdout
 
 
-def test_percentiles_are_by_nearest_rank():
-    assert percentiles([number / 1000 for number in range(200, 0, -1)]) == Percentiles(100, 180, 198)
+def test_extra_fields_reach_the_server_and_every_choice_counts(bench, server):
+    extra = {"n": 3, "logprobs": 5, "presence_penalty": 1}
+    assert bench.json(server.url, *SMALL, "--extra", extra)[0]["new_tokens"] == 2 * 3 * 9
+
+
+def test_a_file_with_messages_goes_to_chat_and_a_system_message_to_each_chat_dialect(bench, server, tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages, "max_tokens": 4}))
+    expected = len("@system\nBe brief.@\n@user\nHello@\n@assistant\n")  # ChatML, with a token for each byte
+    for flags in [(), *(("--dialect", name) for name, dialect in DIALECTS.items() if dialect.is_chat)]:
+        assert bench.json(server.url, "--prompts", file, *flags)[0]["prompt_tokens"] == expected
+
+
+def test_a_model_that_is_not_served_is_a_clear_error(bench, server):
+    assert "answered 404" in bench(server.url, "--model", "absent", status=1).stderr

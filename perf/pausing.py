@@ -1,0 +1,67 @@
+"""Keeps the idle servers of a race off the cores."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+
+def check_pausable(pid: int) -> None:
+    """Raises a ValueError that says why not."""
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"process {pid} cannot be paused: {error}.") from None
+    if pid in (os.getpid(), *(parent.pid for parent in psutil.Process().parents())):
+        raise ValueError(f"process {pid} runs this command, which would pause itself. Give the server's own.")
+
+
+class Pauser:
+    def __init__(self, pids: list[int]) -> None:
+        self._roots = [psutil.Process(pid) for pid in pids]  # a Process knows when its id has been reused
+        self._paused: list[psutil.Process] = []
+
+    def only(self, pid: int | None) -> None:
+        """Let one server run. Trees are listed anew each time, since servers start and end workers."""
+        spared = [process for root in self._roots if root.pid == pid for process in _tree(root)]
+        for process in [process for root in self._roots for process in _tree(root)]:
+            if process not in spared and process not in self._paused:
+                self._paused.append(process)  # first, so that an interruption cannot lose it
+                with suppress(psutil.Error):
+                    process.suspend()
+        self._resume(spared)
+
+    def resume_all(self) -> None:
+        self._resume(list(self._paused))
+
+    def _resume(self, processes: list[psutil.Process]) -> None:
+        for process in reversed(processes):  # children first, so that no parent finds them silent
+            if process in self._paused:
+                with suppress(psutil.Error):
+                    process.resume()
+                self._paused.remove(process)
+
+
+@contextmanager
+def pausing(pids: list[int]) -> Iterator[Pauser]:
+    """Resumes them all on the way out. Meanwhile the signals that would skip that act as Ctrl-C does."""
+    pauser = Pauser(pids)
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if pids and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+        stack.callback(pauser.resume_all)
+        yield pauser
+
+
+def _interrupt(*_signal: object) -> None:
+    handler = signal.getsignal(signal.SIGINT)  # the event loop's, which cancels its work in good order
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+
+def _tree(root: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return [root, *root.children(recursive=True)]
+    return []

@@ -1,0 +1,72 @@
+"""`mock_server.py` serves /v1/completions with fixed delays, and prints its URL. A word is a token.
+
+A request's `mock` field, from --extra, sets the delays in seconds and the quirks. Some last words make a request fail.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+from aiohttp import web
+
+seen = []
+
+
+def state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+async def complete(request):
+    body = await request.json()
+    how, words = body.get("mock", {}), body["prompt"].split()
+    seen.append(body | {"states": [state(pid) for pid in how.get("watch", [])]})
+    if how.get("key") and request.headers.get("Authorization") != f"Bearer {how['key']}":
+        return web.json_response({"error": {"message": "Unauthorized"}}, status=401)
+    if words[-1] == "REFUSE":
+        return web.Response(status=429, text="<script>alert(1)</script> is too much")
+    if body["max_tokens"] == how.get("die_at"):
+        os._exit(1)
+    if words[-1] == "HANG" or body["max_tokens"] == how.get("hang_at"):
+        await asyncio.Event().wait()
+    count = min(body["max_tokens"], how.get("most", 10**6))
+    usage = {"prompt_tokens": len(words), "completion_tokens": count}
+    if not body.get("stream") or how.get("whole"):
+        return web.json_response({"choices": [{"text": " word" * count}], "usage": usage})
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+
+    async def send(**event):
+        await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
+
+    began, number = time.monotonic(), body.get("seed")
+    for index in range(count):
+        await asyncio.sleep(began + how.get("first", 0) + index * how.get("gap", 0) - time.monotonic())
+        await send(choices=[{"index": 0, "text": f" word{number}"}])
+    if words[-1] == "DROP":
+        request.transport.abort()
+    elif words[-1] == "BREAK":
+        await send(error={"message": "It broke"})
+    elif words[-1] != "CUT":
+        await send(choices=[], usage=usage)
+        await response.write(b"data: [DONE]\r\n\r\n")
+    return response
+
+
+async def take_seen(_request):
+    taken, seen[:] = list(seen), []
+    return web.json_response(taken)
+
+
+async def page(_request):
+    return web.Response(text="<html>Welcome</html>", content_type="text/html")
+
+
+app = web.Application()
+app.add_routes([web.post("/v1/completions", complete), web.get("/seen", take_seen), web.get("/health", page)])
+app.add_routes([web.route("*", "/site/{rest:.*}", page)])
+listener = socket.create_server(("127.0.0.1", 0))
+print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+web.run_app(app, sock=listener, print=None, handler_cancellation=True)
