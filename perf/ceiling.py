@@ -3,12 +3,12 @@
 import itertools
 import mmap
 import os
+import statistics
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 import click
 import msgspec
@@ -16,11 +16,11 @@ import numpy as np
 import psutil
 from msgspec import Struct
 
-from heddle.perf import loops, machine, options, tables
+from heddle.perf import loops, machine, options
 from heddle.perf.loops import FORMS, LINE, PRODUCTS, Form
 
 # Which way of reading is fastest differs between processors, so each is tried.
-STREAMS, AHEAD = (1, 2, 4, 8), (0, 1024, 4096)
+STREAMS, AHEAD = (1, 2, 4, 8), (0, 1024, 8192)
 LEAST_BYTES, BYTES_A_THREAD = 2**31, 2**27
 WEIGHT_BITS = (16, 8, 4)
 TRIALS = 10
@@ -34,6 +34,7 @@ class Ceiling(Struct, frozen=True):
     instructions: str
     bytes_read: int
     bytes_per_second: float
+    median_bytes_per_second: float  # which is less where other machines share the memory
     operations_per_second: dict[str, float]  # a multiplication and its addition count as two
     one_user: dict[str, float]  # tokens/s by the weights' bits, since each token reads them all
     batched: dict[str, float]  # tokens/s by the arithmetic, at two operations for each parameter
@@ -52,7 +53,7 @@ def _parameters(text: str) -> float:
 )
 @click.option("--threads", type=click.IntRange(1, len(machine.cores())), help="By default, one on each usable core.")
 @click.option("--instructions", type=click.Choice(loops.usable_forms()), help="By default, the widest.")
-@click.option("--seconds", type=options.POSITIVE, default=2.0, show_default=True, help="For each figure.")
+@click.option("--seconds", type=options.POSITIVE, default=10.0, show_default=True, help="Of measuring, in all.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON.")
 def ceiling(
     parameters: float | None, threads: int | None, instructions: str | None, seconds: float, as_json: bool
@@ -63,16 +64,16 @@ def ceiling(
     """
     cores, name = machine.cores()[:threads], instructions or loops.usable_forms()[0]
     size = min(max(LEAST_BYTES, BYTES_A_THREAD * len(cores)), psutil.virtual_memory().available // 4)
-    speed = bandwidth(FORMS[name], cores, size, seconds)
-    peaks = {kind: arithmetic(FORMS[name], kind, cores, seconds) for kind in PRODUCTS}
+    speed, usual = bandwidth(FORMS[name], cores, size, 0.7 * seconds)  # memory varies most
+    peaks = {kind: arithmetic(FORMS[name], kind, cores, 0.1 * seconds) for kind in PRODUCTS}
     one_user = {f"{bits} bits": speed / (parameters * bits / 8) for bits in WEIGHT_BITS} if parameters else {}
     batched = {kind: peak / (2 * parameters) for kind, peak in peaks.items()} if parameters else {}
-    found = Ceiling(machine.processor(), len(cores), name, size, speed, peaks, one_user, batched)
+    found = Ceiling(machine.processor(), len(cores), name, size, speed, usual, peaks, one_user, batched)
     click.echo(msgspec.json.encode(found) if as_json else _text(found))
 
 
-def bandwidth(form: Form, cores: list[int], size: int, seconds: float) -> float:
-    """Bytes read a second. Each thread fills its own part, which puts that part in the memory nearest to it."""
+def bandwidth(form: Form, cores: list[int], size: int, seconds: float) -> tuple[float, float]:
+    """Bytes read a second, at best and as a median. Each thread fills its own part, so that it lies near that core."""
     lines, parts = size // len(cores) // LINE, dict[int, np.ndarray]()
     sums = np.zeros((len(cores), 1024), np.int32)
 
@@ -94,10 +95,12 @@ def bandwidth(form: Form, cores: list[int], size: int, seconds: float) -> float:
         return read
 
     _speed(fill, cores, 0)
-    readers = list(itertools.starmap(reader, itertools.product(STREAMS, AHEAD)))
-    speeds = {read: _speed(read, cores, 0) for read in readers}
-    finalists = sorted(readers, key=speeds.__getitem__)[-3:]
-    return max(_speed(finalists[trial % 3], cores, seconds / TRIALS) for trial in range(TRIALS))
+    trials = {reader(streams, ahead): list[float]() for streams, ahead in itertools.product(STREAMS, AHEAD)}
+    end = time.perf_counter() + seconds
+    while not all(trials.values()) or time.perf_counter() < end:
+        for read, speeds in trials.items():
+            speeds.append(_speed(read, cores, 0))
+    return max(map(max, trials.values())), max(map(statistics.median, trials.values()))
 
 
 def arithmetic(form: Form, kind: str, cores: list[int], seconds: float) -> float:
@@ -118,7 +121,7 @@ def _speed(work: Work, cores: list[int], seconds: float) -> float:
     """Repeats the work on all cores at once, and divides it by the time from the first start to the last end."""
     barrier = threading.Barrier(len(cores))
 
-    def repeat(thread: int) -> Any:
+    def repeat(thread: int) -> tuple[float, float, float]:
         with suppress(AttributeError, OSError):
             os.sched_setaffinity(0, {cores[thread]})
         barrier.wait()
@@ -133,12 +136,12 @@ def _speed(work: Work, cores: list[int], seconds: float) -> float:
 
 
 def _text(found: Ceiling) -> str:
-    rows = [[f"Memory, reading {found.bytes_read / 2**30:.1f} GiB", f"{found.bytes_per_second / 1e9:,.1f}", "GB/s"]]
-    rows += [
-        [f"Arithmetic in {kind}", f"{peak / 1e9:,.0f}", "GOP/s"] for kind, peak in found.operations_per_second.items()
+    rows = [
+        (f"Memory, reading {found.bytes_read / 2**30:.1f} GiB", found.bytes_per_second / 1e9, "GB/s"),
+        ("Memory, the median trial", found.median_bytes_per_second / 1e9, "GB/s"),
+        *((f"Arithmetic in {kind}", peak / 1e9, "GOP/s") for kind, peak in found.operations_per_second.items()),
+        *((f"One user, weights of {bits}", speed, "tokens/s") for bits, speed in found.one_user.items()),
+        *((f"Prompts or a crowd, in {kind}", speed, "tokens/s") for kind, speed in found.batched.items()),
     ]
-    rows += [[f"One user, weights of {bits}", f"{speed:,.1f}", "tokens/s"] for bits, speed in found.one_user.items()]
-    rows += [[f"Prompts or a crowd, in {kind}", f"{speed:,.0f}", "tokens/s"] for kind, speed in found.batched.items()]
-    lines = tables.aligned([row[:2] for row in rows]).splitlines()
     head = f"{found.processor}, {found.threads} of {len(machine.cores())} cores, {found.instructions}"
-    return "\n".join([head, *(f"{line} {row[2]}" for line, row in zip(lines, rows, strict=True))])
+    return "\n".join([head, *(f"{label:<32}{figure:>10,.1f} {unit}" for label, figure, unit in rows)])

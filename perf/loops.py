@@ -112,18 +112,22 @@ def _multiply_add(builder: Any, form: Form, kind: str, total: Any, factor: Any) 
     if form.vnni:
         name = f"llvm.x86.avx512.{'vpdpwssd' if kind == 'int16' else 'vpdpbusd'}.{32 * lanes}"
         return _call(builder, name, words, total, total, factor)
+    shorts = ir.VectorType(I16, 2 * lanes)
     if not form.needs:
-        wide = ir.VectorType(I32, lanes * products)
-        terms = builder.mul((builder.sext if kind == "int16" else builder.zext)(a, wide), builder.sext(b, wide))
-        for first in range(products):
-            picked = builder.shuffle_vector(terms, terms, words(list(range(first, lanes * products, products))))
-            total = builder.add(total, picked)
+        pairs = [(a, b)]
+        if kind == "int8":  # the odd bytes and the even ones, each widened in place
+            a, b, eight = builder.bitcast(a, shorts), builder.bitcast(b, shorts), shorts([8] * 2 * lanes)
+            halves = (a, b), (builder.shl(a, eight), builder.shl(b, eight))
+            pairs = [(builder.lshr(x, eight), builder.ashr(y, eight)) for x, y in halves]
+        for pair in pairs:
+            terms = builder.mul(*(builder.sext(each, ir.VectorType(I32, 2 * lanes)) for each in pair))
+            picks = (words(list(range(first, 2 * lanes, 2))) for first in (0, 1))
+            total = builder.add(total, builder.add(*(builder.shuffle_vector(terms, terms, pick) for pick in picks)))
         return total
     of_bytes, of_shorts = (
         ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if lanes == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
     )
     if kind == "int8":
-        shorts = ir.VectorType(I16, 2 * lanes)
         a, b = _call(builder, f"llvm.x86.{of_bytes}", shorts, a, b), shorts([1] * 2 * lanes)
     return builder.add(total, _call(builder, f"llvm.x86.{of_shorts}", words, a, b))
 
