@@ -120,6 +120,9 @@ def _measure(servers: list[Server], plan: Plan, as_json: bool, output: Path | No
                 click.echo("\n".join(lines) if as_json else "\n" + tables.aligned(tables.of_standings(run)))
         return run
 
+    files = [path.resolve() for path in (output, report, getattr(plan.source, "path", None)) if path]
+    if len(set(files)) < len(files):
+        raise click.UsageError("Each of --prompts, --output and --report needs a file of its own.")
     with suppress(ValueError, OSError):  # each request in flight holds a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:

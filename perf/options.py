@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class Parsed(click.ParamType):
 
 
 def positive(text: str, kind: Callable[[str], Any] = float) -> Any:
-    if not 0 < (number := kind(text)) < math.inf or text.startswith("00"):  # the end of 8,000 is no number
+    if not 0 < (number := kind(text)) < math.inf or re.match(r"0\d", text):  # as the end of 1,024 does
         raise ValueError
     return number
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,15 @@ from click.testing import CliRunner
 
 from heddle.perf.command import bench as command
 from support import fetch
+
+# A background job inherits ignored signals, and the command respects that.
+PROGRAM = """
+import signal
+from heddle.perf.command import bench
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+bench()
+"""
 
 
 class Mock:
@@ -42,9 +52,13 @@ class Bench:
     def json(self, *arguments, status=0):
         return [json.loads(line) for line in self(*arguments, "--json", status=status).stdout.splitlines()]
 
+    @contextmanager
     def start(self, *arguments, **pipes):
-        program = [sys.executable, "-P", "-c", "from heddle.perf.command import bench; bench()"]
-        return subprocess.Popen(program + self.words(arguments), **pipes)
+        with subprocess.Popen([sys.executable, "-P", "-c", PROGRAM, *self.words(arguments)], **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
 
 @pytest.fixture(scope="session")

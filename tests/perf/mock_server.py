@@ -8,21 +8,20 @@ import json
 import os
 import socket
 import time
-from pathlib import Path
 
+import psutil
 from aiohttp import web
 
 seen = []
 
 
-def state(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-
-
 async def complete(request):
     body = await request.json()
     how, words = body.get("mock", {}), body["prompt"].split()
-    seen.append(body | {"states": [state(pid) for pid in how.get("watch", [])]})
+    seen.append(body)
+    awaited = how.get("until", {}) if body.get("seed") else {}  # a request that only warms up has the seed 0
+    while any(psutil.Process(int(pid)).status() != state for pid, state in awaited.items()):
+        await asyncio.sleep(0.01)
     if how.get("key") and request.headers.get("Authorization") != f"Bearer {how['key']}":
         return web.json_response({"error": {"message": "Unauthorized"}}, status=401)
     if words[-1] == "REFUSE":

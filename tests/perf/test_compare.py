@@ -40,12 +40,12 @@ def test_servers_alternate_on_the_same_prompts_which_are_new_in_each_round(bench
 
 
 def test_only_the_idle_servers_tree_is_paused(bench, mocks, family):
+    """Each mock answers only once the processes are in the states that it is given."""
     one, two = mocks
-    watching = "--extra", {"mock": {"watch": family, "first": 0.02}}
-    servers = f"a={one.url}", "--pid", one.process.pid, f"b={two.url}", "--pid", family[0]
-    assert "a over it" in bench("compare", *SMALL, *watching, *servers).stdout
-    assert all(body["states"] == ["T", "T"] for body in one.seen())
-    assert not any("T" in body["states"] for body in two.seen())
+    first = f"a={one.url}", "--pid", one.process.pid, "--extra", {"mock": {"until": dict.fromkeys(family, "stopped")}}
+    states = dict.fromkeys(family, "sleeping") | {one.process.pid: "stopped"}
+    second = f"b={two.url}", "--pid", family[0], "--extra", {"mock": {"until": states}}
+    assert "a over it" in bench("compare", *SMALL, "--timeout=20", *first, *second).stdout
     assert not any(stopped([one.process.pid, *family]))
 
 
@@ -58,9 +58,7 @@ def test_paused_servers_are_resumed_when_another_dies(bench, mortal, mock, famil
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_paused_servers_are_resumed_on_a_signal(bench, mocks, family, number):
     servers = f"a={mocks[0].url}", "--extra", {"mock": {"hang_at": 3}}, f"b={mocks[1].url}", "--pid", family[0]
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup the command would ignore it too
     with bench.start("compare", *SMALL, *servers, stderr=subprocess.PIPE) as process:
-        signal.signal(signal.SIGHUP, inherited)
         eventually(lambda: all(stopped(family)))
         process.send_signal(number)
         assert process.stderr.read().strip() == b"Aborted!"

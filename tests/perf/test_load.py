@@ -67,10 +67,9 @@ def test_open_arrivals_are_poisson_and_count_from_when_they_were_due(mock):
 
 
 def test_an_open_loop_does_not_wait_for_answers(bench, mock, prompts):
-    with bench.start(mock.url, "--prompts", prompts(*["HANG"] * 30), "--rate=500") as process:
+    with bench.start(mock.url, "--prompts", prompts(*["HANG"] * 30), "--rate=500"):
         arrived = []
         eventually(lambda: arrived.extend(mock.seen()) or len(arrived) == 30)
-        process.kill()
 
 
 def test_each_turn_carries_the_real_answers(bench, mock):
@@ -126,7 +125,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_what_had_finished(bench, mo
             while chunk := reader.read(4096):
                 shown += chunk
         assert b"\x1b" not in process.stdout.read()
-    assert process.returncode == 1
+        assert process.wait() == 1
     assert b"48/48" in shown and b"Traceback" not in shown
     assert len(json.loads((tmp_path / "run.json").read_text())["results"]) == 1
 
@@ -153,10 +152,11 @@ def test_a_server_that_cannot_be_measured_is_a_clear_error(bench, mock):
     [
         ("--clients=0", "a whole number above 0"),
         ("--rate=nan", "a number above 0"),
-        ("--prompt-tokens=8,000", "a list such as 100,8000"),
+        ("--prompt-tokens=1,024", "a list such as 100,8000"),
         ("--new-tokens=9-3", "a range such as"),
         ("--extra=[1]", "a JSON object"),
         ("--output=absent/run.json", "a folder that exists"),
+        ("--output=same --report=./same", "a file of its own"),
         ("--rate=1 --clients=2", "not both"),
         ("--seconds=3", "goes with --rate"),
         ("--no-stream --max-first-token=5", "need a stream"),
