@@ -20,6 +20,12 @@ class Outcome(Struct, frozen=True):
 Watcher = Callable[[Timing | Failure], None]
 
 
+def _arrivals(workload: Workload, count: int) -> list[float]:
+    """A Poisson process, given that it has the expected count. Left to chance, a short run would have another rate."""
+    source, span = random.Random(workload.name), count / (workload.rate or 1)
+    return [0.0, *sorted(source.uniform(0, span) for _ in range(count - 1))]
+
+
 async def send(client: Client, workload: Workload, requests: list[Request], watch: Watcher) -> Outcome:
     timings: list[Timing] = []
     failures: list[Failure] = []
@@ -45,14 +51,12 @@ async def send(client: Client, workload: Workload, requests: list[Request], watc
     began = time.perf_counter()
     async with asyncio.TaskGroup() as group:
         if workload.rate:
-            gaps, due = random.Random(workload.name), began
-            for request in pending:
+            for request, due in zip(requests, (began + at for at in _arrivals(workload, len(requests))), strict=True):
                 while (early := due - time.perf_counter()) > 0:  # the loop's clock is coarser, and may wake too soon
                     await asyncio.sleep(max(early, 0.001))
                 group.create_task(chat(request, due))
-                due += gaps.expovariate(workload.rate)
         else:
             for _ in range(min(workload.clients, len(requests))):
                 group.create_task(one_client())
-    seconds = time.perf_counter() - began
+    seconds = max(time.perf_counter() - began, len(requests) / workload.rate if workload.rate else 0)
     return Outcome([await client.counted(timing) for timing in timings], failures, seconds)

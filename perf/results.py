@@ -132,7 +132,7 @@ def sum_up(outcome: Outcome, server: Server, workload: Workload, limits: Limits,
     return Result(
         workload=workload.name,
         streamed=server.stream,
-        clients=None if workload.rate else workload.clients,
+        clients=None if workload.rate else min(workload.clients, workload.requests),
         requests=len(timings),
         errors=[str(failure) for failure in failures],
         seconds=seconds,

@@ -32,7 +32,7 @@ class Workload(Struct, frozen=True):
     sizes: str = ""  # in words, where they are not the workload's own
 
     def counted(self, prompt_tokens: int, new_tokens: int) -> int:
-        return prompt_tokens if self.counts_prompt else new_tokens
+        return max(prompt_tokens - self.shared_tokens, 0) if self.counts_prompt else new_tokens
 
 
 WORKLOADS = {

@@ -178,3 +178,9 @@ def test_starting_heddle_imports_none_of_the_harness():
     code = "import sys, heddle.perf.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert [name for name in modules if name.startswith(("heddle.perf.", "numba", "llvm"))] == ["heddle.perf.command"]
+
+
+def test_a_short_open_loop_has_the_rate_that_it_states(bench, mock):
+    [result] = bench.json(mock.url, "--rate=4", "--seconds=1", "--new-tokens=8")
+    assert result["requests"] == 4
+    assert result["tokens_per_second"] <= 4 * 8
