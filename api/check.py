@@ -41,7 +41,7 @@ async def check(settings: Settings) -> None:
 
         async def examine() -> tuple[Setup, Findings]:
             log.info("Opening %s", settings.model)
-            setup = replace(await asyncio.to_thread(read_setup, settings, cluster), examine=True)
+            setup = replace(await asyncio.to_thread(read_setup, replace(settings, draft="off"), cluster), examine=True)
             if setup.backend == "transformers":
                 raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
             findings = (await load_engine(setup, engine)).findings

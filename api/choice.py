@@ -1,6 +1,7 @@
 """Turns one task's tokens into text: echo, reasoning, tool calls, stop strings and scores."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from heddle.api.job import Candidate, Delta, Finish, Job, Options, ScoredToken, whole_calls
@@ -51,7 +52,8 @@ class Choice:
         """For the first choice to finish scoring the prompt."""
         return not self.scores_prompt and len(self._echo) < self._echo_length
 
-    def add(self, update: Update) -> Delta | None:
+    def add(self, update: Update) -> Iterator[Delta]:
+        """The pieces are the same however many tokens a step yields."""
         if not self.generated:  # a restarted engine knows nothing of what the first one had cached
             self.cached = update.cached
         scores = deque(update.scores)
@@ -60,7 +62,7 @@ class Choice:
                 self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])
             )
         # A stop token counts as generated, but is no part of the answer.
-        for token in update.tokens[: -1 if update.finish == "stop" else None]:
+        for count, token in enumerate(update.tokens[: -1 if update.finish == "stop" else None], 1):
             self.generated += 1
             self.reasoned += self._reader.thinking
             if scores:
@@ -68,18 +70,23 @@ class Choice:
                 if self._reports_scores:
                     self._scored.append(self._score(token, score, self._decoded))
             if self._append(self._detokenizer.add(token)):
-                return self._delta("stop", cut=True)
+                yield self._delta("stop", cut=True)
+                return
+            is_last = update.finish and count == len(update.tokens)
+            if not is_last and (self._unsent or self._reading.reasoning or self._reading.calls):
+                yield self._delta(None, cut=True)
         if update.finish:
             self.generated += update.finish == "stop"
             self.logprob += sum(score.logprob for score in scores)
-            if self._append(self._detokenizer.flush(), last=True):
-                return self._delta("stop", cut=True)
-            self._unsent += self._stops.held
-            if update.finish != "stop" or self._reader.in_call:
-                return self._delta("length", cut=False)
-            return self._delta("tool_calls" if self._reader.calls else "stop", cut=False)
-        news = self._unsent or self._reading.reasoning or self._reading.calls
-        return self._delta(None, cut=True) if news and update.tokens else None
+            yield self._last_delta(update.finish == "stop")
+
+    def _last_delta(self, stopped: bool) -> Delta:
+        if self._append(self._detokenizer.flush(), last=True):
+            return self._delta("stop", cut=True)
+        self._unsent += self._stops.held
+        if not stopped or self._reader.in_call:
+            return self._delta("length", cut=False)
+        return self._delta("tool_calls" if self._reader.calls else "stop", cut=False)
 
     def _append(self, raw: str, last: bool = False) -> bool:
         """Whether a stop string has ended the choice. None does in reasoning, in a call, or within `min_tokens`."""

@@ -1,16 +1,17 @@
 """An encoder's path: texts are checked and tokenized, and come back from the engine as vectors or scores."""
 
 import asyncio
+import functools
 import itertools
 import secrets
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from heddle.api.errors import ApiError
+from heddle.api.fair_thread import FairThread
 from heddle.api.generation import failure
 from heddle.api.prompts import check_tokens
 from heddle.core.architecture import Encoding
@@ -36,7 +37,13 @@ class Embedded(Struct, frozen=True):
 
 class Embedding:
     def __init__(
-        self, how: Encoding, context: int, vocabulary: int, tokenizer: "Tokenizer", thread: Executor, engine: Supervisor
+        self,
+        how: Encoding,
+        context: int,
+        vocabulary: int,
+        tokenizer: "Tokenizer",
+        thread: FairThread,
+        engine: Supervisor,
     ) -> None:
         """`thread` is the one that may use the tokenizer."""
         self._how, self._context, self._vocabulary, self._tokenizer, self._engine = (
@@ -48,19 +55,21 @@ class Embedding:
         )
         self._thread, self._ids = thread, itertools.count()
 
-    async def tokenize(self, texts: Sequence[Text], query: str | None, truncate: bool, field: str) -> list[Tokenized]:
-        """In slices, so that another request's texts get their turn."""
+    async def tokenize(self, texts: Sequence[Text], query: str | None, truncate: bool, caller: str) -> list[Tokenized]:
+        """In slices, so that other callers' texts get their turn."""
+        field = "input" if query is None else "documents"
         if not 0 < len(texts) <= MAX_TEXTS:
             raise ApiError(f"Invalid {field}: it takes 1 to {MAX_TEXTS:,} texts, got {len(texts):,}.", param=field)
 
         def work(first: int) -> list[Tokenized]:
             numbered = enumerate(texts[first : first + 64], first)
-            return [self._tokenize(text, query, truncate, field, index) for index, text in numbered]
+            start = query and self._enough(query)
+            return [self._tokenize(text, start, truncate, field, index) for index, text in numbered]
 
         return [
             each
             for first in range(0, len(texts), 64)
-            for each in await asyncio.wrap_future(self._thread.submit(work, first))
+            for each in await asyncio.wrap_future(self._thread.submit_for(caller, functools.partial(work, first)))
         ]
 
     async def run(self, texts: list[Tokenized], done: asyncio.Future[None], caller: str) -> Embedded:
@@ -104,7 +113,7 @@ class Embedding:
         elif not self._tokenizer.reads_text:
             raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
         else:
-            parts = [self._enough(part) for part in ([text] if query is None else [query, text])]
+            parts = [self._enough(text)] if query is None else [query, self._enough(text)]
             parts = [
                 part.lower() if self._how.lower_case else part for part in (self._how.prefix + parts[0], *parts[1:])
             ]

@@ -148,7 +148,8 @@ class Generation:
     def _take(self, choice: Choice, update: Update) -> None:
         if choice.must_wait:
             self._backlog.append((choice, update))
-        elif update.id in self._unfinished and (delta := choice.add(update)):
+            return
+        for delta in choice.add(update) if update.id in self._unfinished else ():
             self._deltas.append(delta)
             self._news.set()
             if delta.finish:

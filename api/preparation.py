@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -9,7 +10,7 @@ from heddle.api.settings import Settings
 from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
-from heddle.core.setup import Setup, check_weights_fit, stamp_of
+from heddle.core.setup import DraftKind, Setup, check_weights_fit, stamp_of
 from heddle.core.weights.files import weight_files
 from heddle.scheduler.cluster import Cluster
 
@@ -67,6 +68,12 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
         quantize=settings.quantize,
         random_weights=settings.random_weights,
     )
+    if setup.quantize == "w8a8":
+        from heddle.core.cpu.form import VNNI
+
+        if setup.backend != "cpu" or not VNNI:
+            raise StartError("--quantize w8a8 needs the CPU's kernels and a processor with VNNI: use --quantize int8.")
+    setup = replace(setup, draft=_draft(settings, setup, cluster))
     if device == "cpu":
         check_weights_fit(setup, cluster.ranks, local, free_memory())
     else:  # to ask what is free would cost this process a share of it. Each rank does that.
@@ -75,6 +82,30 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
         source.fetch_weights()
     setup = replace(setup, folder=str(conversion.folder_for(source, tokenizer)))
     return replace(setup, stamp=stamp_of(setup))
+
+
+def _draft(settings: Settings, setup: Setup, cluster: Cluster) -> DraftKind | Setup | None:
+    if settings.draft in (None, "off", "lookup"):
+        return cast(DraftKind | None, settings.draft)
+    if not setup.guesses:
+        raise StartError(f"--draft {settings.draft} is for models that generate on the CPU's own kernels.")
+    if settings.draft == "self":
+        if setup.bytes_per_weight <= 1:
+            raise StartError("--draft self is a coarse copy of the model, which is coarse already: use --draft lookup.")
+        return "self"
+    if cluster.hosts > 1:
+        raise StartError("--draft MODEL does not work over several hosts: use --draft self.")
+    own = Settings(model=settings.draft, device="cpu", draft="off", random_weights=settings.random_weights)
+    try:
+        draft = read_setup(own, cluster)
+    except StartError as error:
+        raise StartError(f"--draft takes off, lookup, self or a model. {error}") from None
+    small, large = draft.architecture, setup.architecture
+    if draft.backend != "cpu" or small.encoding:
+        raise StartError(f"--draft {settings.draft} is a {small.family} model, which cannot be a draft.")
+    if small.hidden > large.hidden or small.vocabulary > large.vocabulary:
+        raise StartError(f"--draft {settings.draft} is wider than the model or has more tokens: name a smaller one.")
+    return draft
 
 
 def _check(settings: Settings, shape: Architecture, cluster: Cluster) -> None:

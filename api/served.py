@@ -137,7 +137,7 @@ class ServedModel:
     ) -> Embedded:
         began = time.monotonic()
         self._check_room(caller, min(len(texts), MAX_TEXTS))
-        tokenized = await self._embedding.tokenize(texts, query, truncate, "input" if query is None else "documents")
+        tokenized = await self._embedding.tokenize(texts, query, truncate, caller.name)
         self._check_room(caller, len(tokenized))
         embedded = await self._embedding.run(tokenized, done, caller.name)
         self._meter.count_texts([len(tokens) for tokens, _ in tokenized], time.monotonic() - began)

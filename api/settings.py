@@ -23,7 +23,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         Meta(description="A tokenizer.model, a folder or a hub id. By default, the model's own.", extra={"file": True}),
     ] = None
     quantize: Annotated[
-        Quantize | None, Meta(description="Round the weights as they load: faster, and less exact.")
+        Quantize | None, Meta(description="Round the weights as they load, and with w8a8 the activations too.")
+    ] = None
+    draft: Annotated[
+        str | None,
+        Meta(
+            description="What guesses tokens ahead on a CPU: off, lookup, self, or a smaller model with the same "
+            "tokenizer. By default self if there is memory to spare, else lookup. It changes no answer.",
+            extra={"file": True},
+        ),
     ] = None
     lora: Annotated[
         list[str], Meta(description="NAME=ADAPTER serves a PEFT adapter, a folder or a hub id, as NAME.")

@@ -36,7 +36,9 @@ def settings_of_each(settings: Settings, cluster: Cluster) -> list[Settings]:
     if settings.extra_model and cluster.hosts > 1:
         raise StartError("--extra-model does not work over several hosts: serve that model by itself.")
     own = ("revision", "tokenizer", "quantize", "max_context", "cache_memory", "chat_template", "ranks")
-    shared = replace(settings, lora=[], **dict.fromkeys(own))
+    shared = replace(
+        settings, lora=[], draft=settings.draft if settings.draft in ("off", "lookup") else None, **dict.fromkeys(own)
+    )
     each = [
         settings,
         *(replace(shared, served_model_name=name, model=model) for name, model in map(named, settings.extra_model)),
@@ -99,6 +101,9 @@ async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
 
         ready = await engine.load(setup, show)
     log.info("Arithmetic: %s", ready.arithmetic)
+    if setup.guesses:
+        drafts = {None: "", "itself": " and a coarse copy of the model", "model": " and the draft model"}
+        log.info("Guesses ahead: from the prompt%s", drafts[ready.draft])
     threads = "each has a GPU" if setup.device == "cuda" else f"threads on this host: {setup.threads}"
     log.info("Ranks: %d; hosts: %d; %s", engine.cluster.ranks, engine.cluster.hosts, threads)
     if setup.random_weights:
@@ -123,6 +128,10 @@ def _describe(
             f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
             f"{shape.vocabulary}: name its own with --tokenizer."
         )
+    if isinstance(setup.draft, Setup) and not setup.random_weights:
+        sample = "The draft's ids for 12 words, naïve or 漢字, have to be the same.\n"
+        if Tokenizer(Path(setup.draft.folder), 1).encode_plain(sample) != tokenizer.encode_plain(sample):
+            raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
     if not template and not tokenizer.has_template and (folder / "params.json").exists():  # Meta's folders have none
         template = templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
     if template and isinstance(template.render, str):

@@ -25,7 +25,8 @@ HIJACK = "import sys\nif 'heddle.scheduler.engine' in sys.orig_argv:\n    import
 
 
 class FakeRunner:
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = STEP_SECONDS) -> None:
+        self._seconds = seconds
         self._slots: dict[int, tuple[int, int]] = {}  # positions computed and known
 
     def launch(self, plan: Plan) -> None:
@@ -37,7 +38,7 @@ class FakeRunner:
             self._outcomes.append(Outcome(computed, drawn))
 
     def collect(self) -> list[Outcome]:
-        time.sleep(STEP_SECONDS)
+        time.sleep(self._seconds)
         return self._outcomes
 
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from heddle.core.plan import PAGE
+
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 # Each is x * sigmoid(x * P(x**2)), and these are P's coefficients from the constant up. The last is a fit, within 4e-6.
@@ -72,6 +74,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def cached_layers(self) -> int:
         """An encoder is done with a layer's keys when the next layer begins."""
         return 1 if self.encoding else self.layers
+
+    @property
+    def page_values(self) -> int:
+        return self.cached_layers * 2 * PAGE * self.kv_heads * self.head_dim
 
     @property
     def scale(self) -> float:

@@ -1,7 +1,7 @@
 """The two faces of a back end: the operations that a model is written in, and the calls that a runner makes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from heddle.core.sampling import Draw
 from heddle.core.weights.grouped import Weight
 
 Drawn = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be drawn
+Draft = Literal["itself", "model"]  # the first reads the model's cache, and the second has its own
+NewPages = list[tuple[int, int, list[int]]]  # a slot, a place in its table of pages, and the pages from there on
 
 # Each back end has its own types for these, and a model only passes them on.
 Rows = Any  # activations, [rows, width]
@@ -97,9 +99,15 @@ class Batch(Struct, array_like=True):
     tokens: list[int] = []  # -n is the token drawn from the last batch's nth wanted row, if the back end runs ahead
     spans: list[Span] = []
     wanted: list[int] = []  # rising indices into `tokens`
-    pages: list[tuple[int, int, list[int]]] = []  # a slot, a place in its table of pages, and the pages from there on
+    pages: NewPages = []
     adapters: list[int] = []  # for each token, -1 for none. It may be empty.
     places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
+    draft: bool = False  # it is for the back end's draft, as are the logits and draws that follow
+
+    def add(self, slot: int, start: int, tokens: list[int], adapter: int) -> None:
+        self.tokens += tokens
+        self.adapters += [adapter] * len(tokens)
+        self.spans.append(Span(slot, start, len(tokens)))
 
 
 class Backend(Protocol):
@@ -107,6 +115,10 @@ class Backend(Protocol):
     step_tokens: int  # of prompts, that make an efficient step
     logit_rows: int  # logits are made this many rows at a time, so that scoring a long prompt needs little memory
     runs_ahead: bool  # its calls return while the device works, so the next step should be launched meanwhile
+
+    @property
+    def draft(self) -> Draft | None:
+        """That a batch can ask for."""
 
     def forward(self, batch: Batch) -> None: ...
 

@@ -19,11 +19,11 @@ Sample = Callable[[torch.Tensor, list[Draw]], Callable[[], Drawn]]
 class ForeignBackend:
     """A step's tokens pass for one sequence, each with its own position. An encoder takes its texts one by one."""
 
-    step_tokens, logit_rows, runs_ahead = 512, 64, False
+    step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
-        return 4 * PagedAttention.page_values(shape)
+        return 4 * shape.page_values
 
     def __init__(self, setup: Setup, capacity: Capacity, threads: int, device: torch.device) -> None:
         torch.set_num_threads(threads)

@@ -3,6 +3,7 @@
 llguidance sees the very bytes that the detokenizer writes, so what a mask allows is what the client reads.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -84,6 +85,11 @@ class Constraint:
         self._mask = None
         if token not in self._stops:  # a step that was launched ahead may draw once more
             self._unread.append(token)
+
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher, other._unread = self._matcher and self._matcher.deep_copy(), list(self._unread)
+        return other
 
     def mask(self) -> np.ndarray:
         """int32 words with a bit for each token that may come next, lowest first. None is set if the grammar failed."""

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from heddle.core.backend import Backend, Capacity
 from heddle.core.errors import StartError, size_text
 from heddle.core.group import Group
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE, pages_for
-from heddle.core.setup import BITS, Setup, check_unchanged, check_weights_fit, too_large
+from heddle.core.setup import Setup, check_unchanged, check_weights_fit, cpu_bits, draft_bytes, too_large
 from heddle.core.shard import part_of, shard_of
 from heddle.core.weights.adapter import Adapter
 from heddle.core.weights.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Weights
 
 USUAL_CACHE = 4 * 2**30
+COPY_SHARE = 0.3  # of the spare memory, that a model's copy of itself may take unasked
 GPU_SHARE = 0.9  # of its spare memory, that the cache takes unasked
 GPU_RESERVE = 2**28  # for the graphs themselves, which the driver keeps
 
@@ -39,7 +41,14 @@ def load(setup: Setup, group: Group, on_progress: OnProgress) -> tuple[Backend, 
     kind, shape = pkgutil.resolve_name(_BACKENDS[setup.backend]), setup.architecture
     holders, free = memory_of(setup, group)
     size = check_weights_fit(setup, group.size, holders, free)
-    page_bytes = sum(kind.page_bytes(shard_of(shape, rank, group.size).shape(shape)) for rank in holders)
+    shapes = [shape, setup.draft.architecture] if isinstance(setup.draft, Setup) else [shape]
+    page_bytes = sum(kind.page_bytes(shard_of(own, rank, group.size).shape(own)) for own in shapes for rank in holders)
+    # A quantized model was chosen to save memory, and is hardly slower than its copy would be.
+    if setup.draft is None and setup.guesses and 8 * setup.bytes_per_weight > cpu_bits(shape, None):
+        cache = setup.cache_memory or pages_for(setup.max_context or 0) * page_bytes
+        copy, spare = draft_bytes(setup, group.size, holders), free - size - setup.memory_kept - cache
+        if group.least(copy < COPY_SHARE * spare * setup.memory_share):
+            setup, size = replace(setup, draft="self"), size + copy
 
     def capacity_with(spare: int) -> Capacity:
         context = setup.max_context or shape.context
@@ -74,18 +83,28 @@ def build(
     whole: bool = True,
 ) -> Any:
     """Unless the `whole` model is built, the checkpoint may have more layers."""
-    check_unchanged(setup)
-    place, kind, shape = group.place, pkgutil.resolve_name(_BACKENDS[setup.backend]), setup.architecture
+    place, kind = group.place, pkgutil.resolve_name(_BACKENDS[setup.backend])
     threads = max(1, len(part_of(setup.threads, place.rank - place.first_local, place.local_count)))
+    check_unchanged(setup)
     if setup.backend == "transformers":
         return kind(setup, capacity, threads, group.device)
+    weights = _weights(setup, group, on_progress, whole)
+    backend = kind(setup.architecture, weights, capacity, setup.drawable, threads, group)
+    if setup.draft == "self":
+        backend.draft_itself()
+    elif isinstance(setup.draft, Setup):
+        backend.draft_with(setup.draft.architecture, _weights(setup.draft, group, on_progress, True))
+    return backend
+
+
+def _weights(setup: Setup, group: Group, on_progress: Callable[[float], None], whole: bool) -> Weights:
+    shape = setup.architecture
     source = (
         RandomWeights(group.device)
         if setup.random_weights
         else Checkpoint.of(Path(setup.folder), shape, on_progress=on_progress, whole=whole)
     )
-    weights = Weights(source, BITS[setup.quantize], [Adapter(Path(folder), shape, whole) for folder in setup.adapters])
-    return kind(shape, weights, capacity, setup.drawable, threads, group)
+    return Weights(source, setup.quantize, [Adapter(Path(folder), shape, whole) for folder in setup.adapters])
 
 
 def memory_of(setup: Setup, group: Group) -> tuple[range, int]:

@@ -17,6 +17,7 @@ class Leader:
     def __init__(self, backend: Backend, group: Group) -> None:
         self.arithmetic, self._backend, self._group = backend.arithmetic, backend, group
         self.step_tokens, self.logit_rows, self.runs_ahead = backend.step_tokens, backend.logit_rows, backend.runs_ahead
+        self.draft = backend.draft
 
     def forward(self, batch: Batch) -> None:
         self._group.announce(msgspec.msgpack.encode(batch))

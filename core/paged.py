@@ -10,10 +10,6 @@ from heddle.core.plan import PAGE, pages_for
 
 
 class PagedAttention:
-    @staticmethod
-    def page_values(shape: Architecture) -> int:
-        return shape.cached_layers * 2 * PAGE * shape.kv_heads * shape.head_dim
-
     def __init__(self, shape: Architecture, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
         sizes = capacity.pages, shape.cached_layers, PAGE, 2, shape.kv_heads, shape.head_dim
         self._cache = torch.empty(sizes, device=device, dtype=dtype)

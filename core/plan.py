@@ -5,6 +5,8 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 PAGE = 32  # positions in a page of the cache
+MOST_GUESSES = 15  # for one sequence in one step
+GUESSING_CROWD = 32  # sequences, beyond which a step is not bound by memory on any processor
 MAX_TOP_LOGPROBS = 20
 
 
@@ -58,6 +60,7 @@ class Chunk(Struct, frozen=True):
     count: int
     pages: list[int]  # added to those that the slot has
     seat: Seat | None = None
+    guesses: int = 0  # further positions that it may try, within its pages, if this chunk is the slot's last token
 
 
 Plan = list[Chunk]

@@ -39,11 +39,11 @@ class Gain(NamedTuple):
 
 class ReferenceBackend:
     arithmetic = "PyTorch in float32; a seed's text may vary with the batch"
-    step_tokens, logit_rows, runs_ahead = 512, 64, False
+    step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
-        return 4 * PagedAttention.page_values(shape)
+        return 4 * shape.page_values
 
     def __init__(
         self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group

@@ -5,25 +5,26 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from heddle.core.backend import Backend, Batch, Drawn, Span, logit_slices
-from heddle.core.plan import PAGE, Chunk, Outcome, Plan, Seat
-from heddle.core.sampling import Sampler
-
-
-class _Slot:
-    def __init__(self, seat: Seat) -> None:
-        self.tokens, self.computed, self.scored = list(seat.tokens), seat.computed, seat.scored
-        self.pages, self.adapter = 0, seat.adapter
-        self.sampler = Sampler(seat.sampling, seat.tokens, seat.prompt_length)
+from heddle.core.backend import Backend, Batch, Drawn, logit_slices
+from heddle.core.guesses import Guesses
+from heddle.core.plan import PAGE, Chunk, Outcome, Plan
+from heddle.core.sampling import Draw
+from heddle.core.slot import Slot
+from heddle.core.speculation import Guesser
 
 
 class _Row(NamedTuple):
     """A row of logits, which tells of the token at `position`."""
 
-    slot: _Slot
+    slot: Slot
     position: int
     known: bool
     outcome: Outcome
+    planned: Draw | None = None  # beside guesses
+
+    def draw(self) -> Draw:
+        sampler = self.slot.sampler
+        return self.planned or (sampler.score(self.slot.tokens[self.position]) if self.known else sampler.draw())
 
 
 class ModelRunner:
@@ -33,39 +34,49 @@ class ModelRunner:
     work on meanwhile, so it never waits for Python. Where `forward` blocks, a thread makes the masks beside it.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._slots: dict[int, _Slot] = {}
+    def __init__(self, backend: Backend, guesser: Guesser | None = None) -> None:
+        """With a guesser, each step has to be collected before the next is launched."""
+        self._backend, self._guesser = backend, guesser
+        self._slots: dict[int, Slot] = {}
         self._launched: deque[list[Outcome]] = deque()
         self._unread: list[tuple[list[_Row], Callable[[], Drawn]]] = []  # of the newest step
         self._masker = ThreadPoolExecutor(1, "masks")
 
     def launch(self, plan: Plan) -> None:
-        batch, outcomes = Batch(), []
+        batch = Batch()
+        slots = [self._prepare(chunk, batch) for chunk in plan]
+        if not self._guesser:
+            return self._launch(plan, slots, batch, {})
+        rooms = {slot: min(chunk.guesses, slot.room - 1) for chunk, slot in zip(plan, slots, strict=True)}
+        decoding = all(slot.computed == len(slot.tokens) - 1 for slot in slots)
+        self._launch(plan, slots, batch, guesses := self._guesser.guess(rooms if decoding else {}, batch.pages))
+        self._read_back()
+        self._guesser.settle(batch, guesses)
+
+    def _launch(self, plan: Plan, slots: list[Slot], batch: Batch, guesses: dict[Slot, Guesses]) -> None:
         rows: list[_Row] = []
-        for chunk in plan:
-            slot = self._prepare(chunk, batch)
-            known = len(slot.tokens)
-            start, end = slot.computed, min(slot.computed + chunk.count, known, slot.pages * PAGE)
+        outcomes = []
+        for chunk, slot in zip(plan, slots, strict=True):
+            known, start = len(slot.tokens), slot.computed
+            end = slot.computed = min(start + min(chunk.count, slot.room), known)
             outcomes.append(outcome := Outcome(end))
-            for position in range(max(start + 1, slot.scored), end + 1):
-                rows.append(_Row(slot, position, position < known, outcome))
-                batch.wanted.append(len(batch.tokens) + position - 1 - start)
-            batch.tokens += slot.tokens[start:end]
-            batch.adapters += [slot.adapter] * (end - start)
-            batch.spans.append(Span(chunk.slot, start, end - start))
-            slot.computed = end
+            tokens, first = slot.tokens[start:end], max(start + 1, slot.scored)
+            if own := guesses.get(slot):
+                rows += [_Row(slot, end + turn, False, outcome, draw) for turn, draw in enumerate(own.draws)]
+                tokens += own.tokens
+            else:
+                rows += [_Row(slot, position, position < known, outcome) for position in range(first, end + 1)]
+            batch.add(slot.index, start, tokens, slot.adapter)
+            batch.wanted += range(len(batch.tokens) - len(rows) + len(batch.wanted), len(batch.tokens))
             if end == known:
+                slot.tokens += own.tokens if own else ()
                 slot.tokens.append(-len(rows))  # until it is read back
         self._forward(batch, rows)
         self._read_back()
         for first, count in logit_slices(self._backend, len(rows)):
             self._backend.logits(first, count)
-            draws = [
-                slot.sampler.score(slot.tokens[position]) if known else slot.sampler.draw()
-                for slot, position, known, _ in rows[first : first + count]
-            ]
-            self._unread.append((rows[first : first + count], self._backend.sample(draws)))
+            part = rows[first : first + count]
+            self._unread.append((part, self._backend.sample([row.draw() for row in part])))
         self._launched.append(outcomes)
 
     def collect(self) -> list[Outcome]:
@@ -81,18 +92,28 @@ class ModelRunner:
         self._backend.forward(batch)
         masks.result()
 
-    def _prepare(self, chunk: Chunk, batch: Batch) -> _Slot:
+    def _prepare(self, chunk: Chunk, batch: Batch) -> Slot:
         if chunk.seat:
-            self._slots[chunk.slot] = _Slot(chunk.seat)
+            self._slots[chunk.slot] = Slot(chunk.slot, chunk.seat)
         slot = self._slots[chunk.slot]
         if chunk.pages:
-            batch.pages.append((chunk.slot, slot.pages, chunk.pages))
-            slot.pages += len(chunk.pages)
+            batch.pages.append((chunk.slot, len(slot.pages), chunk.pages))
+            slot.pages += chunk.pages
+            if self._guesser:
+                self._guesser.drafter.forget(
+                    slot.pages[max(slot.computed // PAGE, len(slot.pages) - len(chunk.pages)) :]
+                )
         return slot
 
     def _read_back(self) -> None:
         for rows, read in self._unread:
-            for (slot, position, known, outcome), (token, score) in zip(rows, read(), strict=True):
+            for (slot, position, known, outcome, planned), (token, score) in zip(rows, read(), strict=True):
+                if planned and position >= len(slot.tokens):
+                    continue  # it follows a wrong guess
+                if planned:
+                    slot.computed = outcome.computed = position
+                    if token != slot.tokens[position]:
+                        del slot.tokens[position + 1 :]
                 if token < 0:
                     outcome.broken = True
                     continue

@@ -4,6 +4,7 @@ A draw applies bias, penalties and the mask; then temperature, top-k, top-p and 
 Gumbel noise. The noise is a hash of the seed, the choice, the position and the token, so no state carries over.
 """
 
+import copy
 import hashlib
 import struct
 from typing import Any
@@ -28,6 +29,12 @@ class Draw(Struct, frozen=True):
     edits: np.ndarray  # EDIT, at most one for each token
     forced: int = -1  # a known token, which is only scored
     mask: np.ndarray | None = None  # int32 words, with a bit for each token that may be drawn
+
+    def allows(self, token: int) -> bool:
+        """Whether the sequence could go on after it."""
+        if token < 0 or token in self.sampling.stop_tokens:
+            return False
+        return self.mask is None or (token // 32 < len(self.mask) and bool(self.mask[token // 32] >> token % 32 & 1))
 
 
 def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
@@ -80,6 +87,14 @@ class Sampler:
         if self._length - self._prompt_length == sampling.min_tokens:
             for stop in sampling.stop_tokens:
                 self._edit(stop)["bias"] = sampling.logit_bias.get(stop, 0)
+
+    def after(self, token: int) -> "Sampler":
+        """As it would be with that token. This one, and the draws that it gave, stay as they are."""
+        other = copy.copy(self)
+        other.constraint = self.constraint and self.constraint.copy()
+        other._places, other._counts, other._edits = dict(self._places), dict(self._counts), self._edits.copy()
+        other.accept(token)
+        return other
 
     def draw(self) -> Draw:
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)

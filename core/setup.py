@@ -14,8 +14,18 @@ from heddle.core.weights.files import weight_files
 
 BackendName = Literal["cpu", "triton", "reference", "transformers"]
 DeviceName = Literal["cpu", "cuda"]
-Quantize = Literal["int8", "int4"]
-BITS: dict[Quantize | None, int | None] = {"int8": 8, "int4": 4, None: None}
+Quantize = Literal["int16", "int8", "w8a8", "int4"]
+DraftKind = Literal["off", "lookup", "self"]
+DRAFT_BITS = 5
+GROUP_BITS = 0.5  # for each weight, of its group's step and centre
+
+
+def cpu_bits(shape: Architecture, quantize: Quantize | None) -> int:
+    """The most that a weight keeps on the CPU's kernels. Generating is bound by memory, and encoding is not.
+
+    Ten bits in groups of 64 disturb a product less than rounding its inputs to bfloat16 does.
+    """
+    return 8 if quantize == "w8a8" else 16 if shape.encoding or quantize == "int16" else 10
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -34,15 +44,24 @@ class Setup(Struct, frozen=True, kw_only=True):
     cache_memory: int | None = None
     stored_bits: float = 16  # for each weight of the checkpoint, once loaded
     quantize: Quantize | None = None
+    draft: "DraftKind | Setup | None" = None  # by default itself, if there is memory to spare
     memory_kept: int = 0  # for the weights of models that load later
     memory_share: float = 1  # of the rest, where other models need a cache too
     random_weights: bool = False
     examine: bool = False  # for `heddle check`
 
     @property
+    def guesses(self) -> bool:
+        """Only where a row's logits have the same bits in any batch, and a step waits for the one before."""
+        return self.backend == "cpu" and self.draft != "off" and not self.architecture.encoding
+
+    @property
     def bytes_per_weight(self) -> float:
+        if self.quantize == "w8a8" and self.backend == "cpu":
+            return 1
         if self.backend in ("cpu", "triton"):
-            return min(self.stored_bits, {"int8": 8.5, "int4": 5.5, None: 16}[self.quantize]) / 8
+            most = cpu_bits(self.architecture, self.quantize) + GROUP_BITS if self.backend == "cpu" else 16
+            return min(self.stored_bits, most, {"int8": 8.5, "int4": 5.5}.get(self.quantize or "", 16)) / 8
         return 2 if (self.backend, self.device) == ("transformers", "cuda") else 4
 
 
@@ -64,8 +83,18 @@ class Place(Struct, frozen=True, kw_only=True):
 
 
 def weight_bytes(setup: Setup, ranks: int, holders: range) -> int:
-    shapes = (shard_of(setup.architecture, rank, ranks).shape(setup.architecture) for rank in holders)
-    return int(sum(shape.parameters for shape in shapes) * setup.bytes_per_weight)
+    """With a draft that was asked for."""
+    own = int(_parameters(setup, ranks, holders) * setup.bytes_per_weight)
+    return own + (draft_bytes(setup, ranks, holders) if setup.draft == "self" or isinstance(setup.draft, Setup) else 0)
+
+
+def draft_bytes(setup: Setup, ranks: int, holders: range) -> int:
+    draft = setup.draft if isinstance(setup.draft, Setup) else setup
+    return int(_parameters(draft, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
+
+
+def _parameters(setup: Setup, ranks: int, holders: range) -> int:
+    return sum(shard_of(setup.architecture, rank, ranks).shape(setup.architecture).parameters for rank in holders)
 
 
 def check_weights_fit(setup: Setup, ranks: int, holders: range, free: int) -> int:

@@ -71,6 +71,7 @@ def work(link: Link) -> NoReturn:
     from heddle.core.embedder import Embedder
     from heddle.core.group import Group
     from heddle.core.runner import ModelRunner
+    from heddle.core.speculation import Guesser
 
     while not (orders := link.receive(wait=True)):
         pass
@@ -90,19 +91,20 @@ def work(link: Link) -> NoReturn:
     if group.rank:
         lockstep.follow(backend, group)
     leader, gate = lockstep.Leader(backend, group) if group.size > 1 else backend, GrammarGate(setup, link.wake)
-    ready = messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, findings)
+    ready = messages.Ready(capacity.context, capacity.pages * PAGE, backend.arithmetic, backend.draft, findings)
     if setup.architecture.encoding:
         if not (encode := Embedder(leader, setup).run)([([0], 1)])[0]:
             raise StartError(DAMAGED)
         link.send(ready)
         serve(link, gate, texts := TextQueue(encode, capacity.slots, capacity.rows), texts.advance)
-    try_one_step(runner := ModelRunner(leader))
+    guesser = Guesser(leader) if setup.guesses else None
+    try_one_step(runner := ModelRunner(leader, guesser))
     link.send(ready)
     shape = setup.architecture
     # There attention has half as many products as the weights have, and it runs at about half their speed.
     depth = shape.parameters / (4 * shape.layers * shape.heads * shape.head_dim)
     pace = Pace(depth, math.inf if setup.device == "cuda" else 0)  # a GPU's full step is seldom too long
-    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, pace)
+    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, pace, setup.guesses)
     serve(link, gate, scheduler, functools.partial(advance, scheduler, runner, backend.runs_ahead))
 
 

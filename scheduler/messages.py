@@ -56,6 +56,7 @@ class Ready(Struct, frozen=True, tag=True):
     context: int
     cache_tokens: int
     arithmetic: str
+    draft: str | None = None
     findings: Findings | None = None  # if the setup asked for them
 
 

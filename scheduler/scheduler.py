@@ -8,7 +8,7 @@ that holds most gives up its youngest sequence, which is recomputed later.
 import math
 from collections import deque
 
-from heddle.core.plan import PAGE, Chunk, Outcome, Plan, pages_for
+from heddle.core.plan import GUESSING_CROWD, MOST_GUESSES, PAGE, Chunk, Outcome, Plan, pages_for
 from heddle.scheduler.messages import Stats, Task, Update
 from heddle.scheduler.pace import Budget, Pace
 from heddle.scheduler.pages import PagePool
@@ -27,13 +27,17 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None) -> None:
+    def __init__(
+        self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None, guessing: bool = False
+    ) -> None:
+        self._guessing = guessing
         self._pool, self._step_tokens, self._pace = PagePool(pages), step_tokens, pace or Pace()
         self._free_slots, self._shares = list(reversed(range(slots))), Shares(pages, slots)
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Run] = {}
         self._launched: deque[list[tuple[Run, int]]] = deque()
         self._draining: set[Run] = set()  # runs that have ended, but whose pages a step in flight still writes
+        self._reading: set[Run] = set()  # runs that have pages for only a part of their prompts
         self._preemptions = 0
         self._awaiting_drain = False  # a run is owed those pages, so it goes ahead of new sequences in the next step
 
@@ -61,18 +65,18 @@ class Scheduler:
     def plan(self) -> Plan:
         """The next step, which may be planned before earlier ones are recorded. An empty one needs no recording."""
         shares = self._shares.begin_step()
-        queues = [share for share in shares if share.waiting]
-        if queues and shares[1:]:
-            self._make_room(queues[0])
+        first = next((share for share in shares if share.waiting), None)
+        if first and len(shares) > 1:
+            self._make_room(first)
         watched = any(run.sequence.is_streaming for run in self._running.values())
         work = self._pace.work - len(self._running) if watched else math.inf
         step = _Step(Budget(self._step_tokens, self._pace, work))
         early, self._awaiting_drain = not self._awaiting_drain, False
         for share in shares:
-            for run in list(share.running.values()):
+            for run in list(share.running.values()) if share.running else ():
                 if not self._advance(run, share, step):
                     break  # its younger ones may not take the pages that it waits for
-            if early and share.waiting and (not share.running or share in queues[:1]):
+            if early and not step.full and share.waiting and (not share.running or share is first):
                 self._admit(share, step)  # ahead of later callers' long prompts
         while self._waiting and not step.full:
             self._admit(min((share for share in shares if share.waiting), key=Share.rank), step)
@@ -94,8 +98,9 @@ class Scheduler:
                 continue
             update = run.sequence.confirm(outcome)
             computed = 0 if outcome.broken else min(outcome.computed, len(run.sequence.tokens))
-            for index in range(run.computed // PAGE, computed // PAGE):
-                self._pool.name(run.pages[index], run.sequence.page_name(index))
+            if computed // PAGE > run.computed // PAGE:
+                for index in range(run.computed // PAGE, computed // PAGE):
+                    self._pool.name(run.pages[index], run.sequence.page_name(index))
             run.computed = computed
             if update:
                 updates.append(update)
@@ -139,7 +144,7 @@ class Scheduler:
         shared = sum(self._pool.is_held(sequence.page_name(index)) for index in range(sequence.reusable_pages))
         headroom = len(self._running) // 4  # so that the others' next pages do not preempt it at once
         if len(share.running) < len(self._running):  # other callers' prompts may be half read
-            headroom += sum(run.pages_to_come for run in self._running.values())
+            headroom += sum(run.pages_to_come for run in self._reading)
         return pages_for(len(sequence.tokens)) - shared + headroom - self._pool.free
 
     def _make_room(self, share: Share) -> None:
@@ -163,18 +168,28 @@ class Scheduler:
         return True
 
     def _chunk(self, run: Run, count: int) -> Chunk | None:
-        held = len(run.pages)
-        missing = pages_for(run.computed + run.in_flight + count) - held
+        held, planned = len(run.pages), run.computed + run.in_flight + count
+        guessing = self._guessing and len(self._running) <= GUESSING_CROWD
+        if run.begun and planned <= held * PAGE and not guessing:  # as for most runs in most steps
+            run.in_flight += count
+            return Chunk(run.slot, count, [])
+        missing = pages_for(planned) - held
         while missing > self._pool.free:
             if self._draining or (giver := self._shares.first_to_yield()) is run:
                 return None
             self._preempt(giver)
-        run.pages += [self._pool.take() for _ in range(missing)]
         run.in_flight += count
+        guesses = 0
+        if guessing:
+            guesses = max(0, min(MOST_GUESSES, run.sequence.limit - 1 - planned))
+            if self._pool.free > missing + 2 * len(self._running):  # nobody is kept waiting for a guess's page
+                missing = pages_for(planned + guesses) - held
+        run.pages += [self._pool.take() for _ in range(missing)]
+        (self._reading.add if run.pages_to_come else self._reading.discard)(run)
         if run.begun:
-            return Chunk(run.slot, count, run.pages[held:])
+            return Chunk(run.slot, count, run.pages[held:], None, guesses)
         run.begun = True
-        return Chunk(run.slot, count, list(run.pages), run.sequence.seat(run.computed))
+        return Chunk(run.slot, count, list(run.pages), run.sequence.seat(run.computed), guesses)
 
     def _preempt(self, run: Run) -> None:
         task = run.sequence.task
@@ -188,6 +203,7 @@ class Scheduler:
         task = run.sequence.task
         del self._running[task.id], self._shares.of(task).running[task.id]
         self._shares.forget_if_idle(task)
+        self._reading.discard(run)
         run.ended = True
         if run.in_flight:
             self._draining.add(run)

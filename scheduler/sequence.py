@@ -80,10 +80,10 @@ class Run:
     @property
     def pages_to_come(self) -> int:
         """For the rest of a prompt that it has begun to read."""
-        return max(pages_for(len(self.sequence.tokens)) - len(self.pages), 0) if self.begun else 0
+        return max(pages_for(len(self.sequence.tokens)) - len(self.pages), 0)
 
     @property
     def wanted(self) -> int:
         """Positions to compute next: the known tokens, or else the one that a step in flight is drawing."""
-        sequence, planned = self.sequence, self.computed + self.in_flight
-        return max(len(sequence.tokens) - planned, int(planned < sequence.limit - 1))
+        unread = len(self.sequence.tokens) - (planned := self.computed + self.in_flight)
+        return unread if unread > 0 else int(planned < self.sequence.limit - 1)

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from heddle.core.cpu import attention, linear
+from heddle.core.cpu import linear
 from heddle.core.cpu.memory import padded
+from heddle.core.cpu.rowwise import KEEPS_FLOATS, NEEDS, STAGED_BITS
 
 
 class Count:
@@ -27,8 +28,31 @@ class Buffer:
     """Rows of activations. The memory goes back to the recorder when the model lets go of this object."""
 
     def __init__(self, count: Count, width: int, floats: np.ndarray, staged: np.ndarray) -> None:
-        self.count, self.width, self.floats, self.staged = count, width, floats, staged
-        self.is_staged = False
+        self.count, self.width, self._floats, self.staged = count, width, floats, staged
+        self.staged_bits = 0  # until the staged rows hold these floats
+        self._needs: np.ndarray | None = None  # that the kernel which writes the rows will read
+
+    @property
+    def floats(self) -> np.ndarray:
+        if self._needs is not None:
+            self._needs[KEEPS_FLOATS] = True
+        return self._floats
+
+    def as_output(self) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        """For a kernel that can stage its rows. It leaves only what later entries ask for."""
+        self._needs = np.zeros(NEEDS, np.int64)
+        return self.width, self._floats, self.staged, self._needs
+
+    def stage_early(self, bits: int) -> bool:
+        """Whether the staged rows will be there with no further entry."""
+        if self._needs is not None and not self._needs[STAGED_BITS]:
+            self._needs[STAGED_BITS] = self.staged_bits = bits
+        return self.staged_bits == bits
+
+    def changed(self) -> np.ndarray:
+        """The floats, for an entry that writes them again."""
+        floats, self._needs, self.staged_bits = self.floats, None, 0
+        return floats
 
     def view(self) -> "Buffer":
         """For Python to use between segments. Holding the buffer itself would keep its memory from reuse."""
@@ -36,17 +60,6 @@ class Buffer:
 
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
-
-
-class Blocks:
-    """The blocks of this step, where the attention kernels can read them."""
-
-    def __init__(self, most: int) -> None:
-        self.count, self.fields = np.zeros(1, np.int64), np.zeros((most, attention.BLOCK_WORDS), np.int64)
-
-    def set(self, blocks: list[tuple[int, int, int, int, int]]) -> None:
-        self.count[0] = len(blocks)
-        self.fields.reshape(-1)[: len(blocks) * attention.BLOCK_WORDS] = [word for block in blocks for word in block]
 
 
 class Routes:

@@ -17,7 +17,7 @@ import platformdirs
 from numba import types
 from numba.extending import register_jitable
 
-from heddle.core.cpu.form import FEATURES
+from heddle.core.cpu.form import FEATURES, SPARE_ADDERS
 from heddle.core.machine import sources_digest
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
@@ -60,7 +60,8 @@ class Kernel:
 @functools.cache
 def _open_cache() -> bool:
     """Numba notices a change only in a kernel's own file, so the folder is named for all that a kernel rests on."""
-    digest = hashlib.sha256(f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {sources_digest()}".encode())
+    target = f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {SPARE_ADDERS}"
+    digest = hashlib.sha256(f"{target} {sources_digest()}".encode())
     folder = platformdirs.user_cache_path("heddle") / "kernels" / digest.hexdigest()[:16]
     with suppress(OSError):  # without a cache, each start compiles
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Which form of the kernels this processor gets. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can ask for a lesser one."""
 
+from llvmlite.binding import get_host_cpu_name
 from msgspec import Struct
 from numba import config
 from numba.core.codegen import get_host_cpu_features
@@ -21,3 +22,6 @@ FORMS = (
 )
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FORM = next(form for form in FORMS if all(f"+{name}" in FEATURES.split(",") for name in form.needs))
+VNNI = {16: "+avx512vnni", 8: "+avxvnni"}.get(FORM.lanes) in FEATURES.split(",")  # dot products of bytes
+# These have four vector pipes, of which two multiply. Elsewhere an addition would take a product's place.
+SPARE_ADDERS = FORM.lanes == 16 and (config.CPU_NAME or get_host_cpu_name()).startswith("znver")

@@ -72,6 +72,7 @@ def _cast(kind: Any, element: Any) -> Any:
 # Each views a pointer, or an address held in an integer, as a pointer of another type.
 as_floats, as_ints = _cast(types.float32, F32), _cast(types.int64, I64)
 as_words, as_shorts = _cast(types.uint32, I32), _cast(types.uint16, I16)
+as_bytes = _cast(types.uint8, ir.IntType(8))
 
 
 def record_reader(dtype: np.dtype) -> Any:

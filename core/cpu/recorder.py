@@ -1,88 +1,55 @@
 """The model's operations on a CPU. They compute nothing: each adds entries to a table, and returns a buffer."""
 
-import bisect
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 import torch
 
 from heddle.core.architecture import ACTIVATIONS, Activation, Architecture
-from heddle.core.backend import Batch, Capacity, Mixture, PageTables, rotary_tables
-from heddle.core.cpu import attention, exchange, grouped, linear, packing, routing, rowwise
-from heddle.core.cpu.buffers import Blocks, Buffer, Count, Routes
-from heddle.core.cpu.compiler import Kernel
-from heddle.core.cpu.linear import panel_words, row_words, staged_words
+from heddle.core.backend import Capacity, Mixture, rotary_tables
+from heddle.core.cpu import attention, bytewise, cache, exchange, grouped, linear, routing, rowwise
+from heddle.core.cpu.buffers import Buffer, Count, Routes
+from heddle.core.cpu.linear import row_words, staged_words
 from heddle.core.cpu.memory import Arena
-from heddle.core.cpu.packing import Panels
+from heddle.core.cpu.packing import Packer, Panels
+from heddle.core.cpu.step import Blocks, Step
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import Team
 from heddle.core.group import Group
 from heddle.core.shard import shard_of
-from heddle.core.weights.grouped import Weight, laid_out
+from heddle.core.weights.grouped import Weight
 
 LOGIT_ROWS = 64
 ONCE = np.ones(1, np.int64)
 
+Shared = tuple[np.ndarray, int, int, int]  # the first arguments of an exchange's kernels
 
-def page_words(shape: Architecture) -> int:
-    """An odd number of cells, so that one head's cells in different pages do not compete for the same cache sets."""
-    return (shape.cached_layers * shape.kv_heads | 1) * attention.cell_words(shape.head_dim)
+
+def shared_memory(whole: Architecture, capacity: Capacity, group: Group) -> Shared | None:
+    """It also serves a draft, which is no wider."""
+    if group.place.shared_memory is None:
+        return None
+    side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocabulary))
+    return exchange.map_memory(group.place.shared_memory, group.size, side), group.rank, group.size, side
 
 
 class Recorder:
-    def __init__(self, whole: Architecture, capacity: Capacity, team: Team, group: Group) -> None:
+    def __init__(
+        self, whole: Architecture, capacity: Capacity, team: Team, group: Group, bits: int, shared: Shared | None = None
+    ) -> None:
         shape = shard_of(whole, group.rank, group.size).shape(whole)
-        self.table, self.stored = Table(), Counter[int]()
-        self._tables = PageTables(capacity)
+        self.table, self.packer = Table(), Packer(team, bits)
+        self.product_bits = 16  # a product that is recorded gets its own copy of any weights that have more
+        self.step = Step(capacity, shape.heads // shape.kv_heads, bool(shape.encoding))
         # Attention is no faster on huge pages, and they are slower to fault in.
-        self.cache = Arena(huge_pages=False).zeros((capacity.pages, page_words(shape)), np.uint32)
-        self._shape, self._team, self._group = shape, team, group
-        self._arena = Arena()
+        self.cache = Arena(huge_pages=False).zeros((capacity.pages, cache.page_words(shape)), np.uint32)
+        self._shape, self._group, self._arena = shape, group, Arena()
         self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-        self._all, self._wanted = Count(capacity.rows), Count(capacity.rows)
-        self._tokens, self._places, self._wanted_rows = np.zeros((3, capacity.rows), np.int64)
-        self._adapters: dict[Count, Routes] = {}
-        self._widened: dict[int, np.ndarray] = {}  # each thread's panel, by its width
-        self._blocks, self._wanted_blocks = Blocks(capacity.rows), Blocks(capacity.rows)
         self._rotary = [table.numpy() for table in rotary_tables(shape, capacity.context, group.device)]
         scratch = attention.scratch_words(shape.heads // shape.kv_heads, shape.head_dim)
         self._scratch = self._arena.zeros((team.threads, scratch), np.float32)
-        self._shared: tuple[np.ndarray, int, int, int] | None = None  # the first arguments of an exchange's kernels
-        if group.place.shared_memory is not None:
-            side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocabulary))
-            self._shared = (
-                exchange.map_memory(group.place.shared_memory, group.size, side),
-                group.rank,
-                group.size,
-                side,
-            )
-
-    def describe(self, batch: Batch) -> None:
-        """Put a batch where the recorded entries look for it."""
-        self._tables.extend(batch)
-        blocks, wanted_blocks, row = [], [], 0
-        for slot, position, length in batch.spans:
-            end = position + length
-            while position < end:
-                size = min(end - position, attention.BLOCK - position % attention.BLOCK)
-                blocks.append(
-                    (row, size, position, slot * self._tables.pages.shape[1], end if self._shape.encoding else 0)
-                )
-                if bisect.bisect_left(batch.wanted, row) < bisect.bisect_left(batch.wanted, row + size):
-                    wanted_blocks.append(blocks[-1])
-                row, position = row + size, position + size
-        self._blocks.set(blocks)
-        self._wanted_blocks.set(wanted_blocks)
-        self._tokens[: len(batch.tokens)] = batch.tokens
-        self._places[: len(batch.places)] = batch.places
-        for count, routes in self._adapters.items():
-            choices = np.array(batch.adapters or [-1] * len(batch.tokens))
-            choices = choices if count is self._all else choices[batch.wanted]
-            routes.choices[: len(choices)] = choices
-        self._wanted_rows[: len(batch.wanted)] = batch.wanted
-        self._all.set(len(batch.tokens))
-        self._wanted.set(len(batch.wanted))
+        self._shared, self._sorted = shared, set[tuple[Table, Count]]()  # the adapters' routes that a table has sorted
 
     def matrix(
         self,
@@ -91,9 +58,7 @@ class Recorder:
         activation: Activation | None = None,
         count: int = 1,
     ) -> Panels:
-        matrix = packing.pack(laid_out(parts), bias, activation, count, self._arena, self._team)
-        self.stored[matrix.bits] += count * matrix.outputs * matrix.inputs
-        return matrix
+        return self.packer.pack(parts, bias, activation, count)
 
     def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> np.ndarray:
         rows = torch.stack([weight] if bias is None else [weight, bias])
@@ -102,41 +67,34 @@ class Recorder:
         return gain
 
     def embed(self, table: Panels, first: int, scale: float = 1.0, by_place: bool = False) -> Buffer:
-        out, tokens = self.buffer(self._all, table.inputs), self._places if by_place else self._tokens
+        out, tokens = self.buffer(self.step.all, table.inputs), self.step.places if by_place else self.step.tokens
         arguments = tokens, first, table.words, table.outputs, out.width, _floats(scale), out.floats
-        self.table.add(
-            grouped.embed if table.size else linear.embed, out.count.rows, 1, *arguments, table.bits, table.size
-        )
+        if table.bytewise:
+            self.table.add(bytewise.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
+        else:
+            self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format(table))
         return out
 
     def norm(self, x: Buffer, gain: np.ndarray, add: Buffer | None = None) -> Buffer:
         out, added = self.buffer(x.count, x.width), (0, None) if add is None else (1, add.floats)
-        arguments = (
-            x.floats,
-            *added,
-            x.width,
-            gain,
-            len(gain) - 1,
-            _floats(self._shape.norm_eps),
-            out.floats,
-            out.staged,
-        )
-        self.table.add(rowwise.norm, x.count.rows, 1, *arguments)
-        x.is_staged, out.is_staged = False, True
+        arguments = x.changed(), *added, gain, len(gain) - 1, _floats(self._shape.norm_eps)
+        self.table.add(rowwise.norm, x.count.rows, 1, *arguments, *out.as_output(), self.packer.scratch(x.width))
         return out
 
     def linear(self, x: Buffer, matrix: Panels, adapters: Mixture | None = None) -> Buffer:
         out = self._multiply(x, matrix)
         if adapters:
-            if x.count not in self._adapters:
-                self._adapters[x.count] = self._sort(Routes(x.count, 1, len(adapters.first.words)))
-            self._mix(x, self._adapters[x.count], adapters, out, adds=True)
+            if x.count not in self.step.adapters:
+                self.step.adapters[x.count] = Routes(x.count, 1, len(adapters.first.words))
+            if (self.table, x.count) not in self._sorted:
+                self._sorted.add((self.table, x.count))
+                self._sort(self.step.adapters[x.count])
+            self._mix(x, self.step.adapters[x.count], adapters, out, adds=True)
         if not matrix.activation:
             return out
         active, terms = self.buffer(x.count, out.width >> matrix.gated), _floats(*ACTIVATIONS[matrix.activation])
-        arguments = out.floats, active.width, matrix.gated, terms, active.floats, active.staged
+        arguments = out.floats, matrix.gated, terms, *active.as_output(), self.packer.scratch(active.width)
         self.table.add(rowwise.activate, x.count.rows, 1, *arguments)
-        active.is_staged = True
         return active
 
     def experts(self, x: Buffer, scores: Buffer, experts: Mixture) -> Buffer:
@@ -149,16 +107,18 @@ class Recorder:
         return out
 
     def rotate_and_store(self, qkv: Buffer, layer: int, gains: np.ndarray | None = None) -> Buffer:
-        rotary = self._rotary[layer]
+        rotary, blocks = self._rotary[layer], self.step.blocks
         arguments = qkv.floats, rotary, rotary.shape[2], gains is not None, gains, _floats(self._shape.norm_eps)
-        self._add_for_heads(attention.rotate_and_store, self._blocks, layer, *arguments)
+        self.table.add(
+            cache.rotate_and_store, blocks.count, self._shape.kv_heads, *self._cells(blocks, layer), *arguments
+        )
         return qkv
 
     def attend(self, queries: Buffer, layer: int, only_wanted: bool = False) -> Buffer:
-        shape = self._shape
+        shape, blocks = self._shape, self.step.wanted_blocks if only_wanted else self.step.blocks
         out, window = self.buffer(queries.count, shape.heads * shape.head_dim), shape.windows.get(layer, 2**40)
-        arguments = queries.floats, _floats(shape.scale), window, self._scratch, out.floats
-        self._add_for_heads(attention.attend, self._wanted_blocks if only_wanted else self._blocks, layer, *arguments)
+        arguments = *self._cells(blocks, layer), queries.floats, _floats(shape.scale), window, self._scratch, out.floats
+        self.table.add(attention.attend, blocks.bundles, shape.kv_heads, blocks.bundles, *arguments)
         return self.wanted(out) if only_wanted else out
 
     def reduce(self, x: Buffer) -> Buffer:
@@ -185,35 +145,34 @@ class Recorder:
         return out
 
     def wanted(self, x: Buffer) -> Buffer:
-        return self.gather(x, self._wanted_rows, self._wanted)
+        return self.gather(x, self.step.wanted_rows, self.step.wanted)
 
     def gather(self, x: Buffer, sources: np.ndarray, count: Count, staged: bool = False) -> Buffer:
         """If only a product will read them, the `staged` rows do."""
         out = self.buffer(count, x.width)
-        out.is_staged = staged and x.is_staged
-        source, copy = (each.staged if out.is_staged else each.floats for each in (x, out))
+        out.staged_bits = 16 if staged and x.stage_early(16) else 0
+        source, copy = (each.staged if out.staged_bits else each.floats for each in (x, out))
         self.table.add(rowwise.gather, count.rows, 1, sources, source, source.shape[1], copy)
         return out
 
     def _multiply(self, x: Buffer, matrix: Panels) -> Buffer:
+        matrix = self.packer.narrowed(matrix, self.product_bits)
         if matrix.order is not None:
             source, x = x, self.buffer(x.count, matrix.inputs)
             self.table.add(
                 linear.reorder, x.count.rows, 1, source.floats, source.width, matrix.order, x.width, x.floats
             )
-        if not x.is_staged:
-            self.table.add(linear.stage, x.count.rows, 1, x.floats, x.width, x.staged)
-            x.is_staged = True
+        bits, width = (8, bytewise.half_width(x.width)) if matrix.bytewise else (16, x.width)
+        if not x.stage_early(bits):
+            arguments = x.width, x.floats, x.staged, np.array([bits, 1, 0]), self.packer.scratch(x.width)
+            self.table.add(rowwise.stage, x.count.rows, 1, *arguments)
+            x.staged_bits = bits
         out, panels = self.buffer(x.count, matrix.outputs), matrix.words.shape[1]
-        arguments = x.count.rows, x.staged, x.width, matrix.words, matrix.outputs, out.floats
+        factors = x.count.rows, x.staged, width, matrix.words, matrix.outputs, out.floats
         if matrix.size:
-            if x.width not in self._widened:
-                self._widened[x.width] = self._arena.zeros((self._team.threads, panel_words(x.width)), np.uint32)
-            self.table.add(
-                grouped.multiply, x.count.groups, panels, *arguments, matrix.bits, matrix.size, self._widened[x.width]
-            )
+            self.table.add(grouped.multiply, x.count.groups, panels, *factors, *self._format(matrix))
         else:
-            self.table.add(linear.multiply, x.count.groups, panels, *arguments)
+            self.table.add(linear.multiply, x.count.groups, panels, *factors, bits)
         return out
 
     def _sort(self, routes: Routes) -> Routes:
@@ -222,7 +181,9 @@ class Recorder:
         return routes
 
     def _mix(self, x: Buffer, routes: Routes, mixture: Mixture, out: Buffer, adds: bool) -> None:
-        rows = self.gather(x, routes.sources, routes.sorted, staged=mixture.first.order is None)
+        rows = self.gather(
+            x, routes.sources, routes.sorted, staged=mixture.first.order is None and not mixture.first.bytewise
+        )
         results = self.linear(self.linear(rows, mixture.first), mixture.second)
         arguments = routes.chosen, routes.places, routes.shares, results.floats, out.width, adds, out.floats
         self.table.add(routing.combine, x.count.rows, 1, *arguments)
@@ -232,12 +193,14 @@ class Recorder:
         self.table.add(exchange.post, x.count.rows, 1, *self._shared, x.floats, x.width, start, stride)
         self.table.add(exchange.meet, ONCE, 1, *self._shared[:3])
 
-    def _add_for_heads(self, kernel: Kernel, blocks: Blocks, layer: int, *own: np.ndarray | int | None) -> None:
+    def _format(self, matrix: Panels) -> tuple[int, int, np.ndarray]:
+        return matrix.bits, matrix.size, self.packer.scratch(matrix.inputs)
+
+    def _cells(self, blocks: Blocks, layer: int) -> tuple[np.ndarray | int, ...]:
+        """The arguments by which a kernel finds the blocks' keys and values."""
         kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
-        cells = self.cache[0, layer * kv_heads * attention.cell_words(dim) :]
-        batch = blocks.count, blocks.fields, self._tables.pages
-        sizes = self.cache.shape[1], kv_heads, self._shape.heads // kv_heads, dim
-        self.table.add(kernel, blocks.count, kv_heads, *batch, cells, *sizes, *own)
+        cells, share = self.cache[0, layer * kv_heads * cache.cell_words(dim) :], self._shape.heads // kv_heads
+        return blocks.fields, self.step.tables.pages, cells, self.cache.shape[1], kv_heads, share, dim
 
     def buffer(self, count: Count, width: int) -> Buffer:
         spare = self._spare[count.most, width]

@@ -152,6 +152,8 @@ def _choose(row: Floats, count: int, order: Any) -> int:
     """Overwrites the row."""
     for index in range(order.edit_count):
         edit = _edit_at(order.edits, index)
+        if edit.token >= count:  # a draft may have fewer tokens than its model
+            continue
         biased = row[edit.token] + edit.bias
         row[edit.token] = (biased / edit.repetition if biased > 0 else biased * edit.repetition) - edit.penalty
     if order.mask:

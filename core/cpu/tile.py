@@ -11,11 +11,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from heddle.core.cpu.form import FORM, Form
+from heddle.core.cpu.form import FORM, SPARE_ADDERS, VNNI, Form
 from heddle.core.cpu.primitives import F32, I16, I32, I64, call, primitive
 from heddle.core.cpu.vectors import broadcast
 
 PANEL = 32
+TAIL = 3  # lines after an int16 panel's weights: scales, crossings and biases
+CROSSED_ROWS = 5  # fewer are bound by memory
 PAIRED = FORM.name == "avx512-bf16"  # whether a bfloat16 tile takes A as bfloat16, not float32
 
 
@@ -30,7 +32,7 @@ _BFLOATS = ir.VectorType(_Bfloat(), 32)
 class _Tile:
     """The loops. A subclass says how a word is multiplied. Strides and `ahead_step` count 32-bit words."""
 
-    tallest = 12
+    heights = range(1, 13)
 
     def __init__(self, form: Form, builder: Any, *arguments: Any) -> None:
         self.form, self.builder = form, builder
@@ -50,7 +52,7 @@ class _Tile:
     def emit(self, rows: Any) -> None:
         done = self.builder.append_basic_block()
         switch = self.builder.switch(rows, done)
-        for count in range(1, min(self.form.rows, self.tallest) + 1):
+        for count in (height for height in self.heights if height <= self.form.rows):
             switch.add_case(I64(count), block := self.builder.append_basic_block())
             self.builder.position_at_end(block)
             # A short tile has registers to spare, so it takes more of the panel's width in one pass.
@@ -71,14 +73,20 @@ class _Tile:
 
     def multiply(self, columns: range, sums: Any) -> None:
         with cgutils.for_range(self.builder, self.pairs) as loop:
-            if columns.start == 0:
-                for extra in (I64(0), self.builder.lshr(self.ahead_step, I64(1))):
-                    self.fetch(self.ahead, loop.index, self.ahead_step, extra)
-            self.step(loop.index, [self.load(self.w, self.words, loop.index, PANEL, at) for at in columns], sums)
+            self.fetch_ahead(loop.index, columns)
+            self.step(loop.index, self.line(loop.index, columns), sums)
+
+    def fetch_ahead(self, pair: Any, columns: range) -> None:
+        if columns.start == 0:
+            for extra in (I64(0), self.builder.lshr(self.ahead_step, I64(1))):
+                self.fetch(self.ahead, pair, self.ahead_step, extra)
+
+    def line(self, pair: Any, columns: range) -> list[Any]:
+        return [self.load(self.w, self.words, pair, PANEL, at) for at in columns]
 
     def fetch(self, base: Any, *place: Any) -> None:
         line = self.at(base, ir.IntType(8), *place)
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
     def at(self, base: Any, kind: Any, *place: Any) -> Any:
         """A pointer to `kind`, index * stride + offset words after `base`."""
@@ -112,7 +120,46 @@ class _Tile:
 
 
 class Int16Tile(_Tile):
-    """A row of A is K int16 and a float scale. The panel ends in 32 scales and 32 biases. The sums are exact."""
+    """A row of A is K int16, a float scale and its crossing. The panel ends in the TAIL. The sums are exact.
+
+    Where the processor has adders to spare, two of every four pairs take one product, by Winograd's identity:
+    a0 w0 + a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1. A row's crossing is its sum of those last terms. In integers
+    this gives the same bits.
+    """
+
+    crossed = unsigned = False
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        builder, self.crossed = self.builder, SPARE_ADDERS and len(sums) >= CROSSED_ROWS
+        if not self.crossed:
+            return super().multiply(columns, sums)
+        further = [self.opaque(builder.mul(self.a_stride, I64(rows))) for rows in (2, 3)]
+        with cgutils.for_range_slice(builder, I64(0), self.pairs, I64(4)) as (first, _):
+            for line in range(3):  # this many rows are not bound by memory
+                self.fetch(self.ahead, first, self.ahead_step, line * PANEL // 2)
+            # Left to itself, LLVM works out each row's address anew, and this loop has no instruction to spare.
+            bases = [self.opaque(self.at(self.a, I32, row, self.a_stride, first)) for row in range(0, len(sums), 4)]
+            offsets = [I64(0), self.a_stride, *further]
+            rows = [builder.gep(bases[row // 4], [offsets[row % 4]]) for row in range(len(sums))]
+            lines = (self.line(builder.add(first, I64(turn)), columns) for turn in range(4))
+            for turns in (0, 1), (2,), (3,):
+                weights = [next(lines) for _ in turns]
+                for row, row_sums in zip(rows, sums, strict=True):
+                    xs = [broadcast(builder, self.load(row, I32, 0, 0, turn), self.form.lanes) for turn in turns]
+                    for variable, *words in zip(row_sums, *weights, strict=True):
+                        factors = (*words, *xs) if len(turns) == 1 else map(self.added, words, reversed(xs))
+                        builder.store(self.product(builder.load(variable), *factors), variable)
+
+    def added(self, *words: Any) -> Any:
+        return self.builder.add(
+            *(self.builder.bitcast(word, ir.VectorType(I16, 2 * self.form.lanes)) for word in words)
+        )
+
+    def opaque(self, value: Any, registers: str = "r") -> Any:
+        """The same value. LLVM cannot see where it came from, and moves no load past it."""
+        return self.builder.asm(
+            ir.FunctionType(value.type, [value.type]), "", f"={registers},0,~{{memory}}", [value], True
+        )
 
     def zero(self) -> Any:
         # The portable form keeps a pair's two products apart to the end, which is ARM's widening multiply-add.
@@ -128,16 +175,34 @@ class Int16Tile(_Tile):
         if self.form.name == "portable":
             return builder.add(total, builder.mul(*(builder.sext(short, total.type) for short in shorts)))
         name = "llvm.x86.avx2.pmadd.wd" if self.form.name == "avx2" else "llvm.x86.avx512.pmaddw.d.512"
-        return builder.add(total, call(builder, name, self.words, *shorts))
+        total = builder.add(total, call(builder, name, self.words, *shorts))
+        # LLVM would load a row's next words early, and run out of registers.
+        return self.opaque(total, "v") if self.form.lanes == 16 else total
 
     def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
         builder = self.builder
         if total.type != self.words:
             halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
             total = builder.add(*(builder.shuffle_vector(total, total, half) for half in halves))
-        scale, bias = (self.load(self.w, self.floats, self.tail(), PANEL, column + extra) for extra in (0, PANEL))
+        if self.crossed:
+            total = builder.sub(total, self.load(self.w, self.words, self.tail(), PANEL, column + PANEL))
+        if self.crossed or self.unsigned:
+            total = builder.sub(total, self.of_a(I32, row, builder.add(self.pairs, I64(1))))
+        scale, bias = (self.load(self.w, self.floats, self.tail(), PANEL, column + line * PANEL) for line in (0, 2))
         scale = builder.fmul(scale, self.of_a(F32, row, self.pairs))
         return builder.fadd(builder.fmul(builder.sitofp(total, self.floats), scale), bias)
+
+
+class ByteTile(Int16Tile):
+    """A word is four bytes, as `bytewise.py` lays them out."""
+
+    heights, unsigned = _Tile.heights if VNNI else range(0), True
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        _Tile.multiply(self, columns, sums)
+
+    def product(self, total: Any, weight: Any, x: Any) -> Any:
+        return call(self.builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.form.lanes}", self.words, total, weight, x)
 
 
 class Bfloat16Tile(_Tile):
@@ -171,6 +236,6 @@ class AddingBfloat16Tile(Bfloat16Tile):
         return self.builder.fadd(self.builder.load(out, align=4), total)
 
 
-int16_tile, bfloat16_tile, adding_bfloat16_tile = (
-    kind.callable() for kind in (Int16Tile, Bfloat16Tile, AddingBfloat16Tile)
+int16_tile, byte_tile, bfloat16_tile, adding_bfloat16_tile = (
+    kind.callable() for kind in (Int16Tile, ByteTile, Bfloat16Tile, AddingBfloat16Tile)
 )

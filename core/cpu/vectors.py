@@ -94,10 +94,10 @@ def load(builder: Any, pointer: Any) -> Any:
 
 @primitive(lambda pointer, vector: types.void(pointer, vector))
 def store(builder: Any, pointer: Any, vector: Any) -> None:
-    """Through a pointer to shorts, it stores the low half of each word."""
-    if pointer.type.pointee == I16:
-        vector = builder.trunc(vector, ir.VectorType(I16, LANES))
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=2)
+    """Through a pointer to shorts or bytes, it stores the low part of each word."""
+    if pointer.type.pointee not in (I32, F32):
+        vector = builder.trunc(vector, ir.VectorType(pointer.type.pointee, LANES))
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
 @primitive(lambda vector, index: vector.lane(vector, types.int32))
@@ -121,6 +121,14 @@ def to_floats(builder: Any, x: Any) -> Any:
     return builder.sitofp(x, FLOATS.llvm)
 
 
+@primitive(lambda x, y: WORDS(WORDS, WORDS))
+def pair_products(builder: Any, x: Any, y: Any) -> Any:
+    """Each word is two int16, and the result is their dot product."""
+    shorts, wide = (ir.VectorType(kind, 2 * LANES) for kind in (I16, I32))
+    both = builder.mul(*(builder.sext(builder.bitcast(words, shorts), wide) for words in (x, y)))
+    return builder.add(*(builder.shuffle_vector(both, both, WORDS.llvm([*range(at, 2 * LANES, 2)])) for at in (0, 1)))
+
+
 @primitive(lambda mask, yes, no: (inner := _lanewise(yes, no)).return_type(mask, *inner.args))
 def where(builder: Any, mask: Any, yes: Any, no: Any) -> Any:
     return builder.select(mask, *_widened(builder, yes, no))
@@ -136,10 +144,23 @@ def multiply_add(builder: Any, *terms: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, *_widened(builder, *terms))
 
 
+def _partners(builder: Any, vector: Any, distance: int) -> Any:
+    return builder.shuffle_vector(vector, vector, WORDS.llvm([index ^ distance for index in range(LANES)]))
+
+
+@primitive(lambda vector: FLOATS(FLOATS))
+def hadamard(builder: Any, vector: Any) -> Any:
+    """Unscaled."""
+    for distance in (8, 4, 2, 1):
+        signs = FLOATS.llvm([-1.0 if index & distance else 1.0 for index in range(LANES)])
+        terms = vector, signs, _partners(builder, vector, distance)
+        vector = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, *terms)
+    return vector
+
+
 def _fold(builder: Any, vector: Any, combine: Any) -> Any:
     for distance in (8, 4, 2, 1):
-        partners = WORDS.llvm([index ^ distance for index in range(LANES)])
-        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+        vector = combine(vector, _partners(builder, vector, distance))
     return builder.extract_element(vector, I32(0))
 
 

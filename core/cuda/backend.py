@@ -15,7 +15,7 @@ from heddle.core.cuda.ops import TritonOps
 from heddle.core.cuda.tiles import padded
 from heddle.core.group import Group
 from heddle.core.models.choice import model_of
-from heddle.core.plan import PAGE, Sampling
+from heddle.core.plan import Sampling
 from heddle.core.sampling import Draw, Sampler
 from heddle.core.shard import shard_of
 from heddle.core.weights.grouped import formats_text
@@ -27,11 +27,11 @@ OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take room from
 class TritonBackend:
     """No call waits for the GPU. It starts with a cache of one page, and needs `open` before its first step."""
 
-    step_tokens, logit_rows, runs_ahead = 2048, 512, True
+    step_tokens, logit_rows, runs_ahead, draft = 2048, 512, True, None
 
     @staticmethod
     def page_bytes(shape: Architecture) -> int:
-        return shape.cached_layers * 2 * PAGE * shape.kv_heads * shape.head_dim * 2
+        return 2 * shape.page_values
 
     def __init__(
         self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group

@@ -109,4 +109,4 @@ def formats_text(stored: Counter[int]) -> str:
     if not stored.keys() - {16}:
         return ""
     shares = ", ".join(f"{stored[bits] / stored.total():.0%} in {bits} bits" for bits in sorted(stored))
-    return f"; weights {shares}; activations keep 16 bits"
+    return f"; weights {shares}"

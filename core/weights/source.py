@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from msgspec import Struct
 
+from heddle.core.setup import Quantize
 from heddle.core.weights.grouped import Weight, quantized, widened
 
 
@@ -45,8 +46,9 @@ class LowRank(Protocol):
 
 
 class Weights:
-    def __init__(self, source: Source, bits: int | None = None, adapters: Sequence[LowRank] = ()) -> None:
-        self.source, self.adapters, self._bits = source, adapters, bits
+    def __init__(self, source: Source, quantize: Quantize | None = None, adapters: Sequence[LowRank] = ()) -> None:
+        self.source, self.adapters, self._bits = source, adapters, {"int8": 8, "int4": 4}.get(quantize or "")
+        self.quantize = quantize  # the other kinds are the back end's own business
 
     def exact(self, name: str, *axes: Axis) -> torch.Tensor:
         return widened(self.source.take(name, *axes))

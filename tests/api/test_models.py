@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from writers import write_meta
 
+from heddle.core.errors import StartError
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.scheduler.messages import Task
 from heddle.scheduler.texts import TextQueue
@@ -20,6 +21,7 @@ from support import (
     downloaded,
     expected_logits,
     fetch,
+    prepared,
     random_tokens,
     refusal,
     train_sentencepiece,
@@ -160,7 +162,7 @@ def test_metas_folder_chats_as_llama_2_does(heddle_server, tmp_path):
     chat = {"messages": [{"role": "user", "content": "the list"}], "max_tokens": 2}
     assert fetch(f"{server.url}/tokenize", chat)[1]["tokens"] == reader.encode("[INST] the list [/INST]", add_bos=True)
     assert fetch(f"{server.url}/v1/chat/completions", chat)[0] == 200
-    assert "weights 100% in 8 bits; activations keep 16 bits" in server.log
+    assert "weights 100% in 8 bits" in server.log
 
 
 def test_a_wrong_tokenizer_or_a_name_used_twice_stops_the_start(heddle_server, heddle_toy, tmp_path):
@@ -168,3 +170,34 @@ def test_a_wrong_tokenizer_or_a_name_used_twice_stops_the_start(heddle_server, h
     shutil.copytree(heddle_toy, tmp_path, dirs_exist_ok=True)
     (file := tmp_path / "config.json").write_text(json.dumps(json.loads(file.read_text()) | {"vocab_size": 32000}))
     assert f"has {len(toy_tokenizer())} tokens, but the model has 32000" in refusal(heddle_server(model=tmp_path))
+
+
+def test_no_draft_changes_a_byte_on_any_ranks(heddle_server, heddle_toy, tmp_path):
+    shutil.copytree(heddle_toy, tmp_path, dirs_exist_ok=True)
+    toy_model(hidden_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
+    body = {"prompt": "one two " * 120, "max_tokens": 150, "seed": 3, "n": 2, "logprobs": 2, "ignore_eos": True}
+    answers = []
+    for flags, told in (["--draft=off"], None), ([], "a coarse copy"), (["--draft", tmp_path], "the draft model"):
+        server = heddle_server("--ranks=2", *flags)
+        answers.append(fetch(f"{server.url}/v1/completions", body)[1]["choices"])
+        assert told in server.log if told else "Guesses" not in server.log
+        server.stop()
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_a_draft_that_cannot_guess_stops_the_start(heddle_toy, tmp_path):
+    toy_model(hidden_size=128).save_pretrained(tmp_path)
+    for settings, cause in [
+        (dict(draft=str(tmp_path)), "wider than the model"),
+        (dict(draft="./none"), "--draft takes off, lookup, self or a model"),
+        (dict(draft="self", quantize="int4"), "coarse already"),
+        (dict(draft="self", backend="reference"), "on the CPU's own kernels"),
+        (dict(quantize="w8a8", backend="reference"), "use --quantize int8"),
+    ]:
+        with pytest.raises(StartError, match=cause):
+            prepared(heddle_toy, **settings)
+
+
+def test_a_draft_with_another_tokenizer_stops_the_start(heddle_server, tmp_path):
+    toy_model().save_pretrained(tmp_path)
+    assert "does not have the tokenizer" in refusal(heddle_server("--draft", tmp_path))

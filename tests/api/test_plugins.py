@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -116,7 +117,7 @@ def test_a_log_hook_that_raises_costs_nothing_and_lifespan_ends_after_the_last_r
 def test_a_plugin_may_add_a_command_and_the_listing_tells_what_each_adds(file):
     assert heddle("--plugin", file, "hello") == "Hello\n"
     listing = heddle("plugins", "--plugin", file, "--disable-plugin", "openai")
-    assert "openai (heddle 0.2.0): disabled\n" in listing
+    assert f"openai (heddle {version('heddle')}): disabled\n" in listing
     assert "  templates: chatml, llama-2, llama-3, vicuna\n" in listing
     assert (
         f"mine ({file})\n  routes:    GET /away (public), GET /guarded, GET /open (public)\n  commands:  hello\n"

@@ -52,7 +52,7 @@ def test_a_hub_that_cannot_be_reached(heddle_server):
 def test_a_model_too_large_for_memory(heddle_server, heddle_toy, tmp_path):
     file = shutil.copytree(heddle_toy, tmp_path / "huge") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"intermediate_size": 2**34}))
-    assert "weights need 12288.0 GiB of memory" in refusal(heddle_server(model=file.parent))
+    assert "weights need 8064.0 GiB of memory" in refusal(heddle_server(model=file.parent))
 
 
 def test_a_checkpoint_that_the_engine_refuses(heddle_server, heddle_toy, tmp_path):

@@ -59,7 +59,7 @@ torch.Tensor.copy_ = lambda self, other, **_: self if self.dim() > 1 else copy(s
 small = dict(layers=2, hidden=1024, inner=2048, heads=4, kv_heads=2, head_dim=256, vocabulary=1024, context=1024)
 gemma = dict(windows={0: 512}, head_norms=True, post_norms=True, activation="gelu_tanh", rotary=Rotary([1] * 96))
 experts, encoding = Experts(4, 2, True, [1]), Encoding(pooling="mean", positions=(0, 1024))
-plain, adapted = Weights(Unwritten("cpu")), Weights(Unwritten("cpu"), 4, [Adapter()])
+plain, adapted = Weights(Unwritten("cpu")), Weights(Unwritten("cpu"), "int4", [Adapter()])
 models = [
     (Architecture(layers=1, context=1024, rotary=Rotary([1] * 64), **LLAMA_8B), plain, 2304),
     (Architecture(**small, **gemma, experts=experts, expert_inner=256), adapted, 512),

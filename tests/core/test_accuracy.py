@@ -4,8 +4,21 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from heddle.core.cpu.form import VNNI
+from heddle.core.errors import StartError
 from heddle.core.toy import toy_model
-from support import PROSE, SMOL, TRITON_KL, downloaded, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+from support import (
+    PROSE,
+    SMOL,
+    TRITON_KL,
+    downloaded,
+    expected_logits,
+    logits_of,
+    mean_kl,
+    open_backend,
+    prepared,
+    random_tokens,
+)
 
 LIMITS = {"cpu": 3e-4, "reference": 1e-9, "triton": TRITON_KL}
 KINDS = ["cpu", "reference"]
@@ -67,3 +80,24 @@ def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
     expected, actual = assert_matches(folder, "cpu", tokens)
     coarse = expected_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), tokens)
     assert mean_kl(expected, actual) < mean_kl(expected, coarse)
+
+
+@pytest.mark.parametrize("shape", ["odd widths", "tied, odd vocabulary", "biases"])
+def test_w8a8_is_close_to_transformers_with_the_same_bits_in_any_chunks_or_else_is_refused(tmp_path, shape):
+    (model := toy_model(**SHAPES[shape])).save_pretrained(tmp_path)
+    if not VNNI:
+        with pytest.raises(StartError, match="VNNI"):
+            prepared(tmp_path, quantize="w8a8")
+        return
+    backend, tokens = open_backend(tmp_path, quantize="w8a8"), random_tokens(60)
+    whole = logits_of(backend, (0, 0, tokens))
+    assert 1e-6 < mean_kl(expected_logits(model, tokens), whole) < 5e-3
+    pieces = [logits_of(backend, (1, start, tokens[start:end])) for start, end in [(0, 1), (1, 14), (14, 60)]]
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize(("quantize", "limit"), [("int16", 6e-5), ("w8a8" if VNNI else "int8", 0.012)])
+def test_each_precision_of_smollm2_is_as_close_as_stated(smol_folder, quantize, limit):
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(PROSE[:1000])[:150]
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32), tokens)
+    assert mean_kl(expected, logits_of(open_backend(smol_folder, quantize=quantize), (0, 0, tokens))) < limit

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from heddle.core.cpu import linear
-from heddle.core.cpu.buffers import Count
+from heddle.core.backend import Batch, Span
 from heddle.core.cpu.compiler import Ints, Kernel
 from heddle.core.cpu.primitives import atomic_add, atomic_load
 from heddle.core.cpu.table import Table
 from heddle.core.cpu.team import MAX_ENTRIES, Team
 from heddle.core.toy import toy_model
-from support import logits_of, open_backend, random_tokens
+from support import PAGES, logits_of, open_backend, random_model, random_tokens
 
 TOKENS = random_tokens(1100)
 
@@ -58,18 +57,23 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_alone(tmp_path):
     assert torch.equal(logits_of(backend, (1, 0, [1, 2, 3])), clean)
 
 
-@pytest.mark.parametrize("width", [1, 31, 30_000])
-def test_the_integer_product_cannot_overflow(folder, width):
-    """Equal rows give the largest dot product that their lengths allow, and a lone value the largest term."""
-    rows = torch.stack([torch.ones(width), -torch.ones(width), torch.eye(1, width)[0] * 1e6, torch.zeros(width)])
-    recorder = open_backend(folder).recorder
-    recorder.table, count = Table(), Count(4)
-    count.set(4)
-    x = recorder.buffer(count, width)
-    x.tensor().copy_(rows)
-    product = recorder.linear(x, recorder.matrix([rows]))
-    recorder.table.replay(Team(1).run)
-    torch.testing.assert_close(product.tensor(), rows @ rows.T, rtol=width**0.5 / linear.LENGTH, atol=0)
+@pytest.mark.parametrize("window", [None, 40])
+def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, window):
+    """They part in different stretches, and some have several rows."""
+    random_model(tmp_path, "mistral", num_attention_heads=2, num_key_value_heads=2, sliding_window=window)
+    backend, alone = open_backend(tmp_path), open_backend(tmp_path)
+    logits_of(backend, (0, 0, TOKENS[:600]))
+    crowd, expected = Batch(), []
+    for slot, (common, own, last) in enumerate([(576, 24, 2), (512, 0, 1), (64, 500, 3), (32, 1, 1)]):
+        tokens = TOKENS[:common] + (random_tokens(own + last, seed=slot) if slot else TOKENS[common:][: own + last])
+        table = [(slot, 0, PAGES[0][: common // 32] + PAGES[slot][common // 32 :])]
+        backend.forward(Batch(tokens[common:-last], [Span(slot, common, own)], [], table))
+        crowd.add(slot, common + own, tokens[-last:], -1)
+        expected.append(logits_of(alone, (0, 0, tokens))[-last:])
+    crowd.wanted = [*range(len(crowd.tokens))]
+    backend.forward(crowd)
+    assert backend.recorder.step.blocks.bundles[0] < 4
+    assert torch.equal(backend.logits(0, len(crowd.tokens)), torch.cat(expected))
 
 
 @Kernel

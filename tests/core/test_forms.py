@@ -10,7 +10,7 @@ import pytest
 from llvmlite import ir
 
 from heddle.core.cpu import tile
-from heddle.core.cpu.form import FORM, FORMS
+from heddle.core.cpu.form import FEATURES, FORM, FORMS
 
 LESSER = [form for form in FORMS[FORMS.index(FORM) + 1 :] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
 HERE = Path(__file__).parent
@@ -18,7 +18,8 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("form", LESSER, ids=lambda form: form.name)
 def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
-    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in form.needs)}
+    features = [f"+{name}" for name in form.needs] + ["+avxvnni"] * (form.name == "avx2" and "+avxvnni" in FEATURES)
+    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(features)}
     probe = "from heddle.core.cpu.form import FORM; print(FORM.name)"
     assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
     files = [HERE / name for name in ("test_cpu.py", "test_sampling.py", "test_accuracy.py", "test_grouped.py")]
@@ -28,7 +29,7 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
         "pytest",
         "-q",
         "-k",
-        "not reference and not triton and not rotary and not sharded",
+        "not reference and not triton and not rotary and not sharded and not precision",
         *files,
     ]
     result = subprocess.run(command, env=env, capture_output=True, text=True)

@@ -3,28 +3,35 @@
 import pytest
 import torch
 
+from heddle.core.backend import Capacity
 from heddle.core.cpu.buffers import Count
-from heddle.core.cpu.table import Table
+from heddle.core.cpu.linear import LENGTH
+from heddle.core.cpu.recorder import Recorder
 from heddle.core.cpu.team import Team
 from heddle.core.cuda import linear, matrix
 from heddle.core.cuda.gpu import Gpu
+from heddle.core.group import Group
+from heddle.core.models.config import read_architecture
+from heddle.core.setup import Place
 from heddle.core.weights.grouped import Grouped, laid_out
-from support import TRITON_DEVICE, open_backend
+from support import TRITON_DEVICE
 
 LAYOUTS = [(4, 16, 48), (4, 32, 288), (4, 128, 384), (8, 16, 80), (8, 64, 320)]  # bits, a group's inputs, all inputs
 
 
 @pytest.fixture(scope="module")
 def on_cpu(heddle_toy):
-    recorder = open_backend(heddle_toy).recorder
-
-    def multiply(rows, parts):
-        recorder.table, count = Table(), Count(len(rows))
+    def multiply(rows, parts, bits=16, product_bits=16):
+        shape, group = read_architecture(heddle_toy), Group(Place(), "cpu")
+        recorder, count = Recorder(shape, Capacity(32, 1, 1, 1), team, group, bits), Count(len(rows))
         count.set(len(rows))
+        recorder.product_bits = product_bits
         (x := recorder.buffer(count, rows.shape[1])).tensor().copy_(rows)
         product = recorder.linear(x, recorder.matrix(parts))
-        recorder.table.replay(Team(1).run)
+        recorder.table.replay(team.run)
         return product.tensor().clone()
+
+    team = Team(1)
 
     return multiply
 
@@ -57,7 +64,7 @@ def assert_product(multiply, parts, wide, limit=5e-3):
     rows = torch.randn(70, wide.shape[1], generator=torch.Generator().manual_seed(1))
     many, expected = multiply(rows, parts), rows.double() @ wide.T
     assert (many - expected).norm() / expected.norm() < (6e-4 if multiply is not on_gpu else limit)
-    for count in (1, 2, 4, 5):
+    for count in (1, 2, 4, 5, 8, 9, 13):
         few = multiply(rows[:count], parts)
         assert torch.allclose(few, many[:count], atol=1e-4)
         assert (multiply, TRITON_DEVICE) == (on_gpu, "cpu") or torch.equal(few, many[:count])
@@ -88,8 +95,30 @@ def test_parts_in_different_formats_share_the_finer_or_are_widened(on_cpu):
         assert_product(on_cpu, [four[0], other], torch.cat([four[1], wide]))
 
 
+@pytest.mark.parametrize("width", [40, 96, 320])
+@pytest.mark.parametrize(("bits", "product_bits"), [(10, 16), (5, 16), (10, 5)])
+def test_narrowed_weights_are_within_half_a_step_and_give_the_same_bits_for_any_rows(on_cpu, width, bits, product_bits):
+    weights = torch.randn(37, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 3, 37)[:, None]
+    rows = torch.cat([torch.eye(width), weights[:21]])
+    many = on_cpu(rows, [weights], bits, product_bits)
+    half_step = weights.abs().amax(1) / (2 ** min(bits, product_bits) - 1)
+    assert 0.5 < ((many[:width] - weights.T).abs() / half_step).max() < 1.25  # the rest is int16's own rounding
+    for count in range(1, 22):
+        assert torch.equal(on_cpu(rows[-count:], [weights], bits, product_bits), many[-count:])
+
+
+@pytest.mark.parametrize("width", [1, 31, 30_000])
+@pytest.mark.parametrize("bits", [16, 10])
+def test_the_integer_product_cannot_overflow(on_cpu, width, bits):
+    """Equal rows give the largest dot product that their lengths allow, and a lone value the largest term."""
+    rows = torch.stack([torch.ones(width), -torch.ones(width), torch.eye(1, width)[0] * 1e6, torch.zeros(width)])
+    many, rounding = rows.repeat(5, 1), 2 * width**0.5 / LENGTH + 2 ** (1 - bits)
+    product, expected, peaks = on_cpu(many, [rows], bits), many @ rows.T, rows.abs().amax(1)
+    assert ((product - expected).abs() <= rounding * (expected.abs() + torch.outer(peaks.repeat(5), peaks))).all()
+
+
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("count", [1, 20])
 def test_the_extremes_do_not_saturate(on_cpu, bits, count):
     """All codes at either end, against rows of one sign; and one group that has all of a row's length."""
     width, top = 8192, 2**bits - 1

@@ -6,13 +6,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from heddle.api.preparation import read_setup
+from heddle.api.settings import Settings
 from heddle.core import loader
 from heddle.core.errors import StartError
 from heddle.core.group import Group
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.models.config import read_architecture
-from heddle.core.setup import Place, Setup, stamp_of
+from heddle.core.setup import Place, Setup, stamp_of, weight_bytes
 from heddle.core.toy import toy_model
+from heddle.scheduler.cluster import Cluster
 from support import expected_logits, logits_of, mean_kl, open_backend
 
 NORM = "model.norm.weight"
@@ -146,3 +149,18 @@ def test_a_containers_limits_bound_threads_and_memory(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (usable_cores(tmp_path), free_memory(tmp_path)) == (1, 4000)
+
+
+@pytest.mark.parametrize(
+    ("spare", "settings", "expected"),
+    [
+        (2**26, {}, "itself"),
+        (2**26, dict(cache_memory=2**26 - 2**10), None),
+        (2**26, dict(quantize="int8"), None),
+        (2**17, {}, None),
+    ],
+)
+def test_a_model_drafts_for_itself_only_if_memory_is_to_spare(heddle_toy, monkeypatch, spare, settings, expected):
+    setup = read_setup(Settings(model=str(heddle_toy), device="cpu", **settings), Cluster.from_environment(None))
+    monkeypatch.setattr(loader, "free_memory", lambda: weight_bytes(setup, 1, range(1)) + spare)
+    assert loader.load(setup, Group(Place(), "cpu"), lambda *_: None)[0].draft == expected

@@ -53,9 +53,11 @@ class FakeRunner:
 
 
 class Serving(RuleBasedStateMachine):
-    @initialize(pages=st.integers(4, 10), slots=st.integers(1, 6), budget=st.sampled_from([7, 40, 200]))
-    def start(self, pages, slots, budget):
-        self.scheduler, self.runner, self.pages = Scheduler(pages, slots, budget), FakeRunner(), pages
+    @initialize(
+        pages=st.integers(4, 10), slots=st.integers(1, 6), budget=st.sampled_from([7, 40, 200]), guessing=st.booleans()
+    )
+    def start(self, pages, slots, budget, guessing):
+        self.scheduler, self.runner, self.pages = Scheduler(pages, slots, budget, None, guessing), FakeRunner(), pages
         self.live, self.count = {}, 0
 
     @rule(

@@ -1,0 +1,101 @@
+"""`features.py MODEL requests|servers [FILE...]` races each feature against plain completions with default settings.
+
+`requests` are the dialects and the sampling options. `servers` are the formats, adapters, ranks, and the model's files.
+"""
+
+import asyncio
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+
+import psutil
+import torch
+from msgspec.structs import replace
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from heddle.api.testing import RunningServer
+from heddle.perf import load
+from heddle.perf.client import Client, Server
+from heddle.perf.dialects import DIALECTS, Json
+from heddle.perf.race import Plan, prepare
+from heddle.perf.results import Limits, sum_up
+from heddle.perf.workloads import WORKLOADS, Prose, Request
+
+ROUNDS, ADAPTERS = 3, "abcd"
+LOADS = [WORKLOADS["solo"], replace(WORKLOADS["chat"], requests=16), replace(WORKLOADS["prefill"], requests=2)]
+SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 200}
+EXTRAS: dict[str, Json] = {
+    "logprobs": {"logprobs": 5},
+    "scored prompt": {"logprobs": 1, "echo": True},
+    "penalties": {"presence_penalty": 0.5, "repetition_penalty": 1.1},
+    "top_k and min_p": {"top_k": 40, "min_p": 0.05},
+    "stop strings": {"stop": ["qqq", "zzz"]},
+    "n=4": {"n": 4},
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}, "ignore_eos": None},
+}
+
+
+class InTurn(Client):
+    """Asks for each adapter in turn."""
+
+    def body(self, request: Request) -> Json:
+        return super().body(request) | {"model": ADAPTERS[request.seed % len(ADAPTERS)]}
+
+
+def start(stack: ExitStack, label: str, *flags: str) -> Server:
+    server = RunningServer(*flags, "--cache-memory=256MiB")  # which soon has no untouched memory
+    stack.callback(server.stop)
+    url, engines = server.url, psutil.Process(server.process.pid).children()
+    print(f"{label}: {sum(engine.memory_info().rss for engine in engines) / 2**20:.0f} MiB when ready")
+    return Server(label, url, stream=False)
+
+
+def requests(plain: Server) -> list[Server]:
+    return [
+        replace(plain, name="streamed", stream=True),
+        *(replace(plain, name=name, dialect=name) for name in DIALECTS if name != plain.dialect),
+        *(replace(plain, name=name, extra=extra) for name, extra in EXTRAS.items()),
+    ]
+
+
+def servers(stack: ExitStack, name: str, files: list[str]) -> list[Server]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).save_pretrained(folder)
+    flags = ["--draft=off", "--ranks=2", *(f"--quantize={kind}" for kind in ("int16", "int8", "w8a8", "int4"))]
+    return [
+        *(start(stack, flag, name, flag) for flag in flags),
+        start(stack, "adapters", name, *(f"--lora={each}={folder}" for each in ADAPTERS)),
+        *(start(stack, file, file) for file in files),
+    ]
+
+
+async def race(entrants: list[Server]) -> None:
+    prose, speeds, step = Prose(0), defaultdict(list), 0
+    entrants = await prepare(entrants, Plan([], prose, prose, Limits(), seed=0))
+    for _ in range(ROUNDS):
+        for workload in LOADS:
+            for entrant in entrants:
+                async with (InTurn if entrant.name == "adapters" else Client)(entrant) as client:
+                    step += 1  # new prompts, since entrants may share a cache
+                    outcome = await load.send(client, workload, prose.requests(workload, step)[1], lambda _: None)
+                result = sum_up(outcome, entrant, workload, Limits(), step)
+                assert not result.errors, result.errors
+                speeds[entrant.name, workload.name].append(result.tokens_per_second)
+    for entrant in entrants:
+        cells = []
+        for workload in LOADS:
+            own, plain = speeds[entrant.name, workload.name], speeds["plain", workload.name]
+            ratio = statistics.median(a / b for a, b in zip(own, plain, strict=True))
+            cells.append(f"{workload.name} {statistics.median(own):5.0f} tokens/s, {ratio:.2f}x")
+        print(f"{entrant.name:<18}", *cells, sep="   ")
+
+
+if __name__ == "__main__":
+    _, name, kind, *files = sys.argv
+    with ExitStack() as stack:
+        plain = start(stack, "plain", name)
+        asyncio.run(race([plain, *(requests(plain) if kind == "requests" else servers(stack, name, files))]))
