@@ -23,7 +23,7 @@ GROUP_BITS = 0.5  # for each weight, of its group's step and centre
 def cpu_bits(shape: Architecture, quantize: Quantize | None) -> int:
     """The most that a weight keeps on the CPU's kernels. Generating is bound by memory, and encoding is not.
 
-    Ten bits in groups of 64 disturb a product less than rounding its inputs to bfloat16 does.
+    Ten bits with a scale for each 32 disturb a product less than rounding its inputs to bfloat16 does.
     """
     return 8 if quantize == "w8a8" else 16 if shape.encoding or quantize == "int16" else 10
 

@@ -110,9 +110,8 @@ class Guesser:
             if not slots or (rows := rows + len(slots)) > self._most_rows:
                 break
             positions = sum(slot.computed for slot in slots)
-            drafting += self.drafter.cost.seconds(len(slots), reading([Span(0, positions, 1)])) * self._cost.seconds(
-                1, 0
-            )
+            steps = self.drafter.cost.seconds(len(slots), reading([Span(0, positions, 1)]))
+            drafting += steps * self._cost.seconds(1, 0)
             tokens += sum(self._memories[slot].draft_odds.chance ** depth for slot in slots)
             read += positions
             if (gain := tokens / (drafting + self._cost.seconds(rows, read)) / plain) < best[0]:

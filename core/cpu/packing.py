@@ -18,7 +18,7 @@ from heddle.core.cpu.tile import PANEL
 from heddle.core.weights.grouped import Grouped, Layout, Weight, laid_out, widened
 
 PACK_ROWS = 8 * PANEL  # that are widened to float32 at a time
-NARROW_GROUP = 64
+NARROW_GROUP = 64  # inputs, of which the even and the odd ones each have a step
 
 
 class Panels(Struct, frozen=True):
