@@ -73,16 +73,14 @@ class CpuBackend:
 
     def draft_with(self, shape: Architecture, weights: Weights) -> None:
         """The draft is another model. Its cache has a page for each of this one's."""
-        self.draft, recorder = (
-            "model",
-            Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared),
-        )
+        self.draft = "model"
+        recorder = Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared)
         model = model_of(shape, weights, recorder, self._group)
         self._recordings.append(_Recording(model, recorder, min(self._drawable, shape.vocabulary), self._team))
 
     def forward(self, batch: Batch) -> None:
-        for recording in self._recordings:
-            recording.step.tables.extend(batch)
+        for step in {recording.step for recording in self._recordings}:  # a copy of the model shares its step
+            step.tables.extend(batch)
         self._last = self._recordings[batch.draft]
         self._last.step.describe(batch)
         self._last.body.replay(self._team.run)

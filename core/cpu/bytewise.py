@@ -24,6 +24,7 @@ from heddle.core.cpu.vectors import (
     larger,
     largest,
     load,
+    magnitude,
     multiply_add,
     splat,
     store,
@@ -64,7 +65,7 @@ def stage_bytes(row: Floats, width: int, out: Words, mixed: Floats, offset: int)
     peak, zeros, sums = splat(1e-30), splat(0.0), splat(0.0)
     for i in range(0, 2 * half, LANES):
         value = load(mixed + i)
-        peak, zeros = larger(larger(value, value * -1.0), peak), multiply_add(value, 0.0, zeros)
+        peak, zeros = larger(magnitude(value), peak), multiply_add(value, 0.0, zeros)
     scale = largest(peak) / float32(127) + total(zeros)
     for i in range(0, 2 * half, LANES):
         rounded = multiply_add(load(mixed + i), float32(1) / scale, ROUNDER)

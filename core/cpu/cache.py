@@ -12,7 +12,7 @@ from heddle.core.architecture import Architecture
 from heddle.core.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.cpu.linear import pair_count, row_words
 from heddle.core.cpu.tile import PANEL
-from heddle.core.cpu.vectors import LANES, lane_numbers, load, splat, store, to_bfloat16, total, where
+from heddle.core.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, to_bfloat16, total, where
 from heddle.core.plan import PAGE
 
 BLOCK = 16  # a block never crosses a multiple of this, so it lies in one page and no two blocks share a word
@@ -91,4 +91,4 @@ def rotate_and_store(
             words = values + (i // PANEL * PAGE // 2 * PANEL + place // 2 * PANEL + i % PANEL)
             bits = to_bfloat16(load(value + i))
             # An even position clears its neighbour's half, so nothing that the page held before is ever multiplied.
-            store(words, (load(words) << 16 >> 16) + (bits << 16) if place % 2 else bits)
+            store(words, joined(load(words), bits) if place % 2 else bits)

@@ -24,7 +24,19 @@ from heddle.core.cpu.linear import (
 )
 from heddle.core.cpu.primitives import as_floats
 from heddle.core.cpu.tile import PANEL, TAIL
-from heddle.core.cpu.vectors import LANES, ROUNDER, bits_of, larger, load, pair_products, splat, store, to_floats
+from heddle.core.cpu.vectors import (
+    LANES,
+    ROUNDER,
+    bits_of,
+    joined,
+    larger,
+    load,
+    magnitude,
+    pair_products,
+    splat,
+    store,
+    to_floats,
+)
 
 
 @shared
@@ -115,11 +127,6 @@ def _halves(words: Any) -> tuple[Any, Any]:
 
 
 @inline
-def _joined(low: Any, high: Any) -> Any:
-    return (low << 16 >> 16) + (high << 16)
-
-
-@inline
 def _appended(stream: Any, filled: int, x: Any, bits: int) -> Any:
     """With the code that comes nearest to `x`, given the bits that will lie below it in its share."""
     half, below = float32(1 << bits - 1), to_floats(stream << 16 >> filled >> bits) / float32(1 << 16 - bits)
@@ -133,9 +140,9 @@ def _round_group(plain: Words, pairs: int, bits: int, out: Words) -> None:
     even_top, odd_top, half = splat(0.0), splat(0.0), float32(1 << bits - 1)
     for pair in range(pairs):
         even, odd = _halves(load(plain + pair * PANEL))
-        even_top, odd_top = larger(even_top, larger(even, even * -1.0)), larger(odd_top, larger(odd, odd * -1.0))
+        even_top, odd_top = larger(even_top, magnitude(even)), larger(odd_top, magnitude(odd))
     margin = half / (half - float32(0.5))
-    store(out, _joined(bits_of(even_top * margin + ROUNDER), bits_of(odd_top * margin + ROUNDER)))
+    store(out, joined(bits_of(even_top * margin + ROUNDER), bits_of(odd_top * margin + ROUNDER)))
     even_step, odd_step = _halves(load(out))
     even_unit, odd_unit = half / larger(even_step, 1.0), half / larger(odd_step, 1.0)
     evens, odds, filled = splat(0), splat(0), 0
@@ -144,7 +151,7 @@ def _round_group(plain: Words, pairs: int, bits: int, out: Words) -> None:
         evens, odds = _appended(evens, filled, even * even_unit, bits), _appended(odds, filled, odd * odd_unit, bits)
         filled += bits
         if filled >= 16:
-            store(out + (pair + 1) * bits // 16 * PANEL, _joined(evens, odds))
+            store(out + (pair + 1) * bits // 16 * PANEL, joined(evens, odds))
             evens, odds, filled = evens >> 16, odds >> 16, filled - 16
 
 

@@ -198,6 +198,17 @@ def exp2(x: Any) -> Any:
 
 
 @inline
+def magnitude(x: Any) -> Any:
+    return larger(x, x * -1.0)
+
+
+@inline
+def joined(low: Any, high: Any) -> Any:
+    """The low halves of two words, as one."""
+    return (low << 16 >> 16) + (high << 16)
+
+
+@inline
 def to_bfloat16(x: Any) -> Any:
     """Of a float or a vector, in the low half of each word."""
     return (bits_of(x) + 0x8000) >> 16
