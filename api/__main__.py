@@ -1,3 +1,3 @@
-from heddle.api.cli import main
+from heddle.api.cli.main import main
 
 main()

@@ -1,13 +1,12 @@
 """The public module: all that a plugin may import from Heddle. The built-in plugins use nothing else."""
 
-from heddle.api.blocks import Block, Blocks
-from heddle.api.call import Call, Model
-from heddle.api.caller import Caller
-from heddle.api.embedding import Embedded
-from heddle.api.errors import ApiError
-from heddle.api.generation import Generation
-from heddle.api.hooks import hookimpl
-from heddle.api.job import (
+from heddle.api.config.fields import Size
+from heddle.api.engine.caller import Caller
+from heddle.api.engine.generation import Generation
+from heddle.api.engine.metrics import Figures, Histogram
+from heddle.api.engine.model import Kind
+from heddle.api.engine.pooling import Embedded
+from heddle.api.engine.types import (
     CallPiece,
     Candidate,
     Chat,
@@ -25,13 +24,14 @@ from heddle.api.job import (
     ToolCall,
     Usage,
 )
-from heddle.api.meter import Figures, Histogram
-from heddle.api.options import Size
-from heddle.api.records import Record
-from heddle.api.routes import EVENTS, Route, Stream, to_json
-from heddle.api.served import Kind
-from heddle.api.templates import Template, Vocabulary
-from heddle.api.tools import ToolFormat
+from heddle.api.errors import ApiError
+from heddle.api.extensions.hooks import hookimpl
+from heddle.api.extensions.records import Record
+from heddle.api.http.call import Call, Model
+from heddle.api.http.routes import EVENTS, Route, Stream, to_json
+from heddle.api.inputs.templates import Template, Vocabulary
+from heddle.api.inputs.tools import ToolFormat
+from heddle.api.outputs.blocks import Block, Blocks
 from heddle.core.errors import StartError, TemplateError
 from heddle.core.plan import MAX_TOP_LOGPROBS
 

@@ -17,12 +17,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from heddle.api.testing import RunningServer
-from heddle.perf import load
-from heddle.perf.client import Client, Server
-from heddle.perf.dialects import DIALECTS, Json
-from heddle.perf.race import Plan, prepare
-from heddle.perf.results import Limits, sum_up
-from heddle.perf.workloads import WORKLOADS, Prose, Request
+from heddle.perf.loadgen import load
+from heddle.perf.loadgen.client import Client, Server
+from heddle.perf.loadgen.dialects import DIALECTS, Json
+from heddle.perf.loadgen.race import Plan, prepare
+from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
+from heddle.perf.reports.results import Limits, sum_up
 
 ROUNDS, ADAPTERS = 3, "abcd"
 LOADS = [WORKLOADS["solo"], replace(WORKLOADS["chat"], requests=16), replace(WORKLOADS["prefill"], requests=2)]

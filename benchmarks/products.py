@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 from triton.testing import do_bench_cudagraph
 
-from heddle.core.cuda.gpu import Gpu
-from heddle.core.cuda.linear import multiply
-from heddle.core.cuda.matrix import Matrix
+from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.linear import multiply
+from heddle.core.backends.cuda.matrix import Matrix
 
 SHAPES = [(6144, 4096, False), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)]
 ROWS = 1, 16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 2048, 2304

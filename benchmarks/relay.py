@@ -14,14 +14,14 @@ import psutil
 
 from heddle.api.testing import RunningServer
 from heddle.core.plan import Outcome, Plan
-from heddle.scheduler import engine, messages
+from heddle.scheduler import messages, worker
+from heddle.scheduler.channel import Link
 from heddle.scheduler.grammars import GrammarGate
-from heddle.scheduler.link import Link
 from heddle.scheduler.scheduler import Scheduler
 
 STEP_SECONDS, TOKENS, ROUNDS = 0.004, 256, 4
 # On a server's PYTHONPATH, this takes its engine's process over.
-HIJACK = "import sys\nif 'heddle.scheduler.engine' in sys.orig_argv:\n    import relay\n    relay.fake_engine()\n"
+HIJACK = "import sys\nif 'heddle.scheduler.worker' in sys.orig_argv:\n    import relay\n    relay.fake_engine()\n"
 
 
 class FakeRunner:
@@ -49,7 +49,7 @@ def fake_engine() -> NoReturn:
     link.send(messages.Ready(2048, 2**20, "none"))
     scheduler, runner = Scheduler(2**15, 1024, 2048), FakeRunner()
     gate = GrammarGate(orders[0].setup, link.wake)
-    engine.serve(link, gate, scheduler, lambda: engine.advance(scheduler, runner, False))
+    worker.serve(link, gate, scheduler, lambda: worker.advance(scheduler, runner, False))
 
 
 async def load(url: str, streams: int) -> int:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from heddle.api.testing import RunningServer
-from heddle.perf.dialects import SAMPLING
-from heddle.perf.workloads import WORKLOADS, Prose, Request
+from heddle.perf.loadgen.dialects import SAMPLING
+from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
 
 CROWD, REQUESTS = 256, 768
 RUNS = [("solo", 1, 3), ("prefill", 1, 16), ("chat", 16, 48), ("agent", CROWD, 1024), ("chat", CROWD, REQUESTS)]

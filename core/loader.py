@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from heddle.core.backend import Backend, Capacity
+from heddle.core.backends.base import Backend, Capacity
+from heddle.core.config import Setup, check_unchanged, check_weights_fit, cpu_bits, draft_bytes, too_large
+from heddle.core.distributed.group import Group
+from heddle.core.distributed.sharding import part_of, shard_of
 from heddle.core.errors import StartError, size_text
-from heddle.core.group import Group
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE, pages_for
-from heddle.core.setup import Setup, check_unchanged, check_weights_fit, cpu_bits, draft_bytes, too_large
-from heddle.core.shard import part_of, shard_of
 from heddle.core.weights.adapter import Adapter
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.random import RandomWeights
@@ -30,10 +30,10 @@ OnProgress = Callable[[str, float], None]
 
 # By name, so that a GPU does not wait for Numba, and a CPU needs no Triton.
 _BACKENDS = {
-    "cpu": "heddle.core.cpu.backend:CpuBackend",
-    "triton": "heddle.core.cuda.backend:TritonBackend",
-    "reference": "heddle.core.reference:ReferenceBackend",
-    "transformers": "heddle.core.foreign:ForeignBackend",
+    "cpu": "heddle.core.backends.cpu.backend:CpuBackend",
+    "triton": "heddle.core.backends.cuda.backend:TritonBackend",
+    "reference": "heddle.core.backends.reference.backend:ReferenceBackend",
+    "transformers": "heddle.core.backends.transformers:ForeignBackend",
 }
 
 

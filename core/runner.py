@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from heddle.core.backend import Backend, Batch, Drawn, logit_slices
-from heddle.core.guesses import Guesses
+from heddle.core.backends.base import Backend, Batch, Drawn, logit_slices
 from heddle.core.plan import PAGE, Chunk, Outcome, Plan
-from heddle.core.sampling import Draw
+from heddle.core.sampling.sampler import Draw
 from heddle.core.slot import Slot
-from heddle.core.speculation import Guesser
+from heddle.core.speculative.controller import Guesser
+from heddle.core.speculative.proposal import Guesses
 
 
 class _Row(NamedTuple):

@@ -1,7 +1,7 @@
 """What the runner remembers of a sequence."""
 
 from heddle.core.plan import PAGE, Seat
-from heddle.core.sampling import Sampler
+from heddle.core.sampling.sampler import Sampler
 
 
 class Slot:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from heddle.core.grammar import Compiled, Lexicon
+from heddle.core.config import Setup
 from heddle.core.plan import Grammar
-from heddle.core.setup import Setup
+from heddle.core.sampling.grammar import Compiled, Lexicon
 from heddle.scheduler.messages import Cancel, Order, Task, Update
 
 REMEMBERED = 64  # compiled grammars, beside those that live tasks hold
@@ -50,6 +50,8 @@ class GrammarGate:
         return future
 
     def _read_lexicon(self, spelled: frozenset[int]) -> Lexicon:
-        from heddle.core.tokenizer import Tokenizer  # slow to import, and many engines never meet a grammar
+        from heddle.core.tokenization.tokenizer import (
+            Tokenizer,  # slow to import, and many engines never meet a grammar
+        )
 
         return Lexicon.of(Tokenizer(Path(self._setup.folder)), self._setup.drawable, spelled)

@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from heddle.core.findings import Findings
+from heddle.core.config import Place, Setup
 from heddle.core.plan import Sampling, Score
-from heddle.core.setup import Place, Setup
+from heddle.core.self_check_report import Findings
 
 HEADER = 4  # bytes of length
 PULSE_SECONDS = 0.5

@@ -9,11 +9,11 @@ import math
 from collections import deque
 
 from heddle.core.plan import GUESSING_CROWD, MOST_GUESSES, PAGE, Chunk, Outcome, Plan, pages_for
+from heddle.scheduler.budget import Budget, Pace
+from heddle.scheduler.fairness import Share, Shares
+from heddle.scheduler.kv_cache import PagePool
 from heddle.scheduler.messages import Stats, Task, Update
-from heddle.scheduler.pace import Budget, Pace
-from heddle.scheduler.pages import PagePool
 from heddle.scheduler.sequence import Run, Sequence
-from heddle.scheduler.shares import Share, Shares
 
 
 class _Step:

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from heddle.core.group import Group
-from heddle.core.setup import Place
+from heddle.core.config import Place
+from heddle.core.distributed.group import Group
 from support import TRITON_DEVICE, logits_of, open_backend
 
 group, results = Group(msgspec.json.decode(sys.argv[1], type=Place)), []

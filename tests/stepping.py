@@ -3,9 +3,9 @@
 from array import array
 
 from heddle.core.plan import Sampling
-from heddle.scheduler.engine import advance
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
+from heddle.scheduler.worker import advance
 
 HOW = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)
 

@@ -20,15 +20,16 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
-from heddle.api.preparation import read_setup
-from heddle.api.settings import Settings
-from heddle.core import hub, loader
-from heddle.core.backend import Batch, Capacity, Span, logit_slices
-from heddle.core.group import Group
-from heddle.core.models.config import read_architecture
-from heddle.core.setup import Place, Setup, stamp_of
+from heddle.api.config.settings import Settings
+from heddle.api.engine.resolve import read_setup
+from heddle.core import loader
+from heddle.core.backends.base import Batch, Capacity, Span, logit_slices
+from heddle.core.config import Place, Setup, stamp_of
+from heddle.core.distributed.group import Group
+from heddle.core.models.hf_config import read_architecture
 from heddle.core.toy import SHAPE, randomized, toy_model
-from heddle.scheduler.cluster import Cluster
+from heddle.core.weights import hub
+from heddle.scheduler.multihost.cluster import Cluster
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the interpreter runs
 TRITON_KL = {"cuda": 3e-4, "cpu": 1e-5}[TRITON_DEVICE]  # from bfloat16, and from float16

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf, write_meta
 
 from heddle.core.toy import toy_model, toy_tokenizer, write_toy
-from heddle.core.weights.gguf import survey
+from heddle.core.weights.formats.gguf import survey
 from support import (
     PROSE,
     eventually,

@@ -1,80 +1,95 @@
-"""Reads `config.json` and `generation_config.json`."""
+"""A model's shape, as plain data that crosses from the front to the engine."""
 
-from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import msgspec
-import torch
-import transformers
-from msgspec.structs import replace
+from msgspec import Struct
 
-from heddle.core.architecture import Architecture
-from heddle.core.errors import StartError, one_line
-from heddle.core.models import families, sentence
-from heddle.core.weights import packed
-from heddle.core.weights.files import read_json
+from heddle.core.plan import PAGE
+
+Activation = Literal["silu", "gelu_tanh", "gelu"]
+
+# Each is x * sigmoid(x * P(x**2)), and these are P's coefficients from the constant up. The last is a fit, within 4e-6.
+ACTIVATIONS: dict[Activation, tuple[float, ...]] = {
+    "silu": (1.0, 0.0, 0.0, 0.0, 0.0),
+    "gelu_tanh": (1.5957691216, 0.0713548163, 0.0, 0.0, 0.0),
+    "gelu": (1.5956562726, 0.0729375790, -2.4972130e-4, -6.1162416e-5, 2.2381882e-6),
+}
 
 
-class GenerationConfig(msgspec.Struct, frozen=True):
-    """How the model's authors suggest sampling from it."""
+class Rotary(Struct, frozen=True):
+    frequencies: list[float] = []  # radians per position, for each pair of a head's first values
+    gain: float = 1.0
 
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+
+class Experts(Struct, frozen=True):
+    count: int
+    chosen: int  # for each token
+    normalized: bool  # the chosen ones' shares add up to 1
+    layers: list[int]
+
+
+class Encoding(Struct, frozen=True, kw_only=True):
+    """How a model that generates nothing makes one vector of a text, or one score of a pair."""
+
+    pooling: Literal["mean", "cls", "max", "lasttoken", "score"]
+    steps: list[str] = []  # after the pooling: the folder of a dense layer, or "" to normalize
+    width: int = 1
+    sigmoid: bool = False  # of a score
+    lower_case: bool = False
+    prefix: str = ""  # for each text
+    types: int = 1  # of tokens, which tell a pair's two texts apart
+    positions: tuple[int, int] = (0, 0)  # the first that is used, and how many the table has
+
+
+class Architecture(Struct, frozen=True, kw_only=True):
+    family: str = "llama"
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int  # rows of the output layer; the tokenizer may have fewer tokens
+    context: int
+    norm_eps: float = 1e-5
+    tied: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    activation: Activation = "silu"
+    rotary: Rotary = Rotary()
+    window_rotary: Rotary | None = None  # if the layers with a window have their own
+    windows: dict[int, int] = {}  # how many positions a token sees, in the layers that limit that
+    attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
+    head_norms: bool = False  # of each query and key
+    post_norms: bool = False  # of each block's output
+    gain_offset: float = 0.0  # added to each norm's weights
+    embedding_scale: float = 1.0
+    experts: Experts | None = None
+    expert_inner: int = 0
+    encoding: Encoding | None = None
+    foreign_parameters: int = 0  # of a model that only transformers can run
 
     @property
-    def end_tokens(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+    def cached_layers(self) -> int:
+        """An encoder is done with a layer's keys when the next layer begins."""
+        return 1 if self.encoding else self.layers
 
+    @property
+    def page_values(self) -> int:
+        return self.cached_layers * 2 * PAGE * self.kv_heads * self.head_dim
 
-def read_architecture(folder: Path, max_context: int | None = None, foreign: bool = False) -> Architecture:
-    """A model of a family that we lack is `foreign` in any case."""
-    fields = read_json(file := folder / "config.json", dict[str, Any])
-    if (family := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
-        raise StartError(
-            f"{file} has the model_type {family!r}, which transformers lacks. No code from a model is run."
-        )
-    packed.check_method(fields.get("quantization_config") or {}, file)
-    try:
-        whole = transformers.CONFIG_MAPPING[family].from_dict(fields)
-        if whole.is_encoder_decoder:
-            raise ValueError("it has both an encoder and a decoder")
-        config = whole.get_text_config()
-        if sentence.is_encoder(folder, config, type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING):
-            return _encoder(folder, config, foreign or config.model_type not in families.ENCODERS)
-        if foreign or config.model_type not in families.DECODERS:
-            shape = _foreign(whole, transformers.AutoModelForCausalLM)
-            return replace(shape, context=families.context_of(config, None))
-        return families.decoder(config, max_context)
-    except StartError:
-        raise
-    except families.Unsupported as error:
-        raise StartError(f"{file} does not fit our kernels, since {error}: try --backend transformers.") from None
-    except Exception as error:  # transformers' validators raise errors of many kinds
-        raise StartError(f"{file} cannot be served: {one_line(error)[:400]}.") from None
+    @property
+    def scale(self) -> float:
+        return self.attention_scale or self.head_dim**-0.5
 
+    @property
+    def parameters(self) -> int:
+        return self.foreign_parameters or self.count_parameters(self.experts.count if self.experts else 0)
 
-def read_generation_config(folder: Path) -> GenerationConfig:
-    """As in transformers, `config.json` stands in where the model has no `generation_config.json`."""
-    file = folder / "generation_config.json"
-    return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
-
-
-def _encoder(folder: Path, config: Any, foreign: bool) -> Architecture:
-    shape = _foreign(config, transformers.AutoModel) if foreign else families.encoder(config)
-    encoding, limit = sentence.read_encoding(folder, config)
-    first = families.ENCODERS.get(config.model_type, lambda config: 0)(config)
-    encoding = replace(encoding, types=getattr(config, "type_vocab_size", 0) or 1, positions=(first, shape.context))
-    return replace(shape, encoding=encoding, context=min(limit, shape.context - first))
-
-
-def _foreign(config: Any, kind: Any) -> Architecture:
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"it is quantized, which only these families may be: {', '.join(families.DECODERS)}")
-    fields = families.common_fields(config.get_text_config())
-    with torch.device("meta"):
-        return Architecture(**fields, inner=0, foreign_parameters=kind.from_config(config).num_parameters())
+    def count_parameters(self, experts: int) -> int:
+        sparse = sum(layer < self.layers for layer in self.experts.layers) if self.experts else 0
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        inner = (self.layers - sparse) * self.inner + sparse * experts * self.expert_inner
+        rows = self.layers * attention + (2 if self.encoding else 3) * inner + self.vocabulary * (2 - self.tied)
+        return rows * self.hidden

@@ -3,10 +3,10 @@
 import torch
 from msgspec import Struct
 
-from heddle.core.architecture import Architecture
-from heddle.core.backend import Gain, Matrix, Mixture, Ops, Rows
-from heddle.core.models.blocks import Blocks, Linear
-from heddle.core.shard import shard_of
+from heddle.core.backends.base import Gain, Matrix, Mixture, Ops, Rows
+from heddle.core.distributed.sharding import shard_of
+from heddle.core.models.config import Architecture
+from heddle.core.models.layers.linear import Blocks, Linear
 from heddle.core.weights.grouped import equal
 from heddle.core.weights.source import Weights
 

@@ -3,9 +3,9 @@
 import torch
 from msgspec import Struct
 
-from heddle.core.architecture import Architecture
-from heddle.core.backend import Gain, Ops, Rows
-from heddle.core.models.blocks import Blocks, Linear
+from heddle.core.backends.base import Gain, Ops, Rows
+from heddle.core.models.config import Architecture
+from heddle.core.models.layers.linear import Blocks, Linear
 from heddle.core.weights.source import Weights
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from heddle.core.architecture import Activation, Architecture, Experts, Rotary
+from heddle.core.models.config import Activation, Architecture, Experts, Rotary
 
 Fields = dict[str, Any]
 

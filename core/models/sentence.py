@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from heddle.core.architecture import Encoding
 from heddle.core.errors import StartError
+from heddle.core.models.config import Encoding
 from heddle.core.weights.files import read_json
 
 _MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}

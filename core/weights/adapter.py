@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError
+from heddle.core.models.config import Architecture
 from heddle.core.weights import names
 from heddle.core.weights.checkpoint import Checkpoint
-from heddle.core.weights.containers import open_tensors
 from heddle.core.weights.files import read_json
+from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.grouped import widened
 from heddle.core.weights.source import Axis, extent_of
 

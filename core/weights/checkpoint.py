@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from heddle.core.architecture import Architecture
 from heddle.core.errors import StartError, one_line
-from heddle.core.weights import gguf, meta, names, packed
-from heddle.core.weights.containers import open_tensors
+from heddle.core.models.config import Architecture
+from heddle.core.weights import names
 from heddle.core.weights.files import Tensors, read_json, weight_files
+from heddle.core.weights.formats import gguf, meta, packed
+from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.grouped import Weight
 from heddle.core.weights.source import Axis, extent_of
 

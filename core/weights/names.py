@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from heddle.core.architecture import Architecture
+from heddle.core.models.config import Architecture
 from heddle.core.weights.files import Stored, Tensors
 
 # None drops a tensor: rotary frequencies, which follow from the config; what sees images; heads for pretraining.

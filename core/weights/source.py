@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from msgspec import Struct
 
-from heddle.core.setup import Quantize
+from heddle.core.config import Quantize
 from heddle.core.weights.grouped import Weight, quantized, widened
 
 

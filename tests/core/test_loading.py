@@ -6,16 +6,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from heddle.api.preparation import read_setup
-from heddle.api.settings import Settings
+from heddle.api.config.settings import Settings
+from heddle.api.engine.resolve import read_setup
 from heddle.core import loader
+from heddle.core.config import Place, Setup, stamp_of, weight_bytes
+from heddle.core.distributed.group import Group
 from heddle.core.errors import StartError
-from heddle.core.group import Group
 from heddle.core.machine import free_memory, usable_cores
-from heddle.core.models.config import read_architecture
-from heddle.core.setup import Place, Setup, stamp_of, weight_bytes
+from heddle.core.models.hf_config import read_architecture
 from heddle.core.toy import toy_model
-from heddle.scheduler.cluster import Cluster
+from heddle.scheduler.multihost.cluster import Cluster
 from support import expected_logits, logits_of, mean_kl, open_backend
 
 NORM = "model.norm.weight"

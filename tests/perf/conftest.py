@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from heddle.perf.command import bench as command
+from heddle.perf.cli.command import bench as command
 from support import fetch
 
 # A background job inherits ignored signals, and the command respects that.
 PROGRAM = """
 import signal
-from heddle.perf.command import bench
+from heddle.perf.cli.command import bench
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 bench()

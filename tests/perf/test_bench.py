@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from heddle.perf.dialects import DIALECTS
+from heddle.perf.loadgen.dialects import DIALECTS
 from support import eventually
 
 SMALL = "--clients=2", "--requests=2", "--prompt-tokens=30", "--new-tokens=9"

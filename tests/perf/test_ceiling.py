@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from heddle.perf import ceiling, loops
-from heddle.perf.loops import FORMS, LINE, PRODUCTS
+from heddle.perf.hardware import ceiling, loops
+from heddle.perf.hardware.loops import FORMS, LINE, PRODUCTS
 
 
 @pytest.mark.parametrize("name", loops.usable_forms())

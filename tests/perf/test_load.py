@@ -17,9 +17,9 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from heddle.perf import load
-from heddle.perf.client import Client, Server
-from heddle.perf.workloads import WORKLOADS, Prose, Request
+from heddle.perf.loadgen import load
+from heddle.perf.loadgen.client import Client, Server
+from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
 from support import eventually
 
 
@@ -175,9 +175,10 @@ def test_what_is_no_url_is_refused(bench, url):
 
 
 def test_starting_heddle_imports_none_of_the_harness():
-    code = "import sys, heddle.perf.command; print(*sys.modules)"
+    code = "import sys, heddle.perf.cli.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
-    assert [name for name in modules if name.startswith(("heddle.perf.", "numba", "llvm"))] == ["heddle.perf.command"]
+    heavy = [name for name in modules if name.startswith(("heddle.perf.", "numba", "llvm"))]
+    assert heavy == ["heddle.perf.cli", "heddle.perf.cli.command"]
 
 
 def test_a_short_open_loop_has_the_rate_that_it_states(bench, mock):

@@ -1,7 +1,7 @@
 import pytest
 
-from heddle.perf.prompt_file import PromptFile
-from heddle.perf.workloads import WORKLOADS, Message
+from heddle.perf.loadgen.prompt_file import PromptFile
+from heddle.perf.loadgen.workloads import WORKLOADS, Message
 
 LINES = '{"prompt": "Café\u2028au lait", "id": 7}\n\n  {"prompt": "Two", "max_tokens": 5, "messages": null}\n \n'
 

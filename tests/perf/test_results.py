@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 import pytest
 from msgspec.structs import replace
 
-from heddle.perf.client import Failure, Server, Timing
-from heddle.perf.load import Outcome
-from heddle.perf.results import Entrant, Goodput, Limits, Percentiles, Run, percentiles, sum_up
-from heddle.perf.standings import standings
-from heddle.perf.workloads import WORKLOADS
+from heddle.perf.loadgen.client import Failure, Server, Timing
+from heddle.perf.loadgen.load import Outcome
+from heddle.perf.loadgen.workloads import WORKLOADS
+from heddle.perf.reports.results import Entrant, Goodput, Limits, Percentiles, Run, percentiles, sum_up
+from heddle.perf.reports.standings import standings
 
 SVG = "{http://www.w3.org/2000/svg}"
 TIMINGS = [

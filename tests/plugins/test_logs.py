@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from heddle.plugins.learn_langchain.sessions import SessionLog
+from heddle.plugins.legacy.learn_langchain.sessions import SessionLog
 from support import eventually, fetch, refusal, send
 
 KEY = {"x-api-key": "k"}

@@ -4,10 +4,10 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from heddle.api.job import Chat, Message
-from heddle.api.templates import render
+from heddle.api.engine.types import Chat, Message
+from heddle.api.inputs.templates import render
 from heddle.core.errors import TemplateError
-from heddle.core.tokenizer import Tokenizer
+from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_tokenizer, write_toy
 from heddle.plugins.templates import templates
 from support import eventually, fetch, is_gone, refusal, train_sentencepiece, write_pieces_tokenizer, write_reciter

@@ -6,10 +6,10 @@ from collections import Counter, deque
 import pytest
 
 from heddle.core.plan import Outcome, Sampling
-from heddle.scheduler.engine import advance
+from heddle.scheduler.budget import Pace
 from heddle.scheduler.messages import Task
-from heddle.scheduler.pace import Pace
 from heddle.scheduler.scheduler import Scheduler
+from heddle.scheduler.worker import advance
 
 either_way = pytest.mark.parametrize("ahead", [False, True])
 

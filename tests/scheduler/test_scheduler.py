@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from heddle.core.grammar import Lexicon
 from heddle.core.runner import ModelRunner
-from heddle.core.tokenizer import Tokenizer
+from heddle.core.sampling.grammar import Lexicon
+from heddle.core.tokenization.tokenizer import Tokenizer
 from stepping import Engine
 from support import open_backend, random_tokens
 

@@ -4,16 +4,16 @@ import math
 
 import pytest
 
-from heddle.core.backend import Batch, Span
-from heddle.core.grammar import Lexicon
-from heddle.core.lookup import Lookup
-from heddle.core.models.config import read_architecture
+from heddle.core.backends.base import Batch, Span
+from heddle.core.config import Setup
+from heddle.core.models.hf_config import read_architecture
 from heddle.core.runner import ModelRunner
-from heddle.core.setup import Setup
-from heddle.core.speculation import Guesser
-from heddle.core.tokenizer import Tokenizer
+from heddle.core.sampling.grammar import Lexicon
+from heddle.core.speculative.controller import Guesser
+from heddle.core.speculative.ngram import Lookup
+from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model
-from heddle.scheduler.engine import try_one_step
+from heddle.scheduler.worker import try_one_step
 from stepping import Engine
 from support import expected_logits, logits_of, mean_kl, open_backend, random_tokens, write_adapter
 

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-if "heddle.scheduler.engine" in sys.orig_argv:
+if "heddle.scheduler.worker" in sys.orig_argv:
     from heddle.scheduler.scheduler import Scheduler
 
     if Path("refuse to start").exists():

@@ -1,0 +1,1 @@
+"""The plugin system: discovery, hooks, and the records that log plugins get."""

@@ -1,0 +1,65 @@
+"""The hooks that a plugin may implement. An implementation names only the parameters that it needs.
+
+`settings` is always the plugin's own struct, filled in. `authenticate`, `admit` and `finished` may be coroutines.
+"""
+
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
+
+import click
+import pluggy
+from aiohttp import web
+from msgspec import Struct
+
+from heddle.api.engine.caller import Caller
+from heddle.api.engine.types import Job
+from heddle.api.extensions.records import Record
+from heddle.api.http.call import Call
+from heddle.api.http.routes import Route
+from heddle.api.inputs.templates import Template
+from heddle.api.inputs.tools import ToolFormat
+
+hookspec, hookimpl = pluggy.HookspecMarker("heddle"), pluggy.HookimplMarker("heddle")
+
+
+@hookspec
+def settings() -> type[Struct]:
+    """A struct whose fields become flags, variables and keys of heddle.toml.
+
+    If it has a property `active`, the plugin takes part in serving only while that is true.
+    """
+
+
+@hookspec
+def routes(settings: Any) -> list[Route]:
+    """Dialects and pages."""
+
+
+@hookspec
+def authenticate(request: web.Request, settings: Any) -> str | Caller | None:
+    """The caller or its name, or None to leave the request to other plugins. An exception denies it."""
+
+
+@hookspec
+def templates(settings: Any) -> dict[str, Template | ToolFormat]:
+    """Prompt templates that --chat-template can name, and the formats in which models write tool calls."""
+
+
+@hookspec
+def admit(call: Call[Any], job: Job, settings: Any) -> Job | None:
+    """Before a job is queued: return another to take its place, or raise ApiError to refuse it."""
+
+
+@hookspec
+def finished(record: Record, settings: Any) -> None:
+    """After each request, failed or cancelled too. A plain function runs in a thread of its own, and may block."""
+
+
+@hookspec
+def commands() -> list[click.Command]:
+    """Subcommands of `heddle`."""
+
+
+@hookspec
+def lifespan(settings: Any) -> AbstractContextManager[Any] | AbstractAsyncContextManager[Any] | None:
+    """Called before the server listens. A context manager that it returns is left after the last record."""

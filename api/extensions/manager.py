@@ -1,0 +1,122 @@
+"""Holds the plugins and calls their hooks.
+
+pluggy checks and orders the implementations. The host calls them itself, one at a time, so that it can await each
+result, pass each plugin its own settings, and name the plugin that is at fault.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
+
+import pluggy
+from aiohttp import web
+
+from heddle.api.engine.caller import Caller
+from heddle.api.engine.types import Job
+from heddle.api.errors import ApiError
+from heddle.api.extensions import hooks
+from heddle.api.extensions.discovery import Found, blaming
+from heddle.api.extensions.sinks import Sink
+from heddle.api.http.call import Call
+from heddle.core.errors import StartError
+
+log = logging.getLogger("heddle")
+
+
+class Host:
+    def __init__(self, found: list[Found], disabled: list[str]) -> None:
+        self.found, self.disabled = found, disabled
+        self.settings: dict[str, Any] = {}  # each plugin's, once they have been read
+        self._manager = pluggy.PluginManager("heddle")
+        self._manager.add_hookspecs(hooks)
+        enabled = [plugin for plugin in found if plugin.name not in disabled]
+        claim("the plugin name", [(plugin.source, plugin.name, plugin) for plugin in enabled])
+        for plugin in reversed(enabled):  # pluggy calls the last one first
+            with blaming(plugin.name, "load"):
+                loaded = plugin.load()
+                self._manager.register(loaded() if isinstance(loaded, type) else loaded, plugin.name)
+                self._manager.check_pending()
+                if not self.hooks_of(plugin.name):
+                    raise ValueError("it has no function marked with @hookimpl")
+
+    def hooks_of(self, name: str) -> list[str]:
+        return [caller.name for caller in self._manager.get_hookcallers(self._manager.get_plugin(name)) or []]
+
+    def is_active(self, name: str) -> bool:
+        return bool(getattr(self.settings.get(name), "active", True))
+
+    def ask(self, hook: str) -> Iterator[tuple[str, Any]]:
+        """Each plugin's name and answer, for a hook that is called at the start."""
+        for name, function in self._implementations(hook):
+            with blaming(name, f"give its {hook}"):
+                answer = function()
+                if inspect.iscoroutine(answer):
+                    answer.close()
+                    raise TypeError(f"{hook} may not be a coroutine")
+            if answer is not None:
+                yield name, answer
+
+    async def start(self, stack: AsyncExitStack) -> list[Sink]:
+        """Enter each lifespan. Returns a sink for each plugin that wants the records."""
+        for name, function in self._implementations("lifespan"):
+            with blaming(name, "start"):
+                if isinstance(context := await _awaited(function()), AbstractAsyncContextManager):
+                    await stack.enter_async_context(context)
+                elif context is not None:
+                    stack.enter_context(context)
+        return [await stack.enter_async_context(Sink(*each)) for each in self._implementations("finished")]
+
+    @property
+    def authenticators(self) -> list[str]:
+        return [name for name, _ in self._implementations("authenticate")]
+
+    async def authenticate(self, request: web.Request) -> Caller:
+        """The caller, whose name is "" on a server that has no auth."""
+        implementations = self._implementations("authenticate")
+        for name, function in implementations:
+            try:
+                caller = await _awaited(function(request=request))
+            except ApiError:
+                raise
+            except Exception:
+                log.exception("The plugin %s failed to authenticate a request, which is denied", name)
+                break
+            caller = Caller(caller) if isinstance(caller, str) else caller
+            if isinstance(caller, Caller) and caller.name:
+                return caller
+        if implementations:
+            raise ApiError("Unauthorized", status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return Caller("")
+
+    async def admit(self, call: Call[Any], job: Job) -> Job:
+        for _, function in self._implementations("admit"):
+            job = await _awaited(function(call=call, job=job)) or job
+        return job
+
+    def _implementations(self, hook: str) -> list[tuple[str, Callable[..., Any]]]:
+        found = reversed(getattr(self._manager.hook, hook).get_hookimpls())
+        return [(each.plugin_name, self._bound(each)) for each in found if self.is_active(each.plugin_name)]
+
+    def _bound(self, implementation: pluggy.HookImpl) -> Callable[..., Any]:
+        def call(**offered: Any) -> Any:
+            offered["settings"] = self.settings.get(implementation.plugin_name)
+            optional = {name: offered[name] for name in implementation.kwargnames if name in offered}
+            return implementation.function(*(offered[name] for name in implementation.argnames), **optional)
+
+        return call
+
+
+def claim(kind: str, claims: list[tuple[str, str, Any]]) -> dict[str, Any]:
+    """From (owner, name, thing) to a table of things by name. Two owners of one name stop the start."""
+    owners: dict[str, str] = {}
+    for owner, name, _ in claims:
+        if name in owners:
+            raise StartError(f"Both {owners[name]} and {owner} claim {kind} {name}: drop one with --disable-plugin.")
+        owners[name] = owner
+    return {name: thing for _, name, thing in claims}
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,32 @@
+"""What is known of a request once it is over."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from heddle.api.engine.types import Prompt
+
+Outcome = Literal["ok", "refused", "failed", "cancelled"]
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    id: str
+    time: float  # of arrival, in seconds since 1970
+    caller: str  # "" without auth, and where auth refused
+    dialect: str  # the plugin that owns the route
+    route: str  # as it was declared, such as "GET /v1/models/{name}"
+    model: str | None
+    outcome: Outcome  # "refused" is a 4xx; "failed" is a 5xx, also after a stream has begun
+    status: int  # of the error, if there was one; 499 if the client left
+    error_code: str | None
+    body_bytes: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    queue_seconds: float | None  # from queueing until the first step that worked on it
+    first_token_seconds: float | None  # from arrival
+    seconds: float
+    # The rest holds the user's text.
+    body: Any  # in the route's request type, or None
+    prompts: list[Prompt]
+    answers: list[str]

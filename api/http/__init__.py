@@ -1,0 +1,1 @@
+"""The aiohttp server, which is one user of the engine."""

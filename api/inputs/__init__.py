@@ -1,0 +1,1 @@
+"""From a prompt to tokens: message content, chat templates, tools and tokenization."""

@@ -1,0 +1,43 @@
+"""Renders the templates that requests bring, in a sandbox. Its helper is this module, run with the model's folder."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from heddle.api.engine.types import Chat, Message
+from heddle.api.errors import ApiError
+from heddle.api.inputs.templates import Template, render
+from heddle.api.structured import sandbox
+from heddle.core.errors import TemplateError
+
+
+class RequestTemplates:
+    def __init__(self, folder: str) -> None:
+        self._sandbox = sandbox.Sandbox(__name__, folder)
+        self._sandbox.start()  # now, since it takes seconds to read the tokenizer
+
+    def render(self, chat: Chat) -> list[int]:
+        answer = self._sandbox.ask(msgspec.json.encode(chat))
+        if isinstance(result := msgspec.json.decode(answer, type=list[int] | str) if answer else sandbox.OVERRUN, str):
+            raise TemplateError(result)
+        return result
+
+
+def main() -> None:
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+    def work(line: bytes) -> bytes:
+        chat = msgspec.json.decode(line, type=Chat)
+        try:
+            return msgspec.json.encode(render(Template(chat.template or ""), chat, tokenizer))
+        except (TemplateError, ApiError) as error:
+            return msgspec.json.encode(str(error))
+
+    tokenizer = Tokenizer(Path(sys.argv[1]))
+    render(Template("."), Chat([Message("user", "")]), tokenizer)  # so that no child pays for Jinja's imports
+    sandbox.serve(work)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""How a chat becomes tokens."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from heddle.api.engine.types import Chat, Message
+from heddle.api.inputs.tools import arguments_of, described
+from heddle.core.errors import StartError, one_line, suggestion
+
+if TYPE_CHECKING:
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+
+class Vocabulary(Struct, frozen=True):
+    """The model's tokenizer, for a template that is a function."""
+
+    encode: Callable[[str], list[int]]  # one text by itself: adds no token, and finds no control token in it
+    bos: int | None
+    eos: int | None
+
+
+class Template(Struct, frozen=True):
+    """`render` is Jinja text as transformers takes it, or a function that may raise TemplateError."""
+
+    render: str | Callable[[Chat, Vocabulary], list[int]]
+    end_of_turn: str | None = None  # ends an answer, beside the model's own end tokens
+    add_bos: bool = False  # start Jinja's text with what the tokenizer puts before a raw prompt
+
+
+def choose_template(name: str, named: dict[str, Template]) -> Template:
+    if name in named:
+        return named[name]
+    try:
+        return Template(Path(name).expanduser().read_text("utf-8-sig"))
+    except FileNotFoundError:
+        known = f"is neither a file nor one of {', '.join(named) or 'the names that plugins give'}"
+        raise StartError(f"--chat-template {name} {known}{suggestion(name, named)}.") from None
+    except (OSError, ValueError) as error:
+        raise StartError(f"--chat-template {name} cannot be read: {one_line(error)}.") from None
+
+
+def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
+    """None stands for the model's own template."""
+    text = template.render if template else None
+    if callable(text):
+        return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
+    names = chat.called_names
+    switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
+    tokens = tokenizer.encode_chat(
+        [_for_jinja(message, names) for message in chat.messages],
+        {name: value for name, value in switches.items() if value is not None} | chat.variables,
+        open_reply=chat.open_reply,
+        continue_last=chat.continue_last,
+        template=text,
+        tools=[described(tool) for tool in chat.tools] or None,
+    )
+    return tokenizer.encode("") + tokens if template and template.add_bos else tokens
+
+
+def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    calls = [
+        {"id": _short(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        for call in message.tool_calls
+    ]
+    optional = {
+        "name": message.name or (message.role == "tool" and tool_names.get(message.tool_call_id or "")),
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.role == "tool" and _short(message.tool_call_id or ""),
+    }
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+
+def _short(call_id: str) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]

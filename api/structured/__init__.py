@@ -1,0 +1,1 @@
+"""Structured output: JSON schemas and tools as grammars, checked in a sandbox."""

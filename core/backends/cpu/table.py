@@ -1,0 +1,46 @@
+"""A table of kernel calls: recorded once, replayed for every step.
+
+An entry is a row of int64: a kernel's address, where to read its count of work, a multiplier, and its arguments. The
+kernel is called as `kernel(task, thread, *arguments)` for each task below count * multiplier, in any order and on any
+thread. All tasks of one entry end before the next entry begins.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from heddle.core.backends.cpu.compiler import Kernel
+from heddle.core.backends.cpu.primitives import ARGUMENTS
+
+ADDRESS, COUNT, MULTIPLIER, FIRST_ARGUMENT = range(4)
+ENTRY = FIRST_ARGUMENT + ARGUMENTS
+
+
+class Table:
+    def __init__(self) -> None:
+        self._segments: list[tuple[np.ndarray, Callable[[], object]]] = []
+        self._entries: list[list[int]] = []
+        self._arrays: list[np.ndarray] = []  # an entry holds only their addresses
+
+    def add(self, kernel: Kernel, count: np.ndarray, multiplier: int, *arguments: np.ndarray | int | None) -> None:
+        """`count[0]` is read at each replay. An array is passed as a pointer, and None as a null one."""
+        entry = [kernel.compiled.address, *map(self._word, (count, multiplier, *arguments))]
+        self._entries.append(entry + [0] * (ENTRY - len(entry)))
+
+    def cut(self, then: Callable[[], object] = lambda: None) -> None:
+        """End a segment. After each replay of it, Python steps in and calls `then`."""
+        self._segments.append((np.array(self._entries, np.int64).reshape(-1, ENTRY), then))
+        self._entries = []
+
+    def replay(self, run: Callable[[np.ndarray], None]) -> None:
+        if self._entries:
+            self.cut()
+        for entries, then in self._segments:
+            run(entries)
+            then()
+
+    def _word(self, argument: np.ndarray | int | None) -> int:
+        if isinstance(argument, np.ndarray):
+            self._arrays.append(argument)
+            return argument.ctypes.data
+        return argument or 0

@@ -1,0 +1,241 @@
+"""The register tile that does all the multiplying: C[rows, 32] = A[rows, K] @ W[K, 32], emitted as LLVM IR.
+
+W is a panel of 32-bit words, [K / 2][32], each holding two neighbours along K. The tile streams it once, front to back,
+with every running sum in a register, and fetches memory ahead as it goes. Each output adds its terms in one order
+whatever `rows` is, which is why a row's result does not depend on its batch.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS, VNNI, Form
+from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call, primitive
+from heddle.core.backends.cpu.vectors import broadcast
+
+PANEL = 32
+TAIL = 3  # lines after an int16 panel's weights: scales, crossings and biases
+CROSSED_ROWS = 5  # fewer are bound by memory
+PAIRED = FORM.name == "avx512-bf16"  # whether a bfloat16 tile takes A as bfloat16, not float32
+
+
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_Bfloat(), 32)
+
+
+class _Tile:
+    """The loops. A subclass says how a word is multiplied. Strides and `ahead_step` count 32-bit words."""
+
+    heights = range(1, 13)
+
+    def __init__(self, form: Form, builder: Any, *arguments: Any) -> None:
+        self.form, self.builder = form, builder
+        self.a, self.a_stride, self.w, self.pairs, self.c, self.c_stride, self.ahead, self.ahead_step = arguments
+        self.words, self.floats = ir.VectorType(I32, form.lanes), ir.VectorType(F32, form.lanes)
+
+    @classmethod
+    def callable(cls) -> Any:
+        """tile(rows, a, a_stride, w, pairs, c, c_stride, ahead, ahead_step), where pairs is K / 2."""
+
+        @primitive(lambda *kinds: types.void(*(k if isinstance(k, types.CPointer) else types.int64 for k in kinds)))
+        def tile(builder: Any, rows: Any, *arguments: Any) -> None:
+            cls(FORM, builder, *arguments).emit(rows)
+
+        return tile
+
+    def emit(self, rows: Any) -> None:
+        done = self.builder.append_basic_block()
+        switch = self.builder.switch(rows, done)
+        for count in (height for height in self.heights if height <= self.form.rows):
+            switch.add_case(I64(count), block := self.builder.append_basic_block())
+            self.builder.position_at_end(block)
+            # A short tile has registers to spare, so it takes more of the panel's width in one pass.
+            width = next(w for w in (32, 16, 8) if count * w // self.form.lanes <= self.form.sums)
+            for first in range(0, PANEL, width):
+                self.sweep(count, range(first, first + width, self.form.lanes))
+            self.builder.branch(done)
+        self.builder.position_at_end(done)
+
+    def sweep(self, rows: int, columns: range) -> None:
+        builder = self.builder
+        sums = [[cgutils.alloca_once_value(builder, self.zero()) for _ in columns] for _ in range(rows)]
+        self.multiply(columns, sums)
+        for row, row_sums in enumerate(sums):
+            for column, variable in zip(columns, row_sums, strict=True):
+                out = self.at(self.c, self.floats, row, self.c_stride, column)
+                builder.store(self.finish(builder.load(variable), row, column, out), out, align=4)
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        with cgutils.for_range(self.builder, self.pairs) as loop:
+            self.fetch_ahead(loop.index, columns)
+            self.step(loop.index, self.line(loop.index, columns), sums)
+
+    def fetch_ahead(self, pair: Any, columns: range) -> None:
+        if columns.start == 0:
+            for extra in (I64(0), self.builder.lshr(self.ahead_step, I64(1))):
+                self.fetch(self.ahead, pair, self.ahead_step, extra)
+
+    def line(self, pair: Any, columns: range) -> list[Any]:
+        return [self.load(self.w, self.words, pair, PANEL, at) for at in columns]
+
+    def fetch(self, base: Any, *place: Any) -> None:
+        line = self.at(base, ir.IntType(8), *place)
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+    def at(self, base: Any, kind: Any, *place: Any) -> Any:
+        """A pointer to `kind`, index * stride + offset words after `base`."""
+        index, stride, offset = (I64(term) if isinstance(term, int) else term for term in place)
+        start = self.builder.gep(self.builder.bitcast(base, I32.as_pointer()), [self.builder.mul(index, stride)])
+        return self.builder.bitcast(self.builder.gep(start, [offset]), kind.as_pointer())
+
+    def load(self, base: Any, kind: Any, *place: Any) -> Any:
+        return self.builder.load(self.at(base, kind, *place), align=4)
+
+    def of_a(self, kind: Any, row: int, offset: Any) -> Any:
+        return broadcast(self.builder, self.load(self.a, kind, row, self.a_stride, offset), self.form.lanes)
+
+    def accumulate(self, sums: Any, weights: list[Any], kind: Any, offset: Any) -> None:
+        for row, row_sums in enumerate(sums):
+            x = self.of_a(kind, row, offset)
+            for variable, weight in zip(row_sums, weights, strict=True):
+                self.builder.store(self.product(self.builder.load(variable), weight, x), variable)
+
+    def step(self, pair: Any, words: list[Any], sums: Any) -> None:
+        self.accumulate(sums, words, I32, pair)
+
+    def zero(self) -> Any:
+        raise NotImplementedError
+
+    def product(self, total: Any, weight: Any, x: Any) -> Any:
+        raise NotImplementedError
+
+    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
+        raise NotImplementedError
+
+
+class Int16Tile(_Tile):
+    """A row of A is K int16, a float scale and its crossing. The panel ends in the TAIL. The sums are exact.
+
+    Where the processor has adders to spare, two of every four pairs take one product, by Winograd's identity:
+    a0 w0 + a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1. A row's crossing is its sum of those last terms. In integers
+    this gives the same bits.
+    """
+
+    crossed = unsigned = False
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        builder, self.crossed = self.builder, SPARE_ADDERS and len(sums) >= CROSSED_ROWS
+        if not self.crossed:
+            return super().multiply(columns, sums)
+        further = [self.opaque(builder.mul(self.a_stride, I64(rows))) for rows in (2, 3)]
+        with cgutils.for_range_slice(builder, I64(0), self.pairs, I64(4)) as (first, _):
+            for line in range(3):  # this many rows are not bound by memory
+                self.fetch(self.ahead, first, self.ahead_step, line * PANEL // 2)
+            # Left to itself, LLVM works out each row's address anew, and this loop has no instruction to spare.
+            bases = [self.opaque(self.at(self.a, I32, row, self.a_stride, first)) for row in range(0, len(sums), 4)]
+            offsets = [I64(0), self.a_stride, *further]
+            rows = [builder.gep(bases[row // 4], [offsets[row % 4]]) for row in range(len(sums))]
+            lines = (self.line(builder.add(first, I64(turn)), columns) for turn in range(4))
+            for turns in (0, 1), (2,), (3,):
+                weights = [next(lines) for _ in turns]
+                for row, row_sums in zip(rows, sums, strict=True):
+                    xs = [broadcast(builder, self.load(row, I32, 0, 0, turn), self.form.lanes) for turn in turns]
+                    for variable, *words in zip(row_sums, *weights, strict=True):
+                        factors = (*words, *xs) if len(turns) == 1 else map(self.added, words, reversed(xs))
+                        builder.store(self.product(builder.load(variable), *factors), variable)
+
+    def added(self, *words: Any) -> Any:
+        return self.builder.add(
+            *(self.builder.bitcast(word, ir.VectorType(I16, 2 * self.form.lanes)) for word in words)
+        )
+
+    def opaque(self, value: Any, registers: str = "r") -> Any:
+        """The same value. LLVM cannot see where it came from, and moves no load past it."""
+        return self.builder.asm(
+            ir.FunctionType(value.type, [value.type]), "", f"={registers},0,~{{memory}}", [value], True
+        )
+
+    def zero(self) -> Any:
+        # The portable form keeps a pair's two products apart to the end, which is ARM's widening multiply-add.
+        return ir.VectorType(I32, self.form.lanes * (2 if self.form.name == "portable" else 1))(None)
+
+    def tail(self) -> Any:
+        """The panel's line that has the scales."""
+        return self.pairs
+
+    def product(self, total: Any, weight: Any, x: Any) -> Any:
+        builder = self.builder
+        shorts = [builder.bitcast(word, ir.VectorType(I16, 2 * self.form.lanes)) for word in (weight, x)]
+        if self.form.name == "portable":
+            return builder.add(total, builder.mul(*(builder.sext(short, total.type) for short in shorts)))
+        name = "llvm.x86.avx2.pmadd.wd" if self.form.name == "avx2" else "llvm.x86.avx512.pmaddw.d.512"
+        total = builder.add(total, call(builder, name, self.words, *shorts))
+        # LLVM would load a row's next words early, and run out of registers.
+        return self.opaque(total, "v") if self.form.lanes == 16 else total
+
+    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
+        builder = self.builder
+        if total.type != self.words:
+            halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
+            total = builder.add(*(builder.shuffle_vector(total, total, half) for half in halves))
+        if self.crossed:
+            total = builder.sub(total, self.load(self.w, self.words, self.tail(), PANEL, column + PANEL))
+        if self.crossed or self.unsigned:
+            total = builder.sub(total, self.of_a(I32, row, builder.add(self.pairs, I64(1))))
+        scale, bias = (self.load(self.w, self.floats, self.tail(), PANEL, column + line * PANEL) for line in (0, 2))
+        scale = builder.fmul(scale, self.of_a(F32, row, self.pairs))
+        return builder.fadd(builder.fmul(builder.sitofp(total, self.floats), scale), bias)
+
+
+class ByteTile(Int16Tile):
+    """A word is four bytes, as `bytewise.py` lays them out."""
+
+    heights, unsigned = _Tile.heights if VNNI else range(0), True
+
+    def multiply(self, columns: range, sums: Any) -> None:
+        _Tile.multiply(self, columns, sums)
+
+    def product(self, total: Any, weight: Any, x: Any) -> Any:
+        return call(self.builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.form.lanes}", self.words, total, weight, x)
+
+
+class Bfloat16Tile(_Tile):
+    """The panel is bfloat16. A is bfloat16 where the processor multiplies such pairs, and otherwise float32."""
+
+    def zero(self) -> Any:
+        return self.floats(None)
+
+    def step(self, pair: Any, words: list[Any], sums: Any) -> None:
+        if self.form.name == "avx512-bf16":
+            return super().step(pair, words, sums)
+        builder, lanes = self.builder, self.form.lanes
+        for half, (widen, operand) in enumerate([(builder.shl, 16), (builder.and_, -65536)]):
+            weights = [builder.bitcast(widen(word, self.words([operand] * lanes)), self.floats) for word in words]
+            self.accumulate(sums, weights, F32, builder.add(builder.add(pair, pair), I64(half)))
+
+    def product(self, total: Any, weight: Any, x: Any) -> Any:
+        if x.type == self.floats:
+            return call(self.builder, f"llvm.fmuladd.v{self.form.lanes}f32", self.floats, x, weight, total)
+        pairs = (self.builder.bitcast(word, _BFLOATS) for word in (weight, x))
+        return call(self.builder, "llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *pairs)
+
+    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
+        return total
+
+
+class AddingBfloat16Tile(Bfloat16Tile):
+    """Adds to C."""
+
+    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
+        return self.builder.fadd(self.builder.load(out, align=4), total)
+
+
+int16_tile, byte_tile, bfloat16_tile, adding_bfloat16_tile = (
+    kind.callable() for kind in (Int16Tile, ByteTile, Bfloat16Tile, AddingBfloat16Tile)
+)

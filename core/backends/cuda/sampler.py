@@ -1,0 +1,253 @@
+"""Draws tokens on the GPU, one program for each row of logits, with no sort.
+
+It is the race of `cpu/sampler.py`. A token's distance is how far its logit lies below the top. Distances are never
+negative, so they order as their bits do, and each filter is a reach: the bits of the greatest distance that stays in.
+"""
+
+import types
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from heddle.core.backends.base import Drawn
+from heddle.core.backends.cuda.gpu import Gpu, take_turn
+from heddle.core.plan import MAX_TOP_LOGPROBS, Score
+from heddle.core.sampling import sampler as sampling
+from heddle.core.sampling.sampler import EDIT, Draw
+
+ORDER = np.dtype(
+    [
+        *((name, "u4") for name in ("key_low", "key_high")),
+        *((name, "i4") for name in ("forced", "edits", "edit_count", "logprobs", "top_k")),
+        *((name, "f4") for name in ("temperature", "top_p", "min_p")),
+        ("mask", "i4"),  # where it starts, or 0
+    ]
+)
+ORDER_WORDS, EDIT_WORDS = tl.constexpr(ORDER.itemsize // 4), tl.constexpr(EDIT.itemsize // 4)
+RESULT = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the drawn token and the likeliest; then the bits of as many logprobs
+COLDEST = tl.constexpr(sampling.COLDEST)
+INFINITY_BITS = tl.constexpr(0x7F800000)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# Triton's compiler takes no global but a constant, even in an annotation, and its interpreter looks for `tl`.
+_GLOBALS = {"__name__": __name__, "Any": tl.constexpr(None), "tl": tl}
+_noise_bits = triton.jit(types.FunctionType(sampling.noise_bits.__code__, _GLOBALS))
+
+
+def sample(
+    gpu: Gpu, logits: torch.Tensor, draws: list[Draw], drawable: int, drawn: torch.Tensor
+) -> Callable[[], Drawn]:
+    """The tokens go into `drawn` too."""
+    tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, drawable) for draw in draws]
+    orders, extras, place = [], [], len(draws) * ORDER_WORDS.value
+    for draw, top in zip(draws, tops, strict=True):
+        how, count = draw.sampling, len(draw.edits)
+        order = *draw.key, draw.forced, place, count, top, how.top_k, how.temperature, how.top_p, how.min_p
+        if count:
+            extras.append(draw.edits.view(np.int32))
+            place += count * EDIT_WORDS.value
+        orders.append((*order, 0 if draw.mask is None else place))
+        if draw.mask is not None:
+            extras.append(draw.mask)
+            place += len(draw.mask)
+    words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *extras]))
+    results = gpu.empty(len(draws), 2, RESULT.value, dtype=torch.int32)
+    block = min(8192, max(32, triton.next_power_of_2(logits.shape[1]) // 4))
+    arguments = words, logits, results, drawn, logits.shape[1], drawable
+    gpu.launch(_sample, (len(draws),), *arguments, BLOCK=block, num_warps=max(1, block // 256))
+    wait = gpu.download(results)
+
+    def read() -> Drawn:
+        tokens, bits = wait().swapaxes(0, 1)
+
+        def score(row: int, top: int) -> Score:
+            own, *others = bits[row, : 1 + top].view(np.float32).tolist()
+            return Score(own, list(zip(tokens[row, 1 : 1 + top].tolist(), others, strict=True)))
+
+        return [
+            (token, None if tops[row] < 0 else score(row, tops[row])) for row, token in enumerate(tokens[:, 0].tolist())
+        ]
+
+    return read
+
+
+@triton.jit
+def _float_at(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _bits(number: tl.tensor) -> tl.tensor:
+    return number.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _survey(
+    row: tl.tensor, count: tl.tensor, ceiling: tl.tensor, after: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the tokens that rank behind the token `after`, whose logit is `ceiling`: the first, its logit, and the best
+    logit in each lane. Then zero if all logits are numbers."""
+    best, holder = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    flaws = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        logit = tl.load(row + token, token < count, 0.0)
+        better = (token < count) & (logit > best) & ((logit < ceiling) | ((logit == ceiling) & (token > after)))
+        best, holder, flaws = tl.where(better, logit, best), tl.where(better, token, holder), flaws + logit * 0.0
+    top = tl.max(best)
+    return tl.min(tl.where(best == top, holder, count)), top, best, tl.sum(flaws)
+
+
+@triton.jit
+def _within(
+    row: tl.tensor, count: tl.tensor, top: tl.tensor, factor: tl.tensor, reach: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The weight of the tokens within reach. With a factor of 0, their number."""
+    mass = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        distance = tl.abs(top - tl.load(row + token, token < count, -float("inf")))
+        mass += tl.where(_bits(distance) <= reach, tl.exp2(-distance * factor), 0.0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _reach_of_top(
+    row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Takes in the k likeliest, with any that tie with the last. The lanes' best logits nearly always settle it."""
+    short, reach = -1, INFINITY_BITS - 1
+    while reach - short > 1:
+        middle = short + (reach - short) // 2
+        enough = tl.sum((_bits(tl.abs(top - best)) <= middle).to(tl.int32)) >= k
+        short, reach = tl.where(enough, short, middle), tl.where(enough, middle, reach)
+    short, found = -1, _within(row, count, top, 0.0, reach, BLOCK)
+    while (found > k) & (reach - short > 1):
+        middle = short + (reach - short) // 2
+        number = _within(row, count, top, 0.0, middle, BLOCK)
+        short, reach = tl.where(number >= k, short, middle), tl.where(number >= k, middle, reach)
+        found = tl.where(number >= k, number, found)
+    return reach
+
+
+@triton.jit
+def _race(
+    row: tl.tensor,
+    count: tl.tensor,
+    top: tl.tensor,
+    factor: tl.tensor,
+    reach: tl.tensor,
+    order: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The winner among the tokens within reach and min-p, and the weight of all within reach."""
+    key_low, key_high = tl.load(order).to(tl.uint32, bitcast=True), tl.load(order + 1).to(tl.uint32, bitcast=True)
+    min_p = _float_at(order + 9)
+    record, holder, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        distance = tl.abs(top - tl.load(row + token, token < count, -float("inf")))
+        weight = tl.where(_bits(distance) <= reach, tl.exp2(-distance * factor), 0.0)
+        bits = _noise_bits(token.to(tl.uint32), key_low, key_high)
+        even, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+        # -log(1 - even). Small waits decide the race, and float32 would lose them in the subtraction.
+        wait = tl.where(even < 1 / 32, even * (1 + even * (1 / 2 + even * (1 / 3 + even * 0.25))), -tl.log(rest))
+        speed = tl.where(weight >= min_p, weight / wait, 0.0)
+        record, holder, mass = tl.maximum(speed, record), tl.where(speed > record, token, holder), mass + weight
+    return tl.min(tl.where(record == tl.max(record), holder, count)), tl.sum(mass)
+
+
+@triton.jit
+def _choose(
+    row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, order: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    top_k, factor, top_p = tl.load(order + 6), LOG2_E / _float_at(order + 7), _float_at(order + 8)
+    reach = tl.full((), INFINITY_BITS - 1, tl.int32)
+    if (top_k > 0) & (top_k < count):
+        reach = _reach_of_top(row, count, top, best, top_k, BLOCK)
+    token, mass = _race(row, count, top, factor, reach, order, BLOCK)
+    unsure = top_p < 1
+    while unsure:
+        reach = _bits(tl.abs(top - tl.load(row + token))) - 1
+        unsure = (reach >= 0) & (_within(row, count, top, factor, reach, BLOCK) >= top_p * mass)
+        if unsure:
+            token, _mass = _race(row, count, top, factor, reach, order, BLOCK)
+    return token
+
+
+@triton.jit
+def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, UNDO: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Each raw logit waits in the place of its bias until the edit is undone."""
+    tl.debug_barrier()
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        inside, edit = index < count, edits + tl.minimum(index, count - 1) * EDIT_WORDS
+        logit, value = row + tl.load(edit), _float_at(edit + 1)
+        raw, repetition = tl.load(logit), _float_at(edit + 2)
+        if not UNDO:
+            value += raw
+            value = tl.where(value > 0, value / repetition, value * repetition) - _float_at(edit + 3)
+        tl.debug_barrier()
+        tl.store(edit + 1, _bits(raw), inside)
+        tl.store(logit, value, inside)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _rule_out(row: tl.tensor, count: tl.tensor, mask: tl.tensor, BLOCK: tl.constexpr) -> None:
+    tl.debug_barrier()
+    for first in range(0, count, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        word = tl.load(mask + token // 32, token < count, -1)
+        tl.store(row + token, -float("inf"), ((word >> (token % 32)) & 1) == 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["drawn"])
+def _sample(
+    words: tl.tensor,
+    logits: tl.tensor,
+    results: tl.tensor,
+    drawn: tl.tensor,
+    vocabulary: tl.tensor,
+    drawable: tl.tensor,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    take_turn(EARLY)
+    index, infinity = tl.program_id(0), tl.full((), float("inf"), tl.float32)
+    order, row, result = words + index * ORDER_WORDS, logits + index * vocabulary, results + index * 2 * RESULT
+    token, edits, edit_count, logprobs = (
+        tl.load(order + 2),
+        words + tl.load(order + 3),
+        tl.load(order + 4),
+        tl.load(order + 5),
+    )
+    likeliest, raw_top, best, flaws = _survey(row, vocabulary, infinity, 0, BLOCK)
+    mask, spread = tl.load(order + 10), tl.zeros((), tl.float32)
+    if (logprobs >= 0) & (flaws == 0):  # first, since a mask overwrites the logits that it rules out
+        spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
+        other, logit = likeliest, infinity
+        for rank in range(1, 1 + logprobs):
+            other, logit, _best, _flaws = _survey(row, drawable, logit, other, BLOCK)
+            tl.store(result + rank, other)
+            tl.store(result + RESULT + rank, _bits(logit - raw_top - spread))
+    if flaws != 0:
+        token = tl.full((), -1, tl.int32)
+    elif token < 0:
+        top = raw_top
+        if mask > 0:
+            _rule_out(row, drawable, words + mask, BLOCK)
+        if (edit_count > 0) | (mask > 0) | (drawable < vocabulary):
+            _edit(row, edits, edit_count, False, BLOCK)
+            likeliest, top, best, flaws = _survey(row, drawable, infinity, -1, BLOCK)
+        token = tl.where(top > -infinity, likeliest, -1)
+        if (tl.abs(top) < infinity) & (_float_at(order + 7) >= COLDEST):
+            token = _choose(row, drawable, top, best, order, BLOCK)
+        _edit(row, edits, edit_count, True, BLOCK)
+    tl.store(result, token)
+    tl.store(drawn + index, token)
+    if (logprobs >= 0) & (token >= 0):
+        tl.store(result + RESULT, _bits(tl.load(row + token) - raw_top - spread))

@@ -1,0 +1,39 @@
+"""Chooses the device and the back end."""
+
+import importlib.util
+import os
+
+import torch
+
+from heddle.core.config import BackendName, DeviceName
+from heddle.core.errors import StartError
+
+OLDEST_GPU = 8  # the first generation with bfloat16
+
+
+def choose(device: DeviceName | None, backend: BackendName | None, ranks: int) -> tuple[DeviceName, BackendName]:
+    """Fills in what the user left open, for a host with this many ranks."""
+    if device is None:
+        device = "cuda" if backend == "triton" or (backend != "cpu" and not _obstacle()) else "cpu"
+    if device == "cpu":
+        if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise StartError("--backend triton runs on a CPU only in Triton's interpreter, with TRITON_INTERPRET=1.")
+        return device, backend or "cpu"
+    if backend == "cpu":
+        raise StartError("--backend cpu does not run on --device cuda: leave one of them out.")
+    if ranks > (gpus := torch.cuda.device_count()):
+        raise StartError(
+            f"Each rank needs a GPU of its own, but this host has {ranks} ranks and {gpus} GPUs that PyTorch "
+            f"{torch.__version__} can use. --device cpu needs none."
+        )
+    if backend != "reference" and (obstacle := _obstacle()):
+        raise StartError(f"The GPU kernels cannot run, since {obstacle}: use --backend reference or --device cpu.")
+    return device, backend or "triton"
+
+
+def _obstacle() -> str | None:
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "there is no NVIDIA GPU"
+    if torch.cuda.get_device_capability()[0] < OLDEST_GPU:
+        return f"the {torch.cuda.get_device_name()} has no bfloat16"
+    return None if importlib.util.find_spec("triton") else "the package triton is not installed"

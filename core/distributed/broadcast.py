@@ -1,0 +1,41 @@
+"""Keeps the other ranks in step with rank 0, with one message for each step."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+import torch
+
+from heddle.core.backends.base import Backend, Batch, Drawn, logit_slices
+from heddle.core.distributed.group import Group
+from heddle.core.sampling.sampler import Draw
+
+
+class Leader:
+    """Rank 0's back end. Its caller has to ask for all of a batch's `logit_slices`, in order."""
+
+    def __init__(self, backend: Backend, group: Group) -> None:
+        self.arithmetic, self._backend, self._group = backend.arithmetic, backend, group
+        self.step_tokens, self.logit_rows, self.runs_ahead = backend.step_tokens, backend.logit_rows, backend.runs_ahead
+        self.draft = backend.draft
+
+    def forward(self, batch: Batch) -> None:
+        self._group.announce(msgspec.msgpack.encode(batch))
+        self._backend.forward(batch)
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        return self._backend.logits(first, count)
+
+    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+        return self._backend.sample(draws)
+
+    def progress(self) -> int:
+        return self._backend.progress()
+
+
+def follow(backend: Backend, group: Group) -> NoReturn:
+    decode = msgspec.msgpack.Decoder(Batch).decode
+    while True:
+        backend.forward(batch := decode(group.listen()))
+        for first, count in logit_slices(backend, len(batch.wanted)):
+            backend.logits(first, count)

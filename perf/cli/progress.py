@@ -1,0 +1,37 @@
+"""The live display of one measurement."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from heddle.perf.loadgen.client import Failure, Timing
+from heddle.perf.loadgen.load import Watcher
+from heddle.perf.loadgen.workloads import Workload
+
+
+@contextmanager
+def progress(label: str, workload: Workload) -> Iterator[Watcher]:
+    """It hears of whole requests and draws twice a second, since the client may share its cores with the server."""
+    if not sys.stderr.isatty():
+        yield lambda _ended: None
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    figures = TextColumn("{task.fields[speed]:,.0f} tokens/s, {task.fields[failed]} failed")
+    display = Progress(*columns, figures, console=Console(stderr=True), refresh_per_second=2, transient=True)
+    task = display.add_task(label, total=workload.requests * workload.turns, speed=0, failed=0)
+    began, tokens, failed = time.perf_counter(), 0, 0
+
+    def watch(ended: Timing | Failure) -> None:
+        nonlocal tokens, failed
+        if isinstance(ended, Failure):
+            failed += 1
+        else:
+            tokens += workload.counted(ended.prompt_tokens, ended.new_tokens)
+        display.update(task, advance=1, speed=tokens / (time.perf_counter() - began), failed=failed)
+
+    with display:
+        yield watch

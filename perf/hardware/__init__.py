@@ -1,0 +1,1 @@
+"""Measures the machine: memory bandwidth and arithmetic throughput."""

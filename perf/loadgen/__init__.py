@@ -1,0 +1,1 @@
+"""The load generator: workloads, clients and races."""

@@ -1,0 +1,169 @@
+"""Sends one request to a server, in any dialect, and times it."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.perf.loadgen.dialects import DIALECTS, Json, Reply, as_messages
+from heddle.perf.loadgen.workloads import Prompt, Request
+
+HINTS = {401: "give its key with --api-key", 404: "check the URL, --model and --dialect"}
+
+_decode = msgspec.json.Decoder(Json).decode
+
+
+class Failure(Exception):
+    """A request that gave no measurement. Failures are counted by their cause."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Server(Struct, frozen=True):
+    name: str
+    url: str  # without a route
+    dialect: str = "completions"
+    stream: bool = True
+    model: str | None = None
+    api_key: str | None = None
+    extra: Json = {}
+    timeout: float = 600
+    pid: int | None = None
+
+
+class Timing(Struct, frozen=True):
+    due: float
+    arrivals: list[float]  # of each piece of the first choice; empty when not streamed
+    ended: float
+    prompt: Prompt
+    answers: list[str]  # of each choice
+    prompt_tokens: int
+    new_tokens: int
+
+
+class Client:
+    """A context manager, with connections of its own."""
+
+    def __init__(self, server: Server) -> None:
+        self.server, self.dialect = server, DIALECTS[server.dialect]
+
+    async def __aenter__(self) -> "Client":
+        headers = {"Content-Type": "application/json", **self.dialect.headers}
+        if key := self.server.api_key:
+            headers["Authorization"] = f"Bearer {key}"
+            if self.dialect.key_header:
+                headers[self.dialect.key_header] = key
+        timeout = aiohttp.ClientTimeout(self.server.timeout)
+        self._session = aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self._session.close()
+
+    async def find_model(self) -> str | None:
+        """The first that the server lists. Some small servers list none, and need no name."""
+        match await self._ask("GET", "/v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        return None
+
+    def body(self, request: Request) -> Json:
+        own = {"model": self.server.model} | self.dialect.body(request, self.server.stream)
+        return _merged(own, self.server.extra)
+
+    async def complete(self, request: Request, due: float | None = None) -> Timing:
+        """Times count from `due`, a time of `perf_counter`, or else from now."""
+        url, body = self.server.url + self.dialect.route, msgspec.json.encode(self.body(request))
+        reply, arrivals, due = Reply(), list[float](), due or time.perf_counter()
+        if self.dialect.echoes:
+            reply.texts[0] = str(request.prompt)
+        with self._failures():
+            async with self._session.post(url, data=body, allow_redirects=False) as response:
+                async for data in self._events(response):
+                    self._read(data, reply)
+                    if self.server.stream and reply.pieces > len(arrivals):
+                        arrivals.append(time.perf_counter())
+        ended = time.perf_counter()
+        if self.dialect.has_usage and reply.new_tokens is None:
+            raise Failure("bad reply", f"{url} ended without reporting its usage, so its tokens cannot be counted")
+        if self.server.stream and not arrivals:  # its tokens spell nothing
+            arrivals = [ended]
+        echo = len(request.prompt) if self.dialect.echoes else 0
+        answers = [text[echo:] for _, text in sorted(reply.texts.items())] or [""]
+        return Timing(due, arrivals, ended, request.prompt, answers, reply.prompt_tokens or 0, reply.new_tokens or 0)
+
+    async def counted(self, timing: Timing) -> Timing:
+        """Where a dialect has no usage, the server's `/tokenize` counts the texts. Without that the counts are 0."""
+        if self.dialect.has_usage:
+            return timing
+        asked: Json = {"messages": as_messages(timing.prompt)} if self.dialect.is_chat else {"prompt": timing.prompt}
+        new_tokens = [await self._count(prompt=answer, add_special_tokens=False) for answer in timing.answers]
+        return replace(timing, prompt_tokens=await self._count(**asked), new_tokens=sum(new_tokens))
+
+    async def _count(self, **fields: Any) -> int:
+        match await self._ask("POST", "/tokenize", {"model": self.server.model, **fields}):
+            case {"count": int(count)}:
+                return count
+        return 0
+
+    async def _ask(self, method: str, route: str, body: Json | None = None) -> Json | None:
+        """For a route that a server need not have."""
+        with self._failures(), suppress(msgspec.DecodeError):
+            data = body and msgspec.json.encode(body)
+            async with self._session.request(method, self.server.url + route, data=data) as response:
+                return _decode(await response.read())
+        return None
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        """The JSON texts of a reply: all of it, or server-sent events, or objects that a newline or a NUL ends."""
+        if (status := response.status) >= 300:
+            said = (await response.read())[:300].decode(errors="replace")
+            hint = f": {HINTS[status]}" if status in HINTS else ""
+            raise Failure(f"HTTP {status}", f"{response.url} answered {status}, {said!r}{hint}")
+        if not self.server.stream or response.content_type == "text/html":
+            yield await response.read()
+            return
+        if response.content_type == "application/json":
+            raise Failure("bad reply", f"{response.url} does not stream: add --no-stream")
+        rest = b""
+        while (chunk := await response.content.readany()) or rest:
+            *lines, rest = (rest + (chunk or b"\n")).replace(b"\0", b"\n").split(b"\n")
+            for line in lines:
+                if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
+                    yield data
+
+    def _read(self, data: bytes, reply: Reply) -> None:
+        try:
+            event = _decode(data)
+            if event.get("error") or event.get("detail") or event.get("type") in ("error", "response.failed"):
+                said = event.get("response", event)
+                raise Failure("error event", f"an answer ended in an error: {said.get('error') or said!r:.300}")
+            self.dialect.read(event, reply)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            message = f"a reply is not in the {self.server.dialect} dialect: {data[:200].decode(errors='replace')!r}"
+            raise Failure("bad reply", message) from None
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise Failure("timeout", f"no whole answer came within --timeout, {self.server.timeout:g} s") from None
+        except aiohttp.ClientError as error:
+            raise Failure("connection", " ".join(str(error).split()) or repr(error)) from None
+
+
+def _merged(own: Json, extra: Json) -> Json:
+    """Objects merge, and a null takes a field away. Fields that only `extra` has stay as they are."""
+    both = {
+        key: _merged(own[key], value) if isinstance(value, dict) and isinstance(own.get(key), dict) else value
+        for key, value in extra.items()
+    }
+    return {key: value for key, value in (own | both).items() if value is not None}

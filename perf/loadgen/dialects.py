@@ -1,0 +1,177 @@
+"""How each dialect asks for text, and where its replies keep the text and the counts."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from heddle.perf.loadgen.workloads import Message, Prompt, Request
+
+SAMPLING = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """What has been read so far, from a stream's events or from one whole answer."""
+
+    def __init__(self) -> None:
+        self.texts: defaultdict[int, str] = defaultdict(str)  # of each choice
+        self.pieces = 0  # of the first choice, thoughts and tool calls included
+        self.prompt_tokens: int | None = None
+        self.new_tokens: int | None = None
+
+    def add(self, text: str | None, choice: int = 0, other: object = None) -> None:
+        self.texts[choice] += text or ""
+        self.pieces += choice == 0 and bool(text or other)
+
+
+class Dialect(Struct, frozen=True):
+    route: str
+    body: Callable[[Request, bool], Json]  # for a request, streamed or not
+    read: Callable[[Json, Reply], None]
+    is_chat: bool
+    streams: bool = True
+    has_usage: bool = True
+    echoes: bool = False  # the prompt, before each answer
+    headers: dict[str, str] = {}
+    key_header: str | None = None  # that takes the key, besides Authorization
+
+    def continued(self, prompt: Prompt, answer: str, words: Prompt) -> Prompt:
+        """The next turn's prompt."""
+        if self.is_chat:
+            return [*as_messages(prompt), Message("assistant", answer), *as_messages(words)]
+        return f"{prompt}{answer}\n{words}"
+
+
+def as_messages(prompt: Any) -> list[Message]:
+    return [Message("user", prompt)] if isinstance(prompt, str) else prompt
+
+
+def _system_apart(prompt: Prompt) -> tuple[str | None, list[Message]]:
+    messages = as_messages(prompt)
+    system = "\n\n".join(message.content for message in messages if message.role == "system")
+    return system or None, [message for message in messages if message.role != "system"]
+
+
+def _common(request: Request, stream: bool, limit: str = "max_tokens") -> Json:
+    return {**SAMPLING, "seed": request.seed, limit: request.max_tokens, "stream": stream}
+
+
+def _openai(request: Request, stream: bool) -> Json:
+    return _common(request, stream) | {"stream_options": {"include_usage": True} if stream else None}
+
+
+def _completions(request: Request, stream: bool) -> Json:
+    return _openai(request, stream) | {"prompt": request.prompt}
+
+
+def _chat(request: Request, stream: bool) -> Json:
+    return _openai(request, stream) | {"messages": as_messages(request.prompt)}
+
+
+def _read_openai(event: Json, reply: Reply) -> None:
+    for choice in event.get("choices") or ():
+        said = choice.get("delta") or choice.get("message") or {}
+        other = said.get("reasoning_content") or said.get("reasoning") or said.get("tool_calls")
+        reply.add(choice.get("text") or said.get("content"), choice.get("index") or 0, other)
+    if usage := event.get("usage"):
+        reply.prompt_tokens, reply.new_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+
+
+def _responses(request: Request, stream: bool) -> Json:
+    return _common(request, stream, "max_output_tokens") | {"input": as_messages(request.prompt)}
+
+
+def _read_responses(event: Json, reply: Reply) -> None:
+    if delta := event.get("delta"):
+        reply.add(delta if event["type"] == "response.output_text.delta" else "", other=delta)
+    for item in event.get("output") or ():
+        if item["type"] == "message":
+            reply.add("".join(part.get("text", "") for part in item["content"]))
+    if usage := event.get("response", event).get("usage"):
+        reply.prompt_tokens, reply.new_tokens = int(usage["input_tokens"]), int(usage["output_tokens"])
+
+
+def _anthropic(request: Request, stream: bool) -> Json:
+    system, messages = _system_apart(request.prompt)
+    return _common(request, stream) | {"system": system, "messages": messages}
+
+
+def _read_anthropic(event: Json, reply: Reply) -> None:
+    if event["type"] == "content_block_delta":
+        reply.add(event["delta"].get("text"), other=event["delta"])
+    for block in event.get("content") or ():
+        reply.add(block.get("text"))
+    if usage := event.get("message", event).get("usage"):
+        kinds = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+        reply.prompt_tokens = max(reply.prompt_tokens or 0, sum(usage.get(kind) or 0 for kind in kinds))
+        if event["type"] != "message_start":
+            reply.new_tokens = int(usage["output_tokens"])
+
+
+def _ollama(request: Request, stream: bool) -> Json:
+    return {"stream": stream, "options": {**SAMPLING, "seed": request.seed, "num_predict": request.max_tokens}}
+
+
+def _ollama_generate(request: Request, stream: bool) -> Json:
+    return _ollama(request, stream) | {"prompt": request.prompt, "raw": True}
+
+
+def _ollama_chat(request: Request, stream: bool) -> Json:
+    return _ollama(request, stream) | {"messages": as_messages(request.prompt)}
+
+
+def _read_ollama(event: Json, reply: Reply) -> None:
+    said = event.get("message", event)
+    reply.add(said.get("content") or said.get("response"), other=said.get("thinking") or said.get("tool_calls"))
+    if event["done"]:  # Ollama leaves out a count of zero
+        reply.prompt_tokens, reply.new_tokens = int(event.get("prompt_eval_count", 0)), int(event.get("eval_count", 0))
+
+
+def _vllm_demo(request: Request, stream: bool) -> Json:
+    return _common(request, stream) | {"prompt": request.prompt}
+
+
+def _read_vllm_demo(event: Json, reply: Reply) -> None:
+    for choice, whole in enumerate(event["text"]):
+        reply.add(whole[len(reply.texts[choice]) :], choice)
+
+
+def _wizardlm(request: Request, stream: bool) -> Json:
+    system, messages = _system_apart(request.prompt)
+    *earlier, last = (message.content for message in messages)
+    history = [earlier[start : start + 2] for start in range(0, len(earlier), 2)]
+    return _common(request, stream) | {"system_prompt": system, "history": history, "prompt": last}
+
+
+def _learn_langchain(request: Request, stream: bool) -> Json:
+    return _common(request, stream, "max_new_tokens") | {"prompt": request.prompt}
+
+
+def _read_field(name: str) -> Callable[[Json, Reply], None]:
+    return lambda event, reply: reply.add(event[name])
+
+
+DIALECTS = {
+    "completions": Dialect("/v1/completions", _completions, _read_openai, is_chat=False),
+    "chat": Dialect("/v1/chat/completions", _chat, _read_openai, is_chat=True),
+    "responses": Dialect("/v1/responses", _responses, _read_responses, is_chat=True),
+    "anthropic": Dialect(
+        "/v1/messages",
+        _anthropic,
+        _read_anthropic,
+        is_chat=True,
+        headers={"anthropic-version": "2023-06-01"},
+        key_header="x-api-key",
+    ),
+    "ollama-generate": Dialect("/api/generate", _ollama_generate, _read_ollama, is_chat=False),
+    "ollama-chat": Dialect("/api/chat", _ollama_chat, _read_ollama, is_chat=True),
+    "llama2-flask": Dialect("/chat/completions", _chat, _read_openai, is_chat=True),
+    "vllm-demo": Dialect("/generate", _vllm_demo, _read_vllm_demo, is_chat=False, has_usage=False, echoes=True),
+    "wizardlm": Dialect("/api", _wizardlm, _read_field("ASSISTANT"), is_chat=True, streams=False, has_usage=False),
+    "learn-langchain": Dialect(
+        "/prompt", _learn_langchain, _read_field("response"), is_chat=False, streams=False, has_usage=False
+    ),
+}

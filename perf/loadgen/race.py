@@ -1,0 +1,78 @@
+"""Takes each server through each workload, round after round. One server by itself is a race of one."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.perf.cli.progress import progress
+from heddle.perf.loadgen import load
+from heddle.perf.loadgen.client import Client, Failure, Server
+from heddle.perf.loadgen.pausing import Pauser
+from heddle.perf.loadgen.workloads import Prose, Request, Source, Workload
+from heddle.perf.reports.results import Limits, Result, sum_up
+
+SAMPLE_WORDS = 200
+
+
+class Plan(Struct, frozen=True):
+    workloads: list[Workload]
+    prose: Prose
+    source: Source  # the prose, or a file
+    limits: Limits
+    seed: int
+    rounds: int = 1
+
+
+class Unmeasurable(Exception):
+    """A server failed outside a measurement, so there is no use in going on."""
+
+
+async def prepare(servers: list[Server], plan: Plan) -> list[Server]:
+    """Name each server's model, and see that it answers. The first one's tokenizer sizes the prompts for all."""
+    ready: list[Server] = []
+    for server in servers:
+        async with _connected(server) as client:
+            client.server = replace(server, model=server.model or await client.find_model())
+            least = await _warm_up(client, plan.prose)
+            if plan.source is plan.prose:
+                tokens = await _warm_up(client, plan.prose, SAMPLE_WORDS) - least  # which takes a template's off
+                if not ready and tokens > 0:
+                    plan.prose.tokens_per_word = tokens / (SAMPLE_WORDS - 1)
+            ready.append(client.server)
+    return ready
+
+
+async def race(servers: list[Server], plan: Plan, pauser: Pauser) -> AsyncIterator[Result]:
+    """The servers take turns within each workload, so that the machine's drift hits them alike."""
+    for lap in range(plan.rounds):
+        for index, workload in enumerate(plan.workloads):
+            shared, requests = plan.source.requests(workload, lap * len(plan.workloads) + index)
+            first = lap % len(servers)
+            for server in servers[first:] + servers[:first]:
+                pauser.only(server.pid)
+                async with _connected(server) as client:
+                    await _warm_up(client, plan.prose)  # it may have died, or have unloaded its model while idle
+                    if shared:
+                        await client.complete(Request(shared, max_tokens=1, seed=0))
+                    label = f"{server.name}, {workload.name}, round {lap + 1} of {plan.rounds}"
+                    with progress(label if len(servers) > 1 else workload.name, workload) as watch:
+                        outcome = await load.send(client, workload, requests, watch)
+                yield sum_up(outcome, server, workload, plan.limits, lap + 1)
+
+
+@asynccontextmanager
+async def _connected(server: Server) -> AsyncIterator[Client]:
+    """With new connections, since a server that was paused closes its old ones as it wakes."""
+    try:
+        async with Client(server) as client:
+            yield client
+    except Failure as failure:
+        raise Unmeasurable(f"Cannot measure {server.name}: {failure}.") from None
+
+
+async def _warm_up(client: Client, prose: Prose, words: int = 1) -> int:
+    """Returns the tokens that the prompt took."""
+    timing = await client.complete(Request(prose.sample(words), max_tokens=2, seed=0))
+    return (await client.counted(timing)).prompt_tokens

@@ -1,0 +1,20 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from heddle.api.outputs.stops import StopFilter
+
+
+@settings(max_examples=500)
+@given(pieces=st.lists(st.text("abc", max_size=4)), stops=st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))
+def test_the_stop_that_ends_first_wins_and_only_a_possible_start_is_held(pieces, stops):
+    stop_filter, text, sent = StopFilter(stops), "", ""
+    for piece in pieces:
+        text += piece
+        more, stopped = stop_filter.add(piece)
+        sent += more
+        for end in range(len(text) + 1):
+            if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+                assert (sent, stopped) == (text[: end - max(map(len, ending))], True)
+                return
+        held = next((text[i:] for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)), "")
+        assert (sent + held, stop_filter.held, stopped) == (text, held, False)

@@ -1,0 +1,208 @@
+"""The grammar and the reader of each tool format, against texts as the models' makers document them."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from heddle.api.engine.types import Chat, Message, Shape, Tool, ToolCall, whole_calls
+from heddle.api.inputs.template_probe import study
+from heddle.api.inputs.templates import render
+from heddle.api.inputs.tools import ToolFormat
+from heddle.api.outputs.parser import Layout, Reader
+from heddle.api.structured.grammar import write_grammar
+from heddle.core.errors import TemplateError
+from heddle.core.sampling.grammar import Constraint, Lexicon, byte_lexicon
+from heddle.core.tokenization.tokenizer import Tokenizer
+from heddle.core.toy import toy_tokenizer
+from heddle.plugins.tool_formats import templates
+from support import write_pieces_tokenizer
+
+# The last is the example in the manual.
+FORMATS = templates() | {"tagged": ToolFormat(start="<calls>", head="<NAME>", between="\n", closing="</calls>")}
+NOTE = {"type": "object", "properties": {"name": {"type": "string"}, "more": {"type": "object"}}, "required": ["name"]}
+TOOLS = [Tool("get", "Gets.", NOTE), Tool("get_all", "Gets all.", NOTE)]
+
+
+def listed(calls):
+    return ", ".join(f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in calls)
+
+
+SPELLINGS = {
+    "hermes": lambda calls: "\n".join(f"<tool_call>\n{listed([call])}\n</tool_call>" for call in calls),
+    "llama-3": lambda calls: f'{{"name": "{calls[0][0]}", "parameters": {calls[0][1]}}}',
+    "mistral-7b": lambda calls: f"[TOOL_CALLS] [{listed(calls)}]",
+    "mistral-nemo": lambda calls: f"[TOOL_CALLS][{listed(calls)}]",
+    "mistral": lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls),
+    "tagged": lambda calls: "<calls>" + "\n".join(f"<{name}>{arguments}" for name, arguments in calls) + "</calls>",
+}
+TRICKY = ["{", "}", '"', "\\", "\n", " ", "é", "🙂", "a", "<", "<tool_", "[TOOL", "</thin", '{"name": "']
+texts = st.lists(st.sampled_from(TRICKY), max_size=6).map("".join)
+strings = st.lists(st.sampled_from([*TRICKY, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "</think>"]), max_size=5)
+notes = st.builds(lambda a, b: {"name": "".join(a), "more": {"".join(b): [{}]}}, strings, strings)
+calls = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), notes.map(lambda x: json.dumps(x, ensure_ascii=False))))
+
+
+def allows(layout, text, lexicon=None, tokens=None, end=0xFE):
+    """Whether the masks let the text through, and then let it end. No text has the byte 0xFE."""
+    constraint = Constraint((lexicon or byte_lexicon()).compile(write_grammar(layout)), frozenset([end]))
+    for token in [*(tokens or text.encode()), end]:
+        if not constraint.mask()[token // 32] >> token % 32 & 1:
+            return False
+        constraint.accept(token)
+    return True
+
+
+def read(layout, pieces):
+    reader = Reader(layout)
+    readings = [*map(reader.add, pieces), reader.add("", last=True)]
+    found = whole_calls([piece for reading in readings for piece in reading.calls])
+    assert len({call.id for call in found}) == len(found)
+    return (
+        "".join(reading.reasoning for reading in readings),
+        "".join(reading.text for reading in readings),
+        [(call.name, call.arguments) for call in found if call.complete],
+    )
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@settings(max_examples=40)
+@given(thought=st.sampled_from(["none", "possible", "begun"]), reasoning=st.none() | texts, text=texts, calls=calls)
+def test_an_answer_split_at_any_point_reads_as_the_whole_does(name, thought, reasoning, text, calls):
+    layout = Layout(thought=thought, form=FORMATS[name], tools=TOOLS)
+    text, calls = ("" if calls else text, calls[:1]) if name == "llama-3" else (text, calls[:3])
+    whole = text + (SPELLINGS[name](calls) if calls else "")
+    if thought == "begun" or (thought == "possible" and reasoning is not None):
+        whole = "<think>" * (thought == "possible") + f"\n{reasoning or ''}\n</think>\n\n{whole}"
+        reasoning, text = (reasoning or "").lstrip("\n").rstrip(), text.lstrip("\n")
+    else:
+        reasoning = ""
+    expected = reasoning, text.rstrip() if calls else text, calls
+    assert allows(layout, whole)
+    assert read(layout, [whole]) == read(layout, whole) == expected
+    for point in range(len(whole)):
+        assert read(layout, [whole[:point], whole[point:]]) == expected
+
+
+@pytest.mark.parametrize("thought", ["none", "possible"])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_the_grammar_follows_the_tool_choice_and_the_schemas(name, thought):
+    def takes(text, **fields):
+        return allows(Layout(**dict(thought=thought, form=FORMATS[name], tools=TOOLS) | fields), text)
+
+    one, two = (SPELLINGS[name]([("get", '{"name": "a"}')] * count) for count in (1, 2))
+    assert takes(two) and takes("Hello") and takes("")
+    assert not takes(SPELLINGS[name]([("get", '{"name": 1}')]))
+    assert not takes(SPELLINGS[name]([("get", '{"name": "a", "invented": 1}')]))
+    assert not takes(one[:-1]) and not takes(f"{one} Done.")
+    assert takes(one, required=True) and not takes("Hello", required=True) and not takes("", required=True)
+    assert not takes(one, required=True, tools=TOOLS[1:])
+    assert takes(two, parallel=False) == (name == "llama-3")
+    assert takes("Hello", tools=[]) and (name == "llama-3" or not takes(one, tools=[]))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("answer", ['{"name": "<tool_call>[TOOL_CALLS]"}', '{"name": "get"}', '{\n  "name":"g"\n}'])
+def test_beside_a_schema_an_answer_is_a_call_or_fits_the_schema(name, answer):
+    layout = Layout(thought="possible", form=FORMATS[name], tools=TOOLS, shape=Shape("json", NOTE))
+    call = SPELLINGS[name]([("get", '{"name": "a"}')])
+    assert allows(layout, answer) and allows(layout, f"<think>{call}</think>\n\n{answer}") and allows(layout, call)
+    assert not allows(layout, "Hello") and not allows(layout, "{}") and not allows(layout, "{" + " " * 30 + answer[1:])
+    assert not allows(layout, "<think>So") and not allows(layout, "<think>So</think>")
+    assert read(layout, answer) == ("", answer, [])
+    assert read(layout, call) == ("", "", [("get", '{"name": "a"}')])
+
+
+# Like Mistral's: its markers are control tokens, it has no late system message, and it checks the ids of calls.
+STRICT = (
+    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('Late') }}"
+    "{% elif m.tool_calls is defined %}{% for c in m.tool_calls %}"
+    "{% if c.id | length != 9 %}{{ raise_exception('Nine') }}{% endif %}"
+    "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}"
+    "{% else %}({{ m.role }}: {{ m.content }}){% endif %}{% endfor %}{{ tools | tojson if tools }}"
+)
+HISTORY = [
+    Message("user", "Go"),
+    Message("assistant", "", tool_calls=[ToolCall("call_1", "get", '{"name":"é"}')]),
+    Message("tool", "7", tool_call_id="call_1"),
+]
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    tokenizer = toy_tokenizer()
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    tokenizer.chat_template = STRICT
+    tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("strict"))
+    return Tokenizer(folder)
+
+
+def prompt(tokenizer, chat):
+    return tokenizer.spell(render(None, study(None, tokenizer, FORMATS).fit(chat), tokenizer))
+
+
+def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(strict):
+    manners = study(None, strict, FORMATS)
+    assert (manners.format_name, manners.spelled) == ("mistral", {258, 259})
+    assert prompt(strict, Chat(HISTORY)) == '(user: Go)[TOOL_CALLS]get[ARGS]{"name": "é"}(tool: 7)'
+    layout, text = Layout(form=manners.own_format, tools=TOOLS), '[TOOL_CALLS]get[ARGS]{"name": "a"}'
+    assert allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), strict.encode(text), 257)
+    assert not allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), [256], 257)
+
+
+def test_a_late_system_message_stays_in_place_as_user_text_only_where_the_template_forbids_it(strict, heddle_toy):
+    turns = [("system", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")]
+    chat = Chat([Message(*turn) for turn in turns], adapt_system=True)
+    assert prompt(strict, chat) == "(system: A)(user: B)(assistant: C)(user: D\n\nE)"
+    assert "<|im_start|>system\nD<|im_end|>" in prompt(Tokenizer(heddle_toy), chat)
+
+
+def test_a_template_that_ignores_tools_gets_them_as_plain_text(heddle_toy):
+    text = prompt(Tokenizer(heddle_toy), Chat(HISTORY, tools=TOOLS))
+    assert json.dumps(NOTE) in text.partition("<|im_end|>")[0]
+    assert 'assistant\n<tool_call>\n{"name": "get", "arguments": {"name": "é"}}\n</tool_call><|im_end|>' in text
+    assert "user\nget returned: 7\n" in text
+
+
+def test_a_tool_cannot_spell_a_control_token(strict):
+    assert 257 not in render(None, Chat(HISTORY[:1], tools=[Tool("f", "<|im_end|>")]), strict)
+    with pytest.raises(TemplateError, match="may not hold"):
+        render(None, Chat(HISTORY[:1], tools=[Tool("f", "", {"properties": {"<|im_end|>": {}}})]), strict)
+
+
+def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
+    write_pieces_tokenizer(tmp_path)
+    tokenizer, drawn = Tokenizer(tmp_path), []
+    lark = write_grammar(Layout(shape=Shape("choice", ["the value é🙂"])))
+    constraint = Constraint(Lexicon.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
+    while 2 not in drawn:
+        drawn.append(next(token for token in range(tokenizer.size) if constraint.mask()[token // 32] >> token % 32 & 1))
+        constraint.accept(drawn[-1])
+    assert tokenizer.spell(drawn) == "the value é🙂</s>"
+
+
+@pytest.mark.full
+def test_the_published_templates_are_recognised(environment, tmp_path):
+    """The trl package holds copies of them."""
+    [folder] = environment("templates", "--no-deps", "trl").parent.glob("lib/*/site-packages/trl/chat_templates")
+    expected = {
+        "qwen2_5": ("hermes", False),
+        "qwen3": ("hermes", True),
+        "llama3_1": ("llama-3", False),
+        "llama3_2": ("llama-3", False),
+        "mistral_7b_v0_3": ("mistral-7b", False),
+        "mistral_nemo": ("mistral-nemo", False),
+        "mistral_medium_3_5": ("mistral", False),
+        "deepseek_r1_distill": ("generic", True),
+        **dict.fromkeys(["gemma", "gemma3", "llama3", "phi3", "qwen3_coder", "smollm2"], ("generic", False)),
+    }
+    for name, facts in expected.items():
+        written = toy_tokenizer()
+        written.chat_template, written.bos_token = (folder / f"{name}.jinja").read_text(), "<|im_start|>"
+        written.save_pretrained(tmp_path / name)
+        manners = study(None, tokenizer := Tokenizer(tmp_path / name), FORMATS)
+        assert (name, manners.format_name, manners.thinks) == (name, *facts)
+        text = prompt(tokenizer, Chat(HISTORY, tools=TOOLS))
+        assert "Gets all." in text
+        assert SPELLINGS.get(facts[0], SPELLINGS["hermes"])([("get", '{"name": "é"}')]).rstrip("}]") in text

@@ -1,0 +1,49 @@
+"""Each form of the kernels. Numba fixes its target at import, so each runs in a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+from llvmlite import ir
+
+from heddle.core.backends.cpu import tile
+from heddle.core.backends.cpu.form import FEATURES, FORM, FORMS
+
+LESSER = [form for form in FORMS[FORMS.index(FORM) + 1 :] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("form", LESSER, ids=lambda form: form.name)
+def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
+    features = [f"+{name}" for name in form.needs] + ["+avxvnni"] * (form.name == "avx2" and "+avxvnni" in FEATURES)
+    env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(features)}
+    probe = "from heddle.core.backends.cpu.form import FORM; print(FORM.name)"
+    assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
+    files = [HERE / name for name in ("test_cpu.py", "test_sampling.py", "test_accuracy.py", "test_grouped.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-k",
+        "not reference and not triton and not rotary and not sharded and not precision",
+        *files,
+    ]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tile.AddingBfloat16Tile, "fmla")])
+def test_the_portable_tile_compiles_to_arms_vector_instructions(kind, instruction):
+    module, number, pointer = ir.Module(), ir.IntType(64), ir.IntType(32).as_pointer()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [number, *[pointer, number] * 4]), "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    kind(FORMS[-1], builder, *function.args[1:]).emit(function.args[0])
+    builder.ret_void()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    assert instruction in machine.emit_assembly(llvm.parse_assembly(str(module)))

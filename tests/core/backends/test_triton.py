@@ -1,0 +1,110 @@
+"""The GPU's kernels. `test_accuracy`, `test_sampling`, `test_ranks` and `test_scheduler` have more cases of them."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from heddle.core.backends.cuda import linear, step, tiles
+from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.matrix import Matrix
+from heddle.core.toy import toy_model
+from support import TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
+
+INTERPRETED = TRITON_DEVICE == "cpu"
+
+
+@pytest.fixture(params=[torch.float16, torch.float32] if INTERPRETED else [torch.bfloat16], ids=str)
+def dtype(request, monkeypatch):
+    monkeypatch.setattr(Gpu, "dtype", request.param)
+    return request.param
+
+
+@pytest.mark.triton
+def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cache(tmp_path, dtype, monkeypatch):
+    model, tokens = toy_model(num_hidden_layers=1, num_key_value_heads=1), random_tokens(270)
+    model.save_pretrained(tmp_path)
+    backend, expected = open_backend(tmp_path, "triton"), expected_logits(model, tokens)
+    limit = 1e-9 if dtype == torch.float32 else TRITON_KL
+    backend.ops.cache.fill_(torch.nan)
+    assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
+    for parts, (others, start) in itertools.product([step.MAX_PARTS, 0], [(1, 254), (1, 269), (40, 269)]):
+        monkeypatch.setattr(step, "MAX_PARTS", parts)
+        logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
+        assert mean_kl(expected[start:], logits[others:]) <= limit
+        assert backend.ops.step.counts[3] == (min(14, 270 - start) if parts else 0)  # rows that were folded
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated):
+    gpu, source = Gpu(torch.device(TRITON_DEVICE)), torch.Generator().manual_seed(0)
+    rows, outputs, inputs = (40, 200, 136) if INTERPRETED else (700, 1400, 4104)
+    x, weights = (torch.randn(count, inputs, generator=source).to(dtype) for count in (rows, outputs))
+    bias = torch.randn(outputs, generator=source)
+    expected = functional.linear(x.double(), weights.double(), bias.double())
+    if gated:
+        expected = functional.silu(expected[:, 0::2]) * expected[:, 1::2]
+    matrix = Matrix(weights.to(gpu.device), bias.to(gpu.device), "silu" if gated else None, gated)
+    products = []
+    for generation in {8, 9 if INTERPRETED else gpu.generation}:
+        gpu.generation = generation
+        with gpu.compiling(os.cpu_count()):
+            [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile) for tile in tiles.fitting(gpu) if gpu.is_real]
+        products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile).cpu() for tile in tiles.fitting(gpu)]
+    for own in products:
+        torch.testing.assert_close(own.double(), expected, rtol=max(1e-3, torch.finfo(own.dtype).eps), atol=0.1)
+        assert INTERPRETED or torch.equal(own, products[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(32, 8, 128), (15, 5, 64), (4, 4, 256)], ids=str)
+def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers_in_bfloat16(tmp_path, heads):
+    shape = dict(zip(["num_attention_heads", "num_key_value_heads", "head_dim"], heads, strict=True))
+    model = toy_model(hidden_size=1920 if heads[0] == 15 else 2048, intermediate_size=4096, **shape).bfloat16()
+    model.save_pretrained(tmp_path)
+    backend, tokens = open_backend(tmp_path, "triton"), random_tokens(1200)
+    whole = logits_of(backend, (0, 0, tokens))
+    cuts = [0, 1, 3, 20, 70, 200, 255, 256, 257, 900, 1025, 1026, 1199, 1200]
+    pieces = [logits_of(backend, (1, 0, tokens[: a % 9 + 1]), (2, a, tokens[a:b])) for a, b in itertools.pairwise(cuts)]
+    assert torch.equal(whole, torch.cat([own[a % 9 + 1 :] for a, own in zip(cuts, pieces, strict=False)]))
+    exact, coarse = (type(model).from_pretrained(tmp_path, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    with torch.no_grad():
+        exact, coarse = (own.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for own in (exact, coarse))
+    print(f"Mean KL: {mean_kl(exact, whole):.2g}, and {mean_kl(exact, coarse):.2g} for transformers in bfloat16")
+    assert mean_kl(exact, whole) < mean_kl(exact, coarse)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind"), [(80, "bfloat16"), pytest.param(86, "bfloat16", marks=pytest.mark.full), (90, "bfloat16")]
+)
+def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), kind]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    names = {
+        "embed",
+        "norm",
+        "_multiply",
+        "rotate_and_store",
+        "attend",
+        "fold",
+        "_sample",
+        "_choose",
+        "_sort",
+        "_routed",
+        "_combine",
+    }
+    assert {kernel["name"] for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel["fits"], kernel
+        assert ("griddepcontrol.wait" in kernel["words"]) == (capability >= 90)
+        assert bool({"wgmma", "mma.sync"} & {*kernel["words"]}) == (
+            kernel["name"] in ("_multiply", "_routed", "attend")
+        )

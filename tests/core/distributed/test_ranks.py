@@ -1,0 +1,83 @@
+"""Logits from several ranks."""
+
+import msgspec
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from heddle.core.config import Place
+from heddle.core.distributed.group import Group
+from heddle.core.distributed.sharding import shard_of
+from heddle.core.models.hf_config import read_architecture
+from heddle.core.toy import toy_model
+from support import (
+    PROSE,
+    TRITON_DEVICE,
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_tokens,
+)
+
+
+@pytest.fixture(scope="module")
+def smol(smol_folder):
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(PROSE[:1000])[:150]
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32), tokens)
+    return tokens, expected, mean_kl(expected, logits_of(open_backend(smol_folder), (0, 0, tokens)))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_smollm2_matches_transformers_as_closely_as_on_one_rank(smol, smol_folder, ranks):
+    tokens, expected, alone = smol
+    [(whole, pieces)] = logits_from_ranks([smol_folder], tokens, ranks)
+    print(f"Mean KL: {mean_kl(expected, whole):.6f}, and {alone:.6f} on one rank")
+    assert mean_kl(expected, whole) <= min(3e-4, 1.5 * alone)
+    assert torch.equal(whole, pieces)
+
+
+def test_an_awkward_model_gets_the_same_bits_through_gloo_as_through_shared_memory(tmp_path):
+    shape = dict(hidden_size=70, num_attention_heads=10, head_dim=12, intermediate_size=101, vocab_size=1001)
+    model, tokens = toy_model(**shape, attention_bias=True, mlp_bias=True), random_tokens(700, 1001)
+    model.save_pretrained(tmp_path)
+    expected = expected_logits(model, tokens)
+    shared, gloo = (logits_from_ranks([tmp_path], tokens, 3, shared=shared)[0] for shared in (True, False))
+    assert all(torch.equal(shared[0], other) for other in (shared[1], *gloo))
+    assert mean_kl(expected, shared[0]) <= 3e-4
+    assert mean_kl(expected, logits_from_ranks([tmp_path], tokens, 2, "reference")[0][0]) <= 1e-9
+
+
+@pytest.mark.triton
+def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
+    model, tokens = toy_model(vocab_size=301, mlp_bias=True, num_hidden_layers=1), random_tokens(40, 301)
+    model.save_pretrained(tmp_path)
+    [(whole, pieces)] = logits_from_ranks([tmp_path], tokens, 2, "triton")
+    assert max(mean_kl(expected_logits(model, tokens), own) for own in (whole, pieces)) <= TRITON_KL
+    assert TRITON_DEVICE == "cpu" or torch.equal(whole, pieces)
+
+
+@given(kv_heads=st.integers(1, 9), share=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
+def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, share, size, data):
+    fields = dict(heads=kv_heads * share, kv_heads=kv_heads, inner=size, vocabulary=size + 1)
+    shape = msgspec.structs.replace(read_architecture(heddle_toy), **fields)
+    ranks = data.draw(st.integers(1, shape.heads))
+    shards = [shard_of(shape, rank, ranks) for rank in range(ranks)]
+    for axis in ("heads", "inner", "vocabulary"):
+        parts = [getattr(shard, axis) for shard in shards]
+        assert all(parts)
+        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), fields[axis]]
+    for shard in shards:
+        assert {head // share for head in shard.heads} == set(shard.kv_heads)
+        assert len(shard.heads) % len(shard.kv_heads) == 0
+
+
+def test_the_reference_back_end_keeps_its_tensors_on_the_groups_device(heddle_toy):
+    """PyTorch's meta device refuses to mix with the CPU's tensors, as a GPU does."""
+    backend = open_backend(heddle_toy, "reference", group=Group(Place(), "meta"))
+    logits = logits_of(backend, (0, 0, [1, 2, 3]), (1, 40, [4]))
+    assert (logits.device.type, logits.shape) == ("meta", (4, 258))

@@ -1,0 +1,98 @@
+"""Encoders against transformers, pooled as sentence-transformers' files say."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.nn import functional
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from heddle.core import loader
+from heddle.core.errors import StartError
+from heddle.core.models.hf_config import read_architecture
+from heddle.core.pooling import Embedder
+from support import TRITON_DEVICE, open_backend, random_model, random_tokens
+
+TEXTS = [[2 + token for token in random_tokens(length, 250, length)] for length in (1, 37, 3, 600)]
+FAMILIES = {"bert": {}, "roberta": dict(pad_token_id=1, type_vocab_size=1), "distilbert": dict(hidden_dim=96)}
+
+
+def embedder_of(folder, kind, monkeypatch):
+    setups, build = [], loader.build
+    monkeypatch.setattr(loader, "build", lambda setup, *rest: setups.append(setup) or build(setup, *rest))
+    embedder = Embedder(open_backend(folder, kind), setups[0])
+    return lambda texts: torch.stack(
+        [torch.frombuffer(bytearray(each), dtype=torch.float32) for each in embedder.run(texts)]
+    )
+
+
+def write_modules(folder, **modules):
+    listing = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for number, (kind, config) in enumerate(modules.items(), 1):
+        (own := folder / f"{number}_{kind}").mkdir()
+        (own / "config.json").write_text(json.dumps(config))
+        listing.append({"path": own.name, "type": f"sentence_transformers.models.{kind}"})
+    (folder / "modules.json").write_text(json.dumps(listing))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *((family, "cpu") for family in FAMILIES),
+        ("bert", "reference"),
+        ("bert", "transformers"),
+        pytest.param("bert", "triton", marks=pytest.mark.triton),
+    ],
+)
+def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatch, family, kind):
+    interpreted = (kind, TRITON_DEVICE) == ("triton", "cpu")
+    texts, fields = TEXTS[: 2 if interpreted else 4], dict(num_key_value_heads=4, **FAMILIES[family])
+    model = random_model(tmp_path / "a", family, AutoModel, **fields)
+    scorer = random_model(tmp_path / "b", family, AutoModelForSequenceClassification, num_labels=1, **fields)
+    with torch.no_grad():
+        vectors = torch.stack([model(torch.tensor([text])).last_hidden_state[0].mean(0) for text in texts])
+        types = [
+            {"token_type_ids": (torch.arange(len(text))[None] > 0).long()} if family == "bert" else {} for text in texts
+        ]
+        scores = torch.cat([scorer(torch.tensor([text]), **own).logits for text, own in zip(texts, types, strict=True)])
+    embed = embedder_of(tmp_path / "a", kind, monkeypatch)
+    together = embed([(text, len(text)) for text in texts])
+    assert functional.cosine_similarity(together, vectors).min() > (0.9999 if kind == "transformers" else 0.99999)
+    assert interpreted or kind == "reference" or torch.equal(together[1:2], embed([(texts[1], len(texts[1]))]))
+    actual = embedder_of(tmp_path / "b", kind, monkeypatch)([(text, 1) for text in texts])
+    torch.testing.assert_close(actual, scores.sigmoid(), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda rows: rows[0]),
+        ({"pooling_mode": "max"}, lambda rows: rows.amax(0)),
+        ({"pooling_mode_lasttoken": True}, lambda rows: rows[-1]),
+    ],
+)
+def test_the_models_own_pooling_dense_layer_and_limit_count(tmp_path, monkeypatch, pooling, pool):
+    model, dense = random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4), torch.nn.Linear(64, 9)
+    write_modules(tmp_path, Pooling=pooling, Dense={"in_features": 64, "out_features": 9}, Normalize={})
+    save_file(
+        {f"linear.{name}": tensor for name, tensor in dense.state_dict().items()},
+        tmp_path / "2_Dense/model.safetensors",
+    )
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 50}')
+    with torch.no_grad():
+        expected = functional.normalize(dense(pool(model(torch.tensor([TEXTS[1]])).last_hidden_state[0])).tanh(), dim=0)
+    assert read_architecture(tmp_path).context == 50
+    torch.testing.assert_close(
+        embedder_of(tmp_path, "cpu", monkeypatch)([(TEXTS[1], 37)])[0], expected, atol=5e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("modules", "cause"), [(dict(Pooling={"pooling_mode": "weightedmean"}), "weightedmean"), (dict(LSTM={}), "LSTM")]
+)
+def test_a_module_that_we_lack_is_refused(tmp_path, modules, cause):
+    random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4)
+    write_modules(tmp_path, **modules)
+    with pytest.raises(StartError, match=cause):
+        read_architecture(tmp_path)

@@ -1,0 +1,134 @@
+"""Each family against transformers, on a small random model."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from heddle.core.errors import StartError
+from heddle.core.models.hf_config import read_architecture
+from support import (
+    PROSE,
+    TRITON_DEVICE,
+    TRITON_KL,
+    downloaded,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_model,
+    random_tokens,
+)
+
+SLIDING = dict(use_sliding_window=True, sliding_window=20)
+LONG = dict(rope_type="longrope", short_factor=[1, 2, 3, 4, 5, 6], long_factor=[2, 4, 6, 8, 10, 12], rope_theta=1e4)
+LONG["partial_rotary_factor"] = 0.75
+GEMMA = dict(sliding_window=20, sliding_window_pattern=2, head_dim=24, query_pre_attn_scalar=40)
+FAMILIES = {
+    "mistral": dict(sliding_window=20),
+    "qwen2": dict(max_window_layers=1, **SLIDING),
+    "qwen3": dict(head_dim=40, tie_word_embeddings=True),
+    "gemma3_text": dict(rope_scaling=dict(rope_type="linear", factor=8.0), **GEMMA),
+    "phi3": dict(sliding_window=550, original_max_position_embeddings=1024, rope_parameters=LONG),
+    "qwen3_moe": dict(
+        num_hidden_layers=3, mlp_only_layers=[1], num_experts=6, num_experts_per_tok=3, moe_intermediate_size=40,
+        norm_topk_prob=True, **SLIDING
+    ),
+}  # fmt: skip
+
+
+def in_pieces(backend, tokens, cuts):
+    pieces = zip(cuts, [*cuts[1:], len(tokens)], strict=True)
+    return torch.cat([logits_of(backend, (1, 0, [5, 6]), (2, a, tokens[a:b]))[2:] for a, b in pieces])
+
+
+def typical_kl(expected, actual):
+    """Rounding swings a few tokens to another expert."""
+    return sorted(mean_kl(*pair) for pair in zip(expected, actual, strict=True))[len(actual) * 9 // 10]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers_past_its_window_in_any_batch(tmp_path, family):
+    tokens = random_tokens(1100 if family == "mistral" else 620)
+    expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
+    assert mean_kl(expected, logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
+    whole = logits_of(backend := open_backend(tmp_path), (0, 0, tokens))
+    assert typical_kl(expected, whole) <= 1e-4
+    assert torch.equal(whole, in_pieces(backend, tokens, [0, 1, 19, 20, 21, 60, 511, 512, 530, 531, 532, 600, 601]))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe"])
+def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
+    tokens, cuts = (
+        (random_tokens(56), [0, 55]) if TRITON_DEVICE == "cpu" else (random_tokens(900), [0, 55, 300, 301, 899])
+    )
+    expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
+    pieces = in_pieces(backend := open_backend(tmp_path, "triton"), tokens, cuts)
+    assert typical_kl(expected, pieces) <= 3 * TRITON_KL
+    assert TRITON_DEVICE == "cpu" or torch.equal(pieces, logits_of(backend, (0, 0, tokens)))
+
+
+def test_each_family_matches_transformers_on_two_ranks(tmp_path):
+    tokens = random_tokens(60)
+    models = [random_model(tmp_path / family, family, **fields) for family, fields in FAMILIES.items()]
+    for model, (whole, pieces) in zip(
+        models, logits_from_ranks([tmp_path / family for family in FAMILIES], tokens, 2), strict=True
+    ):
+        assert typical_kl(expected_logits(model, tokens), whole) <= 1e-4
+        assert torch.equal(whole, pieces)
+
+
+def test_longrope_keeps_to_its_first_context_unless_a_longer_one_is_asked_for(tmp_path):
+    model, tokens = random_model(tmp_path, "phi3", **FAMILIES["phi3"]), random_tokens(1100)
+    assert read_architecture(tmp_path).context == 1024
+    backend = open_backend(tmp_path, "reference", architecture=read_architecture(tmp_path, 2000))
+    assert mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens))) <= 1e-9
+
+
+def test_a_gemma_that_also_sees_images_serves_its_text(tmp_path):
+    text = random_model(tmp_path / "text", "gemma3_text", **GEMMA).config.to_dict()
+    vision = dict(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, image_size=28, patch_size=14
+    )
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    (model := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path)
+    tokens = random_tokens(30)
+    assert (
+        mean_kl(expected_logits(model, tokens), logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("gemma2", dict(sliding_window=20, head_dim=16, attn_logit_softcapping=2.0)),
+        ("gpt_neox", dict(num_key_value_heads=4)),
+        ("olmo2", {}),
+    ],
+)
+def test_another_family_runs_through_transformers_over_the_paged_cache(tmp_path, family, fields):
+    tokens, model = random_tokens(70), random_model(tmp_path, family, **fields)
+    model.set_attn_implementation("eager")
+    assert read_architecture(tmp_path).foreign_parameters == model.num_parameters()
+    assert (
+        mean_kl(expected_logits(model, tokens), in_pieces(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69]))
+        <= 1e-9
+    )
+
+
+def test_gpt2_matches_transformers():
+    tokens = AutoTokenizer.from_pretrained(folder := downloaded("openai-community/gpt2")).encode(PROSE[:300])
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder), tokens)
+    assert mean_kl(expected, in_pieces(open_backend(folder, "transformers"), tokens, [0, 33, 34])) <= 1e-8
+
+
+def test_a_model_whose_state_is_not_only_keys_and_values_is_refused(tmp_path):
+    random_model(tmp_path / "old", "gptj", rotary_dim=8)
+    with pytest.raises(StartError, match="type 'gptj' cannot be served"):
+        open_backend(tmp_path / "old", "transformers")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
+    with pytest.raises(StartError, match="linear_attention"):
+        read_architecture(tmp_path)
