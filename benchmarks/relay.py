@@ -13,9 +13,9 @@ import aiohttp
 import psutil
 
 from heddle.api.testing import RunningServer
-from heddle.core.plan import Outcome, Plan
+from heddle.core.plan import ChunkOutput, Plan
 from heddle.scheduler import messages, worker
-from heddle.scheduler.channel import Link
+from heddle.scheduler.channel import Channel
 from heddle.scheduler.grammars import GrammarGate
 from heddle.scheduler.scheduler import Scheduler
 
@@ -32,24 +32,28 @@ class FakeRunner:
     def launch(self, plan: Plan) -> None:
         self._outcomes = []
         for chunk in plan:
-            computed, known = (chunk.seat.computed, len(chunk.seat.tokens)) if chunk.seat else self._slots[chunk.slot]
+            computed, known = (
+                (chunk.new_sequence.computed, len(chunk.new_sequence.tokens))
+                if chunk.new_sequence
+                else self._slots[chunk.slot]
+            )
             drawn = [65 + known % 20] * ((computed := computed + chunk.count) == known)
             self._slots[chunk.slot] = computed, known + len(drawn)
-            self._outcomes.append(Outcome(computed, drawn))
+            self._outcomes.append(ChunkOutput(computed, drawn))
 
-    def collect(self) -> list[Outcome]:
+    def collect(self) -> list[ChunkOutput]:
         time.sleep(self._seconds)
         return self._outcomes
 
 
 def fake_engine() -> NoReturn:
-    link = Link(socket.socket(fileno=int(sys.orig_argv[-1])))
-    while not (orders := link.receive(wait=True)):
+    channel = Channel(socket.socket(fileno=int(sys.orig_argv[-1])))
+    while not (orders := channel.receive(wait=True)):
         pass
-    link.send(messages.Ready(2048, 2**20, "none"))
+    channel.send(messages.Ready(2048, 2**20, "none"))
     scheduler, runner = Scheduler(2**15, 1024, 2048), FakeRunner()
-    gate = GrammarGate(orders[0].setup, link.wake)
-    worker.serve(link, gate, scheduler, lambda: worker.advance(scheduler, runner, False))
+    gate = GrammarGate(orders[0].worker_config, channel.wake)
+    worker.serve(channel, gate, scheduler, lambda: worker.advance(scheduler, runner, False))
 
 
 async def load(url: str, streams: int) -> int:

@@ -7,7 +7,7 @@ from array import array
 
 from relay import FakeRunner
 
-from heddle.core.plan import Sampling
+from heddle.core.plan import SamplingParams
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
 
@@ -20,10 +20,12 @@ def measure(callers: int) -> list[float]:
     for _ in range(STEPS):
         while scheduler.stats.waiting < WAITING:
             tokens, number = array("i", source.choices(range(50_000), k=source.randint(50, 220))), next(ids)
-            sizes = dict(prompt_length=len(tokens), scored=len(tokens), max_tokens=source.randint(48, 400))
+            sizes = dict(prompt_length=len(tokens), logprobs_from=len(tokens), max_tokens=source.randint(48, 400))
             caller = str(number % callers)
             scheduler.add(
-                Task(id=number, tokens=tokens.tobytes(), sampling=Sampling(), caller=caller, streamed=True, **sizes)
+                Task(
+                    id=number, tokens=tokens.tobytes(), sampling=SamplingParams(), caller=caller, streamed=True, **sizes
+                )
             )
         began = time.perf_counter()
         plan = scheduler.plan()

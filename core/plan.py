@@ -4,14 +4,14 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-PAGE = 32  # positions in a page of the cache
-MOST_GUESSES = 15  # for one sequence in one step
-GUESSING_CROWD = 32  # sequences, beyond which a step is not bound by memory on any processor
+PAGE_SIZE = 32  # positions in a page of the cache
+MAX_DRAFT_TOKENS = 15  # for one sequence in one step
+MAX_SPECULATING_SEQUENCES = 32  # sequences, beyond which a step is not bound by memory on any processor
 MAX_TOP_LOGPROBS = 20
 
 
 def pages_for(positions: int) -> int:
-    return -(-positions // PAGE)
+    return -(-positions // PAGE_SIZE)
 
 
 class Grammar(Struct, frozen=True):
@@ -19,7 +19,7 @@ class Grammar(Struct, frozen=True):
     spelled: frozenset[int] = frozenset()  # control tokens that count as their text, such as [TOOL_CALLS]
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence draws its tokens. The defaults change nothing."""
 
     seed: int = 0
@@ -39,14 +39,14 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     compiled: Any = None  # the grammar, once the engine has compiled it. It is never sent
 
 
-class Seat(Struct, frozen=True):
+class NewSequence(Struct, frozen=True):
     """A sequence that takes over a slot."""
 
     tokens: list[int]
     prompt_length: int
     computed: int  # positions that its first pages already hold
-    scored: int  # the first position to report a score for: below len(tokens), known tokens are scored too
-    sampling: Sampling
+    logprobs_from: int  # the first position to report a score for: below len(tokens), known tokens are scored too
+    sampling: SamplingParams
     adapter: int = -1
 
 
@@ -59,8 +59,8 @@ class Chunk(Struct, frozen=True):
     slot: int
     count: int
     pages: list[int]  # added to those that the slot has
-    seat: Seat | None = None
-    guesses: int = 0  # further positions that it may try, within its pages, if this chunk is the slot's last token
+    new_sequence: NewSequence | None = None
+    draft_tokens: int = 0  # further positions that it may try, within its pages, if this chunk is the slot's last token
 
 
 Plan = list[Chunk]
@@ -73,7 +73,7 @@ class Score(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
-class Outcome(Struct):
+class ChunkOutput(Struct):
     """What became of one chunk."""
 
     computed: int  # positions of the slot that the cache now holds
@@ -86,5 +86,5 @@ class Runner(Protocol):
     def launch(self, plan: Plan) -> None:
         """Begin a step. Steps run in the order of their launch."""
 
-    def collect(self) -> list[Outcome]:
+    def collect(self) -> list[ChunkOutput]:
         """Wait for the oldest step, and return an outcome for each of its chunks."""

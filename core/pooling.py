@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from heddle.core.backends.base import Backend, Batch, Span, logit_slices
-from heddle.core.config import Setup
+from heddle.core.config import WorkerConfig
 from heddle.core.models.sentence import Dense
 from heddle.core.plan import pages_for
 from heddle.core.weights.checkpoint import Checkpoint
@@ -28,9 +28,9 @@ _SCORERS = {
 
 
 class Embedder:
-    def __init__(self, backend: Backend, setup: Setup) -> None:
-        assert setup.architecture.encoding
-        self._backend, self._how, self._steps = backend, setup.architecture.encoding, _steps(setup)
+    def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
+        assert worker_config.model.pooler
+        self._backend, self._how, self._steps = backend, worker_config.model.pooler, _steps(worker_config)
 
     def run(self, texts: list[tuple[list[int], int]]) -> list[bytes | None]:
         """A text is its tokens, and how many are of a pair's first. Each result is float32, or None for NaN."""
@@ -39,7 +39,7 @@ class Embedder:
             rows = range(len(batch.tokens), len(batch.tokens) + len(tokens))
             wanted = {"mean": rows, "max": rows, "lasttoken": rows[-1:]}.get(self._how.pooling, rows[:1])
             batch.tokens += tokens
-            batch.wanted += wanted
+            batch.logit_indices += wanted
             batch.places += [
                 *range(0, first * types, types),
                 *range(first * types + (types > 1), len(tokens) * types, types),
@@ -58,20 +58,20 @@ class Embedder:
         return [own.tobytes() if np.isfinite(own).all() else None for own in results]
 
 
-def _steps(setup: Setup) -> list[Step]:
-    shape, folder, steps = setup.architecture, Path(setup.folder), list[Step]()
-    assert shape.encoding
+def _steps(worker_config: WorkerConfig) -> list[Step]:
+    shape, folder, steps = worker_config.model, Path(worker_config.folder), list[Step]()
+    assert shape.pooler
 
     def affine(source: Source, module: str, outputs: int, inputs: int, biased: bool = True) -> Step:
         weight = Weights(source).exact(f"{module}.weight", outputs, inputs).float()
         bias = Weights(source).exact(f"{module}.bias", outputs).float() if biased else None
         return functools.partial(functional.linear, weight=weight, bias=bias)
 
-    if shape.encoding.pooling == "score" and not shape.foreign_parameters:
-        source = RandomWeights(torch.device("cpu")) if setup.random_weights else Checkpoint.of(folder, shape)
+    if shape.pooler.pooling == "score" and not shape.transformers_parameters:
+        source = RandomWeights(torch.device("cpu")) if worker_config.random_weights else Checkpoint.of(folder, shape)
         first, between, last = _SCORERS.get(shape.family, ("classifier.dense", torch.tanh, "classifier.out_proj"))
         steps += affine(source, first, shape.hidden, shape.hidden), between, affine(source, last, 1, shape.hidden)
-    for name in shape.encoding.steps:
+    for name in shape.pooler.steps:
         if not name:
             steps.append(functools.partial(functional.normalize, dim=0))
             continue
@@ -80,4 +80,4 @@ def _steps(setup: Setup) -> list[Step]:
         source = Checkpoint(tensors, str(folder / name))
         steps.append(affine(source, "linear", dense.out_features, dense.in_features, dense.bias))
         steps += [torch.tanh] * dense.activation_function.endswith("Tanh")
-    return steps + [torch.sigmoid] * shape.encoding.sigmoid
+    return steps + [torch.sigmoid] * shape.pooler.sigmoid

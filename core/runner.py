@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from heddle.core.backends.base import Backend, Batch, Drawn, logit_slices
-from heddle.core.plan import PAGE, Chunk, Outcome, Plan
-from heddle.core.sampling.sampler import Draw
+from heddle.core.backends.base import Backend, Batch, Sampled, logit_slices
+from heddle.core.plan import PAGE_SIZE, Chunk, ChunkOutput, Plan
+from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
-from heddle.core.speculative.controller import Guesser
-from heddle.core.speculative.proposal import Guesses
+from heddle.core.speculative.controller import SpeculationController
+from heddle.core.speculative.proposal import Proposal
 
 
 class _Row(NamedTuple):
@@ -19,10 +19,10 @@ class _Row(NamedTuple):
     slot: Slot
     position: int
     known: bool
-    outcome: Outcome
-    planned: Draw | None = None  # beside guesses
+    outcome: ChunkOutput
+    planned: SampleRequest | None = None  # beside guesses
 
-    def draw(self) -> Draw:
+    def draw(self) -> SampleRequest:
         sampler = self.slot.sampler
         return self.planned or (sampler.score(self.slot.tokens[self.position]) if self.known else sampler.draw())
 
@@ -34,12 +34,12 @@ class ModelRunner:
     work on meanwhile, so it never waits for Python. Where `forward` blocks, a thread makes the masks beside it.
     """
 
-    def __init__(self, backend: Backend, guesser: Guesser | None = None) -> None:
+    def __init__(self, backend: Backend, guesser: SpeculationController | None = None) -> None:
         """With a guesser, each step has to be collected before the next is launched."""
         self._backend, self._guesser = backend, guesser
         self._slots: dict[int, Slot] = {}
-        self._launched: deque[list[Outcome]] = deque()
-        self._unread: list[tuple[list[_Row], Callable[[], Drawn]]] = []  # of the newest step
+        self._launched: deque[list[ChunkOutput]] = deque()
+        self._unread: list[tuple[list[_Row], Callable[[], Sampled]]] = []  # of the newest step
         self._masker = ThreadPoolExecutor(1, "masks")
 
     def launch(self, plan: Plan) -> None:
@@ -47,27 +47,27 @@ class ModelRunner:
         slots = [self._prepare(chunk, batch) for chunk in plan]
         if not self._guesser:
             return self._launch(plan, slots, batch, {})
-        rooms = {slot: min(chunk.guesses, slot.room - 1) for chunk, slot in zip(plan, slots, strict=True)}
+        rooms = {slot: min(chunk.draft_tokens, slot.room - 1) for chunk, slot in zip(plan, slots, strict=True)}
         decoding = all(slot.computed == len(slot.tokens) - 1 for slot in slots)
         self._launch(plan, slots, batch, guesses := self._guesser.guess(rooms if decoding else {}, batch.pages))
         self._read_back()
         self._guesser.settle(batch, guesses)
 
-    def _launch(self, plan: Plan, slots: list[Slot], batch: Batch, guesses: dict[Slot, Guesses]) -> None:
+    def _launch(self, plan: Plan, slots: list[Slot], batch: Batch, guesses: dict[Slot, Proposal]) -> None:
         rows: list[_Row] = []
         outcomes = []
         for chunk, slot in zip(plan, slots, strict=True):
             known, start = len(slot.tokens), slot.computed
             end = slot.computed = min(start + min(chunk.count, slot.room), known)
-            outcomes.append(outcome := Outcome(end))
-            tokens, first = slot.tokens[start:end], max(start + 1, slot.scored)
+            outcomes.append(outcome := ChunkOutput(end))
+            tokens, first = slot.tokens[start:end], max(start + 1, slot.logprobs_from)
             if own := guesses.get(slot):
                 rows += [_Row(slot, end + turn, False, outcome, draw) for turn, draw in enumerate(own.draws)]
                 tokens += own.tokens
             else:
                 rows += [_Row(slot, position, position < known, outcome) for position in range(first, end + 1)]
             batch.add(slot.index, start, tokens, slot.adapter)
-            batch.wanted += range(len(batch.tokens) - len(rows) + len(batch.wanted), len(batch.tokens))
+            batch.logit_indices += range(len(batch.tokens) - len(rows) + len(batch.logit_indices), len(batch.tokens))
             if end == known:
                 slot.tokens += own.tokens if own else ()
                 slot.tokens.append(-len(rows))  # until it is read back
@@ -79,7 +79,7 @@ class ModelRunner:
             self._unread.append((part, self._backend.sample([row.draw() for row in part])))
         self._launched.append(outcomes)
 
-    def collect(self) -> list[Outcome]:
+    def collect(self) -> list[ChunkOutput]:
         if len(self._launched) == 1:
             self._read_back()
         return self._launched.popleft()
@@ -93,15 +93,15 @@ class ModelRunner:
         masks.result()
 
     def _prepare(self, chunk: Chunk, batch: Batch) -> Slot:
-        if chunk.seat:
-            self._slots[chunk.slot] = Slot(chunk.slot, chunk.seat)
+        if chunk.new_sequence:
+            self._slots[chunk.slot] = Slot(chunk.slot, chunk.new_sequence)
         slot = self._slots[chunk.slot]
         if chunk.pages:
             batch.pages.append((chunk.slot, len(slot.pages), chunk.pages))
             slot.pages += chunk.pages
             if self._guesser:
                 self._guesser.drafter.forget(
-                    slot.pages[max(slot.computed // PAGE, len(slot.pages) - len(chunk.pages)) :]
+                    slot.pages[max(slot.computed // PAGE_SIZE, len(slot.pages) - len(chunk.pages)) :]
                 )
         return slot
 

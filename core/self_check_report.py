@@ -23,7 +23,7 @@ class StepTime(Struct, frozen=True):
     seconds: float
 
 
-class Findings(Struct, frozen=True):
+class SelfCheckReport(Struct, frozen=True):
     comparison: Comparison
     steps: list[StepTime]  # the first is one sequence's
     step_bytes: int  # of weights, that a step reads on all ranks

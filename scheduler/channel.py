@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 
 from heddle.scheduler import messages
-from heddle.scheduler.messages import HEADER, PULSE_SECONDS, Order, Report
+from heddle.scheduler.messages import HEADER, HEARTBEAT_SECONDS, Command, Report
 
 
-class Link:
+class Channel:
     """Once the supervisor is gone there is nothing to finish, so the process just exits."""
 
     def __init__(self, channel: socket.socket) -> None:
@@ -36,11 +36,11 @@ class Link:
         """End the wait of `receive`, from any thread."""
         os.write(self._ringer, b"!")
 
-    def receive(self, wait: bool) -> list[Order]:
+    def receive(self, wait: bool) -> list[Command]:
         """All orders that have arrived. With `wait`, it waits for some, but for no longer than a pulse."""
         self.turns += 1
-        orders: list[Order] = []
-        while ready := dict(self._poll.poll(1000 * PULSE_SECONDS if wait and not orders else 0)):
+        orders: list[Command] = []
+        while ready := dict(self._poll.poll(1000 * HEARTBEAT_SECONDS if wait and not orders else 0)):
             if self._bell in ready:
                 os.read(self._bell, 2**16)
                 wait = False
@@ -50,11 +50,11 @@ class Link:
             except ConnectionError:
                 os._exit(0)
             while len(self._received) >= (end := HEADER + int.from_bytes(self._received[:HEADER])):
-                orders += messages.decode_orders(self._received[HEADER:end])
+                orders += messages.decode_commands(self._received[HEADER:end])
                 del self._received[:end]
         return orders
 
     def _pulse(self) -> None:
         while True:
-            self.send(messages.Pulse(self.turns + self.progress()))
-            time.sleep(PULSE_SECONDS)
+            self.send(messages.Heartbeat(self.turns + self.progress()))
+            time.sleep(HEARTBEAT_SECONDS)

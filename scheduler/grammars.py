@@ -8,25 +8,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from heddle.core.config import Setup
+from heddle.core.config import WorkerConfig
 from heddle.core.plan import Grammar
-from heddle.core.sampling.grammar import Compiled, Lexicon
-from heddle.scheduler.messages import Cancel, Order, Task, Update
+from heddle.core.sampling.grammar import CompiledGrammar, TokenTable
+from heddle.scheduler.messages import Cancel, Command, Task, Update
 
 REMEMBERED = 64  # compiled grammars, beside those that live tasks hold
 
 
 class GrammarGate:
-    def __init__(self, setup: Setup, wake: Callable[[], None]) -> None:
+    def __init__(self, worker_config: WorkerConfig, wake: Callable[[], None]) -> None:
         """`wake` is called, from any thread, when `sift` has something new."""
-        self._setup, self._wake, self._thread = setup, wake, ThreadPoolExecutor(1, "grammars")
-        self._held: dict[int, tuple[Task, Future[Compiled]]] = {}
+        self._worker_config, self._wake, self._thread = worker_config, wake, ThreadPoolExecutor(1, "grammars")
+        self._held: dict[int, tuple[Task, Future[CompiledGrammar]]] = {}
         self._compiling = functools.lru_cache(REMEMBERED)(self._begin)
         self._lexicon = functools.cache(self._read_lexicon)
 
-    def sift(self, orders: list[Order]) -> tuple[list[Order], list[Update]]:
+    def sift(self, orders: list[Command]) -> tuple[list[Command], list[Update]]:
         """The orders that the scheduler can have now, and the end of each task whose grammar failed."""
-        passed: list[Order] = []
+        passed: list[Command] = []
         failed = []
         for order in orders:
             if isinstance(order, Task) and order.sampling.grammar:
@@ -44,14 +44,14 @@ class GrammarGate:
                 passed.append(replace(task, sampling=replace(task.sampling, compiled=future.result())))
         return passed, failed
 
-    def _begin(self, grammar: Grammar) -> Future[Compiled]:
+    def _begin(self, grammar: Grammar) -> Future[CompiledGrammar]:
         future = self._thread.submit(lambda: self._lexicon(grammar.spelled).compile(grammar.lark))
         future.add_done_callback(lambda _: self._wake())
         return future
 
-    def _read_lexicon(self, spelled: frozenset[int]) -> Lexicon:
+    def _read_lexicon(self, spelled: frozenset[int]) -> TokenTable:
         from heddle.core.tokenization.tokenizer import (
             Tokenizer,  # slow to import, and many engines never meet a grammar
         )
 
-        return Lexicon.of(Tokenizer(Path(self._setup.folder)), self._setup.drawable, spelled)
+        return TokenTable.of(Tokenizer(Path(self._worker_config.folder)), self._worker_config.tokenizer_size, spelled)

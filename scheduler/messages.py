@@ -6,12 +6,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from heddle.core.config import Place, Setup
-from heddle.core.plan import Sampling, Score
-from heddle.core.self_check_report import Findings
+from heddle.core.config import RankPlacement, WorkerConfig
+from heddle.core.plan import SamplingParams, Score
+from heddle.core.self_check_report import SelfCheckReport
 
 HEADER = 4  # bytes of length
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 # "paused" answers a Pause.
 # The last three are failures: the logits were not numbers; the task kills the engine; a host cannot be reached.
@@ -19,8 +19,8 @@ Finish = Literal["paused", "stop", "length", "broken", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):
-    setup: Setup
-    place: Place
+    worker_config: WorkerConfig
+    place: RankPlacement
 
 
 class Task(Struct, frozen=True, tag=True, kw_only=True):
@@ -30,8 +30,8 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     tokens: bytes  # int32, since thousands of long ones may wait: the prompt, and whatever has been generated already
     prompt_length: int
     max_tokens: int
-    scored: int  # as in a Seat
-    sampling: Sampling
+    logprobs_from: int  # as in a Seat
+    sampling: SamplingParams
     scope: bytes = b""  # only tasks of one scope share cached pages
     adapter: int = -1
     caller: str = ""
@@ -57,17 +57,17 @@ class Ready(Struct, frozen=True, tag=True):
     cache_tokens: int
     arithmetic: str
     draft: str | None = None
-    findings: Findings | None = None  # if the setup asked for them
+    self_check_report: SelfCheckReport | None = None  # if the setup asked for them
 
 
-class Lost(Struct, frozen=True, tag=True):
+class Failure(Struct, frozen=True, tag=True):
     """A rank cannot go on."""
 
     reason: str
     final: bool = False  # a restart would not help
 
 
-class Pulse(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag=True):
     progress: int  # grows while the rank works, and while rank 0 waits for work
 
 
@@ -88,15 +88,15 @@ class Stats(Struct, frozen=True, array_like=True):
     preemptions: int = 0  # since the engine started
 
 
-class Step(Struct, frozen=True, tag=True):
+class StepOutput(Struct, frozen=True, tag=True):
     updates: list[Update]
     stats: Stats
 
 
-Order = Load | Task | Cancel | Pause
-Report = Loading | Ready | Lost | Pulse | Step
+Command = Load | Task | Cancel | Pause
+Report = Loading | Ready | Failure | Heartbeat | StepOutput
 
-decode_orders = msgspec.msgpack.Decoder(list[Order]).decode
+decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 
 

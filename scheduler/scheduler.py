@@ -8,7 +8,7 @@ that holds most gives up its youngest sequence, which is recomputed later.
 import math
 from collections import deque
 
-from heddle.core.plan import GUESSING_CROWD, MOST_GUESSES, PAGE, Chunk, Outcome, Plan, pages_for
+from heddle.core.plan import MAX_DRAFT_TOKENS, MAX_SPECULATING_SEQUENCES, PAGE_SIZE, Chunk, ChunkOutput, Plan, pages_for
 from heddle.scheduler.budget import Budget, Pace
 from heddle.scheduler.fairness import Share, Shares
 from heddle.scheduler.kv_cache import PagePool
@@ -28,9 +28,9 @@ class _Step:
 
 class Scheduler:
     def __init__(
-        self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None, guessing: bool = False
+        self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None, speculative: bool = False
     ) -> None:
-        self._guessing = guessing
+        self._guessing = speculative
         self._pool, self._step_tokens, self._pace = PagePool(pages), step_tokens, pace or Pace()
         self._free_slots, self._shares = list(reversed(range(slots))), Shares(pages, slots)
         self._waiting: dict[int, Sequence] = {}
@@ -85,7 +85,7 @@ class Scheduler:
             self._pace.begin(len(step.plan) + step.budget.spent)
         return step.plan
 
-    def record(self, outcomes: list[Outcome]) -> list[Update]:
+    def record(self, outcomes: list[ChunkOutput]) -> list[Update]:
         """Take in the oldest step that has not been recorded."""
         self._pace.end()
         updates = []
@@ -98,8 +98,8 @@ class Scheduler:
                 continue
             update = run.sequence.confirm(outcome)
             computed = 0 if outcome.broken else min(outcome.computed, len(run.sequence.tokens))
-            if computed // PAGE > run.computed // PAGE:
-                for index in range(run.computed // PAGE, computed // PAGE):
+            if computed // PAGE_SIZE > run.computed // PAGE_SIZE:
+                for index in range(run.computed // PAGE_SIZE, computed // PAGE_SIZE):
                     self._pool.name(run.pages[index], run.sequence.page_name(index))
             run.computed = computed
             if update:
@@ -112,7 +112,7 @@ class Scheduler:
         """Give the run its chunk of the step. False if it has to wait for pages."""
         if run.ended or (not run.begun and not self._reuse_prefix(run, step.claimed)):
             return True
-        if (index := run.computed // PAGE) < len(run.sequence.tokens) // PAGE:
+        if (index := run.computed // PAGE_SIZE) < len(run.sequence.tokens) // PAGE_SIZE:
             step.claimed.add(run.sequence.page_name(index))
         if not (count := run.wanted):
             return True
@@ -164,13 +164,13 @@ class Scheduler:
             if (page := self._pool.share(name)) is None:
                 return name not in claimed
             run.pages.append(page)
-            run.computed += PAGE
+            run.computed += PAGE_SIZE
         return True
 
     def _chunk(self, run: Run, count: int) -> Chunk | None:
         held, planned = len(run.pages), run.computed + run.in_flight + count
-        guessing = self._guessing and len(self._running) <= GUESSING_CROWD
-        if run.begun and planned <= held * PAGE and not guessing:  # as for most runs in most steps
+        speculative = self._guessing and len(self._running) <= MAX_SPECULATING_SEQUENCES
+        if run.begun and planned <= held * PAGE_SIZE and not speculative:  # as for most runs in most steps
             run.in_flight += count
             return Chunk(run.slot, count, [])
         missing = pages_for(planned) - held
@@ -180,8 +180,8 @@ class Scheduler:
             self._preempt(giver)
         run.in_flight += count
         guesses = 0
-        if guessing:
-            guesses = max(0, min(MOST_GUESSES, run.sequence.limit - 1 - planned))
+        if speculative:
+            guesses = max(0, min(MAX_DRAFT_TOKENS, run.sequence.limit - 1 - planned))
             if self._pool.free > missing + 2 * len(self._running):  # nobody is kept waiting for a guess's page
                 missing = pages_for(planned + guesses) - held
         run.pages += [self._pool.take() for _ in range(missing)]
@@ -189,7 +189,7 @@ class Scheduler:
         if run.begun:
             return Chunk(run.slot, count, run.pages[held:], None, guesses)
         run.begun = True
-        return Chunk(run.slot, count, list(run.pages), run.sequence.seat(run.computed), guesses)
+        return Chunk(run.slot, count, list(run.pages), run.sequence.new_sequence(run.computed), guesses)
 
     def _preempt(self, run: Run) -> None:
         task = run.sequence.task

@@ -4,7 +4,7 @@ import hashlib
 import time
 from array import array
 
-from heddle.core.plan import PAGE, Outcome, Seat, pages_for
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, NewSequence, pages_for
 from heddle.scheduler.messages import Finish, Task, Update
 
 TURN = 256  # tokens, at the least, that a sequence generates before it gives up its caller's only place
@@ -14,7 +14,7 @@ class Sequence:
     """The confirmed tokens. They outlast preemption."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.tokens, self.scored = task, array("i", task.tokens), task.scored
+        self.task, self.tokens, self.logprobs_from = task, array("i", task.tokens), task.logprobs_from
         self.limit = task.prompt_length + task.max_tokens
         self.cached, self.begun_at = 0, 0.0
         self._names = [hashlib.sha256(task.adapter.to_bytes(4, signed=True) + task.scope).digest()]
@@ -22,7 +22,7 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """How many may come from the cache: a position whose logits are wanted has to be computed."""
-        return (min(len(self.tokens), self.scored) - 1) // PAGE
+        return (min(len(self.tokens), self.logprobs_from) - 1) // PAGE_SIZE
 
     @property
     def is_streaming(self) -> bool:
@@ -30,18 +30,25 @@ class Sequence:
 
     def page_name(self, index: int) -> bytes:
         while len(self._names) <= index + 1:
-            start = (len(self._names) - 1) * PAGE
-            self._names.append(hashlib.sha256(self._names[-1] + self.tokens[start : start + PAGE].tobytes()).digest())
+            start = (len(self._names) - 1) * PAGE_SIZE
+            self._names.append(
+                hashlib.sha256(self._names[-1] + self.tokens[start : start + PAGE_SIZE].tobytes()).digest()
+            )
         return self._names[index + 1]
 
-    def seat(self, computed: int) -> Seat:
+    def new_sequence(self, computed: int) -> NewSequence:
         if not self.begun_at:
             self.cached, self.begun_at = computed, time.monotonic()
-        return Seat(
-            list(self.tokens), self.task.prompt_length, computed, self.scored, self.task.sampling, self.task.adapter
+        return NewSequence(
+            list(self.tokens),
+            self.task.prompt_length,
+            computed,
+            self.logprobs_from,
+            self.task.sampling,
+            self.task.adapter,
         )
 
-    def confirm(self, outcome: Outcome) -> Update | None:
+    def confirm(self, outcome: ChunkOutput) -> Update | None:
         """Take the outcome's tokens up to the first that ends the sequence."""
         if outcome.broken:
             return Update(self.task.id, [], [], self.cached, self.begun_at, "broken")
@@ -54,8 +61,8 @@ class Sequence:
                 break
         if outcome.tokens and not finish and len(self.tokens) == self.limit:
             finish = "length"
-        scores = outcome.scores[: len(self.tokens) - self.scored]
-        self.scored = len(self.tokens) if outcome.tokens else self.scored + len(scores)
+        scores = outcome.scores[: len(self.tokens) - self.logprobs_from]
+        self.logprobs_from = len(self.tokens) if outcome.tokens else self.logprobs_from + len(scores)
         if not outcome.tokens and not scores:
             return None
         return Update(self.task.id, self.tokens[known:].tolist(), scores, self.cached, self.begun_at, finish)

@@ -2,7 +2,7 @@
 
 from array import array
 
-from heddle.core.plan import Sampling
+from heddle.core.plan import SamplingParams
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
 from heddle.scheduler.worker import advance
@@ -11,8 +11,8 @@ HOW = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty
 
 
 class Engine:
-    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, guessing=False):
-        self.runner, self.scheduler, self.ahead = runner, Scheduler(pages, slots, budget, None, guessing), ahead
+    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False):
+        self.runner, self.scheduler, self.ahead = runner, Scheduler(pages, slots, budget, None, speculative), ahead
         self.plans, self.tokens, self.scores, self.cached = [], {}, {}, {}
         self.collect = runner.collect
 
@@ -20,10 +20,12 @@ class Engine:
         self.plans.append(plan)
         self.runner.launch(plan)
 
-    def add(self, task_id, prompt, new=1, scored=None, scope=b"", caller="", **how):
-        sampling = Sampling(seed=task_id, **HOW | how)
+    def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", **how):
+        sampling = SamplingParams(seed=task_id, **HOW | how)
         self.tokens[task_id], self.scores[task_id] = [], []
-        fields = dict(prompt_length=len(prompt), max_tokens=new, scored=scored or len(prompt), scope=scope)
+        fields = dict(
+            prompt_length=len(prompt), max_tokens=new, logprobs_from=logprobs_from or len(prompt), scope=scope
+        )
         self.scheduler.add(
             Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, caller=caller, **fields)
         )

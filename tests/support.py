@@ -21,12 +21,12 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
 from heddle.api.config.settings import Settings
-from heddle.api.engine.resolve import read_setup
+from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
 from heddle.core.backends.base import Batch, Capacity, Span, logit_slices
-from heddle.core.config import Place, Setup, stamp_of
-from heddle.core.distributed.group import Group
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.config import RankPlacement, WorkerConfig, stamp_of
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import SHAPE, randomized, toy_model
 from heddle.core.weights import hub
 from heddle.scheduler.multihost.cluster import Cluster
@@ -93,17 +93,17 @@ def write_reciter(folder, tokens, vocabulary):
 PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
 
 
-def open_backend(folder, kind="cpu", threads=2, group=None, drawable=None, **settings):
+def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, **settings):
     """Four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # they compile
     shape, group = (
-        read_architecture(folder, foreign=kind == "transformers"),
-        group or Group(Place(), TRITON_DEVICE if kind == "triton" else "cpu"),
+        read_model_config(folder, foreign=kind == "transformers"),
+        group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu"),
     )
-    fields = dict(architecture=shape, drawable=drawable or shape.vocabulary, threads=threads, max_running=4)
+    fields = dict(model=shape, tokenizer_size=tokenizer_size or shape.vocab_size, threads=threads, max_running=4)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
-    setup = Setup(folder=str(folder), backend=kind, **fields | settings)
-    backend = loader.build(replace(setup, stamp=stamp_of(setup)), group, capacity)
+    worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
+    backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
     if kind == "triton":
         backend.open(capacity.pages)
     return backend
@@ -135,7 +135,9 @@ def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **setting
     ):
         torch.save(([*map(str, folders)], tokens, kind, settings), Path(work, "orders.pt"))
         common = dict(ranks=ranks, store=store.getsockname(), shared_memory=memory.fileno() if shared else None)
-        places = [Place(rank=rank, store_socket=None if rank else store.fileno(), **common) for rank in range(ranks)]
+        places = [
+            RankPlacement(rank=rank, store_socket=None if rank else store.fileno(), **common) for rank in range(ranks)
+        ]
         processes = [
             subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("rank.py"), msgspec.json.encode(place)],
@@ -174,11 +176,13 @@ def write_adapter(model, folder, config):
 
 def prepared(model, **settings):
     """The folder that the ranks would be given."""
-    return Path(read_setup(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None)).folder)
+    return Path(
+        resolve_model(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None)).folder
+    )
 
 
-def random_tokens(count, vocabulary=258, seed=0):
-    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+def random_tokens(count, vocab_size=258, seed=0):
+    return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def expected_logits(model, tokens):

@@ -23,8 +23,8 @@ from heddle.api.inputs.tokenize import PromptEncoder, check_tokens
 from heddle.api.outputs.parser import Layout
 from heddle.api.outputs.processor import Choice
 from heddle.api.structured.compiler import GrammarDesk
-from heddle.core.config import Setup
-from heddle.core.plan import MAX_TOP_LOGPROBS, PAGE, Grammar, Sampling
+from heddle.core.config import WorkerConfig
+from heddle.core.plan import MAX_TOP_LOGPROBS, PAGE_SIZE, Grammar, SamplingParams
 from heddle.scheduler.messages import Task
 from heddle.scheduler.supervision.supervisor import Supervisor
 
@@ -47,7 +47,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     context: int
     cache_tokens: int = 0
-    setup: Setup
+    worker_config: WorkerConfig
     end_tokens: frozenset[int]
     flags: Options  # the server's defaults
     suggested: Options  # the model's own
@@ -57,27 +57,27 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kind(self) -> Kind:
-        encoding = self.setup.architecture.encoding
+        encoding = self.worker_config.model.pooler
         return "generator" if not encoding else "reranker" if encoding.pooling == "score" else "embedder"
 
     @property
-    def vocabulary(self) -> int:
-        return self.setup.architecture.vocabulary
+    def vocab_size(self) -> int:
+        return self.worker_config.model.vocab_size
 
 
 class ServedModel:
     def __init__(self, description: Description, tokenizer: "Tokenizer", engine: Supervisor) -> None:
         self.description, self.engine, self.created = description, engine, int(time.time())
-        sandbox = RequestTemplates(description.setup.folder) if description.allow_request_templates else None
+        sandbox = RequestTemplates(description.worker_config.folder) if description.allow_request_templates else None
         self.encoder = PromptEncoder(
-            tokenizer, description.vocabulary, description.context, description.template, sandbox
+            tokenizer, description.vocab_size, description.context, description.template, sandbox
         )
         self.draining = False
         self._tokenizer, self._ids = tokenizer, itertools.count()
         self._grammars, self._meter = GrammarDesk(), Meter()
-        if how := description.setup.architecture.encoding:
+        if how := description.worker_config.model.pooler:
             self._embedding = Embedding(
-                how, description.context, description.vocabulary, tokenizer, self.encoder.thread, engine
+                how, description.context, description.vocab_size, tokenizer, self.encoder.thread, engine
             )
 
     async def generate(self, job: Job, caller: Caller, adapter: int, arrived: float) -> Generation:
@@ -120,7 +120,7 @@ class ServedModel:
                     tokens=tokens,
                     prompt_length=length,
                     max_tokens=new,
-                    scored=1 if choice.scores_prompt else length,
+                    logprobs_from=1 if choice.scores_prompt else length,
                     sampling=msgspec.structs.replace(sampling, choice=number, grammar=grammar),
                     scope=scope,
                     adapter=adapter,
@@ -150,8 +150,8 @@ class ServedModel:
             waiting=engine.stats.waiting,
             paused=engine.paused_tasks,
             pages_in_use=engine.stats.pages_in_use,
-            pages=self.description.cache_tokens // PAGE,
-            page_tokens=PAGE,
+            pages=self.description.cache_tokens // PAGE_SIZE,
+            page_tokens=PAGE_SIZE,
             preemptions=engine.preemptions,
             restarts=engine.restarts,
             totals=self._meter,
@@ -167,9 +167,9 @@ class ServedModel:
         )
 
         self._check_open()
-        if (setup := self.description.setup).random_weights or setup.backend == "transformers":
+        if (worker_config := self.description.worker_config).random_weights or worker_config.backend == "transformers":
             self.check_kind("embedder")  # there is no table under a name that we know
-        return await asyncio.to_thread(mean_embedding, setup, tokens)
+        return await asyncio.to_thread(mean_embedding, worker_config, tokens)
 
     def check_health(self) -> None:
         self._check_open()
@@ -189,8 +189,8 @@ class ServedModel:
             options = merged(job.options, model.flags, job.defaults, model.suggested)
         except msgspec.ValidationError as error:
             raise invalid(error) from None
-        check_tokens(options.logit_bias or (), model.vocabulary, "logit_bias")
-        check_tokens(options.stop_token_ids or (), model.vocabulary, "stop_token_ids")
+        check_tokens(options.logit_bias or (), model.vocab_size, "logit_bias")
+        check_tokens(options.stop_token_ids or (), model.vocab_size, "stop_token_ids")
         if not 0 <= (job.logprobs or 0) <= MAX_TOP_LOGPROBS:
             raise ApiError(f"Invalid logprobs: it takes 0 to {MAX_TOP_LOGPROBS}, got {job.logprobs}.", param="logprobs")
         if options.max_tokens is not None and 0 <= options.max_tokens < (options.min_tokens or 0):
@@ -205,7 +205,7 @@ class ServedModel:
         marker = self.description.template and self.description.template.end_of_turn
         if not marker or options.ignore_eos or not any(isinstance(prompt, Chat) for prompt in job.prompts):
             return options
-        if (token := self._tokenizer.control_token(marker)) is not None and token < self.description.vocabulary:
+        if (token := self._tokenizer.control_token(marker)) is not None and token < self.description.vocab_size:
             return msgspec.structs.replace(options, stop_token_ids=[*(options.stop_token_ids or ()), token])
         return msgspec.structs.replace(options, stop=[*options.stop_strings, marker])
 
@@ -226,7 +226,7 @@ class ServedModel:
             )
         return layout if layout == Layout() else msgspec.structs.replace(layout, spelled=manners.spelled)
 
-    async def _grammar(self, layout: Layout, options: Options, sampling: Sampling) -> Grammar:
+    async def _grammar(self, layout: Layout, options: Options, sampling: SamplingParams) -> Grammar:
         for name in ("ignore_eos", "min_tokens"):
             if getattr(options, name):
                 raise ApiError(f"Invalid {name}: with tools or a format, the grammar ends the answer.", param=name)
@@ -234,18 +234,18 @@ class ServedModel:
             raise ApiError("Tools and formats need a model that has a tokenizer and an end token.")
         return await self._grammars.grammar(layout)
 
-    def _sampling(self, options: Options, logprobs: int | None) -> Sampling:
+    def _sampling(self, options: Options, logprobs: int | None) -> SamplingParams:
         model = self.description
-        fields: dict[str, Any] = {name: getattr(options, name, None) for name in Sampling.__struct_fields__} | {
+        fields: dict[str, Any] = {name: getattr(options, name, None) for name in SamplingParams.__struct_fields__} | {
             "seed": secrets.randbits(64) if options.seed is None else options.seed % 2**64,
-            "top_k": min(max(options.top_k or 0, 0), model.vocabulary),
+            "top_k": min(max(options.top_k or 0, 0), model.vocab_size),
             "min_tokens": min(options.min_tokens or 0, model.context),
             "stop_tokens": frozenset(options.stop_token_ids or ()).union(
                 () if options.ignore_eos else model.end_tokens
             ),
             "logprobs": logprobs,
         }
-        return Sampling(**{name: value for name, value in fields.items() if value is not None})
+        return SamplingParams(**{name: value for name, value in fields.items() if value is not None})
 
     def _check_room(self, caller: Caller, choices: int) -> None:
         """In a full queue a caller may hold half of the places that are left, so the heaviest are refused first."""

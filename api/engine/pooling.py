@@ -14,8 +14,8 @@ from heddle.api.engine.generation import failure
 from heddle.api.errors import ApiError
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.tokenize import check_tokens
-from heddle.core.models.config import Encoding
-from heddle.core.plan import Sampling
+from heddle.core.models.config import PoolerConfig
+from heddle.core.plan import SamplingParams
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervision.supervisor import Supervisor
 
@@ -38,18 +38,18 @@ class Embedded(Struct, frozen=True):
 class Embedding:
     def __init__(
         self,
-        how: Encoding,
+        how: PoolerConfig,
         context: int,
-        vocabulary: int,
+        vocab_size: int,
         tokenizer: "Tokenizer",
         thread: FairThread,
         engine: Supervisor,
     ) -> None:
         """`thread` is the one that may use the tokenizer."""
-        self._how, self._context, self._vocabulary, self._tokenizer, self._engine = (
+        self._how, self._context, self._vocab_size, self._tokenizer, self._engine = (
             how,
             context,
-            vocabulary,
+            vocab_size,
             tokenizer,
             engine,
         )
@@ -90,8 +90,8 @@ class Embedding:
                 tokens=array("i", tokens).tobytes(),
                 prompt_length=first,
                 max_tokens=0,
-                scored=0,
-                sampling=Sampling(),
+                logprobs_from=0,
+                sampling=SamplingParams(),
                 scope=scope,
                 caller=caller,
             )
@@ -108,7 +108,7 @@ class Embedding:
         if not text and query is None:
             raise ApiError(f"Invalid {field}: text {index} is empty.", param=field)
         if isinstance(text, list):
-            check_tokens(text, self._vocabulary, field)
+            check_tokens(text, self._vocab_size, field)
             tokens, first = text[: self._context] if truncate else text, self._context
         elif not self._tokenizer.reads_text:
             raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
@@ -118,7 +118,7 @@ class Embedding:
                 part.lower() if self._how.lower_case else part for part in (self._how.prefix + parts[0], *parts[1:])
             ]
             tokens, first = self._tokenizer.encode_for_encoder(parts, self._context if truncate else None)
-            check_tokens(tokens, self._vocabulary, field)
+            check_tokens(tokens, self._vocab_size, field)
         if not 0 < len(tokens) <= self._context:
             size = f"at least {len(tokens)}" if tokens else "no"
             message = (

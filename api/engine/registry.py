@@ -13,11 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from heddle.api.config.settings import Settings
 from heddle.api.engine.model import Description, ServedModel
-from heddle.api.engine.resolve import named, read_setup
+from heddle.api.engine.resolve import named, resolve_model
 from heddle.api.engine.types import Options, merged
 from heddle.api.inputs.templates import Template, choose_template
 from heddle.api.inputs.tools import ToolFormat
-from heddle.core.config import Setup, weight_bytes
+from heddle.core.config import WorkerConfig, weight_bytes
 from heddle.core.errors import StartError, TemplateError
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.multihost.cluster import Cluster
@@ -57,17 +57,22 @@ async def start_models(
     for settings, engine in zip(each, engines, strict=True):
         template = choose_template(settings.chat_template, templates) if settings.chat_template else None
         log.info("Opening %s", settings.model)
-        setup = await asyncio.to_thread(read_setup, settings, engine.cluster)
-        opened.append(await asyncio.to_thread(_describe, setup, settings, template, templates))
-    setups = [description.setup for description, _ in opened]
+        worker_config = await asyncio.to_thread(resolve_model, settings, engine.cluster)
+        opened.append(await asyncio.to_thread(_describe, worker_config, settings, template, templates))
+    worker_configs = [description.worker_config for description, _ in opened]
     for index, ((description, tokenizer), engine) in enumerate(zip(opened, engines, strict=True)):
         if len(each) > 1:
             log.info("Loading %s", description.name)
         # A GPU's cache is taken at once. A CPU's fills later, so to the next model it still looks free.
-        caches = sum(not setup.architecture.encoding for setup in setups[index if setups[0].device == "cuda" else 0 :])
-        kept = sum(weight_bytes(setup, 1, range(1)) for setup in setups[index + 1 :])
-        setup = replace(setups[index], memory_kept=kept, memory_share=1 / max(caches, 1))
-        ready = await load_engine(replace(setup, drawable=min(tokenizer.size, setup.drawable)), engine)
+        caches = sum(
+            not worker_config.model.pooler
+            for worker_config in worker_configs[index if worker_configs[0].device == "cuda" else 0 :]
+        )
+        kept = sum(weight_bytes(worker_config, 1, range(1)) for worker_config in worker_configs[index + 1 :])
+        worker_config = replace(worker_configs[index], memory_kept=kept, memory_share=1 / max(caches, 1))
+        ready = await load_engine(
+            replace(worker_config, tokenizer_size=min(tokenizer.size, worker_config.tokenizer_size)), engine
+        )
         description = replace(description, context=ready.context, cache_tokens=ready.cache_tokens)
         models.append(model := ServedModel(description, tokenizer, engine))
         if description.kind == "generator":
@@ -83,7 +88,7 @@ async def start_models(
     return models
 
 
-async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
+async def load_engine(worker_config: WorkerConfig, engine: Supervisor) -> Ready:
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -99,38 +104,38 @@ async def load_engine(setup: Setup, engine: Supervisor) -> Ready:
                     log.info(stage)
             progress.update(progress.task_ids[-1], completed=share)
 
-        ready = await engine.load(setup, show)
+        ready = await engine.load(worker_config, show)
     log.info("Arithmetic: %s", ready.arithmetic)
-    if setup.guesses:
+    if worker_config.speculates:
         drafts = {None: "", "itself": " and a coarse copy of the model", "model": " and the draft model"}
         log.info("Guesses ahead: from the prompt%s", drafts[ready.draft])
-    threads = "each has a GPU" if setup.device == "cuda" else f"threads on this host: {setup.threads}"
+    threads = "each has a GPU" if worker_config.device == "cuda" else f"threads on this host: {worker_config.threads}"
     log.info("Ranks: %d; hosts: %d; %s", engine.cluster.ranks, engine.cluster.hosts, threads)
-    if setup.random_weights:
+    if worker_config.random_weights:
         log.warning("The weights are random, so answers mean nothing")
     return ready
 
 
 def _describe(
-    setup: Setup, settings: Settings, template: Template | None, templates: dict[str, Template]
+    worker_config: WorkerConfig, settings: Settings, template: Template | None, templates: dict[str, Template]
 ) -> tuple[Description, "Tokenizer"]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the engine's
     from heddle.core.models.hf_config import read_generation_config
     from heddle.core.tokenization.tokenizer import Tokenizer
 
-    folder, shape = Path(setup.folder), setup.architecture
+    folder, shape = Path(worker_config.folder), worker_config.model
     tokenizer, generation = (
-        Tokenizer(folder, shape.vocabulary if setup.random_weights else None),
+        Tokenizer(folder, shape.vocab_size if worker_config.random_weights else None),
         read_generation_config(folder),
     )
-    if tokenizer.size > shape.vocabulary + SPARE_TOKENS or tokenizer.size < 0.95 * shape.vocabulary - SPARE_TOKENS:
+    if tokenizer.size > shape.vocab_size + SPARE_TOKENS or tokenizer.size < 0.95 * shape.vocab_size - SPARE_TOKENS:
         raise StartError(
             f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
-            f"{shape.vocabulary}: name its own with --tokenizer."
+            f"{shape.vocab_size}: name its own with --tokenizer."
         )
-    if isinstance(setup.draft, Setup) and not setup.random_weights:
+    if isinstance(worker_config.draft, WorkerConfig) and not worker_config.random_weights:
         sample = "The draft's ids for 12 words, naïve or 漢字, have to be the same.\n"
-        if Tokenizer(Path(setup.draft.folder), 1).encode_plain(sample) != tokenizer.encode_plain(sample):
+        if Tokenizer(Path(worker_config.draft.folder), 1).encode_plain(sample) != tokenizer.encode_plain(sample):
             raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
     if not template and not tokenizer.has_template and (folder / "params.json").exists():  # Meta's folders have none
         template = templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
@@ -147,8 +152,8 @@ def _describe(
     description = Description(
         name=settings.served_model_name or str(settings.model),
         context=shape.context,
-        setup=setup,
-        end_tokens=frozenset(token for token in ends if token is not None and 0 <= token < shape.vocabulary),
+        worker_config=worker_config,
+        end_tokens=frozenset(token for token in ends if token is not None and 0 <= token < shape.vocab_size),
         flags=merged(settings),
         suggested=suggested,
         template=template,

@@ -7,10 +7,10 @@ from typing import cast
 from msgspec.structs import replace
 
 from heddle.api.config.settings import Settings
-from heddle.core.config import DraftKind, Setup, check_weights_fit, stamp_of
+from heddle.core.config import DraftKind, WorkerConfig, check_weights_fit, stamp_of
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights.files import weight_files
 from heddle.scheduler.multihost.cluster import Cluster
 
@@ -23,7 +23,7 @@ def named(entry: str) -> tuple[str, str]:
     return (name.strip(), thing.strip()) if name and thing and not Path(entry).exists() else (entry, entry)
 
 
-def read_setup(settings: Settings, cluster: Cluster) -> Setup:
+def resolve_model(settings: Settings, cluster: Cluster) -> WorkerConfig:
     """Checks all that it can before it downloads the weights."""
     from heddle.core.weights import hub  # these imports take seconds, which other commands should not wait for
 
@@ -31,7 +31,7 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
     import torch
 
     from heddle.core.backends import devices
-    from heddle.core.models.hf_config import read_architecture
+    from heddle.core.models.hf_config import read_model_config
     from heddle.core.weights import adapter, conversion
     from heddle.core.weights.formats import gguf
 
@@ -47,20 +47,20 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
     if not conversion.has_config(source):
         source.fetch_weights()
         folder = conversion.folder_for(source, tokenizer)
-    shape = read_architecture(folder, settings.max_context, foreign=backend == "transformers")
+    shape = read_model_config(folder, settings.max_context, foreign=backend == "transformers")
     _check(settings, shape, cluster)
     bits = 16 if settings.random_weights else min(16, 9 * sum(source.weights.values()) / shape.parameters)
     if any(name.endswith(".gguf") for name in source.weights):
         bits, widened = gguf.survey(weight_files(folder))
         if widened:
             log.warning("Weights of the type %s are widened to 16 bits", " and ".join(widened))
-    setup = Setup(
+    worker_config = WorkerConfig(
         folder=str(folder),
         adapters=[*map(str, adapters)],
         threads=settings.threads or usable_cores(),
-        architecture=shape,
-        drawable=shape.vocabulary,
-        backend="transformers" if shape.foreign_parameters else backend,
+        model=shape,
+        tokenizer_size=shape.vocab_size,
+        backend="transformers" if shape.transformers_parameters else backend,
         device=device,
         max_running=settings.max_running,
         max_context=settings.max_context,
@@ -69,53 +69,53 @@ def read_setup(settings: Settings, cluster: Cluster) -> Setup:
         quantize=settings.quantize,
         random_weights=settings.random_weights,
     )
-    if setup.quantize == "w8a8":
+    if worker_config.quantize == "w8a8":
         from heddle.core.backends.cpu.form import VNNI
 
-        if setup.backend != "cpu" or not VNNI:
+        if worker_config.backend != "cpu" or not VNNI:
             raise StartError("--quantize w8a8 needs the CPU's kernels and a processor with VNNI: use --quantize int8.")
-    setup = replace(setup, draft=_draft(settings, setup, cluster))
+    worker_config = replace(worker_config, draft=_draft(settings, worker_config, cluster))
     if device == "cpu":
-        check_weights_fit(setup, cluster.ranks, local, free_memory())
+        check_weights_fit(worker_config, cluster.ranks, local, free_memory())
     else:  # to ask what is free would cost this process a share of it. Each rank does that.
-        check_weights_fit(setup, cluster.ranks, local[:1], torch.cuda.get_device_properties(0).total_memory)
-    if not setup.random_weights:
+        check_weights_fit(worker_config, cluster.ranks, local[:1], torch.cuda.get_device_properties(0).total_memory)
+    if not worker_config.random_weights:
         source.fetch_weights()
-    setup = replace(setup, folder=str(conversion.folder_for(source, tokenizer)))
-    return replace(setup, stamp=stamp_of(setup))
+    worker_config = replace(worker_config, folder=str(conversion.folder_for(source, tokenizer)))
+    return replace(worker_config, stamp=stamp_of(worker_config))
 
 
-def _draft(settings: Settings, setup: Setup, cluster: Cluster) -> DraftKind | Setup | None:
+def _draft(settings: Settings, worker_config: WorkerConfig, cluster: Cluster) -> DraftKind | WorkerConfig | None:
     if settings.draft in (None, "off", "lookup"):
         return cast(DraftKind | None, settings.draft)
-    if not setup.guesses:
+    if not worker_config.speculates:
         raise StartError(f"--draft {settings.draft} is for models that generate on the CPU's own kernels.")
     if settings.draft == "self":
-        if setup.bytes_per_weight <= 1:
+        if worker_config.bytes_per_weight <= 1:
             raise StartError("--draft self is a coarse copy of the model, which is coarse already: use --draft lookup.")
         return "self"
     if cluster.hosts > 1:
         raise StartError("--draft MODEL does not work over several hosts: use --draft self.")
     own = Settings(model=settings.draft, device="cpu", draft="off", random_weights=settings.random_weights)
     try:
-        draft = read_setup(own, cluster)
+        draft = resolve_model(own, cluster)
     except StartError as error:
         raise StartError(f"--draft takes off, lookup, self or a model. {error}") from None
-    small, large = draft.architecture, setup.architecture
-    if draft.backend != "cpu" or small.encoding:
+    small, large = draft.model, worker_config.model
+    if draft.backend != "cpu" or small.pooler:
         raise StartError(f"--draft {settings.draft} is a {small.family} model, which cannot be a draft.")
-    if small.hidden > large.hidden or small.vocabulary > large.vocabulary:
+    if small.hidden > large.hidden or small.vocab_size > large.vocab_size:
         raise StartError(f"--draft {settings.draft} is wider than the model or has more tokens: name a smaller one.")
     return draft
 
 
-def _check(settings: Settings, shape: Architecture, cluster: Cluster) -> None:
+def _check(settings: Settings, shape: ModelConfig, cluster: Cluster) -> None:
     if (settings.max_context or 0) > shape.context:
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {shape.context}.")
     if cluster.ranks > shape.heads:
         raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {shape.heads} heads.")
     asked = {"--ranks": cluster.ranks > 1, "--quantize": settings.quantize, "--lora": settings.lora}
-    if shape.foreign_parameters and (flag := next(filter(asked.get, asked), None)):
+    if shape.transformers_parameters and (flag := next(filter(asked.get, asked), None)):
         raise StartError(f"This {shape.family} model runs through transformers, which rules out {flag}.")
-    if shape.encoding and settings.lora:
+    if shape.pooler and settings.lora:
         raise StartError(f"--lora is for models that generate, and {settings.model} is an encoder.")

@@ -57,7 +57,7 @@ class Model:
     async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
         """Without `truncate`, a text beyond the context is refused. So are `dimensions` other than the model's."""
         self._served.check_kind("embedder")
-        encoding = self._served.description.setup.architecture.encoding
+        encoding = self._served.description.worker_config.model.pooler
         if encoding and dimensions not in (None, encoding.width):
             raise ApiError(
                 f"Invalid dimensions: this model's vectors have {encoding.width}, got {dimensions}.", param="dimensions"

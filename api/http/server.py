@@ -16,7 +16,7 @@ from yarl import URL
 
 from heddle.api.config.settings import Settings
 from heddle.api.engine.registry import settings_of_each, start_models
-from heddle.api.engine.resolve import read_setup
+from heddle.api.engine.resolve import resolve_model
 from heddle.api.errors import ApiError
 from heddle.api.extensions.manager import Host, claim
 from heddle.api.http.app import App
@@ -83,7 +83,7 @@ async def _first_failure(failures: list["asyncio.Task[NoReturn]"]) -> None:
 async def follow(settings: Settings, cluster: Cluster) -> None:
     """On every host but the first there is no front: only ranks, and their supervisor."""
     signals = Signals()
-    work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: read_setup(settings, cluster)))
+    work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: resolve_model(settings, cluster)))
     await signals.unless_stopped(asyncio.shield(work))
     # The front has most likely had the same signal, and needs these ranks until it has drained.
     await signals.unless_stopped(asyncio.wait([work], timeout=settings.drain_seconds + 1))

@@ -32,22 +32,22 @@ class Encoded(Struct, frozen=True):
     offsets: list[int] = []
 
 
-def check_tokens(tokens: Iterable[int], vocabulary: int, field: str) -> None:
+def check_tokens(tokens: Iterable[int], vocab_size: int, field: str) -> None:
     for token in tokens:
-        if not 0 <= token < vocabulary:
-            raise ApiError(f"Invalid {field}: token ids run from 0 to {vocabulary - 1}, got {token}.", param=field)
+        if not 0 <= token < vocab_size:
+            raise ApiError(f"Invalid {field}: token ids run from 0 to {vocab_size - 1}, got {token}.", param=field)
 
 
 class PromptEncoder:
     def __init__(
         self,
         tokenizer: "Tokenizer",
-        vocabulary: int,
+        vocab_size: int,
         context: int,
         template: Template | None,
         sandbox: RequestTemplates | None,
     ) -> None:
-        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+        self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
         self._template, self._sandbox = template, sandbox
         self.thread, self._sandbox_thread = FairThread("tokenizer"), FairThread("sandbox")
         self.manners = Manners()
@@ -67,7 +67,7 @@ class PromptEncoder:
 
     async def detokenize(self, tokens: list[int], caller: str) -> str:
         def decode() -> str:
-            check_tokens(tokens, self._vocabulary, "tokens")
+            check_tokens(tokens, self._vocab_size, "tokens")
             detokenizer = Detokenizer(self._tokenizer, skip_special=False)
             return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
@@ -97,7 +97,7 @@ class PromptEncoder:
             raise self._too_long(str(len(tokens)), field)
         if not tokens:
             raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
-        check_tokens(tokens, self._vocabulary, field)
+        check_tokens(tokens, self._vocab_size, field)
         return tokens
 
     def _encode(self, prompt: Prompt, room: int, echo: bool, skip_special: bool) -> Encoded:

@@ -126,8 +126,8 @@ class Reader:
         self._take(len(head))
         self._id, self._name, self.in_call = f"call_{secrets.token_hex(12)}", self._heads[head], True
         if not self.calls and (form := self._layout.form):
-            link = form.tail + (form.between or "")
-            self._heads = {link + form.head_of(tool.name): tool.name for tool in self._layout.tools}
+            channel = form.tail + (form.between or "")
+            self._heads = {channel + form.head_of(tool.name): tool.name for tool in self._layout.tools}
         self.calls += 1
         return self._arguments
 

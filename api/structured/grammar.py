@@ -11,7 +11,7 @@ from heddle.api.inputs.template_probe import END_THINK, THINK
 from heddle.api.outputs.parser import Layout
 from heddle.api.structured.json_schema import answer_rule, arguments_rule
 from heddle.core.errors import one_line
-from heddle.core.sampling.grammar import GrammarError, byte_lexicon
+from heddle.core.sampling.grammar import GrammarError, byte_token_table
 
 _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
@@ -111,7 +111,7 @@ def _find_culprit(layout: Layout) -> None:
 
 
 def _check(lark: str) -> None:
-    byte_lexicon().compile(lark)
+    byte_token_table().compile(lark)
 
 
 @contextmanager

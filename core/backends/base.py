@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from heddle.core.models.config import Activation, Architecture, Rotary
-from heddle.core.plan import PAGE, Score, pages_for
-from heddle.core.sampling.sampler import Draw
+from heddle.core.models.config import Activation, ModelConfig, Rotary
+from heddle.core.plan import PAGE_SIZE, Score, pages_for
+from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
 
-Drawn = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be drawn
+Sampled = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be drawn
 Draft = Literal["itself", "model"]  # the first reads the model's cache, and the second has its own
 NewPages = list[tuple[int, int, list[int]]]  # a slot, a place in its table of pages, and the pages from there on
 
 # Each back end has its own types for these, and a model only passes them on.
 Rows = Any  # activations, [rows, width]
 Matrix = Any
-Gain = Any
+NormWeight = Any
 
 
-class Mixture(NamedTuple):
+class MatrixStacks(NamedTuple):
     """Two stacks of matrices. A row that picks a place in them goes through the first's matrix, then the second's."""
 
     first: Matrix
@@ -44,37 +44,37 @@ class Ops(Protocol):
         With an activation and two parts it is gated: the first part's activated product multiplies the second's.
         """
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Gain:
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
         """Take in an RMS norm's weights, or with a bias a layer norm's."""
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> Rows:
         """A row for each of the step's tokens or places: from the table, which starts at `first`, or else zeros."""
 
-    def norm(self, x: Rows, gain: Gain, add: Rows | None = None) -> Rows:
+    def norm(self, x: Rows, gain: NormWeight, add: Rows | None = None) -> Rows:
         """The norm of `x`, after `add` has been added to it in place."""
 
-    def linear(self, x: Rows, matrix: Matrix, adapters: Mixture | None = None) -> Rows:
+    def linear(self, x: Rows, matrix: Matrix, adapters: MatrixStacks | None = None) -> Rows:
         """Each row's adapter adds its change before the activation."""
 
-    def experts(self, x: Rows, scores: Rows, experts: Mixture) -> Rows:
+    def experts(self, x: Rows, scores: Rows, experts: MatrixStacks) -> Rows:
         """The results of each row's likeliest experts, weighted by the softmax of the scores."""
 
-    def rotate_and_store(self, qkv: Rows, layer: int, gains: Gain | None = None) -> Rows:
+    def rotate_and_store(self, qkv: Rows, layer: int, gains: NormWeight | None = None) -> Rows:
         """Rotate the queries and keys, put the keys and values into the cache, and return the queries.
 
         With `gains`, a query's and then a key's, each head goes through an RMS norm first.
         """
 
-    def attend(self, queries: Rows, layer: int, only_wanted: bool = False) -> Rows:
+    def attend(self, queries: Rows, layer: int, only_logit_rows: bool = False) -> Rows:
         """Attention over each sequence's pages, for every row or only the wanted ones. Causal, but for an encoder."""
 
-    def reduce(self, x: Rows) -> Rows:
+    def all_reduce(self, x: Rows) -> Rows:
         """The sum of every rank's `x`."""
 
     def join(self, x: Rows, widths: list[int]) -> Rows:
         """On rank 0, every rank's `x` side by side."""
 
-    def wanted(self, x: Rows) -> Rows:
+    def logit_rows_of(self, x: Rows) -> Rows:
         """Only the rows whose logits the step wants."""
 
 
@@ -98,7 +98,7 @@ class Batch(Struct, array_like=True):
 
     tokens: list[int] = []  # -n is the token drawn from the last batch's nth wanted row, if the back end runs ahead
     spans: list[Span] = []
-    wanted: list[int] = []  # rising indices into `tokens`
+    logit_indices: list[int] = []  # rising indices into `tokens`
     pages: NewPages = []
     adapters: list[int] = []  # for each token, -1 for none. It may be empty.
     places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
@@ -128,7 +128,7 @@ class Backend(Protocol):
         An encoder gives the rows themselves.
         """
 
-    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         """Begin to draw from the last logits. The result waits for the tokens."""
 
     def progress(self) -> int:
@@ -140,7 +140,7 @@ def logit_slices(backend: Backend, wanted: int) -> list[tuple[int, int]]:
     return [(first, min(backend.logit_rows, wanted - first)) for first in range(0, wanted, backend.logit_rows)]
 
 
-class PageTables:
+class BlockTables:
     def __init__(self, capacity: Capacity) -> None:
         self.pages = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
 
@@ -149,11 +149,11 @@ class PageTables:
             self.pages[slot, first : first + len(pages)] = pages
 
 
-def rotary_tables(shape: Architecture, context: int, device: torch.device) -> list[torch.Tensor]:
+def rotary_tables(shape: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
     """For each layer, float32 [position, cos and sin, pair]."""
 
     def table(rotary: Rotary) -> torch.Tensor:
-        angles = torch.outer(torch.arange(pages_for(context) * PAGE).float(), torch.tensor(rotary.frequencies))
+        angles = torch.outer(torch.arange(pages_for(context) * PAGE_SIZE).float(), torch.tensor(rotary.frequencies))
         return (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(device)
 
     usual = table(shape.rotary)

@@ -6,55 +6,55 @@ from typing import Any
 import torch
 import transformers
 
-from heddle.core.backends.base import Batch, Capacity, Drawn, Span
+from heddle.core.backends.base import Batch, Capacity, Sampled, Span
 from heddle.core.backends.reference.attention import PagedAttention
-from heddle.core.config import Setup
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError, one_line
-from heddle.core.models.config import Architecture
-from heddle.core.sampling.sampler import Draw
+from heddle.core.models.config import ModelConfig
+from heddle.core.sampling.sampler import SampleRequest
 
-Sample = Callable[[torch.Tensor, list[Draw]], Callable[[], Drawn]]
+Sample = Callable[[torch.Tensor, list[SampleRequest]], Callable[[], Sampled]]
 
 
-class ForeignBackend:
+class TransformersBackend:
     """A step's tokens pass for one sequence, each with its own position. An encoder takes its texts one by one."""
 
     step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
 
     @staticmethod
-    def page_bytes(shape: Architecture) -> int:
+    def page_bytes(shape: ModelConfig) -> int:
         return 4 * shape.page_values
 
-    def __init__(self, setup: Setup, capacity: Capacity, threads: int, device: torch.device) -> None:
+    def __init__(self, worker_config: WorkerConfig, capacity: Capacity, threads: int, device: torch.device) -> None:
         torch.set_num_threads(threads)
-        self._shape, self._device, self._calls = setup.architecture, device, 0
-        dtype = torch.bfloat16 if setup.bytes_per_weight == 2 else torch.float32
+        self._shape, self._device, self._calls = worker_config.model, device, 0
+        dtype = torch.bfloat16 if worker_config.bytes_per_weight == 2 else torch.float32
         self.arithmetic = f"transformers in {str(dtype).removeprefix('torch.')}; a seed's text may vary with the batch"
-        self._model = _load(setup, dtype).to(device).eval().requires_grad_(False)
-        if not self._shape.encoding:
+        self._model = _load(worker_config, dtype).to(device).eval().requires_grad_(False)
+        if not self._shape.pooler:
             self._paged = PagedAttention(self._shape, capacity, device, dtype)
-            self._sample = _sampler(setup, self.logit_rows, device)
-            self._take_over_attention(setup)
+            self._sample = _sampler(worker_config, self.logit_rows, device)
+            self._take_over_attention(worker_config)
 
     def forward(self, batch: Batch) -> None:
         tokens = torch.tensor([batch.tokens], device=self._device)
-        if encoding := self._shape.encoding:
+        if encoding := self._shape.pooler:
             lengths, types = (
                 [span.length for span in batch.spans],
                 torch.tensor([batch.places]).to(tokens) % encoding.types,
             )
             texts = map(self._encode, tokens.split(lengths, 1), types.split(lengths, 1))
-            self._rows = torch.cat(list(texts))[batch.wanted]
+            self._rows = torch.cat(list(texts))[batch.logit_indices]
             return
         self._paged.describe(batch)
         inputs = dict(input_ids=tokens, position_ids=self._paged.positions[None], use_cache=False)
-        self._rows = self._model(**inputs, logits_to_keep=torch.tensor(batch.wanted).to(tokens)).logits[0]
+        self._rows = self._model(**inputs, logits_to_keep=torch.tensor(batch.logit_indices).to(tokens)).logits[0]
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         self._logits = self._rows[first : first + count].float()
         return self._logits
 
-    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         return self._sample(self._logits, draws)
 
     def progress(self) -> int:
@@ -79,9 +79,9 @@ class ForeignBackend:
         )
         return self._paged.attend(layer, queries, scale, window, options.get("softcap"))[None].contiguous(), None
 
-    def _take_over_attention(self, setup: Setup) -> None:
+    def _take_over_attention(self, worker_config: WorkerConfig) -> None:
         """A model that keeps any other state between steps would give garbage, so it is compared with itself."""
-        tokens = torch.randint(setup.drawable, (9,), generator=torch.Generator().manual_seed(0)).tolist()
+        tokens = torch.randint(worker_config.tokenizer_size, (9,), generator=torch.Generator().manual_seed(0)).tolist()
         try:
             expected = self._model(torch.tensor([tokens], device=self._device)).logits[0, -1].float()
             transformers.AttentionInterface.register(name := f"heddle_{id(self)}", self._attend)
@@ -89,7 +89,7 @@ class ForeignBackend:
             self.forward(Batch(tokens[:7], [Span(0, 0, 7)], [], [(0, 0, [0])]))
             self.forward(Batch(tokens[7:], [Span(0, 7, 2)], [1]))
             error = (self.logits(0, 1)[0] - expected).norm() / (expected - expected.mean()).norm()
-            if not self._calls or not error < (1e-3 if setup.bytes_per_weight == 4 else 0.1):
+            if not self._calls or not error < (1e-3 if worker_config.bytes_per_weight == 4 else 0.1):
                 raise ValueError("it does not compute the same over a paged cache")
         except Exception as error:
             raise StartError(
@@ -97,8 +97,8 @@ class ForeignBackend:
             ) from None
 
 
-def _load(setup: Setup, dtype: torch.dtype) -> Any:
-    encoding, kind = setup.architecture.encoding, transformers.AutoModelForCausalLM
+def _load(worker_config: WorkerConfig, dtype: torch.dtype) -> Any:
+    encoding, kind = worker_config.model.pooler, transformers.AutoModelForCausalLM
     if encoding:
         kind = (
             transformers.AutoModelForSequenceClassification if encoding.pooling == "score" else transformers.AutoModel
@@ -107,32 +107,38 @@ def _load(setup: Setup, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        if setup.random_weights:
-            return kind.from_config(transformers.AutoConfig.from_pretrained(setup.folder), **options)
-        model, report = kind.from_pretrained(setup.folder, local_files_only=True, output_loading_info=True, **options)
+        if worker_config.random_weights:
+            return kind.from_config(transformers.AutoConfig.from_pretrained(worker_config.folder), **options)
+        model, report = kind.from_pretrained(
+            worker_config.folder, local_files_only=True, output_loading_info=True, **options
+        )
     except Exception as error:
-        raise StartError(f"transformers cannot load the weights in {setup.folder}: {one_line(error)[:300]}.") from None
+        raise StartError(
+            f"transformers cannot load the weights in {worker_config.folder}: {one_line(error)[:300]}."
+        ) from None
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise StartError(f"The checkpoint in {setup.folder} lacks the tensor {missing[0]}.")
+        raise StartError(f"The checkpoint in {worker_config.folder} lacks the tensor {missing[0]}.")
     return model
 
 
-def _sampler(setup: Setup, rows: int, device: torch.device) -> Sample:
+def _sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sample:
     """The device's own kernel, since sorting the vocabulary would take longer than a small model's step."""
     if device.type == "cuda":
         from heddle.core.backends.cuda import gpu, sampler
 
         own, drawn = gpu.Gpu(device), torch.empty(rows, dtype=torch.int32, device=device)
-        return lambda logits, draws: sampler.sample(own, logits.contiguous(), draws, setup.drawable, drawn)
+        return lambda logits, draws: sampler.sample(
+            own, logits.contiguous(), draws, worker_config.tokenizer_size, drawn
+        )
     from heddle.core.backends.cpu.buffers import Buffer, Count
     from heddle.core.backends.cpu.drawing import Drawing
     from heddle.core.backends.cpu.linear import row_words
     from heddle.core.backends.cpu.team import Team
 
-    floats = torch.zeros(rows, row_words(vocabulary := setup.architecture.vocabulary)).numpy()
-    drawing = Drawing(buffer := Buffer(Count(rows), vocabulary, floats, floats), setup.drawable, Team(1))
+    floats = torch.zeros(rows, row_words(vocabulary := worker_config.model.vocab_size)).numpy()
+    drawing = Drawing(buffer := Buffer(Count(rows), vocabulary, floats, floats), worker_config.tokenizer_size, Team(1))
 
-    def sample(logits: torch.Tensor, draws: list[Draw]) -> Callable[[], Drawn]:
+    def sample(logits: torch.Tensor, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         buffer.count.set(len(logits))
         buffer.tensor().copy_(logits)
         tokens = drawing.sample(draws)

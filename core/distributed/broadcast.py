@@ -6,15 +6,15 @@ from typing import NoReturn
 import msgspec
 import torch
 
-from heddle.core.backends.base import Backend, Batch, Drawn, logit_slices
-from heddle.core.distributed.group import Group
-from heddle.core.sampling.sampler import Draw
+from heddle.core.backends.base import Backend, Batch, Sampled, logit_slices
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.sampling.sampler import SampleRequest
 
 
-class Leader:
+class BroadcastingBackend:
     """Rank 0's back end. Its caller has to ask for all of a batch's `logit_slices`, in order."""
 
-    def __init__(self, backend: Backend, group: Group) -> None:
+    def __init__(self, backend: Backend, group: ProcessGroup) -> None:
         self.arithmetic, self._backend, self._group = backend.arithmetic, backend, group
         self.step_tokens, self.logit_rows, self.runs_ahead = backend.step_tokens, backend.logit_rows, backend.runs_ahead
         self.draft = backend.draft
@@ -26,16 +26,16 @@ class Leader:
     def logits(self, first: int, count: int) -> torch.Tensor:
         return self._backend.logits(first, count)
 
-    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         return self._backend.sample(draws)
 
     def progress(self) -> int:
         return self._backend.progress()
 
 
-def follow(backend: Backend, group: Group) -> NoReturn:
+def follow(backend: Backend, group: ProcessGroup) -> NoReturn:
     decode = msgspec.msgpack.Decoder(Batch).decode
     while True:
         backend.forward(batch := decode(group.listen()))
-        for first, count in logit_slices(backend, len(batch.wanted)):
+        for first, count in logit_slices(backend, len(batch.logit_indices)):
             backend.logits(first, count)

@@ -9,17 +9,17 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
-from heddle.core.config import Place
+from heddle.core.config import RankPlacement
 from heddle.core.errors import StartError
 
 PACKET = 2048  # bytes; a message that fits, as a decoding step's does, takes one send
 HEADER = 4
 
 
-class Group:
+class ProcessGroup:
     """Gloo between CPUs, and NCCL between GPUs. One rank alone needs neither."""
 
-    def __init__(self, place: Place, device: str = "cpu") -> None:
+    def __init__(self, place: RankPlacement, device: str = "cpu") -> None:
         self.place, self.rank, self.size = place, place.rank, place.ranks
         self.device = torch.device(f"cuda:{place.rank - place.first_local}" if device == "cuda" else device)
         if device == "cuda":
@@ -37,14 +37,14 @@ class Group:
         backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
         distributed.init_process_group(backend, None, timedelta(days=3650), self.size, self.rank, store)
 
-    def least(self, number: int) -> int:
+    def all_min(self, number: int) -> int:
         """The least of every rank's number. No rank returns before all have called."""
         if self.size > 1:
             distributed.all_reduce(tensor := torch.tensor([number]), distributed.ReduceOp.MIN)
             return int(tensor)
         return number
 
-    def add_up(self, x: torch.Tensor) -> None:
+    def all_reduce(self, x: torch.Tensor) -> None:
         """In place, and in rank order. A ring all-reduce adds in an order that depends on the batch."""
         if self.size > 1 and len(x):
             first, *others = self._from_all(x.contiguous())

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, structs
 
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 
 GRAINS = 128, 32  # wide layers are cut at multiples of one of these, so that no rank pads or splits a group
 
@@ -12,14 +12,14 @@ class Shard(Struct, frozen=True):
     kv_heads: range
     inner: range
     expert_inner: range
-    vocabulary: range
+    vocab_size: range
 
-    def shape(self, whole: Architecture) -> Architecture:
+    def shape(self, whole: ModelConfig) -> ModelConfig:
         """The model as this rank sees it."""
         return structs.replace(whole, **{name: len(getattr(self, name)) for name in self.__struct_fields__})
 
 
-def shard_of(shape: Architecture, rank: int, ranks: int) -> Shard:
+def shard_of(shape: ModelConfig, rank: int, ranks: int) -> Shard:
     """Any number of ranks up to the number of heads.
 
     A rank takes whole key heads with their query heads. Where there are more ranks than key heads, several ranks each
@@ -34,7 +34,7 @@ def shard_of(shape: Architecture, rank: int, ranks: int) -> Shard:
         peers = part_of(ranks, head, shape.kv_heads)
         own = part_of(share, rank - peers.start, len(peers))
         kv_heads, heads = range(head, head + 1), range(head * share + own.start, head * share + own.stop)
-    widths = shape.inner, shape.expert_inner, shape.vocabulary
+    widths = shape.inner, shape.expert_inner, shape.vocab_size
     return Shard(heads, kv_heads, *(_grained(width, rank, ranks) for width in widths))
 
 

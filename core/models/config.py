@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from heddle.core.plan import PAGE
+from heddle.core.plan import PAGE_SIZE
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 
@@ -28,7 +28,7 @@ class Experts(Struct, frozen=True):
     layers: list[int]
 
 
-class Encoding(Struct, frozen=True, kw_only=True):
+class PoolerConfig(Struct, frozen=True, kw_only=True):
     """How a model that generates nothing makes one vector of a text, or one score of a pair."""
 
     pooling: Literal["mean", "cls", "max", "lasttoken", "score"]
@@ -41,7 +41,7 @@ class Encoding(Struct, frozen=True, kw_only=True):
     positions: tuple[int, int] = (0, 0)  # the first that is used, and how many the table has
 
 
-class Architecture(Struct, frozen=True, kw_only=True):
+class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str = "llama"
     layers: int
     hidden: int
@@ -49,7 +49,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int  # rows of the output layer; the tokenizer may have fewer tokens
+    vocab_size: int  # rows of the output layer; the tokenizer may have fewer tokens
     context: int
     norm_eps: float = 1e-5
     tied: bool = False
@@ -67,17 +67,17 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     experts: Experts | None = None
     expert_inner: int = 0
-    encoding: Encoding | None = None
-    foreign_parameters: int = 0  # of a model that only transformers can run
+    pooler: PoolerConfig | None = None
+    transformers_parameters: int = 0  # of a model that only transformers can run
 
     @property
     def cached_layers(self) -> int:
         """An encoder is done with a layer's keys when the next layer begins."""
-        return 1 if self.encoding else self.layers
+        return 1 if self.pooler else self.layers
 
     @property
     def page_values(self) -> int:
-        return self.cached_layers * 2 * PAGE * self.kv_heads * self.head_dim
+        return self.cached_layers * 2 * PAGE_SIZE * self.kv_heads * self.head_dim
 
     @property
     def scale(self) -> float:
@@ -85,11 +85,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def parameters(self) -> int:
-        return self.foreign_parameters or self.count_parameters(self.experts.count if self.experts else 0)
+        return self.transformers_parameters or self.count_parameters(self.experts.count if self.experts else 0)
 
     def count_parameters(self, experts: int) -> int:
         sparse = sum(layer < self.layers for layer in self.experts.layers) if self.experts else 0
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         inner = (self.layers - sparse) * self.inner + sparse * experts * self.expert_inner
-        rows = self.layers * attention + (2 if self.encoding else 3) * inner + self.vocabulary * (2 - self.tied)
+        rows = self.layers * attention + (2 if self.pooler else 3) * inner + self.vocab_size * (2 - self.tied)
         return rows * self.hidden

@@ -3,10 +3,10 @@
 import torch
 from msgspec import Struct
 
-from heddle.core.backends.base import Gain, Matrix, Mixture, Ops, Rows
+from heddle.core.backends.base import Matrix, MatrixStacks, NormWeight, Ops, Rows
 from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import Architecture
-from heddle.core.models.layers.linear import Blocks, Linear
+from heddle.core.models.config import ModelConfig
+from heddle.core.models.layers.linear import Linear, ParallelLayers
 from heddle.core.weights.grouped import equal
 from heddle.core.weights.source import Weights
 
@@ -20,26 +20,31 @@ class Dense(Struct, frozen=True):
 
 class Sparse(Struct, frozen=True):
     router: Matrix
-    experts: Mixture
+    experts: MatrixStacks
 
 
 class Layer(Struct, frozen=True):
-    attention_gain: Gain
+    attention_gain: NormWeight
     qkv: Linear
-    head_gains: Gain | None
+    head_gains: NormWeight | None
     out: Linear
-    mlp_gain: Gain
+    mlp_gain: NormWeight
     mlp: Dense | Sparse
-    post_gains: tuple[Gain, Gain] | None
+    post_gains: tuple[NormWeight, NormWeight] | None
 
 
 class Decoder:
-    def __init__(self, shape: Architecture, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
-        self.shape, self.ops, blocks, hidden = shape, ops, Blocks(shape, weights, ops, rank, ranks), shape.hidden
+    def __init__(self, shape: ModelConfig, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
+        self.shape, self.ops, blocks, hidden = (
+            shape,
+            ops,
+            ParallelLayers(shape, weights, ops, rank, ranks),
+            shape.hidden,
+        )
         self.first_token = blocks.tokens.taken.start
-        self.widths = [len(shard_of(shape, other, ranks).vocabulary) for other in range(ranks)]
+        self.widths = [len(shard_of(shape, other, ranks).vocab_size) for other in range(ranks)]
 
-        def gain(*modules: str, width: int = hidden) -> Gain:
+        def gain(*modules: str, width: int = hidden) -> NormWeight:
             gains = [weights.exact(f"{module}.weight", width).float() for module in modules]
             return ops.gain(torch.cat(gains) + shape.gain_offset)
 
@@ -55,7 +60,9 @@ class Decoder:
             ]
             gate_up = ops.matrix(firsts, None, shape.activation, count)
             down = ops.matrix([weights.matrix(f"{each}.down_proj", hidden, inner) for each in experts], count=count)
-            return Sparse(ops.matrix([weights.exact(f"{name}.gate.weight", count, hidden)]), Mixture(gate_up, down))
+            return Sparse(
+                ops.matrix([weights.exact(f"{name}.gate.weight", count, hidden)]), MatrixStacks(gate_up, down)
+            )
 
         def layer(index: int) -> Layer:
             name, experts = f"model.layers.{index}", shape.experts
@@ -86,15 +93,15 @@ class Decoder:
     def hidden(self) -> Rows:
         """Run the step's tokens through every layer, and return the wanted rows."""
         ops = self.ops
-        x, change = ops.reduce(ops.embed(self.embedding, self.first_token, self.shape.embedding_scale)), None
+        x, change = ops.all_reduce(ops.embed(self.embedding, self.first_token, self.shape.embedding_scale)), None
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.norm(x, layer.attention_gain, add=change), *layer.qkv)
             last = layer is self.layers[-1]  # once their keys are stored, the unwanted rows have done their part
-            mixed = ops.attend(ops.rotate_and_store(qkv, index, layer.head_gains), index, only_wanted=last)
-            x = ops.wanted(x) if last else x
-            change = ops.reduce(ops.linear(mixed, *layer.out))
+            mixed = ops.attend(ops.rotate_and_store(qkv, index, layer.head_gains), index, only_logit_rows=last)
+            x = ops.logit_rows_of(x) if last else x
+            change = ops.all_reduce(ops.linear(mixed, *layer.out))
             change = ops.norm(change, layer.post_gains[0]) if layer.post_gains else change
-            change = ops.reduce(self._mlp(ops.norm(x, layer.mlp_gain, add=change), layer.mlp))
+            change = ops.all_reduce(self._mlp(ops.norm(x, layer.mlp_gain, add=change), layer.mlp))
             change = ops.norm(change, layer.post_gains[1]) if layer.post_gains else change
         return ops.norm(x, self.final_gain, add=change)
 

@@ -3,28 +3,28 @@
 import torch
 from msgspec import Struct
 
-from heddle.core.backends.base import Gain, Ops, Rows
-from heddle.core.models.config import Architecture
-from heddle.core.models.layers.linear import Blocks, Linear
+from heddle.core.backends.base import NormWeight, Ops, Rows
+from heddle.core.models.config import ModelConfig
+from heddle.core.models.layers.linear import Linear, ParallelLayers
 from heddle.core.weights.source import Weights
 
 
 class Layer(Struct, frozen=True):
     qkv: Linear
     out: Linear
-    attention_gain: Gain
+    attention_gain: NormWeight
     up: Linear
     down: Linear
-    mlp_gain: Gain
+    mlp_gain: NormWeight
 
 
 class Encoder:
-    def __init__(self, shape: Architecture, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
-        assert shape.encoding
-        self.ops, blocks, hidden = ops, Blocks(shape, weights, ops, rank, ranks), shape.hidden
-        self.first_token, (first, count) = blocks.tokens.taken.start, shape.encoding.positions
+    def __init__(self, shape: ModelConfig, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
+        assert shape.pooler
+        self.ops, blocks, hidden = ops, ParallelLayers(shape, weights, ops, rank, ranks), shape.hidden
+        self.first_token, (first, count) = blocks.tokens.taken.start, shape.pooler.positions
 
-        def gain(module: str) -> Gain:
+        def gain(module: str) -> NormWeight:
             return ops.gain(*(weights.exact(f"{module}.LayerNorm.{part}", hidden) for part in ("weight", "bias")))
 
         def layer(name: str) -> Layer:
@@ -42,7 +42,7 @@ class Encoder:
         positions = weights.exact("embeddings.position_embeddings.weight", count, hidden)[first:][: shape.context]
         name, types = "embeddings.token_type_embeddings.weight", torch.zeros(1, hidden)
         if name in weights.source:
-            types = weights.exact(name, shape.encoding.types, hidden)
+            types = weights.exact(name, shape.pooler.types, hidden)
         self.places = ops.matrix([(positions[:, None].float() + types).flatten(0, 1)])  # [position, type]
         self.first_gain = gain("embeddings")
         self.layers = [layer(f"encoder.layer.{index}") for index in range(shape.layers)]
@@ -50,13 +50,13 @@ class Encoder:
 
     def hidden(self) -> Rows:
         ops = self.ops
-        words = ops.reduce(ops.embed(self.words, self.first_token))
+        words = ops.all_reduce(ops.embed(self.words, self.first_token))
         x = ops.norm(words, self.first_gain, add=ops.embed(self.places, 0, by_place=True))
         for layer in self.layers:
             mixed = ops.attend(ops.rotate_and_store(ops.linear(x, *layer.qkv), 0), 0)
-            x = ops.norm(ops.reduce(ops.linear(mixed, *layer.out)), layer.attention_gain, add=x)
-            x = ops.norm(ops.reduce(ops.linear(ops.linear(x, *layer.up), *layer.down)), layer.mlp_gain, add=x)
-        return ops.wanted(x)
+            x = ops.norm(ops.all_reduce(ops.linear(mixed, *layer.out)), layer.attention_gain, add=x)
+            x = ops.norm(ops.all_reduce(ops.linear(ops.linear(x, *layer.up), *layer.down)), layer.mlp_gain, add=x)
+        return ops.logit_rows_of(x)
 
     def logits(self, hidden: Rows) -> Rows:
         return hidden

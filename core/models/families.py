@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from heddle.core.models.config import Activation, Architecture, Experts, Rotary
+from heddle.core.models.config import Activation, Experts, ModelConfig, Rotary
 
 Fields = dict[str, Any]
 
@@ -83,27 +83,27 @@ def common_fields(config: Any) -> Fields:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        vocabulary=config.vocab_size,
+        vocab_size=config.vocab_size,
         context=config.max_position_embeddings,
         windows={layer: window for layer, kind in enumerate(kinds) if kind == "sliding_attention" and window},
     )
 
 
-def decoder(config: Any, max_context: int | None) -> Architecture:
+def decoder(config: Any, max_context: int | None) -> ModelConfig:
     fields, rotary = common_fields(config), config.rope_parameters
     fields["context"] = context_of(config, max_context)
     kinds = ("full_attention", "sliding_attention") if "full_attention" in rotary else (None,)
     own = zip(("rotary", "window_rotary"), (_rotary(config, kind, fields) for kind in kinds), strict=False)
     fields |= dict(own, inner=config.intermediate_size, norm_eps=config.rms_norm_eps, tied=config.tie_word_embeddings)
     activation = _activation(getattr(config, "hidden_activation", None) or config.hidden_act)
-    return Architecture(**fields | DECODERS[config.model_type](config), activation=activation)
+    return ModelConfig(**fields | DECODERS[config.model_type](config), activation=activation)
 
 
-def encoder(config: Any) -> Architecture:
+def encoder(config: Any) -> ModelConfig:
     if getattr(config, "position_embedding_type", "absolute") != "absolute" or getattr(config, "is_decoder", False):
         raise Unsupported("its positions are relative, or it is a decoder")
     distilled = config.model_type == "distilbert"
-    return Architecture(
+    return ModelConfig(
         **common_fields(config),
         inner=config.hidden_dim if distilled else config.intermediate_size,
         activation=_activation(config.activation if distilled else config.hidden_act),

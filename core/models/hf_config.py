@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import families, sentence
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
 
@@ -31,7 +31,7 @@ class GenerationConfig(msgspec.Struct, frozen=True):
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
-def read_architecture(folder: Path, max_context: int | None = None, foreign: bool = False) -> Architecture:
+def read_model_config(folder: Path, max_context: int | None = None, foreign: bool = False) -> ModelConfig:
     """A model of a family that we lack is `foreign` in any case."""
     fields = read_json(file := folder / "config.json", dict[str, Any])
     if (family := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
@@ -64,17 +64,17 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
 
 
-def _encoder(folder: Path, config: Any, foreign: bool) -> Architecture:
+def _encoder(folder: Path, config: Any, foreign: bool) -> ModelConfig:
     shape = _foreign(config, transformers.AutoModel) if foreign else families.encoder(config)
     encoding, limit = sentence.read_encoding(folder, config)
     first = families.ENCODERS.get(config.model_type, lambda config: 0)(config)
     encoding = replace(encoding, types=getattr(config, "type_vocab_size", 0) or 1, positions=(first, shape.context))
-    return replace(shape, encoding=encoding, context=min(limit, shape.context - first))
+    return replace(shape, pooler=encoding, context=min(limit, shape.context - first))
 
 
-def _foreign(config: Any, kind: Any) -> Architecture:
+def _foreign(config: Any, kind: Any) -> ModelConfig:
     if getattr(config, "quantization_config", None):
         raise ValueError(f"it is quantized, which only these families may be: {', '.join(families.DECODERS)}")
     fields = families.common_fields(config.get_text_config())
     with torch.device("meta"):
-        return Architecture(**fields, inner=0, foreign_parameters=kind.from_config(config).num_parameters())
+        return ModelConfig(**fields, inner=0, transformers_parameters=kind.from_config(config).num_parameters())

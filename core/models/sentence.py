@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.models.config import Encoding
+from heddle.core.models.config import PoolerConfig
 from heddle.core.weights.files import read_json
 
 _MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
@@ -28,7 +28,7 @@ def is_encoder(folder: Path, config: Any, masked_only: bool) -> bool:
     return (folder / "modules.json").exists() or _scores(config) or masked_only
 
 
-def read_encoding(folder: Path, config: Any) -> tuple[Encoding, int]:
+def read_encoding(folder: Path, config: Any) -> tuple[PoolerConfig, int]:
     """Also returns the most tokens that the authors allow."""
     settings, suite = (
         _optional(folder / name) for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
@@ -47,7 +47,7 @@ def read_encoding(folder: Path, config: Any) -> tuple[Encoding, int]:
         name = suite.get("activation_fn") or older or getattr(config, "sbert_ce_default_activation_function", None)
         if (activation := (name or "Sigmoid").rpartition(".")[2]) not in ("Sigmoid", "Identity"):
             raise StartError(f"The model in {folder} ends in {name}, and only Sigmoid and Identity are served.")
-        return Encoding(pooling="score", sigmoid=activation == "Sigmoid", **common), limit
+        return PoolerConfig(pooling="score", sigmoid=activation == "Sigmoid", **common), limit
     file, pooling, width, steps = folder / "modules.json", "mean", config.hidden_size, []
     for module in read_json(file, list[_Module]) if file.exists() else ():
         kind, own = module.type.rpartition(".")[2], folder / module.path / "config.json"
@@ -59,7 +59,7 @@ def read_encoding(folder: Path, config: Any) -> tuple[Encoding, int]:
             steps, width = [*steps, module.path], dense.out_features
         elif kind != "Transformer" or module.path:
             raise StartError(f"{file} has the module {module.type} in {module.path!r}, which is not served.")
-    return Encoding(pooling=pooling, steps=steps, width=width, **common), limit  # type: ignore[arg-type]
+    return PoolerConfig(pooling=pooling, steps=steps, width=width, **common), limit  # type: ignore[arg-type]
 
 
 def _scores(config: Any) -> bool:

@@ -20,7 +20,7 @@ class GrammarError(Exception):
     """The grammar is malformed, too large, or matches nothing."""
 
 
-class Lexicon:
+class TokenTable:
     """A vocabulary as llguidance takes it. One more token stands for whichever tokens end a sequence."""
 
     bos_token_id = None
@@ -34,9 +34,9 @@ class Lexicon:
         self._matcher = llguidance.LLMatcher
 
     @classmethod
-    def of(cls, tokenizer: "Tokenizer", drawable: int, spelled: frozenset[int]) -> "Lexicon":
+    def of(cls, tokenizer: "Tokenizer", tokenizer_size: int, spelled: frozenset[int]) -> "TokenTable":
         hidden = tokenizer.special - spelled
-        pieces = [_CONTROL * (token in hidden) + tokenizer.bytes_of(token) for token in range(drawable)]
+        pieces = [_CONTROL * (token in hidden) + tokenizer.bytes_of(token) for token in range(tokenizer_size)]
         return cls(pieces, tokenizer.encode_within)
 
     def __call__(self, text: str) -> list[int]:
@@ -48,34 +48,34 @@ class Lexicon:
             return tokens
         return self._inner.greedy_tokenize(text) if hasattr(self, "_inner") else []
 
-    def compile(self, lark: str) -> "Compiled":
+    def compile(self, lark: str) -> "CompiledGrammar":
         """Takes up to a second or so, without the GIL."""
         matcher = self._matcher(self._inner, lark, log_level=0, limits=self._limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             problem = matcher.get_error().partition("\n")[0]
             raise GrammarError("nothing can match it" if problem.startswith("NoExtension") else problem)
-        return Compiled(matcher, self.eos_token_id)
+        return CompiledGrammar(matcher, self.eos_token_id)
 
     def _spell(self, tokens: list[int]) -> bytes:
         return b"".join(self.tokens[token] for token in tokens)
 
 
 @functools.cache
-def byte_lexicon() -> Lexicon:
+def byte_token_table() -> TokenTable:
     """Enough to tell whether a grammar is sound, at no cost for a large vocabulary."""
-    return Lexicon([bytes([byte]) for byte in range(255)], lambda text: list(text.encode()))
+    return TokenTable([bytes([byte]) for byte in range(255)], lambda text: list(text.encode()))
 
 
-class Compiled:
+class CompiledGrammar:
     def __init__(self, matcher: Any, end: int) -> None:
         self.matcher, self.end = matcher, end
 
 
-class Constraint:
+class GrammarMatcher:
     """One sequence's place in its grammar. All the work is done in `mask`, which another thread may call."""
 
-    def __init__(self, compiled: Compiled, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, compiled: CompiledGrammar, stop_tokens: frozenset[int]) -> None:
         self._compiled, self._stops = compiled, [token for token in stop_tokens if token < compiled.end]
         self._matcher: Any = None
         self._unread: list[int] = []
@@ -86,7 +86,7 @@ class Constraint:
         if token not in self._stops:  # a step that was launched ahead may draw once more
             self._unread.append(token)
 
-    def copy(self) -> "Constraint":
+    def copy(self) -> "GrammarMatcher":
         other = copy.copy(self)
         other._matcher, other._unread = self._matcher and self._matcher.deep_copy(), list(self._unread)
         return other

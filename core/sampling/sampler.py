@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from heddle.core.plan import Sampling
-from heddle.core.sampling.grammar import Constraint
+from heddle.core.plan import SamplingParams
+from heddle.core.sampling.grammar import GrammarMatcher
 
 COLDEST = 1e-5  # a lower temperature is greedy
 
@@ -21,10 +21,10 @@ COLDEST = 1e-5  # a lower temperature is greedy
 EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")], align=True)
 
 
-class Draw(Struct, frozen=True):
+class SampleRequest(Struct, frozen=True):
     """What to do with one row of logits."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     key: tuple[int, int]  # of the noise
     edits: np.ndarray  # EDIT, at most one for each token
     forced: int = -1  # a known token, which is only scored
@@ -54,9 +54,9 @@ def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
 class Sampler:
     """One sequence's sampling state. It follows from the tokens alone, so a preempted sequence rebuilds it."""
 
-    def __init__(self, sampling: Sampling, tokens: list[int], prompt_length: int) -> None:
+    def __init__(self, sampling: SamplingParams, tokens: list[int], prompt_length: int) -> None:
         self._sampling, self._prompt_length, self._length = sampling, prompt_length, prompt_length
-        self.constraint = Constraint(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
+        self.constraint = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
         self._penalised = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
@@ -96,14 +96,14 @@ class Sampler:
         other.accept(token)
         return other
 
-    def draw(self) -> Draw:
+    def draw(self) -> SampleRequest:
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)
         key = struct.unpack("<2I", hashlib.blake2s(identity, digest_size=8).digest())
         mask = self.constraint.mask() if self.constraint else None
-        return Draw(self._sampling, key, self._edits[: len(self._places)], mask=mask)
+        return SampleRequest(self._sampling, key, self._edits[: len(self._places)], mask=mask)
 
-    def score(self, token: int) -> Draw:
-        return Draw(self._sampling, (0, 0), self._edits[:0], token)
+    def score(self, token: int) -> SampleRequest:
+        return SampleRequest(self._sampling, (0, 0), self._edits[:0], token)
 
     def _edit(self, token: int) -> Any:
         if token not in self._places:

@@ -15,7 +15,7 @@ from heddle.core.slot import Slot
 from heddle.core.speculative.cost_model import StepCost, reading
 from heddle.core.speculative.draft_model import Drafter
 from heddle.core.speculative.ngram import Lookup
-from heddle.core.speculative.proposal import Guesses, Odds
+from heddle.core.speculative.proposal import AcceptanceRate, Proposal
 
 WORTHWHILE = 1.03  # the least gain that is believed
 RETRY_STEPS = 64  # once in so many, a step does the other thing, or a wrong estimate would never be corrected
@@ -23,11 +23,11 @@ RETRY_STEPS = 64  # once in so many, a step does the other thing, or a wrong est
 
 class _Memory:
     def __init__(self, slot: Slot, chance: float) -> None:
-        self.lookup, self.draft_odds = Lookup(slot.tokens), Odds(chance, 16)
+        self.lookup, self.draft_odds = Lookup(slot.tokens), AcceptanceRate(chance, 16)
         self.looked_up = 0, 0, 0  # the last match's length, and the position and token that it pointed to
 
 
-class Guesser:
+class SpeculationController:
     """Each step begins with `guess` and ends with `settle`."""
 
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -35,9 +35,12 @@ class Guesser:
         self.drafter = Drafter(backend, lambda: clock() / self._cost.seconds(1, 0))
         self._has_draft, self._most_rows = bool(backend.draft), backend.logit_rows
         self._memories = WeakKeyDictionary[Slot, _Memory]()
-        self._draft_odds, self._lookup_odds = Odds(0.8), defaultdict[int, Odds](lambda: Odds(0.4))
+        self._draft_odds, self._lookup_odds = (
+            AcceptanceRate(0.8),
+            defaultdict[int, AcceptanceRate](lambda: AcceptanceRate(0.4)),
+        )
 
-    def guess(self, rooms: dict[Slot, int], pages: NewPages) -> dict[Slot, Guesses]:
+    def guess(self, rooms: dict[Slot, int], pages: NewPages) -> dict[Slot, Proposal]:
         """If each slot has one token to read, `rooms` says how many more it may try. `pages` are the new ones."""
         self._began = self._clock()
         if not self._cost.known or not any(rooms.values()) or len(rooms) >= self._most_rows:
@@ -55,13 +58,13 @@ class Guesser:
             return drafted
         all_guesses = {}
         for slot, count in counts.items() if lookup_gain > WORTHWHILE else ():
-            guesses = all_guesses[slot] = Guesses(slot, count, [found[slot][0]])
+            guesses = all_guesses[slot] = Proposal(slot, count, [found[slot][0]])
             for token in found[slot][1][:count]:
                 guesses.add(token)
             self._memories[slot].looked_up = 0, 0, 0
         return all_guesses
 
-    def settle(self, batch: Batch, all_guesses: dict[Slot, Guesses]) -> None:
+    def settle(self, batch: Batch, all_guesses: dict[Slot, Proposal]) -> None:
         self._cost.learn(len(batch.tokens), reading(batch.spans), self._clock() - self._began)
         for slot, guesses in all_guesses.items():
             right = slot.computed - guesses.start
@@ -69,17 +72,17 @@ class Guesser:
                 odds.learn(right, right < len(guesses.tokens))
             self.drafter.settle(slot)
 
-    def _draft(self, rooms: dict[Slot, int], depth: int, gain: float, pages: NewPages) -> dict[Slot, Guesses]:
+    def _draft(self, rooms: dict[Slot, int], depth: int, gain: float, pages: NewPages) -> dict[Slot, Proposal]:
         slots = self.drafter.ready([slot for slot in rooms if rooms[slot]], max(0, 1 - 1 / gain), pages)
         all_guesses = {
-            slot: Guesses(slot, min(rooms[slot], depth), [self._memories[slot].draft_odds, self._draft_odds])
+            slot: Proposal(slot, min(rooms[slot], depth), [self._memories[slot].draft_odds, self._draft_odds])
             for slot in slots
         }
         self.drafter.fill([*all_guesses.values()], pages)
         self._began = self._clock()  # the draft has a cost of its own
         return all_guesses
 
-    def _look_up(self, slot: Slot, room: int) -> tuple[Odds, list[int]]:
+    def _look_up(self, slot: Slot, room: int) -> tuple[AcceptanceRate, list[int]]:
         memory = self._memories[slot]
         length, position, token = memory.looked_up
         if length:  # it was not checked, but by now its first token can be
@@ -88,7 +91,7 @@ class Guesser:
         memory.looked_up = (length, len(slot.tokens), tokens[0]) if tokens else (0, 0, 0)
         return self._lookup_odds[length], tokens
 
-    def _plan_lookups(self, found: dict[Slot, tuple[Odds, list[int]]]) -> tuple[float, dict[Slot, int]]:
+    def _plan_lookups(self, found: dict[Slot, tuple[AcceptanceRate, list[int]]]) -> tuple[float, dict[Slot, int]]:
         """The likeliest guesses that pay for their rows, and the gain in tokens a second."""
         options = [(odds.chance**turn, slot) for slot, (odds, own) in found.items() for turn in range(1, len(own) + 1)]
         rows, tokens, read = len(found), float(len(found)), reading(Span(0, slot.computed, 1) for slot in found)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from heddle.core.backends.base import Backend, Batch, NewPages
-from heddle.core.plan import PAGE
+from heddle.core.plan import PAGE_SIZE
 from heddle.core.slot import Slot
 from heddle.core.speculative.cost_model import StepCost, reading
-from heddle.core.speculative.proposal import Guesses
+from heddle.core.speculative.proposal import Proposal
 
 LAG = 4  # positions that a draft may read along with its first guess
 CATCH_UP = 128  # positions that it may read in a step beside that
@@ -32,7 +32,7 @@ class Drafter:
         batch = Batch(pages=pages, draft=True)
         for slot in slots:
             if slot not in self._read:
-                self._read[slot] = PAGE * len([*itertools.takewhile(self._full_pages.__contains__, slot.pages)])
+                self._read[slot] = PAGE_SIZE * len([*itertools.takewhile(self._full_pages.__contains__, slot.pages)])
             start, budget = self._read[slot], CATCH_UP - len(batch.tokens)
             if (lag := slot.computed - start) <= LAG:
                 self._missed[slot] = 0
@@ -45,7 +45,7 @@ class Drafter:
             self._step(batch, [])
         return [slot for slot in slots if slot.computed - self._read[slot] <= LAG]
 
-    def fill(self, all_guesses: list[Guesses], pages: NewPages) -> None:
+    def fill(self, all_guesses: list[Proposal], pages: NewPages) -> None:
         while active := [guesses for guesses in all_guesses if guesses.room]:
             batch = Batch(pages=pages, draft=True)
             for guesses in active:
@@ -53,7 +53,7 @@ class Drafter:
                 last = slot.computed + len(guesses.tokens)
                 start = min(self._read[slot], last) if self._own_cache else last
                 batch.add(slot.index, start, guesses.tokens[-1:] or slot.tokens[start:], slot.adapter)
-                batch.wanted.append(len(batch.tokens) - 1)
+                batch.logit_indices.append(len(batch.tokens) - 1)
                 self._read[slot] = last + 1
             self._step(batch, active)
 
@@ -61,13 +61,13 @@ class Drafter:
         """What it read beyond the guesses that were right does not count."""
         if self._own_cache and slot in self._read:
             read = self._read[slot] = min(self._read[slot], slot.computed)
-            self._full_pages.update(slot.pages[: read // PAGE])
+            self._full_pages.update(slot.pages[: read // PAGE_SIZE])
 
     def forget(self, pages: list[int]) -> None:
         """These are about to be written."""
         self._full_pages.difference_update(pages)
 
-    def _step(self, batch: Batch, active: list[Guesses]) -> None:
+    def _step(self, batch: Batch, active: list[Proposal]) -> None:
         began = self._clock()
         self._backend.forward(batch)
         if active:

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.files import read_json
@@ -51,7 +51,7 @@ def read_config(folder: Path) -> Config:
 
 
 class Adapter:
-    def __init__(self, folder: Path, shape: Architecture, whole: bool = True) -> None:
+    def __init__(self, folder: Path, shape: ModelConfig, whole: bool = True) -> None:
         config, file = read_config(folder), folder / "adapter_model.safetensors"
         older = file.with_suffix(".bin")
         tensors = open_tensors(older if older.exists() and not file.exists() else file)

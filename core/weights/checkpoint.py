@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from heddle.core.errors import StartError, one_line
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.files import Tensors, read_json, weight_files
 from heddle.core.weights.formats import gguf, meta, packed
@@ -32,7 +32,7 @@ class Checkpoint:
         self._place, self._on_progress, self._whole = place, on_progress, whole
 
     @classmethod
-    def of(cls, folder: Path, shape: Architecture, **options: Any) -> "Checkpoint":
+    def of(cls, folder: Path, shape: ModelConfig, **options: Any) -> "Checkpoint":
         if not (files := weight_files(folder)):
             raise StartError(
                 f"{folder} has no weights: no safetensors, pytorch_model.bin, consolidated.00.pth or GGUF."

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights.files import Stored, Tensors
 
 # None drops a tensor: rotary frequencies, which follow from the config; what sees images; heads for pretraining.
@@ -42,9 +42,9 @@ def renamed(tensors: Tensors, rules: dict[str, str | None]) -> Tensors:
     return tensors
 
 
-def standardized(tensors: Tensors, shape: Architecture) -> Tensors:
+def standardized(tensors: Tensors, shape: ModelConfig) -> Tensors:
     """For a checkpoint or an adapter. Phi-3 joins matrices that others keep apart."""
-    tensors, keys = renamed(tensors, _ENCODER if shape.encoding else _DECODER), shape.kv_heads * shape.head_dim
+    tensors, keys = renamed(tensors, _ENCODER if shape.pooler else _DECODER), shape.kv_heads * shape.head_dim
     joined = {
         "qkv_proj": {"q_proj": shape.heads * shape.head_dim, "k_proj": keys, "v_proj": keys},
         "gate_up_proj": {"gate_proj": shape.inner, "up_proj": shape.inner},

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from heddle.core.errors import StartError, one_line
-from heddle.scheduler.messages import PULSE_SECONDS, Load, Pulse, Report, frame, read_frame
+from heddle.scheduler.messages import HEARTBEAT_SECONDS, Heartbeat, Load, Report, frame, read_frame
 
 T = TypeVar("T")
 
@@ -48,10 +48,10 @@ class Farewell(Struct, frozen=True, tag=True):
     problem: str | None
 
 
-_decode = msgspec.msgpack.Decoder(Hello | Launch | Relayed | Farewell | Pulse).decode
+_decode = msgspec.msgpack.Decoder(Hello | Launch | Relayed | Farewell | Heartbeat).decode
 
 
-class Line:
+class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, patience: float) -> None:
         self._reader, self.writer, self._patience = reader, writer, patience
 
@@ -66,7 +66,7 @@ class Line:
             with suppress(EOFError, OSError, msgspec.DecodeError):
                 while True:
                     data = await asyncio.wait_for(read_frame(self._reader, MAX_MESSAGE), self._patience)
-                    if not isinstance(message := _decode(data), Pulse):
+                    if not isinstance(message := _decode(data), Heartbeat):
                         yield message
         finally:
             pulse.cancel()
@@ -74,8 +74,8 @@ class Line:
 
     async def _pulse(self) -> None:
         while True:
-            await asyncio.sleep(PULSE_SECONDS)
-            self.send(Pulse(0))
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self.send(Heartbeat(0))
 
 
 def torchrun_store(action: Callable[[Any], T]) -> T:

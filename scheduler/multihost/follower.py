@@ -14,31 +14,31 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from heddle.core.config import Setup, digest_of
+from heddle.core.config import WorkerConfig, digest_of
 from heddle.core.errors import StartError
-from heddle.scheduler.messages import PULSE_SECONDS, Load, Report
+from heddle.scheduler.messages import HEARTBEAT_SECONDS, Load, Report
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import (
     ABSENT_SECONDS,
     KEY,
+    Connection,
     Farewell,
     Hello,
-    Line,
     Relayed,
     torchrun_store,
     version,
 )
-from heddle.scheduler.supervision.processes import Crew
+from heddle.scheduler.supervision.processes import WorkerProcesses
 
 log = logging.getLogger("heddle")
 
 
-async def follow_front(cluster: Cluster, patience: float, read_setup: Callable[[], Setup]) -> None:
+async def follow_front(cluster: Cluster, patience: float, resolve_model: Callable[[], WorkerConfig]) -> None:
     """Returns when the front says farewell, and raises if the front failed or is gone."""
-    setup, digest, problem = None, "", None
+    worker_config, digest, problem = None, "", None
     try:
-        setup = await asyncio.to_thread(read_setup)
-        digest = await asyncio.to_thread(digest_of, setup)
+        worker_config = await asyncio.to_thread(resolve_model)
+        digest = await asyncio.to_thread(digest_of, worker_config)
     except StartError as error:
         problem = str(error)
     port, secret = (await asyncio.to_thread(torchrun_store, lambda store: store.get(KEY))).decode().split()
@@ -50,25 +50,25 @@ async def follow_front(cluster: Cluster, patience: float, read_setup: Callable[[
         except ConnectionRefusedError:
             break
         except OSError:
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             continue
-        line = Line(*streams, patience)
+        line = Connection(*streams, patience)
         line.send(Hello(secret, cluster.host, version(), digest, problem))
-        if farewell := await _obey(line, setup):
+        if farewell := await _obey(line, worker_config):
             if farewell.problem:
                 raise StartError(f"The front has failed: {farewell.problem}")
             return
         log.warning("The link to the front is lost: trying again")
         deadline = time.monotonic() + ABSENT_SECONDS
-        await asyncio.sleep(PULSE_SECONDS)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
     raise StartError(problem or "The front on host 0 is gone.")
 
 
-async def _obey(line: Line, own: Setup | None) -> Farewell | None:
+async def _obey(line: Connection, own: WorkerConfig | None) -> Farewell | None:
     def relay(life: int, rank: int, report: Report) -> None:
         line.send(Relayed(life, rank, report))
 
-    crew = Crew([])
+    crew = WorkerProcesses([])
     try:
         async with aclosing(line.messages()) as messages:
             async for message in messages:
@@ -82,8 +82,8 @@ async def _obey(line: Line, own: Setup | None) -> Farewell | None:
                     "adapters": own.adapters,
                     "threads": own.threads,
                 }
-                crew = Crew([[] for _ in message.loads])
-                loads = [Load(replace(load.setup, **local), load.place) for load in message.loads]
+                crew = WorkerProcesses([[] for _ in message.loads])
+                loads = [Load(replace(load.worker_config, **local), load.place) for load in message.loads]
                 crew.load(loads, functools.partial(relay, message.life))
         return None
     finally:

@@ -8,20 +8,29 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from heddle.core.config import Setup, digest_of
+from heddle.core.config import WorkerConfig, digest_of
 from heddle.core.errors import StartError
-from heddle.scheduler.messages import Load, Lost
+from heddle.scheduler.messages import Failure, Load
 from heddle.scheduler.multihost.cluster import Cluster
-from heddle.scheduler.multihost.connection import KEY, Farewell, Hello, Launch, Line, Relayed, torchrun_store, version
+from heddle.scheduler.multihost.connection import (
+    KEY,
+    Connection,
+    Farewell,
+    Hello,
+    Launch,
+    Relayed,
+    torchrun_store,
+    version,
+)
 from heddle.scheduler.supervision.processes import Hearer
 
 
-class Hosts:
+class Leader:
     """With one host it does nothing."""
 
     def __init__(self, cluster: Cluster, patience: float) -> None:
         self._cluster, self._patience, self._secret = cluster, patience, secrets.token_hex(16)
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, Connection] = {}
         self._hellos: dict[int, Hello] = {}
         self._digest = ""
         self._life = 0
@@ -41,11 +50,11 @@ class Hosts:
             invitation = f"{listener.getsockname()[1]} {self._secret}"
             self._store = await asyncio.to_thread(torchrun_store, lambda store: store.set(KEY, invitation) or store)
 
-    async def gather(self, setup: Setup, on_progress: Callable[[str, float], None]) -> None:
+    async def gather(self, worker_config: WorkerConfig, on_progress: Callable[[str, float], None]) -> None:
         """Wait until each host has the model, however long its download takes."""
         if self._cluster.hosts > 1:
             on_progress("Waiting for the other hosts", 0)
-            self._digest = await asyncio.to_thread(digest_of, setup)
+            self._digest = await asyncio.to_thread(digest_of, worker_config)
             await self.all_present(float("inf"))
 
     async def all_present(self, seconds: float) -> bool:
@@ -89,7 +98,7 @@ class Hosts:
             raise StartError(f"Host {hello.host} has another checkpoint than host 0: give all hosts the same files.")
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line = Line(reader, writer, self._patience)
+        line = Connection(reader, writer, self._patience)
         async with aclosing(line.messages()) as messages:
             hello = await anext(messages, None)
             if not isinstance(hello, Hello) or not secrets.compare_digest(hello.secret.encode(), self._secret.encode()):
@@ -104,4 +113,4 @@ class Hosts:
 
     def _drop(self, host: int) -> None:
         if self._lines.pop(host, None):
-            self._hear(self._cluster.ranks_of(host).start, Lost(f"was cut off, with its host {host}"))
+            self._hear(self._cluster.ranks_of(host).start, Failure(f"was cut off, with its host {host}"))

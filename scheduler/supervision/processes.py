@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from heddle.scheduler import messages
-from heddle.scheduler.messages import PULSE_SECONDS, Load, Lost, Order, Report
+from heddle.scheduler.messages import HEARTBEAT_SECONDS, Command, Failure, Load, Report
 
 Hearer = Callable[[int, Report], None]  # of a rank
 
@@ -37,7 +37,7 @@ class _Member:
             await asyncio.sleep(0.01)
         ending = signal.Signals(-code).name if code < 0 else f"status {code}"
         hint = ", perhaps for want of memory" if ending == "SIGKILL" else ""
-        hear(load.place.rank, Lost(f"ended with {ending}{hint}"))
+        hear(load.place.rank, Failure(f"ended with {ending}{hint}"))
 
     async def watch(self, rank: int, hear: Hearer) -> None:
         """A stopped process shows at once, also while it loads. Three looks allow for the whole server being paused."""
@@ -45,12 +45,12 @@ class _Member:
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.process.pid)
             while looks < 3:
-                await asyncio.sleep(PULSE_SECONDS)
+                await asyncio.sleep(HEARTBEAT_SECONDS)
                 looks = looks + 1 if process.status() == psutil.STATUS_STOPPED else 0
-            hear(rank, Lost("was stopped by a signal"))
+            hear(rank, Failure("was stopped by a signal"))
 
 
-class Crew:
+class WorkerProcesses:
     def __init__(self, descriptors: list[list[int]]) -> None:
         """Starts a process for each list of descriptors. Their imports overlap with whatever comes before `load`."""
         self._members = [_Member(own) for own in descriptors]
@@ -60,7 +60,7 @@ class Crew:
         for member, load in zip(self._members, loads, strict=True):
             self._tasks += map(asyncio.create_task, (member.relay(load, hear), member.watch(load.place.rank, hear)))
 
-    def send(self, orders: list[Order]) -> None:
+    def send(self, orders: list[Command]) -> None:
         """To the first rank, once it is ready."""
         if orders and (writer := self._members[0].writer) and not writer.is_closing():
             writer.write(messages.frame(orders))

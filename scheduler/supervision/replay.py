@@ -21,17 +21,19 @@ LONE_STRIKES = 3
 class _Live:
     def __init__(self, task: Task, listener: Listener) -> None:
         self.task, self.listener = task, listener
-        self.generated, self.scored = array("i"), task.scored
+        self.generated, self.logprobs_from = array("i"), task.logprobs_from
         self.strikes = self.lone_strikes = 0
         self.advanced = False  # in this engine
         self.paused = self.recalled = False  # the second while the engine has yet to answer a Pause
 
     def rest(self) -> Task:
-        scored = self.task.prompt_length + len(self.generated) if self.generated else self.scored
-        return structs.replace(self.task, tokens=self.task.tokens + self.generated.tobytes(), scored=scored)
+        logprobs_from = self.task.prompt_length + len(self.generated) if self.generated else self.logprobs_from
+        return structs.replace(
+            self.task, tokens=self.task.tokens + self.generated.tobytes(), logprobs_from=logprobs_from
+        )
 
 
-class Backlog:
+class ReplayLog:
     def __init__(self) -> None:
         self._sent: dict[int, _Live] = {}
         self._held: OrderedDict[int, _Live] = OrderedDict()
@@ -100,7 +102,7 @@ class Backlog:
             self._held[update.id] = self._sent.pop(update.id)
             return
         live.generated.extend(update.tokens)
-        live.scored += len(update.scores)
+        live.logprobs_from += len(update.scores)
         live.advanced, live.strikes, live.lone_strikes = True, 0, 0
         if self._on_trial == update.id:
             self._on_trial = None

@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from heddle.core.config import Setup
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
-from heddle.scheduler.messages import Cancel, Loading, Pause, Ready, Report, Stats, Step, Task
+from heddle.scheduler.messages import Cancel, Loading, Pause, Ready, Report, Stats, StepOutput, Task
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import ABSENT_SECONDS
-from heddle.scheduler.multihost.leader import Hosts
-from heddle.scheduler.supervision.replay import Backlog, Listener
-from heddle.scheduler.supervision.watchdog import Life
+from heddle.scheduler.multihost.leader import Leader
+from heddle.scheduler.supervision.replay import Listener, ReplayLog
+from heddle.scheduler.supervision.watchdog import Watchdog
 
 STALLED_SECONDS = 4  # without progress, after which the engine counts as unhealthy
 STRANDED_SECONDS = 10  # that tasks wait for a missing host
@@ -31,8 +31,8 @@ class Supervisor:
         self.cluster, self.stats = cluster, Stats()
         self.restarts = self.preemptions = 0
         self.stranded = False  # a host has been missing for too long
-        self._hang_seconds, self._hosts, self._backlog = hang_seconds, Hosts(cluster, hang_seconds), Backlog()
-        self._life = Life(cluster, self._hosts, hang_seconds)
+        self._hang_seconds, self._hosts, self._backlog = hang_seconds, Leader(cluster, hang_seconds), ReplayLog()
+        self._life = Watchdog(cluster, self._hosts, hang_seconds)
         self._first_ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self._causes: list[str] = []  # of the fruitless lives
         self._task: asyncio.Task[NoReturn] | None = None
@@ -68,9 +68,9 @@ class Supervisor:
     def live_tasks_of(self, caller: str) -> int:
         return self._backlog.count_of(caller)
 
-    async def load(self, setup: Setup, on_progress: Callable[[str, float], None]) -> Ready:
+    async def load(self, worker_config: WorkerConfig, on_progress: Callable[[str, float], None]) -> Ready:
         self._on_progress = on_progress
-        self._task = asyncio.create_task(self._supervise(setup))
+        self._task = asyncio.create_task(self._supervise(worker_config))
         either: list[asyncio.Future[Any]] = [self._task, self._first_ready]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return next(future for future in either if future.done()).result()
@@ -94,14 +94,14 @@ class Supervisor:
             self._backlog.resume(task_id)
         self._send_due()
 
-    async def _supervise(self, setup: Setup) -> NoReturn:
-        await self._hosts.gather(setup, self._on_progress)
+    async def _supervise(self, worker_config: WorkerConfig) -> NoReturn:
+        await self._hosts.gather(worker_config, self._on_progress)
         while True:
             born = time.monotonic()
-            lost = await self._life.run(setup, self._hear)
+            lost = await self._life.run(worker_config, self._hear)
             if lost.final or not self._first_ready.done():
                 raise StartError(lost.reason)
-            explained = self._backlog.after_crash(setup.max_running)
+            explained = self._backlog.after_crash(worker_config.max_running)
             if explained or time.monotonic() - born > FRUITFUL_SECONDS:
                 self._causes.clear()
             self._causes.append(lost.reason)
@@ -112,9 +112,11 @@ class Supervisor:
             self.restarts += 1
             self._hosts.halt()
             await self._life.crew.dismiss()
-            self._life = Life(self.cluster, self._hosts, self._hang_seconds)
+            self._life = Watchdog(self.cluster, self._hosts, self._hang_seconds)
             await self._await_hosts()
-            setup = replace(setup, max_context=self._first_ready.result().context)  # live tasks rely on it
+            worker_config = replace(
+                worker_config, max_context=self._first_ready.result().context
+            )  # live tasks rely on it
 
     async def _await_hosts(self) -> None:
         if not await self._hosts.all_present(STRANDED_SECONDS):
@@ -133,7 +135,7 @@ class Supervisor:
                 self._first_ready.set_result(report)
             case Ready():
                 log.info("The engine is back")
-            case Step(updates, stats):
+            case StepOutput(updates, stats):
                 self.preemptions += stats.preemptions - self.stats.preemptions
                 self.stats = stats
                 for update in updates:

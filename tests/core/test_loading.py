@@ -7,13 +7,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from heddle.api.config.settings import Settings
-from heddle.api.engine.resolve import read_setup
+from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
-from heddle.core.config import Place, Setup, stamp_of, weight_bytes
-from heddle.core.distributed.group import Group
+from heddle.core.config import RankPlacement, WorkerConfig, stamp_of, weight_bytes
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import toy_model
 from heddle.scheduler.multihost.cluster import Cluster
 from support import expected_logits, logits_of, mean_kl, open_backend
@@ -83,21 +83,21 @@ def test_a_cut_off_file_or_a_missing_shard_is_named(folder, tmp_path_factory):
 def test_a_config_that_cannot_be_honoured_is_refused(folder, fields, cause):
     edit_config(folder, **fields)
     with pytest.raises(StartError, match=cause):
-        read_architecture(folder)
+        read_model_config(folder)
 
 
 def test_a_config_in_the_old_spelling_and_saved_by_notepad_reads_the_same(folder):
     edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
-    expected, file = read_architecture(folder), folder / "config.json"
+    expected, file = read_model_config(folder), folder / "config.json"
     fields = json.loads(file.read_text()) | {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 500.0}
     del fields["rope_parameters"]
     file.write_text(json.dumps(fields, indent=2), "utf-8-sig", newline="\r\n")
-    assert read_architecture(folder) == expected
+    assert read_model_config(folder) == expected
 
 
 def test_the_context_may_be_asked_for_up_to_its_scaled_length(folder):
     edit_config(folder, rope_parameters={"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0})
-    assert [read_architecture(folder, asked).context for asked in (None, 5000, 10**6)] == [2048, 5000, 8192]
+    assert [read_model_config(folder, asked).context for asked in (None, 5000, 10**6)] == [2048, 5000, 8192]
 
 
 def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
@@ -107,10 +107,12 @@ def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
 
 
 def capacity_of(folder, **settings):
-    shape = read_architecture(folder)
-    setup = Setup(folder=str(folder), architecture=shape, drawable=258, backend="reference", threads=1, max_running=2)
-    setup = msgspec.structs.replace(setup, stamp=stamp_of(setup), **settings)
-    return loader.load(setup, Group(Place()), lambda *_: None)[1]
+    shape = read_model_config(folder)
+    worker_config = WorkerConfig(
+        folder=str(folder), model=shape, tokenizer_size=258, backend="reference", threads=1, max_running=2
+    )
+    worker_config = msgspec.structs.replace(worker_config, stamp=stamp_of(worker_config), **settings)
+    return loader.load(worker_config, ProcessGroup(RankPlacement()), lambda *_: None)[1]
 
 
 def test_the_context_is_the_smaller_of_the_models_and_the_caches(folder):
@@ -161,6 +163,8 @@ def test_a_containers_limits_bound_threads_and_memory(tmp_path, files):
     ],
 )
 def test_a_model_drafts_for_itself_only_if_memory_is_to_spare(heddle_toy, monkeypatch, spare, settings, expected):
-    setup = read_setup(Settings(model=str(heddle_toy), device="cpu", **settings), Cluster.from_environment(None))
-    monkeypatch.setattr(loader, "free_memory", lambda: weight_bytes(setup, 1, range(1)) + spare)
-    assert loader.load(setup, Group(Place(), "cpu"), lambda *_: None)[0].draft == expected
+    worker_config = resolve_model(
+        Settings(model=str(heddle_toy), device="cpu", **settings), Cluster.from_environment(None)
+    )
+    monkeypatch.setattr(loader, "free_memory", lambda: weight_bytes(worker_config, 1, range(1)) + spare)
+    assert loader.load(worker_config, ProcessGroup(RankPlacement(), "cpu"), lambda *_: None)[0].draft == expected

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
-from heddle.core.plan import Outcome, Sampling
+from heddle.core.plan import ChunkOutput, SamplingParams
 from heddle.scheduler.budget import Pace
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
@@ -26,19 +26,23 @@ class World:
         for _ in range(count):
             self.count += 1
             tokens, self.callers[self.count] = array("i", [self.count] * prompt).tobytes(), caller
-            sizes = dict(prompt_length=prompt, max_tokens=new, scored=prompt)
+            sizes = dict(prompt_length=prompt, max_tokens=new, logprobs_from=prompt)
             self.scheduler.add(
-                Task(id=self.count, tokens=tokens, sampling=Sampling(), caller=caller, **sizes, **fields)
+                Task(id=self.count, tokens=tokens, sampling=SamplingParams(), caller=caller, **sizes, **fields)
             )
         return self
 
     def launch(self, plan):
         outcomes, seconds = [], 0.01
         for chunk in plan:
-            start, known = (chunk.seat.computed, len(chunk.seat.tokens)) if chunk.seat else self.slots[chunk.slot]
+            start, known = (
+                (chunk.new_sequence.computed, len(chunk.new_sequence.tokens))
+                if chunk.new_sequence
+                else self.slots[chunk.slot]
+            )
             end = start + chunk.count
             self.slots[chunk.slot] = end, known + (end == known)
-            outcomes.append(Outcome(end, [1] * (end == known)))
+            outcomes.append(ChunkOutput(end, [1] * (end == known)))
             seconds += self.cost * chunk.count * (1 + (start + end) / 6000)
         self.launched.append((outcomes, seconds, sum(chunk.count for chunk in plan)))
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from heddle.core.runner import ModelRunner
-from heddle.core.sampling.grammar import Lexicon
+from heddle.core.sampling.grammar import TokenTable
 from heddle.core.tokenization.tokenizer import Tokenizer
 from stepping import Engine
 from support import open_backend, random_tokens
@@ -35,26 +35,26 @@ def runner(heddle_toy):
     return ModelRunner(open_backend(heddle_toy))
 
 
-@pytest.mark.parametrize("scored", [None, 1])
+@pytest.mark.parametrize("logprobs_from", [None, 1])
 @pytest.mark.parametrize("way", ["in turn", "ahead", pytest.param("triton", marks=pytest.mark.gpu)])
-def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(heddle_toy, way, scored):
+def test_a_seed_gives_the_same_bits_alone_crowded_cached_chunked_or_preempted(heddle_toy, way, logprobs_from):
     backend, prompt = open_backend(heddle_toy, "triton" if way == "triton" else "cpu"), random_tokens(100)
-    expected = Engine(ModelRunner(backend)).add(0, prompt, 150, scored).run().answer(0)
+    expected = Engine(ModelRunner(backend)).add(0, prompt, 150, logprobs_from).run().answer(0)
     runner = ModelRunner(Late(backend) if way == "ahead" else backend)
     engine = functools.partial(Engine, runner, ahead=way != "in turn")
-    assert (alone := engine()).add(0, prompt, 150, scored).run().answer(0) == expected
+    assert (alone := engine()).add(0, prompt, 150, logprobs_from).run().answer(0) == expected
     assert len(set(expected[0])) > 30
-    assert len(expected[1]) == 150 + (99 if scored else 0)
+    assert len(expected[1]) == 150 + (99 if logprobs_from else 0)
 
-    assert alone.add(0, prompt, 150, scored).run().answer(0) == expected
-    assert alone.cached[0] == (0 if scored else 96)
-    assert engine(budget=7).add(0, prompt, 150, scored).run().answer(0) == expected
+    assert alone.add(0, prompt, 150, logprobs_from).run().answer(0) == expected
+    assert alone.cached[0] == (0 if logprobs_from else 96)
+    assert engine(budget=7).add(0, prompt, 150, logprobs_from).run().answer(0) == expected
     for pages in (160, 14):
         crowd = engine(pages)
         for other in (1, 2, 3):
             crowd.add(other, random_tokens(9 * other, seed=other), 200)
-        assert crowd.add(0, prompt, 150, scored).run().answer(0) == expected
-        seats = [chunk for chunk in crowd.chunks if chunk.seat and chunk.seat.sampling.seed == 0]
+        assert crowd.add(0, prompt, 150, logprobs_from).run().answer(0) == expected
+        seats = [chunk for chunk in crowd.chunks if chunk.new_sequence and chunk.new_sequence.sampling.seed == 0]
         assert (len(seats) > 1) == (pages == 14)
 
 
@@ -63,7 +63,7 @@ def test_a_grammar_keeps_its_place_through_preemption_and_steps_launched_ahead(h
     pytest.importorskip("llguidance")
     backend, tokenizer = open_backend(heddle_toy, "triton" if way == "triton" else "cpu"), Tokenizer(heddle_toy)
     pattern, prompt = "([a-z][0-9]){70}", random_tokens(100)
-    compiled = Lexicon.of(tokenizer, tokenizer.size, frozenset()).compile(f"start: /{pattern}/")
+    compiled = TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile(f"start: /{pattern}/")
     how = dict(compiled=compiled, stop_tokens=frozenset([tokenizer.end_token]))
     expected = Engine(ModelRunner(backend)).add(0, prompt, 150, **how).run().answer(0)
     assert re.fullmatch(pattern + re.escape("<|im_end|>"), tokenizer.spell(expected[0]))
@@ -71,7 +71,7 @@ def test_a_grammar_keeps_its_place_through_preemption_and_steps_launched_ahead(h
     for other in (1, 2, 3):
         crowd.add(other, random_tokens(9 * other, seed=other), 200)
     assert crowd.add(0, prompt, 150, **how).run().answer(0) == expected
-    assert sum(bool(chunk.seat and chunk.seat.sampling.compiled) for chunk in crowd.chunks) > 1
+    assert sum(bool(chunk.new_sequence and chunk.new_sequence.sampling.compiled) for chunk in crowd.chunks) > 1
 
 
 @pytest.mark.parametrize("ahead", [False, True])

@@ -5,11 +5,11 @@ import math
 import pytest
 
 from heddle.core.backends.base import Batch, Span
-from heddle.core.config import Setup
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.config import WorkerConfig
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.runner import ModelRunner
-from heddle.core.sampling.grammar import Lexicon
-from heddle.core.speculative.controller import Guesser
+from heddle.core.sampling.grammar import TokenTable
+from heddle.core.speculative.controller import SpeculationController
 from heddle.core.speculative.ngram import Lookup
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model
@@ -36,16 +36,16 @@ class Timed:
         self.backend.forward(batch)
 
     def engine(self, pages=160):
-        try_one_step(runner := ModelRunner(self, Guesser(self, lambda: self.now)))
-        return Engine(runner, pages, guessing=True)
+        try_one_step(runner := ModelRunner(self, SpeculationController(self, lambda: self.now)))
+        return Engine(runner, pages, speculative=True)
 
     def rows(self, draft):
         return [len(batch.tokens) for batch in self.batches if batch.draft == draft]
 
 
 def draft_of(folder):
-    shape = read_architecture(folder)
-    return Setup(folder=str(folder), architecture=shape, drawable=0, backend="cpu", threads=1, max_running=1)
+    shape = read_model_config(folder)
+    return WorkerConfig(folder=str(folder), model=shape, tokenizer_size=0, backend="cpu", threads=1, max_running=1)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def backends(heddle_toy, tmp_path_factory):
 @pytest.mark.parametrize("way", ["penalties", "greedy", "grammar", "stop"])
 def test_guesses_change_no_token_and_no_score_alone_crowded_or_preempted(heddle_toy, backends, draft, way):
     tokenizer = Tokenizer(heddle_toy)
-    compiled = Lexicon.of(tokenizer, tokenizer.size, frozenset()).compile("start: /([ab]=[01];){30}/")
+    compiled = TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile("start: /([ab]=[01];){30}/")
     how = {
         "penalties": dict(logit_bias={5: 9.0, 6: 9.0, 250: 8.0}, stop_tokens=frozenset([7]), min_tokens=140),
         "greedy": dict(temperature=0, **PLAIN),

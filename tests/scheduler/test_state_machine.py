@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from heddle.core.plan import PAGE, Outcome, Sampling, Score
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, SamplingParams, Score
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
 
@@ -27,8 +27,8 @@ class FakeRunner:
     def launch(self, plan, yields):
         outcomes, written = [], {}
         for number, chunk in enumerate(plan):
-            if seat := chunk.seat:
-                self.slots[chunk.slot] = [seat, list(seat.tokens), [], seat.computed]
+            if new_sequence := chunk.new_sequence:
+                self.slots[chunk.slot] = [new_sequence, list(new_sequence.tokens), [], new_sequence.computed]
             self.slots[chunk.slot][2] += chunk.pages
             outcomes.append(self.advance(chunk, yields[number % len(yields)], written))
         for _, earlier in self.launched:
@@ -36,28 +36,35 @@ class FakeRunner:
         self.launched.append((outcomes, written))
 
     def advance(self, chunk, wanted, written):
-        seat, tokens, pages, start = state = self.slots[chunk.slot]
+        new_sequence, tokens, pages, start = state = self.slots[chunk.slot]
         for position in range(start):
-            assert self.cache[pages[position // PAGE], position % PAGE] == hash(tuple(tokens[: position + 1]))
-        end, known = min(start + chunk.count, len(tokens), len(pages) * PAGE), len(tokens)
+            assert self.cache[pages[position // PAGE_SIZE], position % PAGE_SIZE] == hash(tuple(tokens[: position + 1]))
+        end, known = min(start + chunk.count, len(tokens), len(pages) * PAGE_SIZE), len(tokens)
         if end == known:
-            for _ in range(min(wanted, len(pages) * PAGE - known + 1)):
-                tokens.append(next_token(tokens, seat.sampling.seed))
+            for _ in range(min(wanted, len(pages) * PAGE_SIZE - known + 1)):
+                tokens.append(next_token(tokens, new_sequence.sampling.seed))
             end = len(tokens) - 1
         for position in range(start, end):
-            assert written.setdefault(pages[position // PAGE], seat) is seat
-            self.cache[pages[position // PAGE], position % PAGE] = hash(tuple(tokens[: position + 1]))
+            assert written.setdefault(pages[position // PAGE_SIZE], new_sequence) is new_sequence
+            self.cache[pages[position // PAGE_SIZE], position % PAGE_SIZE] = hash(tuple(tokens[: position + 1]))
         state[3] = end
-        scores = [Score(position, []) for position in range(max(start + 1, seat.scored), end + 1)]
-        return Outcome(end, tokens[known:], scores)
+        scores = [Score(position, []) for position in range(max(start + 1, new_sequence.logprobs_from), end + 1)]
+        return ChunkOutput(end, tokens[known:], scores)
 
 
 class Serving(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(4, 10), slots=st.integers(1, 6), budget=st.sampled_from([7, 40, 200]), guessing=st.booleans()
+        pages=st.integers(4, 10),
+        slots=st.integers(1, 6),
+        budget=st.sampled_from([7, 40, 200]),
+        speculative=st.booleans(),
     )
-    def start(self, pages, slots, budget, guessing):
-        self.scheduler, self.runner, self.pages = Scheduler(pages, slots, budget, None, guessing), FakeRunner(), pages
+    def start(self, pages, slots, budget, speculative):
+        self.scheduler, self.runner, self.pages = (
+            Scheduler(pages, slots, budget, None, speculative),
+            FakeRunner(),
+            pages,
+        )
         self.live, self.count = {}, 0
 
     @rule(
@@ -76,9 +83,9 @@ class Serving(RuleBasedStateMachine):
                 id=self.count,
                 tokens=array("i", [stem] * length).tobytes(),
                 prompt_length=length,
-                max_tokens=min(new, self.pages * PAGE - length),
-                scored=1 if scores else length,
-                sampling=Sampling(seed=self.count, stop_tokens=frozenset([STOP])),
+                max_tokens=min(new, self.pages * PAGE_SIZE - length),
+                logprobs_from=1 if scores else length,
+                sampling=SamplingParams(seed=self.count, stop_tokens=frozenset([STOP])),
                 caller=caller,
                 weight=weight,
                 streamed=scores,
@@ -112,7 +119,7 @@ class Serving(RuleBasedStateMachine):
             while len(expected) < task.max_tokens and STOP not in expected:
                 expected.append(next_token([*array("i", task.tokens), *expected], task.sampling.seed))
             assert (tokens, update.finish) == (expected, "stop" if STOP in expected else "length")
-            assert scores == list(range(task.scored, task.prompt_length + len(tokens)))
+            assert scores == list(range(task.logprobs_from, task.prompt_length + len(tokens)))
             del self.live[update.id]
 
     @invariant()

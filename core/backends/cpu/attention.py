@@ -32,9 +32,9 @@ from heddle.core.backends.cpu.vectors import (
     total,
     where,
 )
-from heddle.core.plan import PAGE
+from heddle.core.plan import PAGE_SIZE
 
-STRETCH = 16 * PAGE
+STRETCH = 16 * PAGE_SIZE
 SCORES = STRETCH + LANES  # the stride of a row of scores
 PAIR_WORDS = 1 if PAIRED else 2  # that two values of the tile's A take
 
@@ -45,7 +45,7 @@ LOW, HIGH, BEGIN, USED, PART_WORDS = range(5)
 # A visit is neighbouring rows and a page: the first row and the end, where the page lies in the stretch, how much of it
 # is used, the page, and one whose keys are needed later.
 AT, SIZE, HERE, LATER, VISIT_WORDS = range(2, 7)
-NOTES = 2 * TILE_ROWS * (PART_WORDS + STRETCH // PAGE * VISIT_WORDS) // LANES * LANES + LANES
+NOTES = 2 * TILE_ROWS * (PART_WORDS + STRETCH // PAGE_SIZE * VISIT_WORDS) // LANES * LANES + LANES
 
 
 @shared
@@ -98,7 +98,7 @@ def _reach(block: Ints, token: int) -> int:
 
 @inline
 def _oldest(block: Ints, window: int) -> int:
-    return max(0, block[POSITION] + 1 - window) // PAGE * PAGE
+    return max(0, block[POSITION] + 1 - window) // PAGE_SIZE * PAGE_SIZE
 
 
 @routine
@@ -107,21 +107,21 @@ def _list_visits(parts: Ints, members: int, blocks: Ints, after: Ints, tables: I
     count, end = 0, 0
     for member in range(members):
         end = max(end, parts[member * PART_WORDS + USED])
-    for at in range(0, end, PAGE):
+    for at in range(0, end, PAGE_SIZE):
         for member in range(members):
             part, block = parts + member * PART_WORDS, blocks + member * BLOCK_WORDS
             if not part[BEGIN] <= at < part[USED]:
                 continue
-            page, size = tables[block[PAGES] + (start + at) // PAGE], min(PAGE, part[USED] - at)
+            page, size = tables[block[PAGES] + (start + at) // PAGE_SIZE], min(PAGE_SIZE, part[USED] - at)
             last, visit = visits + (count - 1) * VISIT_WORDS, visits + count * VISIT_WORDS
             if count and (last[HERE], last[HIGH], last[AT], last[SIZE]) == (page, part[LOW], at, size):
                 last[HIGH] = part[HIGH]
                 continue
             visit[LOW], visit[HIGH], visit[AT], visit[SIZE], visit[HERE] = part[LOW], part[HIGH], at, size, page
             if start + STRETCH <= block[POSITION]:
-                visit[LATER] = tables[block[PAGES] + min(start + STRETCH + at, block[POSITION]) // PAGE]
+                visit[LATER] = tables[block[PAGES] + min(start + STRETCH + at, block[POSITION]) // PAGE_SIZE]
             else:
-                visit[LATER] = tables[after[PAGES] + min(at, after[POSITION]) // PAGE]
+                visit[LATER] = tables[after[PAGES] + min(at, after[POSITION]) // PAGE_SIZE]
             count += 1
     return count
 
@@ -203,8 +203,8 @@ def attend(
                 height, pairs = visit[HIGH] - visit[LOW], (visit[SIZE] + 1) // 2
                 a = weights + ((visit[LOW] - low) * SCORES + visit[AT] // 2 * PAIR_WORDS)
                 for i in range(0, dim, PANEL):
-                    w, c = values + (visit[HERE] * page_words + i * PAGE // 2), results + (visit[LOW] * stride + i)
-                    ahead = next_keys + (visit[LATER] * page_words + i * PAGE // 2)
+                    w, c = values + (visit[HERE] * page_words + i * PAGE_SIZE // 2), results + (visit[LOW] * stride + i)
+                    ahead = next_keys + (visit[LATER] * page_words + i * PAGE_SIZE // 2)
                     adding_bfloat16_tile(height, a, SCORES, w, pairs, c, stride, ahead, PANEL)
 
     rows = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from heddle.core.backends.base import Batch, Capacity, Draft, Drawn
+from heddle.core.backends.base import Batch, Capacity, Draft, Sampled
 from heddle.core.backends.cpu.buffers import Count
 from heddle.core.backends.cpu.cache import page_words
 from heddle.core.backends.cpu.drawing import Drawing
@@ -14,12 +14,12 @@ from heddle.core.backends.cpu.recorder import LOGIT_ROWS, Recorder, shared_memor
 from heddle.core.backends.cpu.table import Table
 from heddle.core.backends.cpu.team import Team
 from heddle.core.config import DRAFT_BITS, cpu_bits
-from heddle.core.distributed.group import Group
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.build import model_of
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.models.decoder import Decoder
 from heddle.core.models.encoder import Encoder
-from heddle.core.sampling.sampler import Draw
+from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
@@ -27,14 +27,14 @@ from heddle.core.weights.source import Weights
 class _Recording:
     """A model's two tables: its layers, and its output layer for some of the wanted rows."""
 
-    def __init__(self, model: Decoder | Encoder, recorder: Recorder, drawable: int, team: Team) -> None:
+    def __init__(self, model: Decoder | Encoder, recorder: Recorder, tokenizer_size: int, team: Team) -> None:
         self.step, self.count, self.sources = recorder.step, Count(LOGIT_ROWS), np.zeros(LOGIT_ROWS, np.int64)
         self.body = recorder.table = Table()
         self._hidden = model.hidden()
         self.head = recorder.table = Table()
         self.logits = model.logits(recorder.gather(self._hidden, self.sources, self.count))
         if isinstance(model, Decoder):
-            self.drawing = Drawing(self.logits, drawable, team)
+            self.drawing = Drawing(self.logits, tokenizer_size, team)
 
 
 class CpuBackend:
@@ -43,20 +43,20 @@ class CpuBackend:
     draft: Draft | None = None
 
     @staticmethod
-    def page_bytes(shape: Architecture) -> int:
+    def page_bytes(shape: ModelConfig) -> int:
         return 4 * page_words(shape)
 
     def __init__(
         self,
-        shape: Architecture,
+        shape: ModelConfig,
         weights: Weights,
         capacity: Capacity,
-        drawable: int,
+        tokenizer_size: int,
         threads: int,
-        group: Group,
+        group: ProcessGroup,
     ) -> None:
         torch.set_num_threads(1)  # its idle threads would spin against the team's
-        self._team, self._capacity, self._drawable, self._group = Team(threads), capacity, drawable, group
+        self._team, self._capacity, self._tokenizer_size, self._group = Team(threads), capacity, tokenizer_size, group
         self._shared, bits = shared_memory(shape, capacity, group), cpu_bits(shape, weights.quantize)
         self.recorder = Recorder(shape, capacity, self._team, group, bits, self._shared)
         self._model = model_of(shape, weights, self.recorder, group)
@@ -64,19 +64,19 @@ class CpuBackend:
             f"{FORM.name} kernels: {'int8' if bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
             f"float32 elsewhere{formats_text(self.recorder.packer.stored)}"
         )
-        self._recordings = [_Recording(self._model, self.recorder, drawable, self._team)]  # then a draft's
+        self._recordings = [_Recording(self._model, self.recorder, tokenizer_size, self._team)]  # then a draft's
 
     def draft_itself(self) -> None:
         """The draft is a coarse copy of the weights. It reads the model's own cache, and writes beyond what is used."""
         self.draft, self.recorder.product_bits = "itself", DRAFT_BITS
-        self._recordings.append(_Recording(self._model, self.recorder, self._drawable, self._team))
+        self._recordings.append(_Recording(self._model, self.recorder, self._tokenizer_size, self._team))
 
-    def draft_with(self, shape: Architecture, weights: Weights) -> None:
+    def draft_with(self, shape: ModelConfig, weights: Weights) -> None:
         """The draft is another model. Its cache has a page for each of this one's."""
         self.draft = "model"
         recorder = Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared)
         model = model_of(shape, weights, recorder, self._group)
-        self._recordings.append(_Recording(model, recorder, min(self._drawable, shape.vocabulary), self._team))
+        self._recordings.append(_Recording(model, recorder, min(self._tokenizer_size, shape.vocab_size), self._team))
 
     def forward(self, batch: Batch) -> None:
         for step in {recording.step for recording in self._recordings}:  # a copy of the model shares its step
@@ -91,7 +91,7 @@ class CpuBackend:
         self._last.head.replay(self._team.run)
         return self._last.logits.tensor()
 
-    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
+    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         drawn = self._last.drawing.sample(draws)
         return lambda: drawn
 

@@ -12,8 +12,8 @@ from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inlin
 from heddle.core.backends.cpu.linear import pair_count, row_words
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, to_bfloat16, total, where
-from heddle.core.models.config import Architecture
-from heddle.core.plan import PAGE
+from heddle.core.models.config import ModelConfig
+from heddle.core.plan import PAGE_SIZE
 
 BLOCK = 16  # a block never crosses a multiple of this, so it lies in one page and no two blocks share a word
 
@@ -24,10 +24,10 @@ FIRST, LENGTH, POSITION, PAGES, WHOLE, BLOCK_WORDS = range(6)
 
 @shared
 def cell_words(dim: int) -> int:
-    return 2 * pair_count(dim) * PAGE
+    return 2 * pair_count(dim) * PAGE_SIZE
 
 
-def page_words(shape: Architecture) -> int:
+def page_words(shape: ModelConfig) -> int:
     """An odd number of cells, so that one head's cells in different pages do not compete for the same cache sets."""
     return (shape.cached_layers * shape.kv_heads | 1) * cell_words(shape.head_dim)
 
@@ -74,7 +74,7 @@ def rotate_and_store(
 ) -> None:
     index, head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
     block = blocks + index * BLOCK_WORDS
-    keys = layer + (page_tables[block[PAGES] + block[POSITION] // PAGE] * page_words + head * cell_words(dim))
+    keys = layer + (page_tables[block[PAGES] + block[POSITION] // PAGE_SIZE] * page_words + head * cell_words(dim))
     values = keys + cell_words(dim) // 2
     for token in range(block[LENGTH]):
         row, position = qkv + (block[FIRST] + token) * row_words((share + 2) * kv_heads * dim), block[POSITION] + token
@@ -84,11 +84,11 @@ def rotate_and_store(
             if normed:
                 _norm(own, dim, gains + member // share * dim, eps[0])
             _rotate(own, pairs, rotary + position * 2 * pairs)
-        place = position % PAGE
+        place = position % PAGE_SIZE
         for pair in range(dim // 2):
-            keys[pair * PAGE + place] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
+            keys[pair * PAGE_SIZE + place] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
         for i in range(0, dim, LANES):
-            words = values + (i // PANEL * PAGE // 2 * PANEL + place // 2 * PANEL + i % PANEL)
+            words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + place // 2 * PANEL + i % PANEL)
             bits = to_bfloat16(load(value + i))
             # An even position clears its neighbour's half, so nothing that the page held before is ever multiplied.
             store(words, joined(load(words), bits) if place % 2 else bits)

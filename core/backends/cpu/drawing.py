@@ -2,27 +2,30 @@
 
 import numpy as np
 
-from heddle.core.backends.base import Drawn
+from heddle.core.backends.base import Sampled
 from heddle.core.backends.cpu import sampler
 from heddle.core.backends.cpu.buffers import Buffer
 from heddle.core.backends.cpu.table import Table
 from heddle.core.backends.cpu.team import Team
 from heddle.core.plan import Score
-from heddle.core.sampling.sampler import Draw
+from heddle.core.sampling.sampler import SampleRequest
 
 
 class Drawing:
-    def __init__(self, logits: Buffer, drawable: int, team: Team) -> None:
-        self._drawable, self._team, self._table, rows = drawable, team, Table(), logits.count.most
+    def __init__(self, logits: Buffer, tokenizer_size: int, team: Team) -> None:
+        self._tokenizer_size, self._team, self._table, rows = tokenizer_size, team, Table(), logits.count.most
         self._orders = np.zeros(rows, sampler.ORDER)
         self._tokens = np.zeros((rows, sampler.RESULT), np.int32)
         self._logprobs = np.zeros((rows, sampler.RESULT), np.float32)
         scratch = np.zeros((team.threads, logits.floats.shape[1]), np.float32)
-        arguments = self._orders, logits.floats, logits.width, drawable, scratch, self._tokens, self._logprobs
+        arguments = self._orders, logits.floats, logits.width, tokenizer_size, scratch, self._tokens, self._logprobs
         self._table.add(sampler.sample, logits.count.rows, 1, *arguments)
 
-    def sample(self, draws: list[Draw]) -> Drawn:
-        tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, self._drawable) for draw in draws]
+    def sample(self, draws: list[SampleRequest]) -> Sampled:
+        tops = [
+            -1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, self._tokenizer_size)
+            for draw in draws
+        ]
         self._orders[: len(draws)] = [_order(draw, top) for draw, top in zip(draws, tops, strict=True)]
         self._table.replay(self._team.run)
         tokens = self._tokens[: len(draws), 0].tolist()
@@ -33,7 +36,7 @@ class Drawing:
         return Score(own, list(zip(self._tokens[row, 1 : 1 + top].tolist(), others, strict=True)))
 
 
-def _order(draw: Draw, top: int) -> tuple[float, ...]:
+def _order(draw: SampleRequest, top: int) -> tuple[float, ...]:
     """A record of sampler.ORDER."""
     how, count = draw.sampling, len(draw.edits)
     edits = draw.edits.ctypes.data if count else 0

@@ -6,18 +6,18 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from heddle.core.backends.base import Capacity, Mixture, rotary_tables
+from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
 from heddle.core.backends.cpu import attention, bytewise, cache, exchange, grouped, linear, routing, rowwise
 from heddle.core.backends.cpu.buffers import Buffer, Count, Routes
 from heddle.core.backends.cpu.linear import row_words, staged_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import Packer, Panels
-from heddle.core.backends.cpu.step import Blocks, Step
+from heddle.core.backends.cpu.step import AttentionTasks, BatchLayout
 from heddle.core.backends.cpu.table import Table
 from heddle.core.backends.cpu.team import Team
-from heddle.core.distributed.group import Group
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import ACTIVATIONS, Activation, Architecture
+from heddle.core.models.config import ACTIVATIONS, Activation, ModelConfig
 from heddle.core.weights.grouped import Weight
 
 LOGIT_ROWS = 64
@@ -26,22 +26,28 @@ ONCE = np.ones(1, np.int64)
 Shared = tuple[np.ndarray, int, int, int]  # the first arguments of an exchange's kernels
 
 
-def shared_memory(whole: Architecture, capacity: Capacity, group: Group) -> Shared | None:
+def shared_memory(whole: ModelConfig, capacity: Capacity, group: ProcessGroup) -> Shared | None:
     """It also serves a draft, which is no wider."""
     if group.place.shared_memory is None:
         return None
-    side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocabulary))
+    side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocab_size))
     return exchange.map_memory(group.place.shared_memory, group.size, side), group.rank, group.size, side
 
 
 class Recorder:
     def __init__(
-        self, whole: Architecture, capacity: Capacity, team: Team, group: Group, bits: int, shared: Shared | None = None
+        self,
+        whole: ModelConfig,
+        capacity: Capacity,
+        team: Team,
+        group: ProcessGroup,
+        bits: int,
+        shared: Shared | None = None,
     ) -> None:
         shape = shard_of(whole, group.rank, group.size).shape(whole)
         self.table, self.packer = Table(), Packer(team, bits)
         self.product_bits = 16  # a product that is recorded gets its own copy of any weights that have more
-        self.step = Step(capacity, shape.heads // shape.kv_heads, bool(shape.encoding))
+        self.step = BatchLayout(capacity, shape.heads // shape.kv_heads, bool(shape.pooler))
         # Attention is no faster on huge pages, and they are slower to fault in.
         self.cache = Arena(huge_pages=False).zeros((capacity.pages, cache.page_words(shape)), np.uint32)
         self._shape, self._group, self._arena = shape, group, Arena()
@@ -81,7 +87,7 @@ class Recorder:
         self.table.add(rowwise.norm, x.count.rows, 1, *arguments, *out.as_output(), self.packer.scratch(x.width))
         return out
 
-    def linear(self, x: Buffer, matrix: Panels, adapters: Mixture | None = None) -> Buffer:
+    def linear(self, x: Buffer, matrix: Panels, adapters: MatrixStacks | None = None) -> Buffer:
         out = self._multiply(x, matrix)
         if adapters:
             if x.count not in self.step.adapters:
@@ -97,7 +103,7 @@ class Recorder:
         self.table.add(rowwise.activate, x.count.rows, 1, *arguments)
         return active
 
-    def experts(self, x: Buffer, scores: Buffer, experts: Mixture) -> Buffer:
+    def experts(self, x: Buffer, scores: Buffer, experts: MatrixStacks) -> Buffer:
         how = self._shape.experts
         assert how
         routes, out = Routes(x.count, how.chosen, how.count), self.buffer(x.count, x.width)
@@ -114,21 +120,21 @@ class Recorder:
         )
         return qkv
 
-    def attend(self, queries: Buffer, layer: int, only_wanted: bool = False) -> Buffer:
-        shape, blocks = self._shape, self.step.wanted_blocks if only_wanted else self.step.blocks
+    def attend(self, queries: Buffer, layer: int, only_logit_rows: bool = False) -> Buffer:
+        shape, blocks = self._shape, self.step.wanted_blocks if only_logit_rows else self.step.blocks
         out, window = self.buffer(queries.count, shape.heads * shape.head_dim), shape.windows.get(layer, 2**40)
         arguments = *self._cells(blocks, layer), queries.floats, _floats(shape.scale), window, self._scratch, out.floats
         self.table.add(attention.attend, blocks.bundles, shape.kv_heads, blocks.bundles, *arguments)
-        return self.wanted(out) if only_wanted else out
+        return self.logit_rows_of(out) if only_logit_rows else out
 
-    def reduce(self, x: Buffer) -> Buffer:
+    def all_reduce(self, x: Buffer) -> Buffer:
         group, stride = self._group, row_words(x.width)
         if self._shared:
             self._post(x, group.rank * stride, group.size * stride)
             self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, x.floats, x.width, group.size)
         elif group.size > 1:
             view = x.view()
-            self.table.cut(lambda: group.add_up(view.tensor()))
+            self.table.cut(lambda: group.all_reduce(view.tensor()))
         return x
 
     def join(self, x: Buffer, widths: list[int]) -> Buffer:
@@ -144,8 +150,8 @@ class Recorder:
             self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, out.floats, out.width, 1)
         return out
 
-    def wanted(self, x: Buffer) -> Buffer:
-        return self.gather(x, self.step.wanted_rows, self.step.wanted)
+    def logit_rows_of(self, x: Buffer) -> Buffer:
+        return self.gather(x, self.step.wanted_rows, self.step.logit_indices)
 
     def gather(self, x: Buffer, sources: np.ndarray, count: Count, staged: bool = False) -> Buffer:
         """If only a product will read them, the `staged` rows do."""
@@ -180,7 +186,7 @@ class Recorder:
         self.table.add(routing.sort, ONCE, 1, *choices, routes.sorted.rows, routes.sources, routes.places)
         return routes
 
-    def _mix(self, x: Buffer, routes: Routes, mixture: Mixture, out: Buffer, adds: bool) -> None:
+    def _mix(self, x: Buffer, routes: Routes, mixture: MatrixStacks, out: Buffer, adds: bool) -> None:
         rows = self.gather(
             x, routes.sources, routes.sorted, staged=mixture.first.order is None and not mixture.first.bytewise
         )
@@ -196,7 +202,7 @@ class Recorder:
     def _format(self, matrix: Panels) -> tuple[int, int, np.ndarray]:
         return matrix.bits, matrix.size, self.packer.scratch(matrix.inputs)
 
-    def _cells(self, blocks: Blocks, layer: int) -> tuple[np.ndarray | int, ...]:
+    def _cells(self, blocks: AttentionTasks, layer: int) -> tuple[np.ndarray | int, ...]:
         """The arguments by which a kernel finds the blocks' keys and values."""
         kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
         cells, share = self.cache[0, layer * kv_heads * cache.cell_words(dim) :], self._shape.heads // kv_heads

@@ -187,7 +187,7 @@ def sample(
     orders: int,
     logits: Floats,
     vocabulary: int,
-    drawable: int,
+    tokenizer_size: int,
     scratch: Floats,
     all_tokens: Tokens,
     all_logprobs: Floats,
@@ -202,11 +202,11 @@ def sample(
     if total(zeros) != 0:  # a NaN or an infinity
         tokens[0] = -1
         return
-    tokens[0] = order.forced if order.forced >= 0 else _choose(row, drawable, order)
+    tokens[0] = order.forced if order.forced >= 0 else _choose(row, tokenizer_size, order)
     if order.logprobs >= 0 and tokens[0] >= 0:
         top = _peak(raw, vocabulary)
         spread = math.log(_exponentiate(raw, vocabulary, top, 1.0, row))
         logprobs[0] = raw[tokens[0]]
-        _likeliest(raw, drawable, order.logprobs, tokens + 1, logprobs + 1)
+        _likeliest(raw, tokenizer_size, order.logprobs, tokens + 1, logprobs + 1)
         for rank in range(1 + order.logprobs):
             logprobs[rank] = logprobs[rank] - top - spread

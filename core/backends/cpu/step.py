@@ -4,7 +4,7 @@ import bisect
 
 import numpy as np
 
-from heddle.core.backends.base import Batch, Capacity, PageTables
+from heddle.core.backends.base import Batch, BlockTables, Capacity
 from heddle.core.backends.cpu.buffers import Count, Routes
 from heddle.core.backends.cpu.cache import BLOCK, BLOCK_WORDS, LENGTH, PAGES
 from heddle.core.backends.cpu.linear import TILE_ROWS
@@ -12,7 +12,7 @@ from heddle.core.backends.cpu.linear import TILE_ROWS
 Block = tuple[int, int, int, int, int]
 
 
-class Blocks:
+class AttentionTasks:
     """A step's blocks, and their bundles, as `attention.attend` reads them."""
 
     def __init__(self, most: int, share: int, tables: np.ndarray) -> None:
@@ -37,13 +37,13 @@ class Blocks:
         self.bundles[: len(starts) + 2] = len(starts), *starts, len(blocks)
 
 
-class Step:
+class BatchLayout:
     def __init__(self, capacity: Capacity, share: int, encodes: bool) -> None:
         """`share` is the number of query heads to a key head."""
-        self.tables, self._encodes = PageTables(capacity), encodes
-        self.all, self.wanted = Count(capacity.rows), Count(capacity.rows)
+        self.tables, self._encodes = BlockTables(capacity), encodes
+        self.all, self.logit_indices = Count(capacity.rows), Count(capacity.rows)
         self.tokens, self.places, self.wanted_rows = np.zeros((3, capacity.rows), np.int64)
-        self.blocks, self.wanted_blocks = (Blocks(capacity.rows, share, self.tables.pages) for _ in range(2))
+        self.blocks, self.wanted_blocks = (AttentionTasks(capacity.rows, share, self.tables.pages) for _ in range(2))
         self.adapters: dict[Count, Routes] = {}
 
     def describe(self, batch: Batch) -> None:
@@ -54,7 +54,7 @@ class Step:
             while position < end:
                 size = min(end - position, BLOCK - position % BLOCK)
                 blocks.append((row, size, position, slot * self.tables.pages.shape[1], end if self._encodes else 0))
-                if bisect.bisect_left(batch.wanted, row) < bisect.bisect_left(batch.wanted, row + size):
+                if bisect.bisect_left(batch.logit_indices, row) < bisect.bisect_left(batch.logit_indices, row + size):
                     wanted_blocks.append(blocks[-1])
                 row, position = row + size, position + size
         self.blocks.set(blocks)
@@ -63,8 +63,8 @@ class Step:
         self.places[: len(batch.places)] = batch.places
         for count, routes in self.adapters.items():
             choices = np.array(batch.adapters or [-1] * len(batch.tokens))
-            choices = choices if count is self.all else choices[batch.wanted]
+            choices = choices if count is self.all else choices[batch.logit_indices]
             routes.choices[: len(choices)] = choices
-        self.wanted_rows[: len(batch.wanted)] = batch.wanted
+        self.wanted_rows[: len(batch.logit_indices)] = batch.logit_indices
         self.all.set(len(batch.tokens))
-        self.wanted.set(len(batch.wanted))
+        self.logit_indices.set(len(batch.logit_indices))

@@ -15,7 +15,7 @@ import triton.language as tl
 from heddle.core import plan
 from heddle.core.backends.cuda.gpu import let_next_start, take_turn
 
-PAGE = tl.constexpr(plan.PAGE)
+PAGE_SIZE = tl.constexpr(plan.PAGE_SIZE)
 WARP_LANES = 16  # a lane is one query head of one token
 STRETCH = tl.constexpr(256)
 TASK_WORDS = tl.constexpr(
@@ -69,7 +69,7 @@ def rotate_and_store(
     tl.store(query + first, low, inside & (head < HEADS))
     tl.store(query + second, high, inside & (head < HEADS))
     side = tl.where(turns, 2 * (head - HEADS), 2 * (head - HEADS - KV_HEADS) + 1)
-    cell = cache + ((page * 2 * KV_HEADS + side) * PAGE + position % PAGE) * DIM
+    cell = cache + ((page * 2 * KV_HEADS + side) * PAGE_SIZE + position % PAGE_SIZE) * DIM
     tl.store(cell + first, low, inside & (head >= HEADS))
     tl.store(cell + second, high, inside & (head >= HEADS))
 
@@ -116,7 +116,7 @@ def attend(
         begin, end, first_part = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6)
         reach, oldest = tl.maximum(position + token + 1, tl.load(task + 7))[:, None], 0
         if WINDOW:
-            oldest = tl.maximum(position + 1 - WINDOW, 0) // PAGE * PAGE
+            oldest = tl.maximum(position + 1 - WINDOW, 0) // PAGE_SIZE * PAGE_SIZE
         take_turn(EARLY)
         live = (token < rows) & (member < HEADS // KV_HEADS)
         inside, place = live[:, None] & (column < DIM), ((row + token) * HEADS + head)[:, None] * DIM + column
@@ -126,13 +126,16 @@ def attend(
         for stretch in range(begin, end, STRETCH):
             own_peak, own_mass = tl.full((LANES,), LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
             own_sums = tl.zeros((LANES, WIDE_DIM), tl.float32)
-            for block in range(tl.maximum(stretch, oldest), tl.minimum(stretch + STRETCH, end), PAGE):
-                at, page = block + tl.arange(0, PAGE), tl.load(tables + table + block // PAGE).to(tl.int64)
+            for block in range(tl.maximum(stretch, oldest), tl.minimum(stretch + STRETCH, end), PAGE_SIZE):
+                at, page = block + tl.arange(0, PAGE_SIZE), tl.load(tables + table + block // PAGE_SIZE).to(tl.int64)
                 cells = (
-                    cache + (page * KV_HEADS + kv_head) * 2 * PAGE * DIM + tl.arange(0, PAGE)[:, None] * DIM + column
+                    cache
+                    + (page * KV_HEADS + kv_head) * 2 * PAGE_SIZE * DIM
+                    + tl.arange(0, PAGE_SIZE)[:, None] * DIM
+                    + column
                 )
                 written = (at < end)[:, None] & (column < DIM)  # the rest of a page may hold anything
-                keys, values = tl.load(cells, written, 0.0), tl.load(cells + PAGE * DIM, written, 0.0)
+                keys, values = tl.load(cells, written, 0.0), tl.load(cells + PAGE_SIZE * DIM, written, 0.0)
                 scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 seen = (at[None, :] < reach) & (at[None, :] >= reach - WINDOW) if WINDOW else at[None, :] < reach
                 scores = tl.where(seen, scores, -float("inf"))

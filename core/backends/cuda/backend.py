@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import torch
 
-from heddle.core.backends.base import Batch, Capacity, Drawn
+from heddle.core.backends.base import Batch, Capacity, Sampled
 from heddle.core.backends.cuda import sampler
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Work
 from heddle.core.backends.cuda.ops import TritonOps
 from heddle.core.backends.cuda.tiles import padded
-from heddle.core.distributed.group import Group
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import shard_of
 from heddle.core.models.build import model_of
-from heddle.core.models.config import Architecture
-from heddle.core.plan import Sampling
-from heddle.core.sampling.sampler import Draw, Sampler
+from heddle.core.models.config import ModelConfig
+from heddle.core.plan import SamplingParams
+from heddle.core.sampling.sampler import Sampler, SampleRequest
 from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
@@ -30,20 +30,26 @@ class TritonBackend:
     step_tokens, logit_rows, runs_ahead, draft = 2048, 512, True, None
 
     @staticmethod
-    def page_bytes(shape: Architecture) -> int:
+    def page_bytes(shape: ModelConfig) -> int:
         return 2 * shape.page_values
 
     def __init__(
-        self, shape: Architecture, weights: Weights, capacity: Capacity, drawable: int, threads: int, group: Group
+        self,
+        shape: ModelConfig,
+        weights: Weights,
+        capacity: Capacity,
+        tokenizer_size: int,
+        threads: int,
+        group: ProcessGroup,
     ) -> None:
         torch.set_num_threads(1)  # a step's small copies would wake them all
         self._gpu = gpu = Gpu(group.device)
-        if shape.encoding and gpu.dtype == torch.bfloat16:
+        if shape.pooler and gpu.dtype == torch.bfloat16:
             gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision and not range
         self.arithmetic = (
             f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"
         )
-        self._drawable, self._group, self._steps = 0 if shape.encoding else drawable, group, 0
+        self._tokenizer_size, self._group, self._steps = 0 if shape.pooler else tokenizer_size, group, 0
         self.ops = TritonOps(shard_of(shape, group.rank, group.size).shape(shape), capacity, gpu, group)
         self._model = model_of(shape, weights, self.ops, group)
         self.arithmetic += formats_text(self.ops.stored)
@@ -61,8 +67,8 @@ class TritonBackend:
         for size in reversed(self._sizes):
             self._run(size)
             self.logits(0, min(size, self.logit_rows))
-        if self._group.rank == 0 and self._drawable:
-            self.sample([Sampler(Sampling(), [], 0).draw()])
+        if self._group.rank == 0 and self._tokenizer_size:
+            self.sample([Sampler(SamplingParams(), [], 0).draw()])
 
     def open(self, pages: int) -> None:
         torch.cuda.empty_cache()
@@ -82,8 +88,8 @@ class TritonBackend:
         self._first, self._logits = first, self._model.logits(self._hidden[first : first + count])
         return self._logits
 
-    def sample(self, draws: list[Draw]) -> Callable[[], Drawn]:
-        return sampler.sample(self._gpu, self._logits, draws, self._drawable, self.ops.step.drawn[self._first :])
+    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
+        return sampler.sample(self._gpu, self._logits, draws, self._tokenizer_size, self.ops.step.drawn[self._first :])
 
     def progress(self) -> int:
         return self._steps

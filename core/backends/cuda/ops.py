@@ -6,31 +6,34 @@ from collections import Counter
 import torch
 import triton
 
-from heddle.core.backends.base import Capacity, Mixture, rotary_tables
+from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
 from heddle.core.backends.cuda import attention, linear, routing, rowwise
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Graphs
 from heddle.core.backends.cuda.matrix import Matrix, upload
-from heddle.core.backends.cuda.step import MAX_PARTS, Step
-from heddle.core.distributed.group import Group
-from heddle.core.models.config import Activation, Architecture
-from heddle.core.plan import PAGE
+from heddle.core.backends.cuda.step import MAX_PARTS, BatchLayout
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.config import Activation, ModelConfig
+from heddle.core.plan import PAGE_SIZE
 from heddle.core.weights.grouped import Weight, laid_out
 
-Gain = tuple[torch.Tensor, torch.Tensor | None]
+NormWeight = tuple[torch.Tensor, torch.Tensor | None]
 CROWD = 64  # rows, from which on decoding has attention programs of its own
 
 
 class TritonOps:
-    def __init__(self, shape: Architecture, capacity: Capacity, gpu: Gpu, group: Group) -> None:
+    def __init__(self, shape: ModelConfig, capacity: Capacity, gpu: Gpu, group: ProcessGroup) -> None:
         """`shape` is this rank's."""
         self._shape, self._gpu, self._group = shape, gpu, group
         self._wide_dim = max(16, triton.next_power_of_2(shape.head_dim))
         self._heads = dict(HEADS=shape.heads, DIM=shape.head_dim, WIDE_DIM=self._wide_dim)
         self._wide_share = triton.next_power_of_2(shape.heads // shape.kv_heads)
-        self._task_tokens = min(PAGE, max(1, 4 * attention.WARP_LANES // self._wide_share))
+        self._task_tokens = min(PAGE_SIZE, max(1, 4 * attention.WARP_LANES // self._wide_share))
         self._full = triton.cdiv(2 * gpu.processors, shape.kv_heads)  # tasks that the GPU holds at once
-        self.graphs, self.step = Graphs(), Step(gpu, capacity, self._task_tokens, self._full // 2, not shape.encoding)
+        self.graphs, self.step = (
+            Graphs(),
+            BatchLayout(gpu, capacity, self._task_tokens, self._full // 2, not shape.pooler),
+        )
         self.stored = Counter[int]()
         self._rotary = rotary_tables(shape, capacity.context, gpu.device)
         self._parts = gpu.empty(MAX_PARTS, shape.heads, self._wide_dim + attention.SPARE.value, dtype=torch.float32)
@@ -39,7 +42,7 @@ class TritonOps:
 
     def allocate_cache(self, pages: int) -> None:
         self.cache = self._gpu.empty(
-            self._shape.cached_layers, pages, self._shape.kv_heads, 2, PAGE, self._shape.head_dim
+            self._shape.cached_layers, pages, self._shape.kv_heads, 2, PAGE_SIZE, self._shape.head_dim
         )
 
     def matrix(
@@ -53,7 +56,7 @@ class TritonOps:
         self.stored[matrix.bits] += count * math.prod(matrix.shape)
         return matrix
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Gain:
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
         weight = weight.to(self._gpu.device, torch.float32, copy=True)
         return weight, None if bias is None else bias.to(weight, copy=True)
 
@@ -68,25 +71,25 @@ class TritonOps:
         self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
         return out
 
-    def norm(self, x: torch.Tensor, gain: Gain, add: torch.Tensor | None = None) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, gain: NormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
         out = self._gpu.empty(*x.shape)
         self._gpu.launch(rowwise.norm, (len(x),), x, add, *gain, out, self._shape.norm_eps, **_whole_row(x.shape[1]))
         return out
 
-    def linear(self, x: torch.Tensor, matrix: Matrix, adapters: Mixture | None = None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, matrix: Matrix, adapters: MatrixStacks | None = None) -> torch.Tensor:
         if not adapters:
             return linear.multiply(self._gpu, x, matrix)
         self._routes = self._routes or routing.sort(self._gpu, self._choices, adapters.first.stacked)
         return linear.multiply(self._gpu, x, matrix, self._mix(x, adapters, self._routes), self._choices)
 
-    def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: Mixture) -> torch.Tensor:
+    def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: MatrixStacks) -> torch.Tensor:
         gpu, how = self._gpu, self._shape.experts
         assert how
         choices, shares = routing.choose(gpu, scores, self.step.pages, how)
         results = self._mix(x, experts, routing.sort(gpu, choices, how.count))
         return routing.combine(gpu, results, choices, shares, how.chosen)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, gains: Gain | None = None) -> torch.Tensor:
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, gains: NormWeight | None = None) -> torch.Tensor:
         shape, step, block = self._shape, self.step, 16
         queries = self._gpu.empty(len(qkv), shape.heads * shape.head_dim)
         grid = len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, block)
@@ -97,7 +100,7 @@ class TritonOps:
         )
         return queries
 
-    def attend(self, queries: torch.Tensor, layer: int, only_wanted: bool = False) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:
         shape, step, out, rows = self._shape, self.step, torch.empty_like(queries), len(queries)
         arguments = (
             step.tasks,
@@ -133,24 +136,24 @@ class TritonOps:
         self._gpu.launch(
             attention.fold, grid, step.counts, step.folds, self._parts, out, **self._heads, HEAD_BLOCK=block
         )
-        return self.wanted(out) if only_wanted else out
+        return self.logit_rows_of(out) if only_logit_rows else out
 
-    def reduce(self, x: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         if self._group.size == 1:
             return x
         # A replay can only use a tensor that has been kept, and keeping each `x` would keep its memory from reuse.
         shared = self._exchange[: len(x)].copy_(x)
-        self.graphs.outside(lambda: self._group.add_up(shared))
+        self.graphs.outside(lambda: self._group.all_reduce(shared))
         return x.copy_(shared)
 
     def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
         return self._group.join(x, widths)
 
-    def wanted(self, x: torch.Tensor) -> torch.Tensor:
+    def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
         self._choices, self._routes = self.step.wanted_adapters[: len(x)], None
-        return x.index_select(0, self.step.wanted[: len(x)])
+        return x.index_select(0, self.step.logit_indices[: len(x)])
 
-    def _mix(self, x: torch.Tensor, mixture: Mixture, routes: routing.Routes) -> torch.Tensor:
+    def _mix(self, x: torch.Tensor, mixture: MatrixStacks, routes: routing.Routes) -> torch.Tensor:
         middle = routing.multiply(self._gpu, x, mixture.first, routes, None)
         return routing.multiply(self._gpu, middle, mixture.second, routes, torch.float32)
 

@@ -12,11 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
-from heddle.core.backends.base import Drawn
+from heddle.core.backends.base import Sampled
 from heddle.core.backends.cuda.gpu import Gpu, take_turn
 from heddle.core.plan import MAX_TOP_LOGPROBS, Score
 from heddle.core.sampling import sampler as sampling
-from heddle.core.sampling.sampler import EDIT, Draw
+from heddle.core.sampling.sampler import EDIT, SampleRequest
 
 ORDER = np.dtype(
     [
@@ -38,10 +38,10 @@ _noise_bits = triton.jit(types.FunctionType(sampling.noise_bits.__code__, _GLOBA
 
 
 def sample(
-    gpu: Gpu, logits: torch.Tensor, draws: list[Draw], drawable: int, drawn: torch.Tensor
-) -> Callable[[], Drawn]:
+    gpu: Gpu, logits: torch.Tensor, draws: list[SampleRequest], tokenizer_size: int, drawn: torch.Tensor
+) -> Callable[[], Sampled]:
     """The tokens go into `drawn` too."""
-    tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, drawable) for draw in draws]
+    tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, tokenizer_size) for draw in draws]
     orders, extras, place = [], [], len(draws) * ORDER_WORDS.value
     for draw, top in zip(draws, tops, strict=True):
         how, count = draw.sampling, len(draw.edits)
@@ -56,11 +56,11 @@ def sample(
     words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *extras]))
     results = gpu.empty(len(draws), 2, RESULT.value, dtype=torch.int32)
     block = min(8192, max(32, triton.next_power_of_2(logits.shape[1]) // 4))
-    arguments = words, logits, results, drawn, logits.shape[1], drawable
+    arguments = words, logits, results, drawn, logits.shape[1], tokenizer_size
     gpu.launch(_sample, (len(draws),), *arguments, BLOCK=block, num_warps=max(1, block // 256))
     wait = gpu.download(results)
 
-    def read() -> Drawn:
+    def read() -> Sampled:
         tokens, bits = wait().swapaxes(0, 1)
 
         def score(row: int, top: int) -> Score:
@@ -212,7 +212,7 @@ def _sample(
     results: tl.tensor,
     drawn: tl.tensor,
     vocabulary: tl.tensor,
-    drawable: tl.tensor,
+    tokenizer_size: tl.tensor,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -231,7 +231,7 @@ def _sample(
         spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
         other, logit = likeliest, infinity
         for rank in range(1, 1 + logprobs):
-            other, logit, _best, _flaws = _survey(row, drawable, logit, other, BLOCK)
+            other, logit, _best, _flaws = _survey(row, tokenizer_size, logit, other, BLOCK)
             tl.store(result + rank, other)
             tl.store(result + RESULT + rank, _bits(logit - raw_top - spread))
     if flaws != 0:
@@ -239,13 +239,13 @@ def _sample(
     elif token < 0:
         top = raw_top
         if mask > 0:
-            _rule_out(row, drawable, words + mask, BLOCK)
-        if (edit_count > 0) | (mask > 0) | (drawable < vocabulary):
+            _rule_out(row, tokenizer_size, words + mask, BLOCK)
+        if (edit_count > 0) | (mask > 0) | (tokenizer_size < vocabulary):
             _edit(row, edits, edit_count, False, BLOCK)
-            likeliest, top, best, flaws = _survey(row, drawable, infinity, -1, BLOCK)
+            likeliest, top, best, flaws = _survey(row, tokenizer_size, infinity, -1, BLOCK)
         token = tl.where(top > -infinity, likeliest, -1)
         if (tl.abs(top) < infinity) & (_float_at(order + 7) >= COLDEST):
-            token = _choose(row, drawable, top, best, order, BLOCK)
+            token = _choose(row, tokenizer_size, top, best, order, BLOCK)
         _edit(row, edits, edit_count, True, BLOCK)
     tl.store(result, token)
     tl.store(drawn + index, token)

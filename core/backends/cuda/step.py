@@ -3,25 +3,25 @@
 import numpy as np
 import torch
 
-from heddle.core.backends.base import Batch, Capacity, PageTables
+from heddle.core.backends.base import Batch, BlockTables, Capacity
 from heddle.core.backends.cuda.attention import FOLD_WORDS, STRETCH, TASK_WORDS
 from heddle.core.backends.cuda.gpu import Gpu
-from heddle.core.plan import PAGE
+from heddle.core.plan import PAGE_SIZE
 
 MAX_PARTS = 4096  # sums of one stretch for one token. A step with more leaves some of its tasks whole.
 
 
-class Step:
+class BatchLayout:
     def __init__(self, gpu: Gpu, capacity: Capacity, task_tokens: int, enough_tasks: int, causal: bool) -> None:
         """A task of one token is narrow. With `enough_tasks`, the GPU is full without splitting a prompt's."""
         self._gpu, self._task_tokens, self._enough_tasks, self._causal = gpu, task_tokens, enough_tasks, causal
-        self._tables = PageTables(capacity)
+        self._tables = BlockTables(capacity)
         self.tables = gpu.upload(self._tables.pages.astype(np.int32).ravel())
         rows = -(-capacity.rows // 4) * 4  # kernels are compiled for addresses that are multiples of 16
         sizes = [4, *[rows] * 7, rows * FOLD_WORDS.value, (rows + MAX_PARTS) * TASK_WORDS.value]
         self._host = np.zeros(sum(sizes), np.int32)
         self._fields, self._device = np.split(self._host, np.cumsum(sizes[:-1])), gpu.upload(self._host)
-        self.counts, self.tokens, self.positions, self.pages, self.wanted, *rest = self._device.split(sizes)
+        self.counts, self.tokens, self.positions, self.pages, self.logit_indices, *rest = self._device.split(sizes)
         self.places, self.adapters, self.wanted_adapters, self.folds, self.tasks = rest
         self.drawn = torch.zeros_like(self.tokens)  # for each wanted row of the last step
 
@@ -34,14 +34,14 @@ class Step:
         tokens[:rows], positions[:rows], pages[:rows] = (
             batch.tokens,
             position,
-            self._tables.pages[slot, position // PAGE],
+            self._tables.pages[slot, position // PAGE_SIZE],
         )
         tokens[rows:], pages[rows:] = 0, -1
-        wanted[: len(batch.wanted)], wanted[len(batch.wanted) :] = batch.wanted, 0
+        wanted[: len(batch.logit_indices)], wanted[len(batch.logit_indices) :] = batch.logit_indices, 0
         places[: len(batch.places)], adapters[:], wanted_adapters[:] = batch.places, -1, -1
         if batch.adapters:
             adapters[:rows] = batch.adapters
-            wanted_adapters[: len(batch.wanted)] = adapters[batch.wanted]
+            wanted_adapters[: len(batch.logit_indices)] = adapters[batch.logit_indices]
         firsts = np.flatnonzero((offset == 0) | (position % self._task_tokens == 0))
         tables = slot[firsts] * self._tables.pages.shape[1]
         whole = lengths[span[firsts]] * (not self._causal)

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.base import Batch, Capacity, PageTables
-from heddle.core.models.config import Architecture
-from heddle.core.plan import PAGE, pages_for
+from heddle.core.backends.base import Batch, BlockTables, Capacity
+from heddle.core.models.config import ModelConfig
+from heddle.core.plan import PAGE_SIZE, pages_for
 
 
 class PagedAttention:
-    def __init__(self, shape: Architecture, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
-        sizes = capacity.pages, shape.cached_layers, PAGE, 2, shape.kv_heads, shape.head_dim
+    def __init__(self, shape: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
+        sizes = capacity.pages, shape.cached_layers, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim
         self._cache = torch.empty(sizes, device=device, dtype=dtype)
-        self._tables, self._device, self._causal = PageTables(capacity), device, not shape.encoding
+        self._tables, self._device, self._causal = BlockTables(capacity), device, not shape.pooler
 
     def describe(self, batch: Batch) -> None:
         self._tables.extend(batch)
@@ -21,7 +21,7 @@ class PagedAttention:
         positions = np.concatenate([np.arange(start, start + length) for _, start, length in batch.spans])
         slots = [span.slot for span in batch.spans for _ in range(span.length)]
         self.positions = torch.tensor(positions, device=self._device)
-        self._pages = torch.tensor(table[slots, positions // PAGE], device=self._device)
+        self._pages = torch.tensor(table[slots, positions // PAGE_SIZE], device=self._device)
         self._own_pages = [
             torch.tensor(table[slot, : pages_for(start + length)], device=self._device)
             for slot, start, length in batch.spans
@@ -29,7 +29,9 @@ class PagedAttention:
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Here as below, [row, head, dim]."""
-        self._cache[self._pages, layer, self.positions % PAGE] = torch.stack([keys, values], 1).to(self._cache.dtype)
+        self._cache[self._pages, layer, self.positions % PAGE_SIZE] = torch.stack([keys, values], 1).to(
+            self._cache.dtype
+        )
 
     def attend(
         self, layer: int, queries: torch.Tensor, scale: float, window: int | None, cap: float | None = None

@@ -4,29 +4,29 @@ import numpy as np
 import torch
 
 from heddle.core.plan import Score
-from heddle.core.sampling.sampler import COLDEST, Draw, noise_bits
+from heddle.core.sampling.sampler import COLDEST, SampleRequest, noise_bits
 
 
-def sample(logits: torch.Tensor, draw: Draw, drawable: int) -> tuple[int, Score | None]:
+def sample(logits: torch.Tensor, draw: SampleRequest, tokenizer_size: int) -> tuple[int, Score | None]:
     """Draw one of the first `drawable` tokens from a row of logits."""
     if not logits.isfinite().all():
         return -1, None
-    token = draw.forced if draw.forced >= 0 else _choose(logits.numpy().copy(), draw, drawable)
+    token = draw.forced if draw.forced >= 0 else _choose(logits.numpy().copy(), draw, tokenizer_size)
     if draw.sampling.logprobs is None:
         return token, None
     logprobs = logits.log_softmax(0)
-    values, tokens = logprobs[:drawable].topk(min(draw.sampling.logprobs, drawable))
+    values, tokens = logprobs[:tokenizer_size].topk(min(draw.sampling.logprobs, tokenizer_size))
     return token, Score(logprobs[token].item(), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
-def _choose(logits: np.ndarray, draw: Draw, drawable: int) -> int:
+def _choose(logits: np.ndarray, draw: SampleRequest, tokenizer_size: int) -> int:
     sampling, edits = draw.sampling, draw.edits
     biased = logits[edits["token"]] + edits["bias"]
     repeated = np.where(biased > 0, biased / edits["repetition"], biased * edits["repetition"])
     logits[edits["token"]] = repeated - edits["penalty"]
-    logits = logits[:drawable]
+    logits = logits[:tokenizer_size]
     if draw.mask is not None:
-        logits[np.unpackbits(draw.mask.view(np.uint8), count=drawable, bitorder="little") == 0] = -np.inf
+        logits[np.unpackbits(draw.mask.view(np.uint8), count=tokenizer_size, bitorder="little") == 0] = -np.inf
     if logits.max() == -np.inf:
         return -1
     if sampling.temperature < COLDEST:

@@ -4,25 +4,25 @@ from typing import NamedTuple
 
 import torch
 
-from heddle.core.backends.base import Matrix, Mixture, Ops
+from heddle.core.backends.base import Matrix, MatrixStacks, Ops
 from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import Activation, Architecture
+from heddle.core.models.config import Activation, ModelConfig
 from heddle.core.weights.source import Axis, Cut, Weights
 
 
 class Linear(NamedTuple):
     matrix: Matrix
-    adapters: Mixture | None
+    adapters: MatrixStacks | None
 
 
-class Blocks:
-    def __init__(self, shape: Architecture, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
+class ParallelLayers:
+    def __init__(self, shape: ModelConfig, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
         self._weights, self._ops, self._rank, self._hidden = weights, ops, rank, shape.hidden
         shard = shard_of(shape, rank, ranks)
         self.queries = Cut(shape.heads, shard.heads, shape.head_dim)
         self.keys = Cut(shape.kv_heads, shard.kv_heads, shape.head_dim)
         self.inner, self.expert_inner = Cut(shape.inner, shard.inner), Cut(shape.expert_inner, shard.expert_inner)
-        self.tokens = Cut(shape.vocabulary, shard.vocabulary)
+        self.tokens = Cut(shape.vocab_size, shard.vocab_size)
 
     def first(self, outputs: dict[str, Axis], biased: bool, activation: Activation | None = None) -> Linear:
         biases = [self._weights.exact(f"{module}.bias", axis) for module, axis in outputs.items() if biased]
@@ -39,4 +39,4 @@ class Blocks:
         matrix = ops.matrix(parts, bias, activation)
         if not (changes := self._weights.changes(outputs, inputs)):
             return Linear(matrix, None)
-        return Linear(matrix, Mixture(*(ops.matrix(stack, count=len(stack)) for stack in changes)))
+        return Linear(matrix, MatrixStacks(*(ops.matrix(stack, count=len(stack)) for stack in changes)))

@@ -12,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType, dequantize
 
 from heddle.core.errors import StartError
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.files import Stored, Tensors
 from heddle.core.weights.formats import ggml
@@ -124,7 +124,7 @@ def survey(files: list[Path]) -> tuple[float, list[str]]:
     )
 
 
-def open_tensors(files: list[Path], shape: Architecture) -> Tensors:
+def open_tensors(files: list[Path], shape: ModelConfig) -> Tensors:
     rules = _NAMES | {"ffn_norm": "pre_feedforward_layernorm" if shape.post_norms else "post_attention_layernorm"}
     tensors = names.renamed(_stored(files), rules | ({"up_proj": "gate_up_proj"} if shape.family == "phi3" else {}))
     for name, stored in tensors.items():

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.models.config import Architecture
+from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.files import Stored, Tensors, read_json
 from heddle.core.weights.formats import containers
@@ -82,7 +82,7 @@ def _checked_type(files: list[Path], tokens: int) -> torch.dtype:
     return shards[0]["output.weight"].read().dtype
 
 
-def open_tensors(files: list[Path], shape: Architecture) -> Tensors:
+def open_tensors(files: list[Path], shape: ModelConfig) -> Tensors:
     shards = [names.renamed(containers.open_tensors(file), _NAMES) for file in files]
 
     def joined(name: str) -> torch.Tensor:

@@ -15,10 +15,10 @@ from transformers import AutoModel
 from heddle.core import self_check
 from heddle.core.backends import devices
 from heddle.core.backends.reference import backend as reference
-from heddle.core.config import Place, Setup
-from heddle.core.distributed.group import Group
+from heddle.core.config import RankPlacement, WorkerConfig
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import SHAPE, toy_model, toy_tokenizer
 from heddle.perf.cli.command import bench
 from support import TRITON_DEVICE, expected_logits, fetch, random_model, random_tokens, refusal
@@ -91,15 +91,18 @@ def test_check_reports_accuracy_invariance_and_speed(heddle_toy, flags):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_toy, monkeypatch, kind):
-    device, shape = "cuda" if kind == "triton" else "cpu", read_architecture(heddle_toy)
-    fields = dict(architecture=shape, drawable=258, threads=os.cpu_count(), max_running=2, random_weights=True)
-    setup, group = Setup(folder="", backend=kind, device=device, **fields), Group(Place(), device)
+    device, shape = "cuda" if kind == "triton" else "cpu", read_model_config(heddle_toy)
+    fields = dict(model=shape, tokenizer_size=258, threads=os.cpu_count(), max_running=2, random_weights=True)
+    worker_config, group = (
+        WorkerConfig(folder="", backend=kind, device=device, **fields),
+        ProcessGroup(RankPlacement(), device),
+    )
     tables = reference.rotary_tables
     monkeypatch.setattr(reference, "rotary_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
-    assert not self_check.examine(setup, group, lambda *_: None)[2].comparison.matches
+    assert not self_check.examine(worker_config, group, lambda *_: None)[2].comparison.matches
     if kind == "triton":
         with pytest.raises(StartError, match="logits are off"):
-            self_check.load_checked(setup, group, lambda *_: None)
+            self_check.load_checked(worker_config, group, lambda *_: None)
 
 
 @pytest.mark.gpu

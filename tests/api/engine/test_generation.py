@@ -10,7 +10,7 @@ from heddle.api.engine.types import Job, Options
 from heddle.api.errors import ApiError
 from heddle.api.inputs.tokenize import Encoded
 from heddle.api.outputs.processor import Choice
-from heddle.core.plan import Sampling, Score
+from heddle.core.plan import SamplingParams, Score
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.scheduler.messages import Task, Update
 
@@ -33,7 +33,14 @@ def pair(heddle_toy):
     tokenizer, engine, work = Tokenizer(heddle_toy), Engine(), []
     prompt, job = Encoded(tokenizer.encode("ab"), "ab", [0, 1]), Job(["ab"], echo=True, logprobs=0)
     for number in range(2):
-        task = Task(id=number, tokens=b"", prompt_length=2, max_tokens=1, scored=1, sampling=Sampling(choice=number))
+        task = Task(
+            id=number,
+            tokens=b"",
+            prompt_length=2,
+            max_tokens=1,
+            logprobs_from=1,
+            sampling=SamplingParams(choice=number),
+        )
         work.append((task, Choice(number, prompt, job, Options(), tokenizer, work[0][1] if work else None)))
     return engine, Generation(engine, work, 2, 2, Stopwatch(Meter(), 0))
 
@@ -42,7 +49,9 @@ def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(pair):
     engine, generation = pair
     engine.tell(1, [0], [-3], "length")
     engine.tell(0, [1], [-1, -2], "length")
-    found = [(choice.text, [token.logprob for token in choice.scored]) for choice in asyncio.run(generation.fold())]
+    found = [
+        (choice.text, [token.logprob for token in choice.logprobs_from]) for choice in asyncio.run(generation.fold())
+    ]
     assert found == [('ab"', [None, -1, -2]), ("ab!", [None, -1, -3])]
 
 

@@ -145,7 +145,7 @@ def test_a_search_takes_its_turn_beside_a_batch():
                 tokens=bytes(40),
                 prompt_length=10,
                 max_tokens=0,
-                scored=0,
+                logprobs_from=0,
                 sampling=None,
                 scope=bytes([number == 99]),
             )

@@ -13,7 +13,7 @@ from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.parser import Layout, Reader
 from heddle.api.structured.grammar import write_grammar
 from heddle.core.errors import TemplateError
-from heddle.core.sampling.grammar import Constraint, Lexicon, byte_lexicon
+from heddle.core.sampling.grammar import GrammarMatcher, TokenTable, byte_token_table
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_tokenizer
 from heddle.plugins.tool_formats import templates
@@ -46,7 +46,7 @@ calls = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), notes.map(lambda
 
 def allows(layout, text, lexicon=None, tokens=None, end=0xFE):
     """Whether the masks let the text through, and then let it end. No text has the byte 0xFE."""
-    constraint = Constraint((lexicon or byte_lexicon()).compile(write_grammar(layout)), frozenset([end]))
+    constraint = GrammarMatcher((lexicon or byte_token_table()).compile(write_grammar(layout)), frozenset([end]))
     for token in [*(tokens or text.encode()), end]:
         if not constraint.mask()[token // 32] >> token % 32 & 1:
             return False
@@ -147,8 +147,8 @@ def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(stric
     assert (manners.format_name, manners.spelled) == ("mistral", {258, 259})
     assert prompt(strict, Chat(HISTORY)) == '(user: Go)[TOOL_CALLS]get[ARGS]{"name": "é"}(tool: 7)'
     layout, text = Layout(form=manners.own_format, tools=TOOLS), '[TOOL_CALLS]get[ARGS]{"name": "a"}'
-    assert allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), strict.encode(text), 257)
-    assert not allows(layout, "", Lexicon.of(strict, strict.size, manners.spelled), [256], 257)
+    assert allows(layout, "", TokenTable.of(strict, strict.size, manners.spelled), strict.encode(text), 257)
+    assert not allows(layout, "", TokenTable.of(strict, strict.size, manners.spelled), [256], 257)
 
 
 def test_a_late_system_message_stays_in_place_as_user_text_only_where_the_template_forbids_it(strict, heddle_toy):
@@ -175,7 +175,7 @@ def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
     write_pieces_tokenizer(tmp_path)
     tokenizer, drawn = Tokenizer(tmp_path), []
     lark = write_grammar(Layout(shape=Shape("choice", ["the value é🙂"])))
-    constraint = Constraint(Lexicon.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
+    constraint = GrammarMatcher(TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
     while 2 not in drawn:
         drawn.append(next(token for token in range(tokenizer.size) if constraint.mask()[token // 32] >> token % 32 & 1))
         constraint.accept(drawn[-1])

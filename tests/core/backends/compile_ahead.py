@@ -15,15 +15,15 @@ from triton.backends.compiler import GPUTarget
 from heddle.core.backends.base import Capacity
 from heddle.core.backends.cuda import attention, backend, linear, routing, rowwise, sampler, tiles
 from heddle.core.backends.cuda.matrix import Matrix
-from heddle.core.config import Place
-from heddle.core.distributed.group import Group
-from heddle.core.models.config import Architecture, Encoding, Experts, Rotary
+from heddle.core.config import RankPlacement
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.config import Experts, ModelConfig, PoolerConfig, Rotary
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Weights
 
 # Of shared memory for one program, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
-LLAMA_8B = dict(hidden=4096, inner=14336, heads=32, kv_heads=8, head_dim=128, vocabulary=128256)
+LLAMA_8B = dict(hidden=4096, inner=14336, heads=32, kv_heads=8, head_dim=128, vocab_size=128256)
 
 capability, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
 target = GPUTarget("cuda", capability, 32)
@@ -56,17 +56,19 @@ class Adapter:
 backend.Gpu = Absent
 copy = torch.Tensor.copy_
 torch.Tensor.copy_ = lambda self, other, **_: self if self.dim() > 1 else copy(self, other)  # weights take no memory
-small = dict(layers=2, hidden=1024, inner=2048, heads=4, kv_heads=2, head_dim=256, vocabulary=1024, context=1024)
+small = dict(layers=2, hidden=1024, inner=2048, heads=4, kv_heads=2, head_dim=256, vocab_size=1024, context=1024)
 gemma = dict(windows={0: 512}, head_norms=True, post_norms=True, activation="gelu_tanh", rotary=Rotary([1] * 96))
-experts, encoding = Experts(4, 2, True, [1]), Encoding(pooling="mean", positions=(0, 1024))
+experts, encoding = Experts(4, 2, True, [1]), PoolerConfig(pooling="mean", positions=(0, 1024))
 plain, adapted = Weights(Unwritten("cpu")), Weights(Unwritten("cpu"), "int4", [Adapter()])
 models = [
-    (Architecture(layers=1, context=1024, rotary=Rotary([1] * 64), **LLAMA_8B), plain, 2304),
-    (Architecture(**small, **gemma, experts=experts, expert_inner=256), adapted, 512),
-    (Architecture(**small | dict(kv_heads=4), activation="gelu", encoding=encoding), plain, 1),
+    (ModelConfig(layers=1, context=1024, rotary=Rotary([1] * 64), **LLAMA_8B), plain, 2304),
+    (ModelConfig(**small, **gemma, experts=experts, expert_inner=256), adapted, 512),
+    (ModelConfig(**small | dict(kv_heads=4), activation="gelu", pooler=encoding), plain, 1),
 ]
 for shape, weights, rows in models:
-    built = backend.TritonBackend(shape, weights, Capacity(1024, 256, rows, 1), shape.vocabulary, 1, Group(Place()))
+    built = backend.TritonBackend(
+        shape, weights, Capacity(1024, 256, rows, 1), shape.vocab_size, 1, ProcessGroup(RankPlacement())
+    )
     with built._gpu.compiling(os.cpu_count()):
         built.rehearse()
 with (gpu := Absent(torch.device("cpu"))).compiling(os.cpu_count()):  # an odd width takes more memory to store

@@ -70,7 +70,7 @@ def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, 
         backend.forward(Batch(tokens[common:-last], [Span(slot, common, own)], [], table))
         crowd.add(slot, common + own, tokens[-last:], -1)
         expected.append(logits_of(alone, (0, 0, tokens))[-last:])
-    crowd.wanted = [*range(len(crowd.tokens))]
+    crowd.logit_indices = [*range(len(crowd.tokens))]
     backend.forward(crowd)
     assert backend.recorder.step.blocks.bundles[0] < 4
     assert torch.equal(backend.logits(0, len(crowd.tokens)), torch.cat(expected))

@@ -10,9 +10,9 @@ from heddle.core.backends.cpu.recorder import Recorder
 from heddle.core.backends.cpu.team import Team
 from heddle.core.backends.cuda import linear, matrix
 from heddle.core.backends.cuda.gpu import Gpu
-from heddle.core.config import Place
-from heddle.core.distributed.group import Group
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.config import RankPlacement
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.weights.grouped import Grouped, laid_out
 from support import TRITON_DEVICE
 
@@ -22,7 +22,7 @@ LAYOUTS = [(4, 16, 48), (4, 32, 288), (4, 128, 384), (8, 16, 80), (8, 64, 320)] 
 @pytest.fixture(scope="module")
 def on_cpu(heddle_toy):
     def multiply(rows, parts, bits=16, product_bits=16):
-        shape, group = read_architecture(heddle_toy), Group(Place(), "cpu")
+        shape, group = read_model_config(heddle_toy), ProcessGroup(RankPlacement(), "cpu")
         recorder, count = Recorder(shape, Capacity(32, 1, 1, 1), team, group, bits), Count(len(rows))
         count.set(len(rows))
         recorder.product_bits = product_bits

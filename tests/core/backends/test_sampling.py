@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from transformers.generation import logits_process as hf
 
 from heddle.core.backends.reference import sampler as reference_sampler
-from heddle.core.plan import Sampling
+from heddle.core.plan import SamplingParams
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.toy import toy_model
 from support import logits_of, open_backend
@@ -29,7 +29,7 @@ def sampler(tmp_path_factory):
     def of(kind):
         if kind == "reference":
             return lambda logits, draws: [reference_sampler.sample(logits, draw, DRAWABLE) for draw in draws]
-        backend, rows = open_backend(folder, kind, drawable=DRAWABLE), 16
+        backend, rows = open_backend(folder, kind, tokenizer_size=DRAWABLE), 16
         logits_of(backend, (0, 0, [0] * rows))
 
         def sample(logits, draws):
@@ -54,7 +54,7 @@ def random_logits(seed=0, spread=3.0):
 
 
 def draws(count, tokens=(0,), prompt_length=1, **how):
-    return [Sampler(Sampling(seed=seed, **how), list(tokens), prompt_length).draw() for seed in range(count)]
+    return [Sampler(SamplingParams(seed=seed, **how), list(tokens), prompt_length).draw() for seed in range(count)]
 
 
 @pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.gpu)])

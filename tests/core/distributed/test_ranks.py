@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from heddle.core.config import Place
-from heddle.core.distributed.group import Group
+from heddle.core.config import RankPlacement
+from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import toy_model
 from support import (
     PROSE,
@@ -63,11 +63,11 @@ def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
 
 @given(kv_heads=st.integers(1, 9), share=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
 def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, share, size, data):
-    fields = dict(heads=kv_heads * share, kv_heads=kv_heads, inner=size, vocabulary=size + 1)
-    shape = msgspec.structs.replace(read_architecture(heddle_toy), **fields)
+    fields = dict(heads=kv_heads * share, kv_heads=kv_heads, inner=size, vocab_size=size + 1)
+    shape = msgspec.structs.replace(read_model_config(heddle_toy), **fields)
     ranks = data.draw(st.integers(1, shape.heads))
     shards = [shard_of(shape, rank, ranks) for rank in range(ranks)]
-    for axis in ("heads", "inner", "vocabulary"):
+    for axis in ("heads", "inner", "vocab_size"):
         parts = [getattr(shard, axis) for shard in shards]
         assert all(parts)
         assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), fields[axis]]
@@ -78,6 +78,6 @@ def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv
 
 def test_the_reference_back_end_keeps_its_tensors_on_the_groups_device(heddle_toy):
     """PyTorch's meta device refuses to mix with the CPU's tensors, as a GPU does."""
-    backend = open_backend(heddle_toy, "reference", group=Group(Place(), "meta"))
+    backend = open_backend(heddle_toy, "reference", group=ProcessGroup(RankPlacement(), "meta"))
     logits = logits_of(backend, (0, 0, [1, 2, 3]), (1, 40, [4]))
     assert (logits.device.type, logits.shape) == ("meta", (4, 258))

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from heddle.core import loader
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.pooling import Embedder
 from support import TRITON_DEVICE, open_backend, random_model, random_tokens
 
@@ -19,9 +19,13 @@ FAMILIES = {"bert": {}, "roberta": dict(pad_token_id=1, type_vocab_size=1), "dis
 
 
 def embedder_of(folder, kind, monkeypatch):
-    setups, build = [], loader.build
-    monkeypatch.setattr(loader, "build", lambda setup, *rest: setups.append(setup) or build(setup, *rest))
-    embedder = Embedder(open_backend(folder, kind), setups[0])
+    worker_configs, build = [], loader.build
+    monkeypatch.setattr(
+        loader,
+        "build",
+        lambda worker_config, *rest: worker_configs.append(worker_config) or build(worker_config, *rest),
+    )
+    embedder = Embedder(open_backend(folder, kind), worker_configs[0])
     return lambda texts: torch.stack(
         [torch.frombuffer(bytearray(each), dtype=torch.float32) for each in embedder.run(texts)]
     )
@@ -82,7 +86,7 @@ def test_the_models_own_pooling_dense_layer_and_limit_count(tmp_path, monkeypatc
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 50}')
     with torch.no_grad():
         expected = functional.normalize(dense(pool(model(torch.tensor([TEXTS[1]])).last_hidden_state[0])).tanh(), dim=0)
-    assert read_architecture(tmp_path).context == 50
+    assert read_model_config(tmp_path).context == 50
     torch.testing.assert_close(
         embedder_of(tmp_path, "cpu", monkeypatch)([(TEXTS[1], 37)])[0], expected, atol=5e-3, rtol=0
     )
@@ -95,4 +99,4 @@ def test_a_module_that_we_lack_is_refused(tmp_path, modules, cause):
     random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4)
     write_modules(tmp_path, **modules)
     with pytest.raises(StartError, match=cause):
-        read_architecture(tmp_path)
+        read_model_config(tmp_path)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_architecture
+from heddle.core.models.hf_config import read_model_config
 from support import (
     PROSE,
     TRITON_DEVICE,
@@ -83,8 +83,8 @@ def test_each_family_matches_transformers_on_two_ranks(tmp_path):
 
 def test_longrope_keeps_to_its_first_context_unless_a_longer_one_is_asked_for(tmp_path):
     model, tokens = random_model(tmp_path, "phi3", **FAMILIES["phi3"]), random_tokens(1100)
-    assert read_architecture(tmp_path).context == 1024
-    backend = open_backend(tmp_path, "reference", architecture=read_architecture(tmp_path, 2000))
+    assert read_model_config(tmp_path).context == 1024
+    backend = open_backend(tmp_path, "reference", model=read_model_config(tmp_path, 2000))
     assert mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens))) <= 1e-9
 
 
@@ -112,7 +112,7 @@ def test_a_gemma_that_also_sees_images_serves_its_text(tmp_path):
 def test_another_family_runs_through_transformers_over_the_paged_cache(tmp_path, family, fields):
     tokens, model = random_tokens(70), random_model(tmp_path, family, **fields)
     model.set_attn_implementation("eager")
-    assert read_architecture(tmp_path).foreign_parameters == model.num_parameters()
+    assert read_model_config(tmp_path).transformers_parameters == model.num_parameters()
     assert (
         mean_kl(expected_logits(model, tokens), in_pieces(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69]))
         <= 1e-9
@@ -131,4 +131,4 @@ def test_a_model_whose_state_is_not_only_keys_and_values_is_refused(tmp_path):
         open_backend(tmp_path / "old", "transformers")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
     with pytest.raises(StartError, match="linear_attention"):
-        read_architecture(tmp_path)
+        read_model_config(tmp_path)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf, write_meta, write_quantized
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_architecture, read_generation_config
+from heddle.core.models.hf_config import read_generation_config, read_model_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.core.weights import files, hub
@@ -168,7 +168,7 @@ def test_an_unknown_way_of_splitting_text_needs_the_source_tokenizer(tmp_path, h
 def test_metas_folder_matches_with_sentencepieces_own_ids(tmp_path, shards, axis):
     reader, model = train_sentencepiece(tmp_path), toy_model(vocab_size=600, intermediate_size=192, rms_norm_eps=1e-6)
     assert_matches(folder := prepared(write_meta(model, tmp_path / "7B", shards, axis)), model)
-    assert (read_architecture(folder).context, read_generation_config(folder).end_tokens) == (4096, [2])
+    assert (read_model_config(folder).context, read_generation_config(folder).end_tokens) == (4096, [2])
     for text in TEXTS[0], *TEXTS[2:]:
         assert Tokenizer(folder).encode(text) == reader.encode(text, add_bos=True)
 
@@ -183,7 +183,7 @@ def test_metas_folder_with_llama_3s_tokenizer_and_what_can_be_wrong_with_it(tmp_
         prepared(source)
     folder = prepared(source, tokenizer=str(file))
     assert Tokenizer(folder).encode("hello w<|eot_id|>") == [260, 258, ord("o"), 259, 269]
-    assert (read_architecture(folder).context, read_generation_config(folder).end_tokens) == (8192, [261, 268, 269])
+    assert (read_model_config(folder).context, read_generation_config(folder).end_tokens) == (8192, [261, 268, 269])
     train_sentencepiece(source)
     with pytest.raises(StartError, match="has 516 tokens, but the tokenizer has 600"):
         prepared(source)

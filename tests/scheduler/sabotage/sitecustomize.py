@@ -15,7 +15,7 @@ if "heddle.scheduler.worker" in sys.orig_argv:
 
     def sabotaged(self):
         chunks = plan(self)
-        seeds = {chunk.seat.sampling.seed for chunk in chunks if chunk.seat}
+        seeds = {chunk.new_sequence.sampling.seed for chunk in chunks if chunk.new_sequence}
         if 666 in seeds:
             os.abort()
         if 555 in seeds and not Path("has hung").exists():

@@ -68,7 +68,7 @@ def test_twenty_random_kills_and_stops_of_a_real_model_change_no_byte(heddle_ser
 def test_ranks_on_one_host_listen_only_on_loopback_and_sleep_when_idle(server):
     assert health(server) == 200
     ranks = ranks_of(server)
-    addresses = [link.laddr.ip for rank in ranks for link in rank.net_connections() if link.status == "LISTEN"]
+    addresses = [channel.laddr.ip for rank in ranks for channel in rank.net_connections() if channel.status == "LISTEN"]
     assert set(addresses) == {"127.0.0.1"}
     assert eventually(lambda: all(rank.status() == psutil.STATUS_SLEEPING for rank in ranks))
 

@@ -1,14 +1,21 @@
 from array import array
 
-from heddle.core.plan import Sampling, Score
+from heddle.core.plan import SamplingParams, Score
 from heddle.scheduler.messages import Task, Update
-from heddle.scheduler.supervision.replay import Backlog
+from heddle.scheduler.supervision.replay import ReplayLog
 
 
-def backlog_of(count, heard, scored=3):
-    backlog, tokens = Backlog(), array("i", [1, 2, 3]).tobytes()
+def backlog_of(count, heard, logprobs_from=3):
+    backlog, tokens = ReplayLog(), array("i", [1, 2, 3]).tobytes()
     for task_id in range(count):
-        task = Task(id=task_id, tokens=tokens, prompt_length=3, max_tokens=9, scored=scored, sampling=Sampling())
+        task = Task(
+            id=task_id,
+            tokens=tokens,
+            prompt_length=3,
+            max_tokens=9,
+            logprobs_from=logprobs_from,
+            sampling=SamplingParams(),
+        )
         backlog.add(task, heard.append)
     return backlog
 
@@ -18,12 +25,12 @@ def advance(backlog, task_id, tokens=(7,), scores=0):
 
 
 def test_a_task_carries_on_from_its_tokens_and_scores():
-    backlog = backlog_of(2, [], scored=1)
+    backlog = backlog_of(2, [], logprobs_from=1)
     backlog.due()
     advance(backlog, 0, [7, 8], scores=4)
     advance(backlog, 1, [], scores=1)
     backlog.after_crash(slots=2)
-    assert [(array("i", task.tokens).tolist(), task.scored) for task in backlog.due()] == [
+    assert [(array("i", task.tokens).tolist(), task.logprobs_from) for task in backlog.due()] == [
         ([1, 2, 3, 7, 8], 5),
         ([1, 2, 3], 2),
     ]
@@ -51,7 +58,10 @@ def test_crashes_give_up_no_task_that_advances_or_only_waits():
 
 def test_a_task_behind_another_callers_crowd_can_be_blamed():
     backlog = backlog_of(5, [])
-    backlog.add(Task(id=5, tokens=b"", prompt_length=0, max_tokens=1, scored=0, sampling=Sampling(), caller="b"), print)
+    backlog.add(
+        Task(id=5, tokens=b"", prompt_length=0, max_tokens=1, logprobs_from=0, sampling=SamplingParams(), caller="b"),
+        print,
+    )
     for _ in range(2):
         backlog.due()
         advance(backlog, 0)
