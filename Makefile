@@ -28,13 +28,13 @@ test-gpu:
 	$(PYTHON) benchmarks/products.py
 	$(PYTHON) benchmarks/serving.py benchmarks/llama-3.1-8b
 
-# mypy finds a package by its folder, so it gets a link named heddle.
+# mypy and import-linter find a package by its folder, so they get one of links, laid out as Heddle is when installed.
 lint: .venv/testing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .venv/src && ln -sfn ../.. .venv/src/heddle
-	MYPYPATH=.venv/src $(BIN)/mypy $(PACKAGES:%=-p heddle.%)
-	$(BIN)/lint-imports
+	rm -rf .venv/src && mkdir -p .venv/src/heddle && ln -s $(abspath $(PACKAGES) $(wildcard library/*.py)) .venv/src/heddle
+	MYPYPATH=.venv/src $(BIN)/mypy -p heddle
+	PYTHONPATH=.venv/src $(BIN)/lint-imports
 
 .venv/serving: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -29,6 +29,7 @@ from heddle.api.extensions.hooks import hookimpl
 from heddle.api.extensions.records import Record
 from heddle.api.http.call import Call, Model
 from heddle.api.http.routes import EVENTS, Route, Stream, to_json
+from heddle.api.inputs.content import Content, TextPart
 from heddle.api.inputs.templates import Template, Vocabulary
 from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.blocks import Block, Blocks
@@ -46,6 +47,7 @@ __all__ = [
     "Caller",
     "Candidate",
     "Chat",
+    "Content",
     "Delta",
     "Embedded",
     "Figures",
@@ -68,6 +70,7 @@ __all__ = [
     "Temperature",
     "Template",
     "TemplateError",
+    "TextPart",
     "TokenLimit",
     "Tool",
     "ToolCall",

@@ -39,6 +39,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     compiled: Any = None  # the grammar, once the engine has compiled it. It is never sent
 
 
+class PoolingParams(Struct, frozen=True):
+    """Marks a sequence whose hidden states are pooled into a vector or a score. It samples no token."""
+
+    first_segment: int  # how many tokens belong to the first text of a pair
+
+
 class NewSequence(Struct, frozen=True):
     """A sequence that takes over a slot."""
 

@@ -88,7 +88,7 @@ def _guess(job: Job) -> int:
 
 def _length(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(_length(message.content) for message in prompt.messages)
+        return sum(_length(message.text) for message in prompt.messages)
     return len(prompt) if isinstance(prompt, list) else math.ceil(len(prompt) / LETTERS_PER_TOKEN)
 
 

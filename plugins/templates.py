@@ -35,7 +35,7 @@ def llama_2(chat: Chat, vocabulary: Vocabulary) -> list[int]:
     """Each exchange is encoded by itself, which gives it a leading space that no Jinja template can."""
     if vocabulary.bos is None or vocabulary.eos is None:
         raise TemplateError("llama-2 needs a tokenizer with BOS and EOS tokens")
-    roles, texts = [message.role for message in chat.messages], [message.content for message in chat.messages]
+    roles, texts = [message.role for message in chat.messages], [message.text for message in chat.messages]
     for tag in LLAMA_2_TAGS:
         if any(tag in text for text in texts):
             raise TemplateError(f"a message holds {tag}, which llama-2 could not tell from its own")

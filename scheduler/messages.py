@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from heddle.core.config import RankPlacement, WorkerConfig
-from heddle.core.plan import SamplingParams, Score
+from heddle.core.plan import PoolingParams, SamplingParams, Score
 from heddle.core.self_check_report import SelfCheckReport
 
 HEADER = 4  # bytes of length
@@ -32,6 +32,7 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     max_tokens: int
     logprobs_from: int  # as in a Seat
     sampling: SamplingParams
+    pooling: PoolingParams | None = None  # for an embedder or a reranker
     scope: bytes = b""  # only tasks of one scope share cached pages
     adapter: int = -1
     caller: str = ""

@@ -23,7 +23,6 @@ class TextQueue:
         return Stats(waiting=len(self._scope_of))
 
     def add(self, task: Task) -> None:
-        """Its `prompt_length` is that of a pair's first text."""
         self._scopes.setdefault(task.scope, OrderedDict())[task.id], self._scope_of[task.id] = task, task.scope
 
     def cancel(self, task_id: int) -> None:
@@ -43,7 +42,7 @@ class TextQueue:
             self._scopes.move_to_end(task.scope)
             self.cancel(task.id)
             ids.append(task.id)
-            texts.append((tokens, task.prompt_length))
+            texts.append((tokens, task.pooling.first_segment if task.pooling else len(tokens)))
         results = zip(ids, self._encode(texts) if texts else [], strict=True)
         return [
             Update(each, [], [], 0, begun_at, "stop" if own else "broken", own or b"") for each, own in results

@@ -15,7 +15,7 @@ from heddle.api.errors import ApiError
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.tokenize import check_tokens
 from heddle.core.models.config import PoolerConfig
-from heddle.core.plan import SamplingParams
+from heddle.core.plan import PoolingParams, SamplingParams
 from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervision.supervisor import Supervisor
 
@@ -88,7 +88,8 @@ class Embedding:
             Task(
                 id=own,
                 tokens=array("i", tokens).tobytes(),
-                prompt_length=first,
+                prompt_length=len(tokens),
+                pooling=PoolingParams(first),
                 max_tokens=0,
                 logprobs_from=0,
                 sampling=SamplingParams(),

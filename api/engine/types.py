@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from heddle.api.inputs.content import Content, flatten
+
 MAX_N = 128
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -69,11 +71,15 @@ class ToolCall(Struct, frozen=True):
 
 class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "user", "assistant", "tool"]
-    content: str
+    content: Content
     name: str | None = None
     reasoning: str = ""  # these two are the assistant's
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None  # the call that a tool's message answers
+
+    @property
+    def text(self) -> str:
+        return flatten(self.content)
 
 
 class Chat(Struct, frozen=True):
@@ -124,6 +130,13 @@ class Job(Struct, frozen=True):
     logprobs: int | None = None  # score each token, with this many alternatives
     streamed: bool = False  # the client expects text as it comes
     shape: Shape | None = None
+
+
+def flattened(prompt: Prompt) -> Prompt:
+    """The prompt with each message's content as one string, which is how hooks and templates get it."""
+    if not isinstance(prompt, Chat) or all(isinstance(message.content, str) for message in prompt.messages):
+        return prompt
+    return replace(prompt, messages=[replace(message, content=message.text) for message in prompt.messages])
 
 
 class Candidate(Struct, frozen=True, gc=False):

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from heddle.api.engine.caller import Caller
 from heddle.api.engine.generation import Generation
 from heddle.api.engine.metrics import Figures
 from heddle.api.engine.model import Kind, ServedModel
 from heddle.api.engine.pooling import Embedded, Text
-from heddle.api.engine.types import Chat, Job, Options, Prompt
+from heddle.api.engine.types import Chat, Job, Options, Prompt, flattened
 from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.extensions.records import Outcome, Record
 
@@ -81,7 +82,7 @@ class Model:
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
-        return await self._served.encoder.tokenize(prompt, self._call.caller, bare)
+        return await self._served.encoder.tokenize(flattened(prompt), self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
         return await self._served.encoder.detokenize(tokens, self._call.caller)
@@ -104,6 +105,7 @@ class Model:
 
     async def _admit(self, job: Job) -> Job:
         self._call._model_name = self.name
+        job = replace(job, prompts=[*map(flattened, job.prompts)])
         job = await self._call._site.admit(self._call, job)
         self._call._prompts += job.prompts
         return job

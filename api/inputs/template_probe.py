@@ -76,8 +76,8 @@ def study(template: Template | None, tokenizer: "Tokenizer", formats: dict[str, 
         own_format=formats[own] if own else None,
         generic_format=formats[generic] if generic else None,
         thinks=thinks,
-        takes_system=rule.content in shown(rule, ask),
-        takes_late_system=rule.content in shown(ask, answer, rule, ask).partition(answer.content)[2],
+        takes_system=rule.text in shown(rule, ask),
+        takes_late_system=rule.text in shown(ask, answer, rule, ask).partition(answer.text)[2],
         spelled=frozenset(token for token in tokenizer.special if tokenizer.spell([token]) in markers),
     )
 
@@ -89,7 +89,7 @@ def _system_as_user(messages: list[Message], kept: int) -> list[Message]:
         if is_system := message.role == "system":
             message = replace(message, role="user")
         if (is_system or joining) and message.role == "user" and result and result[-1].role == "user":
-            message = replace(message, content=f"{result.pop().content}\n\n{message.content}")
+            message = replace(message, content=f"{result.pop().text}\n\n{message.text}")
         result.append(message)
         joining = is_system
     return result

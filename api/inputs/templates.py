@@ -74,7 +74,7 @@ def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
         "tool_calls": calls,
         "tool_call_id": message.role == "tool" and _short(message.tool_call_id or ""),
     }
-    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.text} | {key: value for key, value in optional.items() if value}
 
 
 def _short(call_id: str) -> str:

@@ -121,7 +121,7 @@ class PromptEncoder:
                 raise ApiError(message, param="chat_template")
             if not self._template and not self._tokenizer.has_template:
                 raise ApiError("This model has no chat template: start the server with --chat-template.")
-            texts = [message.content for message in chat.messages]
+            texts = [message.text for message in chat.messages]
             texts += [call.arguments for message in chat.messages for call in message.tool_calls]
             texts += [f"{tool.description} {tool.parameters}" for tool in chat.tools]
             self._refuse_if_huge("\n".join(texts), "messages", most)

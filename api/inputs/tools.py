@@ -80,17 +80,17 @@ def as_plain_text(chat: Chat, form: ToolFormat) -> Chat:
     roles = ["", *(message.role for message in chat.messages), ""]
     for before, message, after in zip(roles, chat.messages, roles[2:], strict=False):
         if message.tool_calls:
-            text = "\n".join(filter(None, [message.content, form.write(message.tool_calls)]))
+            text = "\n".join(filter(None, [message.text, form.write(message.tool_calls)]))
             message = replace(message, content=text, tool_calls=[])
         elif message.role == "tool":
             name = message.name or names.get(message.tool_call_id or "", "The tool")
-            message = Message("user", f"{name} returned: {message.content}" + _AFTER_RESULTS * (after != "tool"))
+            message = Message("user", f"{name} returned: {message.text}" + _AFTER_RESULTS * (after != "tool"))
         if before == "tool" and message.role == "user":  # many templates insist on turns
-            message = replace(message, content=f"{messages.pop().content}\n{message.content}")
+            message = replace(message, content=f"{messages.pop().text}\n{message.text}")
         messages.append(message)
     if chat.tools:
         listing = "\n".join(_json(described(tool)["function"]) for tool in chat.tools)
-        system = [messages.pop(0).content] if messages[0].role == "system" else []
+        system = [messages.pop(0).text] if messages[0].role == "system" else []
         text = "\n\n".join([*system, (form.instructions or "").replace("TOOLS", listing)])
         messages.insert(0, Message("system", text))
     return replace(chat, messages=messages, tools=[])

@@ -121,7 +121,7 @@ async def answer(
     )
     # Without a new turn, the answer goes on from the last message.
     role = "assistant" if prompt.open_reply else prompt.messages[-1].role
-    echoed = prompt.messages[-1].content if request.echo and prompt.messages[-1].role == role else ""
+    echoed = prompt.messages[-1].text if request.echo and prompt.messages[-1].role == role else ""
 
     def logprobs(delta: Delta) -> Logprobs | None:
         return Logprobs([token_logprob(token) for token in delta.scored]) if request.logprobs else None

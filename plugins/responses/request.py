@@ -149,7 +149,7 @@ def _append(messages: list[Message], new: Message) -> None:
     """An assistant's turn is several items, and the system's may be."""
     if messages and messages[-1].role == new.role and new.role in ("assistant", "system"):
         old = messages.pop()
-        content = "\n\n".join(filter(None, [old.content, new.content]))
+        content = "\n\n".join(filter(None, [old.text, new.text]))
         new = Message(new.role, content, None, old.reasoning + new.reasoning, old.tool_calls + new.tool_calls)
     messages.append(new)
 

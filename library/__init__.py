@@ -1,0 +1,1 @@
+"""Heddle: a server and a library for language models."""
