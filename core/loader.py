@@ -69,9 +69,9 @@ def load(worker_config: WorkerConfig, group: ProcessGroup, on_progress: OnProgre
     capacity = capacity_with(free - size)
     try:
         backend = build(worker_config, group, capacity, on_weights)
-        if worker_config.backend == "triton":  # only now is it known what the largest step takes
+        if backend.profiles_memory:  # only now is it known what the largest step takes
             capacity = capacity_with(min(free - size, _free(worker_config) - GPU_RESERVE))
-            backend.open(capacity.pages)
+        backend.allocate_cache(capacity.pages)
     except torch.OutOfMemoryError:
         raise too_large(
             worker_config, f"The model needs {size_text(size)} for its weights, and more for a step", free
@@ -86,7 +86,7 @@ def build(
     on_progress: Callable[[float], None] = lambda share: None,
     whole: bool = True,
 ) -> Any:
-    """Unless the `whole` model is built, the checkpoint may have more layers."""
+    """A back end with no KV cache yet. Unless the `whole` model is built, the checkpoint may have more layers."""
     place, kind = group.place, pkgutil.resolve_name(_BACKENDS[worker_config.backend])
     threads = max(1, len(part_of(worker_config.threads, place.rank - place.first_local, place.local_count)))
     check_unchanged(worker_config)

@@ -97,8 +97,7 @@ def _compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> C
     def opened(worker_config: WorkerConfig) -> Backend:
         loader.memory_of(worker_config, group)  # the one before gives its memory back
         backend = loader.build(worker_config, group, capacity, whole=False)
-        if worker_config.backend == "triton":
-            backend.open(capacity.pages)
+        backend.allocate_cache(capacity.pages)
         return backend
 
     expected = logits(opened(replace(worker_config, backend="reference")), 0, end)

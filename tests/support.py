@@ -104,8 +104,7 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
     worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
-    if kind == "triton":
-        backend.open(capacity.pages)
+    backend.allocate_cache(capacity.pages)
     return backend
 
 

@@ -111,14 +111,20 @@ class Batch(Struct, array_like=True):
 
 
 class Backend(Protocol):
+    """A back end is built with its weights, is given its KV cache by `allocate_cache`, and then runs steps."""
+
     arithmetic: str  # for the log
     step_tokens: int  # of prompts, that make an efficient step
     logit_rows: int  # logits are made this many rows at a time, so that scoring a long prompt needs little memory
     runs_ahead: bool  # its calls return while the device works, so the next step should be launched meanwhile
+    profiles_memory: bool  # it runs its largest step while it is built, so the KV cache is sized from what is left
 
     @property
     def draft(self) -> Draft | None:
         """That a batch can ask for."""
+
+    def allocate_cache(self, pages: int) -> None:
+        """Allocate the KV cache, and record whatever holds its address. Each rank calls it once, before any step."""
 
     def forward(self, batch: Batch) -> None: ...
 

@@ -20,6 +20,7 @@ class TransformersBackend:
     """A step's tokens pass for one sequence, each with its own position. An encoder takes its texts one by one."""
 
     step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
+    profiles_memory = False
 
     @staticmethod
     def page_bytes(shape: ModelConfig) -> int:
@@ -34,7 +35,12 @@ class TransformersBackend:
         if not self._shape.pooler:
             self._paged = PagedAttention(self._shape, capacity, device, dtype)
             self._sample = _sampler(worker_config, self.logit_rows, device)
+            self._paged.allocate_cache(1)  # enough for the check that follows
             self._take_over_attention(worker_config)
+
+    def allocate_cache(self, pages: int) -> None:
+        if not self._shape.pooler:  # an encoder keeps the attention of transformers, which needs no cache
+            self._paged.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
         tokens = torch.tensor([batch.tokens], device=self._device)

@@ -18,6 +18,10 @@ class BroadcastingBackend:
         self.arithmetic, self._backend, self._group = backend.arithmetic, backend, group
         self.step_tokens, self.logit_rows, self.runs_ahead = backend.step_tokens, backend.logit_rows, backend.runs_ahead
         self.draft = backend.draft
+        self.profiles_memory = backend.profiles_memory
+
+    def allocate_cache(self, pages: int) -> None:
+        self._backend.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
         self._group.announce(msgspec.msgpack.encode(batch))

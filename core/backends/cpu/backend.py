@@ -40,6 +40,7 @@ class _Recording:
 class CpuBackend:
     step_tokens, logit_rows = 512, LOGIT_ROWS
     runs_ahead = False  # planning meanwhile would only take a core from the model
+    profiles_memory = False
     draft: Draft | None = None
 
     @staticmethod
@@ -64,19 +65,30 @@ class CpuBackend:
             f"{FORM.name} kernels: {'int8' if bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
             f"float32 elsewhere{formats_text(self.recorder.packer.stored)}"
         )
-        self._recordings = [_Recording(self._model, self.recorder, tokenizer_size, self._team)]  # then a draft's
 
     def draft_itself(self) -> None:
         """The draft is a coarse copy of the weights. It reads the model's own cache, and writes beyond what is used."""
-        self.draft, self.recorder.product_bits = "itself", DRAFT_BITS
-        self._recordings.append(_Recording(self._model, self.recorder, self._tokenizer_size, self._team))
+        self.draft = "itself"
 
     def draft_with(self, shape: ModelConfig, weights: Weights) -> None:
         """The draft is another model. Its cache has a page for each of this one's."""
         self.draft = "model"
-        recorder = Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared)
-        model = model_of(shape, weights, recorder, self._group)
-        self._recordings.append(_Recording(model, recorder, min(self._tokenizer_size, shape.vocab_size), self._team))
+        self._draft_recorder = Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared)
+        self._draft_model = model_of(shape, weights, self._draft_recorder, self._group)
+        self._draft_tokenizer_size = min(self._tokenizer_size, shape.vocab_size)
+
+    def allocate_cache(self, pages: int) -> None:
+        """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
+        self.recorder.allocate_cache(pages)
+        self._recordings = [_Recording(self._model, self.recorder, self._tokenizer_size, self._team)]
+        if self.draft == "itself":
+            self.recorder.product_bits = DRAFT_BITS
+            self._recordings.append(_Recording(self._model, self.recorder, self._tokenizer_size, self._team))
+        elif self.draft == "model":
+            self._draft_recorder.allocate_cache(pages)
+            self._recordings.append(
+                _Recording(self._draft_model, self._draft_recorder, self._draft_tokenizer_size, self._team)
+            )
 
     def forward(self, batch: Batch) -> None:
         for step in {recording.step for recording in self._recordings}:  # a copy of the model shares its step

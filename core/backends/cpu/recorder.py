@@ -48,14 +48,16 @@ class Recorder:
         self.table, self.packer = Table(), Packer(team, bits)
         self.product_bits = 16  # a product that is recorded gets its own copy of any weights that have more
         self.step = BatchLayout(capacity, shape.heads // shape.kv_heads, bool(shape.pooler))
-        # Attention is no faster on huge pages, and they are slower to fault in.
-        self.cache = Arena(huge_pages=False).zeros((capacity.pages, cache.page_words(shape)), np.uint32)
         self._shape, self._group, self._arena = shape, group, Arena()
         self._spare: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         self._rotary = [table.numpy() for table in rotary_tables(shape, capacity.context, group.device)]
         scratch = attention.scratch_words(shape.heads // shape.kv_heads, shape.head_dim)
         self._scratch = self._arena.zeros((team.threads, scratch), np.float32)
         self._shared, self._sorted = shared, set[tuple[Table, Count]]()  # the adapters' routes that a table has sorted
+
+    def allocate_cache(self, pages: int) -> None:
+        # Attention is no faster on huge pages, and they are slower to fault in.
+        self.cache = Arena(huge_pages=False).zeros((pages, cache.page_words(self._shape)), np.uint32)
 
     def matrix(
         self,

@@ -25,9 +25,10 @@ OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take room from
 
 
 class TritonBackend:
-    """No call waits for the GPU. It starts with a cache of one page, and needs `open` before its first step."""
+    """No call waits for the GPU. It starts with a cache of one page, on which it profiles its largest step."""
 
     step_tokens, logit_rows, runs_ahead, draft = 2048, 512, True, None
+    profiles_memory = True
 
     @staticmethod
     def page_bytes(shape: ModelConfig) -> int:
@@ -70,7 +71,7 @@ class TritonBackend:
         if self._group.rank == 0 and self._tokenizer_size:
             self.sample([Sampler(SamplingParams(), [], 0).draw()])
 
-    def open(self, pages: int) -> None:
+    def allocate_cache(self, pages: int) -> None:
         torch.cuda.empty_cache()
         self.ops.allocate_cache(pages)
         if self._gpu.is_real:

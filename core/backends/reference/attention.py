@@ -11,9 +11,12 @@ from heddle.core.plan import PAGE_SIZE, pages_for
 
 class PagedAttention:
     def __init__(self, shape: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
-        sizes = capacity.pages, shape.cached_layers, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim
-        self._cache = torch.empty(sizes, device=device, dtype=dtype)
+        self._page_shape = shape.cached_layers, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim
+        self._dtype = dtype
         self._tables, self._device, self._causal = BlockTables(capacity), device, not shape.pooler
+
+    def allocate_cache(self, pages: int) -> None:
+        self._cache = torch.empty(pages, *self._page_shape, device=self._device, dtype=self._dtype)
 
     def describe(self, batch: Batch) -> None:
         self._tables.extend(batch)

@@ -40,6 +40,7 @@ class NormWeight(NamedTuple):
 class ReferenceBackend:
     arithmetic = "PyTorch in float32; a seed's text may vary with the batch"
     step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
+    profiles_memory = False
 
     @staticmethod
     def page_bytes(shape: ModelConfig) -> int:
@@ -60,6 +61,9 @@ class ReferenceBackend:
         self._rotary = rotary_tables(shape, capacity.context, self._device)
         self._paged = PagedAttention(own, capacity, self._device, torch.float32)
         self._model = model_of(shape, weights, self, group)
+
+    def allocate_cache(self, pages: int) -> None:
+        self._paged.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
         self._paged.describe(batch)
