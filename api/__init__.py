@@ -1,1 +1,1 @@
-"""The HTTP front: settings, command line, plugin host and the one generate path."""
+"""The front: the engine, and around it the HTTP server, the settings, the plugin system and the command line."""

@@ -1,4 +1,4 @@
-"""The error that a client is told about. Each route gives it the shape of its dialect."""
+"""The error that a request ends in. Each route gives it the shape of its dialect."""
 
 import re
 
@@ -18,7 +18,23 @@ class ApiError(Exception):
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.message, self.status, self.param, self.code, self.headers = message, status, param, code, headers
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+        self.index: int | None = None  # of the text at fault, if the request has a list of them
+
+
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", status=503)
+
+
+def engine_failed(cause: BaseException) -> ApiError:
+    """The cause is for the log and for the library's caller, since it may name files."""
+    error = ApiError("The model's engine has failed.", status=503)
+    error.__cause__ = cause
+    return error
 
 
 def invalid(error: msgspec.ValidationError, status: int = 400) -> ApiError:

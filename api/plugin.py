@@ -1,18 +1,18 @@
 """The public module: all that a plugin may import from Heddle. The built-in plugins use nothing else."""
 
 from heddle.api.config.fields import Size
-from heddle.api.engine.caller import Caller
 from heddle.api.engine.generation import Generation
 from heddle.api.engine.metrics import Figures, Histogram
-from heddle.api.engine.model import Kind
-from heddle.api.engine.pooling import Embedded
 from heddle.api.engine.types import (
+    Caller,
     CallPiece,
     Candidate,
     Chat,
     Delta,
+    Embedded,
     Finish,
     Job,
+    Kind,
     Message,
     Options,
     Prompt,

@@ -27,7 +27,8 @@ class RunningServer:
             cwd=cwd,
         )
         self.log = ""  # standard output and standard error
-        self._ended, self._news = False, threading.Condition()
+        self._ended = False
+        self._news = threading.Condition()
         threading.Thread(target=self._read, daemon=True).start()
 
     @property
@@ -58,7 +59,8 @@ class RunningServer:
             while not self._ended:
                 line = lines.readline()
                 with self._news:
-                    self.log, self._ended = self.log + line, not line
+                    self.log += line
+                    self._ended = not line
                     self._news.notify_all()
 
 

@@ -7,9 +7,9 @@ import click
 from msgspec.structs import replace
 
 from heddle.api.config.settings import Settings
-from heddle.api.engine.registry import load_engine
+from heddle.api.engine.loading import start_workers
 from heddle.api.engine.resolve import resolve_model
-from heddle.api.http.server import Signals, follow
+from heddle.api.signals import Signals
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.self_check_report import ERROR_LIMIT, SelfCheckReport
@@ -33,51 +33,44 @@ FLAGS = (
 log = logging.getLogger("heddle")
 
 
-async def check(settings: Settings) -> None:
-    cluster = Cluster.from_environment(settings.ranks)
-    if cluster.host:
-        return await follow(settings, cluster)
-    async with Supervisor(cluster, settings.hang_seconds) as engine:
-
-        async def examine() -> tuple[WorkerConfig, SelfCheckReport]:
-            log.info("Opening %s", settings.model)
-            worker_config = replace(
-                await asyncio.to_thread(resolve_model, replace(settings, draft="off"), cluster), examine=True
-            )
-            if worker_config.backend == "transformers":
-                raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
-            self_check_report = (await load_engine(worker_config, engine)).self_check_report
-            assert self_check_report
-            return worker_config, self_check_report
-
-        if not (result := await Signals().unless_stopped(examine())):
+async def check(settings: Settings, cluster: Cluster) -> None:
+    async with Supervisor(cluster, settings.hang_seconds) as supervisor:
+        result = await Signals().unless_stopped(_run_self_check(settings, supervisor))
+        if not result:
             raise StartError("The check was interrupted.")
-        worker_config, self_check_report = result
-        click.echo("\n".join(_report(worker_config, self_check_report)))
-        if not self_check_report.comparison.matches:
+        config, report = result
+        click.echo("\n".join(f"{name:<24}{value}" for name, value in _rows(config, report)))
+        if not report.comparison.matches:
             raise StartError("The logits do not match the reference's, so this back end's answers would be wrong.")
-        if not self_check_report.comparison.invariant and (worker_config.backend, worker_config.device) in (
-            ("cpu", "cpu"),
-            ("triton", "cuda"),
-        ):
+        should_be_invariant = (config.backend, config.device) in (("cpu", "cpu"), ("triton", "cuda"))
+        if should_be_invariant and not report.comparison.invariant:
             raise StartError("The logits depend on the batch, so a seed's text may vary on this machine.")
 
 
-def _report(worker_config: WorkerConfig, self_check_report: SelfCheckReport) -> list[str]:
-    found, layers = self_check_report.comparison, worker_config.model.layers
-    part = "" if found.layers == layers else f", over the first {found.layers} of {layers} layers for want of memory"
-    speed = self_check_report.step_bytes / self_check_report.steps[0].seconds
+async def _run_self_check(settings: Settings, supervisor: Supervisor) -> tuple[WorkerConfig, SelfCheckReport]:
+    log.info("Opening %s", settings.model)
+    config = await asyncio.to_thread(resolve_model, replace(settings, draft="off"), supervisor.cluster)
+    if config.backend == "transformers":
+        raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
+    ready = await start_workers(supervisor, replace(config, examine=True))
+    assert ready.self_check_report
+    return config, ready.self_check_report
+
+
+def _rows(config: WorkerConfig, report: SelfCheckReport) -> list[tuple[str, str]]:
+    comparison = report.comparison
+    accuracy = f"error {comparison.error:.2g} (limit {ERROR_LIMIT}), mean KL {comparison.kl:.2g}"
+    if comparison.layers < config.model.layers:
+        accuracy += f", over the first {comparison.layers} of {config.model.layers} layers for want of memory"
     rows = [
-        ("Against the reference", f"error {found.error:.2g} (limit {ERROR_LIMIT}), mean KL {found.kl:.2g}{part}"),
-        ("In any batch", "the same bits" if found.invariant else "other bits"),
-        *(
-            (
-                f"{step.sequences} x {step.tokens // step.sequences} tokens",
-                f"{1000 * step.seconds:.2f} ms a step, {step.tokens / step.seconds:,.0f} tokens/s",
-            )
-            for step in self_check_report.steps
-        ),
-        ("Memory", f"{self_check_report.bandwidth / 1e9:,.1f} GB/s"),
-        ("One sequence's weights", f"{speed / 1e9:,.1f} GB/s, {speed / self_check_report.bandwidth:.0%} of that"),
-    ][: -1 if worker_config.model.pooler else None]
-    return [f"{name:<24}{value}" for name, value in rows]
+        ("Against the reference", accuracy),
+        ("In any batch", "the same bits" if comparison.invariant else "other bits"),
+    ]
+    for step in report.steps:
+        timing = f"{1000 * step.seconds:.2f} ms a step, {step.tokens / step.seconds:,.0f} tokens/s"
+        rows.append((f"{step.sequences} x {step.tokens // step.sequences} tokens", timing))
+    rows.append(("Memory", f"{report.bandwidth / 1e9:,.1f} GB/s"))
+    if not config.model.pooler:
+        speed = report.step_bytes / report.steps[0].seconds
+        rows.append(("One sequence's weights", f"{speed / 1e9:,.1f} GB/s, {speed / report.bandwidth:.0%} of that"))
+    return rows

@@ -1,54 +1,61 @@
-"""The `heddle` command."""
+"""The `heddle` command and its subcommands."""
 
 import argparse
+import asyncio
 import os
 import sys
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NoReturn
 
 import click
 import uvloop
 
-from heddle.api.cli import check as checking
+from heddle.api.cli import check as check_command
 from heddle.api.cli.logs import logging_to_stderr
 from heddle.api.config.settings import Settings
 from heddle.api.config.sources import ConfigFile, Configuration
-from heddle.api.extensions.discovery import blaming, find_plugins
-from heddle.api.extensions.manager import Host, claim
+from heddle.api.engine.resolve import resolve_model
+from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin
+from heddle.api.extensions.manager import PluginManager
 from heddle.api.http import server
-from heddle.api.http.app import OWN
+from heddle.api.signals import Signals
 from heddle.core.errors import StartError
+from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.multihost.follower import follow_front
 
 
 def main() -> None:
     try:
         # These three decide which plugins there are, and so which commands and flags.
-        early = argparse.ArgumentParser("heddle", add_help=False, allow_abbrev=False)
-        early.add_argument("--config")
-        early.add_argument("--plugin", action="append")
-        early.add_argument("--disable-plugin", action="append")
-        flags, rest = early.parse_known_args()
-        own = Configuration({OWN: Settings}, file := ConfigFile(flags.config))
-        disabled = own.value("disable_plugin", flags.disable_plugin) or []
-        host = Host(find_plugins(own.value("plugin", flags.plugin) or [], disabled), disabled)
-        _group(host, Configuration({OWN: Settings, **dict(host.ask("settings"))}, file))(rest, "heddle")
+        parser = argparse.ArgumentParser("heddle", add_help=False, allow_abbrev=False)
+        parser.add_argument("--config")
+        parser.add_argument("--plugin", action="append")
+        parser.add_argument("--disable-plugin", action="append")
+        flags, rest = parser.parse_known_args()
+        file = ConfigFile(flags.config)
+        early = Configuration({BUILT_IN: Settings}, file, os.environ)
+        plugins = PluginManager(
+            early.value("plugin", flags.plugin) or [], early.value("disable_plugin", flags.disable_plugin) or []
+        )
+        configuration = Configuration({BUILT_IN: Settings, **dict(plugins.ask("settings"))}, file, os.environ)
+        _commands(plugins, configuration)(rest, "heddle")
     except StartError as error:
         sys.exit(f"Error: {error}")
 
 
-def _group(host: Host, configuration: Configuration) -> click.Group:
+def _commands(plugins: PluginManager, configuration: Configuration) -> click.Group:
     def options(names: Iterable[str] = configuration.settings) -> list[click.Parameter]:
         config = click.Option(["--config"], metavar="PATH", help="A file of settings. [default: heddle.toml]")
         return [config, *(configuration.settings[name].option() for name in names if name != "model")]
 
-    def settings_for_model(flags: dict[str, Any]) -> Settings:
+    def settings_with_model(flags: dict[str, Any]) -> Settings:
         context = click.get_current_context()
         if context.args:  # click would print them, and they may be keys
             raise click.UsageError("There are words to spare: give one MODEL, and each option one value.")
-        host.settings = configuration.resolve(flags, host.disabled)
-        if not host.settings[OWN].model:
+        plugins.settings = configuration.resolve(flags, plugins.disabled)
+        if not plugins.settings[BUILT_IN].model:
             raise click.UsageError(f"Name a model, as in: {context.command_path} HuggingFaceTB/SmolLM2-360M-Instruct")
-        return host.settings[OWN]
+        return plugins.settings[BUILT_IN]
 
     @click.command(params=options(), context_settings={"allow_extra_args": True})
     @click.argument("model", required=False)
@@ -57,56 +64,68 @@ def _group(host: Host, configuration: Configuration) -> click.Group:
 
         Each option is also a variable and a key of heddle.toml: --max-context, HEDDLE_MAX_CONTEXT, max_context.
         """
-        _run(server.serve(settings_for_model(flags), host))
+        _run(settings_with_model(flags), lambda settings, cluster: server.serve(settings, cluster, plugins))
 
-    @click.command(params=options(checking.FLAGS), context_settings={"allow_extra_args": True})
+    @click.command(params=options(check_command.FLAGS), context_settings={"allow_extra_args": True})
     @click.argument("model", required=False)
     def check(**flags: Any) -> None:
         """Compare this machine's kernels with plain PyTorch on MODEL, and time them."""
-        _run(checking.check(settings_for_model(flags)))
+        _run(settings_with_model(flags), check_command.check)
 
-    @click.command(params=options())
-    def plugins(**flags: Any) -> None:
+    @click.command("plugins", params=options())
+    def list_plugins(**flags: Any) -> None:
         """List the plugins, and what each adds."""
-        host.settings = configuration.resolve(flags, host.disabled)
-        click.echo("\n".join(_listing(host, configuration)))
+        plugins.settings = configuration.resolve(flags, plugins.disabled)
+        click.echo("\n".join(_listing(plugins, configuration)))
 
-    claims = [(OWN, "serve", serve), (OWN, "check", check), (OWN, "plugins", plugins)]
-    for owner, commands in host.ask("commands"):
-        with blaming(owner, "give its commands"):
+    claims = [(BUILT_IN, str(command.name), command) for command in (serve, check, list_plugins)]
+    for owner, commands in plugins.ask("commands"):
+        with errors_of_plugin(owner, "give its commands"):
             claims += [(owner, command.name, command) for command in commands]
     group = click.Group("heddle", claim("the command", claims), help="A fast, small server for language models.")
     return click.version_option(package_name="heddle")(group)
 
 
-def _run(work: Coroutine[Any, Any, None]) -> NoReturn:
-    status = 0
+def _run(settings: Settings, command: Callable[[Settings, Cluster], Awaitable[None]]) -> NoReturn:
+    """Under torchrun the command runs only on the first host, and the others follow it."""
+    cluster = Cluster.from_environment(settings.ranks)
+    failure = None
     with logging_to_stderr():
         try:
+            work = _follow(settings, cluster) if cluster.host else command(settings, cluster)
             uvloop.new_event_loop().run_until_complete(work)
         except StartError as error:
-            status, message = 1, f"Error: {error}"
-    if status:
-        click.echo(message, err=True)
+            failure = f"Error: {error}"
+    if failure:
+        click.echo(failure, err=True)
     sys.stdout.flush()
-    os._exit(status)  # a normal exit would wait for any thread that is still downloading
+    os._exit(1 if failure else 0)  # a normal exit would wait for any thread that is still downloading
 
 
-def _listing(host: Host, configuration: Configuration) -> list[str]:
-    routes, templates, commands = (dict(host.ask(hook)) for hook in ("routes", "templates", "commands"))
+async def _follow(settings: Settings, cluster: Cluster) -> None:
+    signals = Signals()
+    work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: resolve_model(settings, cluster)))
+    await signals.unless_stopped(asyncio.shield(work))
+    # The front has most likely had the same signal, and needs these workers until it has drained.
+    await signals.unless_stopped(asyncio.wait([work], timeout=settings.drain_seconds + 1))
+    work.cancel()
+
+
+def _listing(plugins: PluginManager, configuration: Configuration) -> list[str]:
+    routes, templates, commands = (dict(plugins.ask(hook)) for hook in ("routes", "templates", "commands"))
     lines = []
-    for plugin in host.found:
+    for plugin in plugins.discovered:
         name = plugin.name
-        if name in host.disabled:
+        if name in plugins.disabled:
             lines.append(f"{name} ({plugin.source}): disabled")
             continue
-        lines.append(f"{name} ({plugin.source})" + ("" if host.is_active(name) else ": inactive until it is set up"))
+        lines.append(f"{name} ({plugin.source})" + ("" if plugins.is_active(name) else ": inactive until it is set up"))
         additions = {
-            "routes": [f"{r.method} {r.template}{' (public)' * r.public}" for r in routes.get(name, [])],
+            "routes": [f"{r.method} {r.template}{' (public)' if r.public else ''}" for r in routes.get(name, [])],
             "templates": templates.get(name, []),
             "commands": [command.name for command in commands.get(name, [])],
             "settings": [setting.flag for setting in configuration.settings.values() if setting.owner == name],
-            "hooks": host.hooks_of(name),
+            "hooks": plugins.hooks_of(name),
         }
         lines += [f"  {kind + ':':<11}{', '.join(items)}" for kind, items in additions.items() if items]
     return lines

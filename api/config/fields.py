@@ -27,19 +27,24 @@ class Setting:
     """Its `Meta` may have a description, and `extra={"secret": True}` or `extra={"file": True}`."""
 
     def __init__(self, owner: str, field: msgspec.structs.FieldInfo) -> None:
-        self.owner, self.name, self._field = owner, field.name, field
-        self.flag, self.variable = f"--{field.name.replace('_', '-')}", f"HEDDLE_{field.name.upper()}"
-        self._kind, self._notes = _unwrap(inspect.type_info(field.type))
+        self.owner = owner
+        self.name = field.name
+        self.flag = f"--{field.name.replace('_', '-')}"
+        self.variable = f"HEDDLE_{field.name.upper()}"
+        self._field = field
+        self._kind, self._meta = _unwrap(inspect.type_info(field.type))
         self.is_list = isinstance(self._kind, inspect.ListType)
         self.required = field.required
 
     def option(self) -> click.Option:
         """It passes text on unchecked, and gives None or () when it is absent."""
-        kind, description = self._kind, self._notes.get("description", "")
+        kind = self._kind
+        description = self._meta.get("description", "")
         if isinstance(kind, inspect.BoolType):
             return click.Option([f"{self.flag}/--no-{self.flag[2:]}", self.name], default=None, help=description)
         if isinstance(kind, inspect.ListType):
-            kind, description = _unwrap(kind.item_type)[0], f"{description} May be repeated."
+            kind, _ = _unwrap(kind.item_type)
+            description += " May be repeated."
         if self._field.default not in (None, msgspec.NODEFAULT):
             description += f" [default: {self._field.default}]"
         name = getattr(kind, "cls", type(kind)).__name__.removesuffix("Type").replace("Str", "text").upper()
@@ -47,8 +52,8 @@ class Setting:
         return click.Option([self.flag, self.name], multiple=self.is_list, metavar=metavar, help=description)
 
     def from_variable(self, text: str) -> Any:
-        """Commas part the items of a list, but not of a secret. An empty secret is left for its plugin to refuse."""
-        if self._notes.get("secret"):
+        """Commas separate the items of a list, but not a secret's. An empty secret is left for its plugin to refuse."""
+        if self._meta.get("secret"):
             return self.check(text, self.variable)
         if not (text := text.strip()):
             return None
@@ -59,11 +64,11 @@ class Setting:
         """The value in the field's type. A path counts from `folder`."""
         if isinstance(self._kind, inspect.BoolType) and isinstance(value, str):
             value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
-        if self._notes.get("secret") and value == []:
+        if self._meta.get("secret") and value == []:
             raise StartError(f"{source} is empty.")
         if self.is_list and not isinstance(value, list | tuple):
             value = [value]
-        if self._notes.get("file") and isinstance(value, str) and (folder / value).exists() and folder != Path():
+        if self._meta.get("file") and isinstance(value, str) and (folder / value).exists() and folder != Path():
             value = str(folder / value)
 
         def custom(kind: type, item: Any) -> Any:
@@ -73,7 +78,7 @@ class Setting:
             return msgspec.convert(value, self._field.type, strict=False, dec_hook=custom)
         except msgspec.ValidationError as error:
             problem = str(error).replace("`", "").replace(" | null", "").replace(", got str", "").partition(" - at ")[0]
-            shown = "" if self._notes.get("secret") or repr(value) in problem else f" {value!r}"
+            shown = "" if self._meta.get("secret") or repr(value) in problem else f" {value!r}"
             raise StartError(f"{source} has a bad value{shown}: {problem[0].lower()}{problem[1:]}.") from None
 
 

@@ -1,4 +1,4 @@
-"""The server's settings. Each is declared once, here; its flag, variable, key and help follow from that."""
+"""Each setting is declared once, here. Its flag, variable, key in heddle.toml, keyword and help follow from that."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +12,10 @@ from heddle.core.config import BackendName, DeviceName, Quantize
 Positive = Annotated[int, Meta(ge=1)]
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """Those that the server and the library share."""
+
     model: Annotated[str | None, Meta(extra={"file": True})] = None
-    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[str | None, Meta(description="The model's name in the API. By default, MODEL.")] = None
     revision: Annotated[str | None, Meta(description="A branch, tag or commit of a hub model.")] = None
     tokenizer: Annotated[
@@ -28,13 +28,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     draft: Annotated[
         str | None,
         Meta(
-            description="What guesses tokens ahead on a CPU: off, lookup, self, or a smaller model with the same "
-            "tokenizer. By default self if there is memory to spare, else lookup. It changes no answer.",
+            description="The draft for speculative decoding on a CPU: off, lookup, self, or a smaller model with the "
+            "same tokenizer. By default self if there is memory to spare, else lookup. It changes no answer.",
             extra={"file": True},
         ),
     ] = None
     lora: Annotated[
-        list[str], Meta(description="NAME=ADAPTER serves a PEFT adapter, a folder or a hub id, as NAME.")
+        list[str], Meta(description="NAME=ADAPTER serves a LoRA adapter, a folder or a hub id, as NAME.")
     ] = []
     extra_model: Annotated[list[str], Meta(description="MODEL or NAME=MODEL: one more to serve on the same port.")] = []
     max_context: Annotated[
@@ -43,14 +43,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     max_running: Annotated[int, Meta(ge=1, le=4096, description="Sequences in a step. Others wait.")] = 256
     cache_memory: Annotated[
-        Size | None, Meta(description="The most that the key-value cache may take, such as 512MiB or 8G.")
+        Size | None, Meta(description="The most that the KV cache may take, such as 512MiB or 8G.")
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="For all of a host's ranks. By default, one for each usable core."),
+        Meta(description="Threads for all of a host's ranks. By default, one for each usable core."),
     ] = None
     ranks: Annotated[
-        Positive | None, Meta(description="Processes that share the model, over all hosts. By default, one a host.")
+        Positive | None, Meta(description="Tensor-parallel processes, over all hosts. By default, one a host.")
     ] = None
     device: Annotated[DeviceName | None, Meta(description="By default, a GPU for each rank if there is one.")] = None
     backend: Annotated[
@@ -58,12 +58,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Meta(description="By default, the device's tuned kernels. reference and transformers are plain PyTorch."),
     ] = None
     random_weights: Annotated[bool, Meta(description="Measure a model's shape: only its config.json is read.")] = False
-    hang_seconds: Annotated[float, Meta(ge=2, description="Without progress, after which the ranks restart.")] = 10
-    drain_seconds: Annotated[float, Meta(ge=0, description="That running requests get to finish after SIGTERM.")] = 20
-    stall_seconds: Annotated[float, Meta(ge=1, description="That a client may read nothing before it is dropped.")] = 60
-    temperature: Annotated[Temperature | None, Meta(description="For requests that set none.")] = None
-    top_p: Annotated[Share | None, Meta(description="For requests that set none.")] = None
-    max_tokens: Annotated[Positive | None, Meta(description="For requests that set none.")] = None
+    hang_seconds: Annotated[float, Meta(ge=2, description="Restart ranks that stall for this long.")] = 10
+    temperature: Annotated[Temperature | None, Meta(description="The default for requests.")] = None
+    top_p: Annotated[Share | None, Meta(description="The default for requests.")] = None
+    max_tokens: Annotated[Positive | None, Meta(description="The default for requests.")] = None
     chat_template: Annotated[
         str | None,
         Meta(
@@ -72,10 +70,33 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     allow_request_templates: Annotated[bool, Meta(description="Run the Jinja templates that requests bring.")] = False
+    plugin: Annotated[list[Path], Meta(description="A Python file to load as a plugin.")] = []
+    disable_plugin: Annotated[list[str], Meta(description="A name from `heddle plugins`.")] = []
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or str(self.model)
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [split_name(entry)[0] for entry in self.lora]
+
+
+class Settings(EngineSettings, frozen=True, kw_only=True):
+    """The server's."""
+
+    host: Annotated[str, Meta(description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = 8000
+    drain_seconds: Annotated[float, Meta(ge=0, description="Time for requests to finish after SIGTERM.")] = 20
+    stall_seconds: Annotated[float, Meta(ge=1, description="Drop a client that reads nothing for this long.")] = 60
     allowed_host: Annotated[
         list[str], Meta(description="A name by which a proxy may reach a server without keys.")
     ] = []
     allow_unauthenticated: Annotated[bool, Meta(description="Listen beyond loopback with no keys.")] = False
     cors_origin: Annotated[list[str], Meta(description="A site whose pages may call the server, or * for all.")] = []
-    plugin: Annotated[list[Path], Meta(description="A Python file to load as a plugin.")] = []
-    disable_plugin: Annotated[list[str], Meta(description="A name from `heddle plugins`.")] = []
+
+
+def split_name(entry: str) -> tuple[str, str]:
+    """NAME=MODEL, or a MODEL that is its own name."""
+    name, _, model = entry.partition("=")
+    return (name.strip(), model.strip()) if name and model and not Path(entry).exists() else (entry, entry)

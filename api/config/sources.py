@@ -4,14 +4,14 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from heddle.api.config.fields import Setting
-from heddle.api.extensions.discovery import blaming
-from heddle.api.extensions.manager import claim
+from heddle.api.extensions.discovery import claim, errors_of_plugin
 from heddle.core.errors import StartError, one_line, suggestion
 
 
@@ -21,11 +21,7 @@ class ConfigFile:
         self.path = Path(named or "heddle.toml").expanduser()
         self.exists = bool(named) or self.path.exists()
         # It can name plugins to run, so one that came with a model is not trusted unasked.
-        if (
-            self.exists
-            and not named
-            and any(next(Path().glob(f"*.{kind}"), None) for kind in ("safetensors", "gguf", "pth", "pt", "bin"))
-        ):
+        if self.exists and not named and _has_weights(Path()):
             raise StartError("heddle.toml lies in a model's folder: if it is yours, add --config heddle.toml.")
         try:
             self.table = tomllib.loads(self.path.read_text("utf-8-sig")) if self.exists else {}
@@ -33,38 +29,54 @@ class ConfigFile:
             raise StartError(f"{self.path} cannot be read: {one_line(error)}.") from None
 
     def entries(self) -> list[tuple[str | None, str, Any]]:
-        """Each value after its table, if it is in one, and its key."""
+        """Each setting as (its table or None, its key, its value)."""
         found: list[tuple[str | None, str, Any]] = []
         for key, value in self.table.items():
             found += [(key, *item) for item in value.items()] if isinstance(value, dict) else [(None, key, value)]
         return [(table, key.replace("-", "_"), value) for table, key, value in found]
 
 
+def _has_weights(folder: Path) -> bool:
+    return any(next(folder.glob(f"*.{suffix}"), None) for suffix in ("safetensors", "gguf", "pth", "pt", "bin"))
+
+
 class Configuration:
-    def __init__(self, structs: dict[str, type[msgspec.Struct]], file: ConfigFile) -> None:
+    def __init__(
+        self, structs: dict[str, type[msgspec.Struct]], file: ConfigFile | None, variables: Mapping[str, str]
+    ) -> None:
         """`structs` has a settings struct for each owner."""
-        self._structs, self._file = structs, file
+        self._structs = structs
+        self._file = file
+        self._variables = variables
         settings = []
         for owner, struct in structs.items():
-            with blaming(owner, "give its settings"):
+            with errors_of_plugin(owner, "give its settings"):
                 settings += [Setting(owner, field) for field in msgspec.structs.fields(struct)]
         self.settings: dict[str, Setting] = claim("the setting", [(each.owner, each.name, each) for each in settings])
 
     def value(self, name: str, flag: Any) -> Any:
         """None if no source sets it."""
-        setting, file = self.settings[name], self._file
-        values = [setting.check(flag, setting.flag)] if flag not in (None, ()) else []
-        if setting.variable in os.environ:
-            values.append(setting.from_variable(os.environ[setting.variable]))
-        for _, key, value in file.entries():
-            if key == name:
-                values.append(setting.check(value, f"{key} in {file.path}", file.path.parent))
+        setting = self.settings[name]
+        values = []
+        if flag not in (None, ()):
+            values.append(setting.check(flag, setting.flag))
+        if setting.variable in self._variables:
+            values.append(setting.from_variable(self._variables[setting.variable]))
+        if file := self._file:
+            source = f"{name} in {file.path}"
+            values += [
+                setting.check(value, source, file.path.parent) for _, key, value in file.entries() if key == name
+            ]
         values = [value for value in values if value is not None]
-        return [item for value in values for item in value] if values and setting.is_list else next(iter(values), None)
+        if not values:
+            return None
+        return [item for value in values for item in value] if setting.is_list else values[0]
 
     def resolve(self, flags: dict[str, Any], disabled: list[str]) -> dict[str, Any]:
         """Each owner's struct, filled in."""
-        self._check_names(disabled)
+        if self._file:
+            self._check_keys(self._file, disabled)
+        self._check_variables()
         fields: dict[str, dict[str, Any]] = {owner: {} for owner in self._structs}
         for name, setting in self.settings.items():
             if (value := self.value(name, flags.get(name))) is not None:
@@ -73,13 +85,13 @@ class Configuration:
                 raise StartError(f"The plugin {setting.owner} needs {setting.flag}.")
         filled = {}
         for owner, struct in self._structs.items():
-            with blaming(owner, "take its settings"):
+            with errors_of_plugin(owner, "take its settings"):
                 filled[owner] = struct(**fields[owner])
         return filled
 
-    def _check_names(self, disabled: list[str]) -> None:
-        path = self._file.path
-        for table, key, _ in self._file.entries():
+    def _check_keys(self, file: ConfigFile, disabled: list[str]) -> None:
+        path = file.path
+        for table, key, _ in file.entries():
             if table in disabled:
                 raise StartError(f"{path} has settings for the plugin {table}, which is disabled.")
             if table is not None and table not in self._structs:
@@ -88,12 +100,14 @@ class Configuration:
                 raise StartError(f"{path} has an unknown key {key}{suggestion(key, self.settings)}.")
             if table not in (None, self.settings[key].owner):
                 raise StartError(f"{key} in {path} does not belong under [{table}]: move it above the first table.")
-        keys = [key for _, key, _ in self._file.entries()]
+        keys = [key for _, key, _ in file.entries()]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise StartError(f"{path} sets {twice[0]} twice.")
-        # Others set variables with this prefix too, as Kubernetes does for a service, so not every stray is an error.
+
+    def _check_variables(self) -> None:
+        """Others use this prefix too, as Kubernetes does for a service, so not every unknown one is an error."""
         known = {"HEDDLE_CONFIG", *(setting.variable for setting in self.settings.values())}
-        for variable in os.environ:
+        for variable in self._variables:
             if variable.upper().startswith("HEDDLE_") and variable not in known:
                 if near := difflib.get_close_matches(variable.upper()[7:], [name[7:] for name in known], 1, 0.85):
                     raise StartError(f"{variable} is not a setting (did you mean HEDDLE_{near[0]}?).")

@@ -1,75 +1,63 @@
-"""A job under way."""
+"""A job that has been submitted: its tasks, and the deltas that wait for its reader."""
 
 import asyncio
-import functools
-import logging
-import time
+import hashlib
+from array import array
 from collections.abc import AsyncIterator
 
+import msgspec
 from msgspec.structs import replace
 
-from heddle.api.engine.metrics import Stopwatch
-from heddle.api.engine.types import Delta, Usage, whole_calls
+from heddle.api.engine.metrics import RequestTimer
+from heddle.api.engine.preparation import PreparedPrompt, PreparedRequest
+from heddle.api.engine.types import Delta, Usage, joined
 from heddle.api.errors import CLIENT_LEFT, ApiError
-from heddle.api.outputs.processor import Choice
+from heddle.api.outputs.processor import OutputProcessor, PromptLogprobs
 from heddle.scheduler.messages import Task, Update
-from heddle.scheduler.supervision.supervisor import Supervisor
 
-MAX_UNREAD = 1024  # deltas, and eight more for each choice, beyond which a job waits for its reader
-
-_FAILURES = {
-    "broken": (
-        "The model could not choose a token: its logits were not numbers, or every token was ruled out, "
-        "as by a grammar that is too complex to follow.",
-        500,
-    ),
-    "fatal": ("This request was given up, since the model's engine failed each time that it ran.", 500),
-    "stranded": ("One of the hosts that hold the model cannot be reached.", 503),
-}
-
-log = logging.getLogger("heddle")
-
-
-def failure(update: Update) -> ApiError | None:
-    if update.finish not in _FAILURES:
-        return None
-    message, status = _FAILURES[update.finish]
-    # OpenAI's and Anthropic's clients would otherwise send the request twice more.
-    return ApiError(message, status=status, headers={"X-Should-Retry": str(status == 503).lower()})
+MAX_UNREAD = 1024  # deltas, beyond which a job is paused until its reader catches up
+UNREAD_PER_CHOICE = 8  # on top of that
 
 
 class Generation:
     """Iterate over it for each delta as it comes, or `fold` it. Either raises ApiError if the job fails midway."""
 
-    def __init__(
-        self, engine: Supervisor, work: list[tuple[Task, Choice]], tried: int, kept: int, watch: Stopwatch
-    ) -> None:
-        """Of the `tried` choices of each prompt, the `kept` likeliest are the answer."""
-        self.choices = len(work) // tried * kept
-        self.queue_seconds: float | None = None
-        self.first_token_at: float | None = None  # on the monotonic clock
-        self._engine, self._work, self._tried, self._kept = engine, work, tried, kept
-        self._unfinished = {task.id for task, _ in work}
-        self._deltas: list[Delta] = []
-        self._backlog: list[tuple[Choice, Update]] = []
-        self._news, self._over = asyncio.Event(), asyncio.Event()
+    def __init__(self, prepared: PreparedRequest, arrived: float) -> None:
+        self._request = request = prepared.request
+        self._client = request.model.base.client
+        self.choices = len(prepared.prompts) * request.n
+        self.timer = RequestTimer(request.model.base.totals, arrived)
+        self._processors: dict[int, OutputProcessor] = {}  # by task id, in the order of the choices
+        self._deferred: dict[PromptLogprobs, list[Update]] = {}  # of choices that overtook their prompt's first
+        self._unread: list[Delta] = []
         self._error: ApiError | None = None
-        self._watch, self._has_reader, self._paused = watch, False, False
-        engine.submit([(task, functools.partial(self._hear, choice)) for task, choice in work])
+        self._has_news = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._has_reader = False
+        self._paused = False
+        tasks = [task for prompt in prepared.prompts for task in self._add_choices(prompt)]
+        self._unfinished = set(self._processors)
+        self._client.submit(self, tasks)
+
+    @property
+    def first_token_at(self) -> float | None:
+        """On the monotonic clock."""
+        return self.timer.first_token_at
 
     @property
     def texts(self) -> list[str]:
         """Each choice's text so far."""
-        return ["".join(choice.pieces) for choice in self._best()]
+        return ["".join(processor.sent_texts) for processor in self._best()]
 
     @property
     def usage(self) -> Usage:
-        firsts = [choice for task, choice in self._work if task.sampling.choice == 0]
+        processors = list(self._processors.values())
+        first_choices = processors[:: self._request.best_of]
         return Usage(
-            prompt_tokens=sum(len(choice.prompt.tokens) for choice in firsts),
-            cached_tokens=sum(choice.cached for choice in firsts),
-            completion_tokens=sum(choice.generated for _, choice in self._work),
-            reasoning_tokens=sum(choice.reasoned for _, choice in self._work),
+            prompt_tokens=sum(processor.prompt_tokens for processor in first_choices),
+            cached_tokens=sum(processor.cached_tokens for processor in first_choices),
+            completion_tokens=sum(processor.generated_tokens for processor in processors),
+            reasoning_tokens=sum(processor.reasoning_tokens for processor in processors),
         )
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
@@ -79,89 +67,132 @@ class Generation:
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
         """All the deltas that have come since the last batch. With `best_of`, none come before the end."""
-        if self._tried > self._kept:
-            await self._over.wait()
-            places = {choice.index: place for place, choice in enumerate(self._best())}
-            self._deltas = [replace(d, index=places[d.index]) for d in self._deltas if d.index in places]
+        if self._request.best_of > self._request.n:
+            await self._ended.wait()
+            self._keep_only_the_best()
         self._has_reader = True
-        while self._deltas or self._unfinished:
-            if deltas := self._deltas:
-                self._deltas = []
-                if self._paused:
-                    self._paused = False
-                    self._engine.resume(sorted(self._unfinished))
-                yield deltas
+        while self._unread or self._unfinished:
+            if self._unread:
+                yield self._take_unread()
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._has_news.clear()
+                await self._has_news.wait()
         if self._error:
             raise self._error
 
     async def fold(self) -> list[Delta]:
         """Each choice whole, in order."""
-        await self._over.wait()
-        pieces: list[list[Delta]] = [[] for _ in range(self.choices)]
-        async for delta in self:
-            pieces[delta.index].append(delta)
-        return [
-            replace(
-                own[-1],
-                text="".join(delta.text for delta in own),
-                scored=[token for delta in own for token in delta.scored],
-                reasoning="".join(delta.reasoning for delta in own),
-                calls=whole_calls([piece for delta in own for piece in delta.calls]),
-            )
-            for own in pieces
-        ]
+        await self._ended.wait()
+        by_choice: list[list[Delta]] = [[] for _ in range(self.choices)]
+        async for deltas in self.batches():
+            for delta in deltas:
+                by_choice[delta.index].append(delta)
+        return [joined(deltas) for deltas in by_choice]
 
     def abort(self, error: ApiError) -> None:
-        """Stop whatever is unfinished. Whoever still reads gets the error."""
+        """Stops whatever is unfinished. Whoever still reads gets the error."""
         if self._unfinished:
             self._error = error
-            self._watch.abandon(self._unfinished, "abort" if error.status == CLIENT_LEFT else "error")
+            self.timer.abandon(len(self._unfinished), "abort" if error.status == CLIENT_LEFT else "error")
             self._end(list(self._unfinished))
 
-    def _best(self) -> list[Choice]:
-        """As OpenAI ranks them: by log-probability per token."""
-        choices = [choice for _, choice in self._work]
-        if self._tried == self._kept:
-            return choices
-        choices.sort(key=lambda choice: (choice.index // self._tried, -choice.logprob / max(choice.generated, 1)))
-        return [choice for place, choice in enumerate(choices) if place % self._tried < self._kept]
+    def receive(self, update: Update) -> None:
+        """From the receive loop."""
+        processor = self._processors[update.id]
+        self.timer.record(update, processor.prompt_tokens)
+        prompt_logprobs = processor.prompt_logprobs
+        if not prompt_logprobs or prompt_logprobs.is_complete:
+            self._process(update)
+        elif processor.index % self._request.best_of:
+            self._deferred.setdefault(prompt_logprobs, []).append(update)
+        else:
+            self._process(update)
+            if prompt_logprobs.is_complete:
+                for deferred in self._deferred.pop(prompt_logprobs, []):
+                    self._process(deferred)
 
-    def _hear(self, choice: Choice, update: Update) -> None:
-        if error := failure(update):
-            return self.abort(error)
-        if self.queue_seconds is None:
-            self.queue_seconds = update.begun_at - self._watch.queued_at
-        if update.tokens and not self.first_token_at:
-            self.first_token_at = time.monotonic()
-        self._watch.hear(update, len(choice.prompt.tokens))
-        backlog, self._backlog = [*self._backlog, (choice, update)], []
-        try:
-            for each in sorted(backlog, key=lambda each: not each[0].scores_prompt):
-                self._take(*each)
-        except Exception:  # it would otherwise end the relay, and with it every other request
-            log.exception("An answer could not be turned into text")
-            self.abort(ApiError("The answer could not be turned into text.", status=500))
+    def _add_choices(self, prepared: PreparedPrompt) -> list[Task]:
+        """Gives each of the prompt's choices an output processor, and returns their tasks."""
+        request = self._request
+        tokenizer = request.model.base.tokenizer
+        with_logprobs = request.job.logprobs is not None
+        prompt_logprobs = PromptLogprobs(prepared.prompt, tokenizer) if with_logprobs and request.job.echo else None
+        tasks = self._tasks(prepared, first_scores_prompt=bool(prompt_logprobs))
+        for task in tasks:
+            self._processors[task.id] = OutputProcessor(
+                len(self._processors),
+                prepared.prompt,
+                prepared.answer_format,
+                request.options,
+                tokenizer,
+                with_logprobs,
+                prompt_logprobs,
+            )
+        return tasks
 
-    def _take(self, choice: Choice, update: Update) -> None:
-        if choice.must_wait:
-            self._backlog.append((choice, update))
+    def _tasks(self, prepared: PreparedPrompt, first_scores_prompt: bool) -> list[Task]:
+        request = self._request
+        tokens = array("i", prepared.prompt.tokens).tobytes()
+        length = len(prepared.prompt.tokens)
+        # Callers share nothing in the prefix cache, and nor do salts.
+        scope = hashlib.sha256(msgspec.json.encode([request.caller.name, request.options.cache_salt or ""])).digest()
+        return [
+            Task(
+                id=next(self._client.task_ids),
+                tokens=tokens,
+                prompt_length=length,
+                max_tokens=prepared.max_tokens,
+                logprobs_from=1 if first_scores_prompt and choice == 0 else length,
+                sampling=replace(request.sampling, choice=choice, grammar=prepared.grammar),
+                scope=scope,
+                adapter=request.model.adapter,
+                caller=request.caller.name,
+                weight=request.caller.weight,
+                streamed=request.job.streamed,
+            )
+            for choice in range(request.best_of)
+        ]
+
+    def _process(self, update: Update) -> None:
+        if update.id not in self._unfinished:  # a stop string in an earlier deferred update has ended it
             return
-        for delta in choice.add(update) if update.id in self._unfinished else ():
-            self._deltas.append(delta)
-            self._news.set()
+        for delta in self._processors[update.id].add(update):
+            self._unread.append(delta)
+            self._has_news.set()
             if delta.finish:
-                self._watch.finish(update.id, "length" if delta.finish == "length" else "stop")
+                self.timer.finish(update.id, "length" if delta.finish == "length" else "stop")
                 self._end([update.id])
-            elif len(self._deltas) > MAX_UNREAD + 8 * self.choices and self._has_reader and not self._paused:
-                self._paused = True
-                self._engine.pause(list(self._unfinished))
+            elif len(self._unread) > MAX_UNREAD + UNREAD_PER_CHOICE * self.choices:
+                self._pause()
 
-    def _end(self, ids: list[int]) -> None:
-        self._engine.cancel(ids)
-        self._unfinished.difference_update(ids)
-        self._news.set()
+    def _pause(self) -> None:
+        if self._has_reader and not self._paused:  # `fold` reads only at the end
+            self._paused = True
+            self._client.supervisor.pause(list(self._unfinished))
+
+    def _take_unread(self) -> list[Delta]:
+        deltas, self._unread = self._unread, []
+        if self._paused:
+            self._paused = False
+            self._client.supervisor.resume(sorted(self._unfinished))
+        return deltas
+
+    def _end(self, task_ids: list[int]) -> None:
+        self._client.release(task_ids)
+        self._unfinished.difference_update(task_ids)
+        self._has_news.set()
         if not self._unfinished:
-            self._over.set()
+            self._ended.set()
+
+    def _best(self) -> list[OutputProcessor]:
+        """The `n` choices of each prompt that make the answer. As at OpenAI, they have the best logprob per token."""
+        n, best_of = self._request.n, self._request.best_of
+        processors = list(self._processors.values())
+        if best_of == n:
+            return processors
+        processors.sort(key=lambda processor: (processor.index // best_of, -processor.mean_logprob))
+        return [processor for place, processor in enumerate(processors) if place % best_of < n]
+
+    def _keep_only_the_best(self) -> None:
+        places = {processor.index: place for place, processor in enumerate(self._best())}
+        self._unread = [replace(delta, index=places[delta.index]) for delta in self._unread if delta.index in places]

@@ -1,4 +1,4 @@
-"""What a model has done since the server started. Each choice, and each text of an encoder, counts as a request."""
+"""What a model has done since it was loaded. Each choice, and each text for an encoder, counts as a request."""
 
 import bisect
 import time
@@ -12,25 +12,34 @@ from heddle.scheduler.messages import Update
 SECONDS = [step * 10**power / 1000 for power in range(7) for step in (1, 1.5, 2.5, 4, 6)]  # from 1 ms to 100 minutes
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
-Reason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Histogram:
+    """Plain counts, since one is updated for every token. The metrics plugin hands them to prometheus-client."""
+
     def __init__(self, bounds: Iterable[float]) -> None:
-        self.bounds, self.sum = list(bounds), 0.0
+        self.bounds = list(bounds)
         self.counts = [0] * (len(self.bounds) + 1)  # up to each bound from the one before, and then beyond the last
+        self.sum = 0.0
 
     def add(self, value: float) -> None:
         self.counts[bisect.bisect_left(self.bounds, value)] += 1
         self.sum += value
 
 
-class Meter:
+class Totals:
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        self.ended: dict[Reason, int] = dict.fromkeys(get_args(Reason), 0)
-        self.queue, self.first_token, self.gap, self.prefill, self.decode, self.whole = map(Histogram, [SECONDS] * 6)
-        self.prompt_length, self.answer_length = Histogram(TOKENS), Histogram(TOKENS)
+        self.ended: dict[FinishReason, int] = dict.fromkeys(get_args(FinishReason), 0)
+        self.queue = Histogram(SECONDS)
+        self.prefill = Histogram(SECONDS)
+        self.decode = Histogram(SECONDS)
+        self.first_token = Histogram(SECONDS)  # time to first token
+        self.gap = Histogram(SECONDS)  # inter-token latency
+        self.whole = Histogram(SECONDS)  # end-to-end latency
+        self.prompt_length = Histogram(TOKENS)
+        self.answer_length = Histogram(TOKENS)
 
     def count_texts(self, lengths: list[int], seconds: float) -> None:
         self.prompt_tokens += sum(lengths)
@@ -41,61 +50,71 @@ class Meter:
 
 
 class Figures(Struct, frozen=True, kw_only=True):
-    """Of one engine, which a model shares with its adapters."""
+    """Of one model, together with its LoRA adapters."""
 
     running: int
     waiting: int
-    paused: int  # for their readers
-    pages_in_use: int
+    paused: int  # for their slow readers
+    pages_in_use: int  # of the KV cache
     pages: int
     page_tokens: int
     preemptions: int
     restarts: int
-    totals: Meter
+    totals: Totals
 
 
-class _Times(Struct):
+class _ChoiceTimes(Struct):
     prompt_length: int
-    begun: float
-    first: float = 0
-    last: float = 0
+    scheduled_at: float
+    first_token_at: float = 0
+    last_token_at: float = 0
     tokens: int = 0
 
 
-class Stopwatch:
-    """Follows one job's choices for a meter. Times are on the monotonic clock."""
+class RequestTimer:
+    """Times one job's choices, and adds them to the model's totals. Times are on the monotonic clock."""
 
-    def __init__(self, meter: Meter, arrived: float) -> None:
-        self.queued_at = time.monotonic()
-        self._meter, self._arrived = meter, arrived
-        self._times: dict[int, _Times] = {}
+    def __init__(self, totals: Totals, arrived: float) -> None:
+        self.queue_seconds: float | None = None  # these two are of the earliest choice
+        self.first_token_at: float | None = None
+        self._totals = totals
+        self._arrived = arrived
+        self._queued_at = time.monotonic()
+        self._choices: dict[int, _ChoiceTimes] = {}  # by task id
 
-    def hear(self, update: Update, prompt_length: int) -> None:
-        meter, now = self._meter, time.monotonic()
-        if not (times := self._times.get(update.id)):
-            times = self._times[update.id] = _Times(prompt_length, update.begun_at)
-            meter.queue.add(update.begun_at - self.queued_at)
-            meter.prompt_tokens += prompt_length
-            meter.cached_tokens += update.cached
+    def record(self, update: Update, prompt_length: int) -> None:
+        times = self._choices.get(update.id) or self._begin(update, prompt_length)
         if not update.tokens:
             return
+        now = time.monotonic()
         if times.tokens:
-            meter.gap.add(now - times.last)
+            self._totals.gap.add(now - times.last_token_at)
         else:
-            times.first = now
-            meter.first_token.add(now - self._arrived)
-            meter.prefill.add(now - times.begun)
-        times.last = now
+            times.first_token_at = now
+            self.first_token_at = self.first_token_at or now
+            self._totals.first_token.add(now - self._arrived)
+            self._totals.prefill.add(now - times.scheduled_at)
+        times.last_token_at = now
         times.tokens += len(update.tokens)
-        meter.generated_tokens += len(update.tokens)
+        self._totals.generated_tokens += len(update.tokens)
 
-    def finish(self, task_id: int, reason: Reason) -> None:
-        meter, times = self._meter, self._times.pop(task_id)
-        meter.ended[reason] += 1
-        meter.whole.add(time.monotonic() - self._arrived)
-        meter.decode.add(times.last - times.first)
-        meter.prompt_length.add(times.prompt_length)
-        meter.answer_length.add(times.tokens)
+    def finish(self, task_id: int, reason: FinishReason) -> None:
+        times = self._choices.pop(task_id)
+        self._totals.ended[reason] += 1
+        self._totals.whole.add(time.monotonic() - self._arrived)
+        self._totals.decode.add(times.last_token_at - times.first_token_at)
+        self._totals.prompt_length.add(times.prompt_length)
+        self._totals.answer_length.add(times.tokens)
 
-    def abandon(self, task_ids: set[int], reason: Reason) -> None:
-        self._meter.ended[reason] += len(task_ids)
+    def abandon(self, choices: int, reason: FinishReason) -> None:
+        self._totals.ended[reason] += choices
+
+    def _begin(self, update: Update, prompt_length: int) -> _ChoiceTimes:
+        waited = update.begun_at - self._queued_at
+        if self.queue_seconds is None:
+            self.queue_seconds = waited
+        self._totals.queue.add(waited)
+        self._totals.prompt_tokens += prompt_length
+        self._totals.cached_tokens += update.cached
+        times = self._choices[update.id] = _ChoiceTimes(prompt_length, update.begun_at)
+        return times

@@ -1,7 +1,8 @@
-"""The one kind of request that every dialect translates into, and the one stream of events that it gets back."""
+"""The engine's types: who asks, the job that every dialect translates into, and the deltas that come back."""
 
 import itertools
-from typing import Annotated, Any, Literal
+from array import array
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,6 +18,24 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(max_length=1024)]
 TokenLimit = Annotated[int, Meta(ge=-1)]
+Limit = Annotated[int, Meta(ge=0, le=10**15)]
+
+Kind = Literal["generator", "embedder", "reranker"]
+
+
+class Caller(Struct, frozen=True):
+    """Who is asking. A limit of None leaves it to the server's flag, and 0 lifts it."""
+
+    name: str
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1  # of its fair share
+    concurrent_requests: Limit | None = None
+    tokens_per_minute: Limit | None = None
+
+    def __post_init__(self) -> None:
+        # Either fault would otherwise show only on the way to the scheduler, or in it.
+        self.name.encode()
+        if not self.weight > 0:
+            raise ValueError(f"A caller's weight has to be above 0, got {self.weight}")
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -45,15 +64,24 @@ class Options(Struct, frozen=True, kw_only=True):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def skips_special_tokens(self) -> bool:
+        return self.skip_special_tokens is not False
+
 
 def merged(*layers: object) -> Options:
-    """For each option, the first layer that has it set. Raises msgspec's ValidationError for a value out of range."""
+    """For each option, the value of the first layer that sets it."""
     fields: dict[str, Any] = {}
     for layer in reversed(layers):
         fields |= {
             name: value for name in Options.__struct_fields__ if (value := getattr(layer, name, None)) is not None
         }
-    return msgspec.convert(fields, Options)
+    return Options(**fields)
+
+
+def checked(options: Options) -> Options:
+    """Raises msgspec's ValidationError for a value out of range."""
+    return msgspec.convert(msgspec.structs.asdict(options), Options)
 
 
 class Tool(Struct, frozen=True):
@@ -73,8 +101,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "user", "assistant", "tool"]
     content: Content
     name: str | None = None
-    reasoning: str = ""  # these two are the assistant's
-    tool_calls: list[ToolCall] = []
+    reasoning: str = ""  # an assistant's
+    tool_calls: list[ToolCall] = []  # an assistant's
     tool_call_id: str | None = None  # the call that a tool's message answers
 
     @property
@@ -112,6 +140,8 @@ class Chat(Struct, frozen=True):
 
 
 Prompt = str | list[int] | Chat
+Text = str | list[int]  # for an embedder or a reranker
+_Prompt = TypeVar("_Prompt", bound=Prompt)
 
 
 class Shape(Struct, frozen=True):
@@ -127,21 +157,44 @@ class Job(Struct, frozen=True):
     options: Options = Options()
     defaults: Options = Options()  # the dialect's: below the server's flags, above the model's own
     echo: bool = False  # start each choice with its prompt
-    logprobs: int | None = None  # score each token, with this many alternatives
+    logprobs: int | None = None  # report each token's, with this many alternatives
     streamed: bool = False  # the client expects text as it comes
     shape: Shape | None = None
 
 
-def flattened(prompt: Prompt) -> Prompt:
+def flattened(prompt: _Prompt) -> _Prompt:
     """The prompt with each message's content as one string, which is how hooks and templates get it."""
     if not isinstance(prompt, Chat) or all(isinstance(message.content, str) for message in prompt.messages):
         return prompt
     return replace(prompt, messages=[replace(message, content=message.text) for message in prompt.messages])
 
 
+class PoolingJob(Struct, frozen=True):
+    """Texts to embed, or with a query, documents to score against it."""
+
+    texts: list[Text]
+    query: str | None = None
+    truncate: bool = False
+    dimensions: int | None = None  # that the caller expects
+    first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
+
+    @property
+    def field(self) -> str:
+        """The request's field that an error names."""
+        return "input" if self.query is None else "documents"
+
+
+class Embedded(Struct, frozen=True):
+    """For each text its vector, or its score as a vector of one."""
+
+    vectors: list["array[float]"]
+    tokens: int
+
+
 class Candidate(Struct, frozen=True, gc=False):
     data: bytes  # the token's own, which may be part of a character
     logprob: float
+    token_id: int
 
 
 class ScoredToken(Struct, frozen=True):
@@ -149,6 +202,7 @@ class ScoredToken(Struct, frozen=True):
     logprob: float | None  # None for a prompt's first token
     top: list[Candidate]
     offset: int  # where it starts in the choice's text
+    token_id: int
 
 
 class CallPiece(Struct, frozen=True):
@@ -180,10 +234,23 @@ class Delta(Struct, frozen=True):
     reasoning: str = ""  # comes before the text, and the calls come after it
     calls: list[CallPiece] = []
     stop: str | None = None  # the stop string that ended the choice
+    token_ids: list[int] = []  # generated since the last delta, a stop token included
+
+
+def joined(deltas: list[Delta]) -> Delta:
+    """One choice's deltas as one."""
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        scored=[token for delta in deltas for token in delta.scored],
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=whole_calls([piece for delta in deltas for piece in delta.calls]),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+    )
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int  # each prompt counts once, whatever `n` is
     cached_tokens: int
     completion_tokens: int
-    reasoning_tokens: int = 0  # among those
+    reasoning_tokens: int = 0  # among the completion's

@@ -1,4 +1,4 @@
-"""Finds and imports plugins: those that packages declare, and single files."""
+"""Finds and imports plugins: those that packages declare, and single files. An error names the plugin at fault."""
 
 import functools
 import importlib.metadata
@@ -15,21 +15,25 @@ from msgspec import Struct
 
 from heddle.core.errors import StartError, one_line, suggestion
 
+BUILT_IN = "heddle"  # the owner of the routes, settings and commands that no plugin adds
 
-class Found(Struct, frozen=True):
+
+class DiscoveredPlugin(Struct, frozen=True):
     name: str
     source: str
     load: Callable[[], Any]
 
 
-def find_plugins(files: list[Path], disabled: list[str]) -> list[Found]:
+def find_plugins(files: list[Path], disabled: list[str]) -> list[DiscoveredPlugin]:
     """Disabled ones too. None is imported yet."""
     found = [
-        Found(entry.name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value, entry.load)
+        DiscoveredPlugin(
+            entry.name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value, entry.load
+        )
         for entry in sorted(importlib.metadata.entry_points(group="heddle"), key=lambda entry: entry.name)
     ]
     for file in dict.fromkeys(file.resolve() for file in files):
-        found.append(Found(file.stem, str(file), functools.partial(_import_file, file)))
+        found.append(DiscoveredPlugin(file.stem, str(file), functools.partial(_import_file, file)))
     names = [plugin.name for plugin in found]
     for name in disabled:
         if name not in names:
@@ -38,7 +42,7 @@ def find_plugins(files: list[Path], disabled: list[str]) -> list[Found]:
 
 
 @contextmanager
-def blaming(name: str, doing: str) -> Iterator[None]:
+def errors_of_plugin(name: str, doing: str) -> Iterator[None]:
     """Turns whatever a plugin raises at the start into one sentence that names it."""
     try:
         yield
@@ -51,6 +55,16 @@ def blaming(name: str, doing: str) -> Iterator[None]:
             f"The plugin {name} failed to {doing} ({type(error).__name__}: {one_line(error)}{where}): "
             f"mend it, or add --disable-plugin {name}."
         ) from None
+
+
+def claim(kind: str, claims: list[tuple[str, str, Any]]) -> dict[str, Any]:
+    """From (owner, name, thing) to a table of things by name. Two owners of one name stop the start."""
+    owners: dict[str, str] = {}
+    for owner, name, _ in claims:
+        if name in owners:
+            raise StartError(f"Both {owners[name]} and {owner} claim {kind} {name}: drop one with --disable-plugin.")
+        owners[name] = owner
+    return {name: thing for _, name, thing in claims}
 
 
 def _import_file(file: Path) -> Any:

@@ -11,8 +11,7 @@ import pluggy
 from aiohttp import web
 from msgspec import Struct
 
-from heddle.api.engine.caller import Caller
-from heddle.api.engine.types import Job
+from heddle.api.engine.types import Caller, Job
 from heddle.api.extensions.records import Record
 from heddle.api.http.call import Call
 from heddle.api.http.routes import Route

@@ -1,6 +1,6 @@
 """Holds the plugins and calls their hooks.
 
-pluggy checks and orders the implementations. The host calls them itself, one at a time, so that it can await each
+pluggy checks and orders the implementations. The manager calls them itself, one at a time, so that it can await each
 result, pass each plugin its own settings, and name the plugin that is at fault.
 """
 
@@ -8,41 +8,44 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 import pluggy
 from aiohttp import web
 
-from heddle.api.engine.caller import Caller
-from heddle.api.engine.types import Job
+from heddle.api.engine.types import Caller, Job
 from heddle.api.errors import ApiError
 from heddle.api.extensions import hooks
-from heddle.api.extensions.discovery import Found, blaming
+from heddle.api.extensions.discovery import claim, errors_of_plugin, find_plugins
 from heddle.api.extensions.sinks import Sink
 from heddle.api.http.call import Call
-from heddle.core.errors import StartError
+from heddle.api.inputs.templates import Template, TemplateCatalog
+from heddle.api.inputs.tools import ToolFormat
 
 log = logging.getLogger("heddle")
 
 
-class Host:
-    def __init__(self, found: list[Found], disabled: list[str]) -> None:
-        self.found, self.disabled = found, disabled
+class PluginManager:
+    def __init__(self, files: list[Path], disabled: list[str]) -> None:
+        """Loads the installed plugins and the `files`, but for the disabled ones."""
+        self.discovered = find_plugins(files, disabled)
+        self.disabled = disabled
         self.settings: dict[str, Any] = {}  # each plugin's, once they have been read
-        self._manager = pluggy.PluginManager("heddle")
-        self._manager.add_hookspecs(hooks)
-        enabled = [plugin for plugin in found if plugin.name not in disabled]
+        self._pluggy = pluggy.PluginManager("heddle")
+        self._pluggy.add_hookspecs(hooks)
+        enabled = [plugin for plugin in self.discovered if plugin.name not in disabled]
         claim("the plugin name", [(plugin.source, plugin.name, plugin) for plugin in enabled])
         for plugin in reversed(enabled):  # pluggy calls the last one first
-            with blaming(plugin.name, "load"):
+            with errors_of_plugin(plugin.name, "load"):
                 loaded = plugin.load()
-                self._manager.register(loaded() if isinstance(loaded, type) else loaded, plugin.name)
-                self._manager.check_pending()
+                self._pluggy.register(loaded() if isinstance(loaded, type) else loaded, plugin.name)
+                self._pluggy.check_pending()
                 if not self.hooks_of(plugin.name):
                     raise ValueError("it has no function marked with @hookimpl")
 
     def hooks_of(self, name: str) -> list[str]:
-        return [caller.name for caller in self._manager.get_hookcallers(self._manager.get_plugin(name)) or []]
+        return [caller.name for caller in self._pluggy.get_hookcallers(self._pluggy.get_plugin(name)) or []]
 
     def is_active(self, name: str) -> bool:
         return bool(getattr(self.settings.get(name), "active", True))
@@ -50,7 +53,7 @@ class Host:
     def ask(self, hook: str) -> Iterator[tuple[str, Any]]:
         """Each plugin's name and answer, for a hook that is called at the start."""
         for name, function in self._implementations(hook):
-            with blaming(name, f"give its {hook}"):
+            with errors_of_plugin(name, f"give its {hook}"):
                 answer = function()
                 if inspect.iscoroutine(answer):
                     answer.close()
@@ -58,11 +61,19 @@ class Host:
             if answer is not None:
                 yield name, answer
 
+    def template_catalog(self) -> TemplateCatalog:
+        offered = [(owner, name, each) for owner, named in self.ask("templates") for name, each in named.items()]
+        return TemplateCatalog(
+            claim("the template", [entry for entry in offered if isinstance(entry[2], Template)]),
+            claim("the tool format", [entry for entry in offered if isinstance(entry[2], ToolFormat)]),
+        )
+
     async def start(self, stack: AsyncExitStack) -> list[Sink]:
         """Enter each lifespan. Returns a sink for each plugin that wants the records."""
         for name, function in self._implementations("lifespan"):
-            with blaming(name, "start"):
-                if isinstance(context := await _awaited(function()), AbstractAsyncContextManager):
+            with errors_of_plugin(name, "start"):
+                context = await _awaited(function())
+                if isinstance(context, AbstractAsyncContextManager):
                     await stack.enter_async_context(context)
                 elif context is not None:
                     stack.enter_context(context)
@@ -96,7 +107,7 @@ class Host:
         return job
 
     def _implementations(self, hook: str) -> list[tuple[str, Callable[..., Any]]]:
-        found = reversed(getattr(self._manager.hook, hook).get_hookimpls())
+        found = reversed(getattr(self._pluggy.hook, hook).get_hookimpls())
         return [(each.plugin_name, self._bound(each)) for each in found if self.is_active(each.plugin_name)]
 
     def _bound(self, implementation: pluggy.HookImpl) -> Callable[..., Any]:
@@ -106,16 +117,6 @@ class Host:
             return implementation.function(*(offered[name] for name in implementation.argnames), **optional)
 
         return call
-
-
-def claim(kind: str, claims: list[tuple[str, str, Any]]) -> dict[str, Any]:
-    """From (owner, name, thing) to a table of things by name. Two owners of one name stop the start."""
-    owners: dict[str, str] = {}
-    for owner, name, _ in claims:
-        if name in owners:
-            raise StartError(f"Both {owners[name]} and {owner} claim {kind} {name}: drop one with --disable-plugin.")
-        owners[name] = owner
-    return {name: thing for _, name, thing in claims}
 
 
 async def _awaited(result: Any) -> Any:

@@ -5,8 +5,15 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from heddle.api.engine.types import Prompt
+from heddle.api.errors import CLIENT_LEFT
 
 Outcome = Literal["ok", "refused", "failed", "cancelled"]
+
+
+def outcome_of(status: int) -> Outcome:
+    if status == CLIENT_LEFT:
+        return "cancelled"
+    return "ok" if status < 400 else "refused" if status < 500 else "failed"
 
 
 class Record(Struct, frozen=True, kw_only=True):

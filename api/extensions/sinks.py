@@ -12,7 +12,8 @@ from typing import Any
 from heddle.api.extensions.records import Record
 from heddle.core.errors import one_line
 
-MAX_RECORDS, MAX_BYTES = 10_000, 64 * 2**20  # that may wait for one plugin
+MAX_RECORDS = 10_000  # that may wait for one plugin
+MAX_BYTES = 64 * 2**20  # of their text
 SLOW_SECONDS = 2
 QUIET_SECONDS = 10  # between two reports of one kind of trouble
 CLOSE_SECONDS = 5
@@ -24,12 +25,14 @@ class Sink:
     """A thread calls the hook for each record in turn, and has the event loop run it if it is a coroutine."""
 
     def __init__(self, name: str, hook: Callable[..., Any]) -> None:
-        self._name, self._hook, self._loop = name, hook, asyncio.get_running_loop()
+        self._name = name
+        self._hook = hook
+        self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._bytes_put = self._bytes_taken = 0  # each has one writer
+        self._bytes_put = self._bytes_taken = 0  # only one thread writes each, so they need no lock
         self._lost = 0
         self._busy_since: float | None = None
-        self._reported: dict[str, float] = {}
+        self._reported: dict[str, float] = {}  # when each kind of trouble was last logged
         self._thread = threading.Thread(target=self._work, name=f"sink-{name}", daemon=True)
 
     async def __aenter__(self) -> "Sink":

@@ -10,16 +10,16 @@ from typing import Any
 import msgspec
 from aiohttp import hdrs, web
 
+from heddle.api.engine.engine import AsyncEngine
 from heddle.api.errors import CLIENT_LEFT, ApiError
-from heddle.api.extensions.discovery import blaming
-from heddle.api.extensions.manager import Host, claim
+from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin
+from heddle.api.extensions.manager import PluginManager
 from heddle.api.extensions.sinks import Sink
-from heddle.api.http.call import Call, Site
+from heddle.api.http.call import Call, ServerState
 from heddle.api.http.guard import Guard
 from heddle.api.http.routes import Route, Stream
 from heddle.api.http.transport import MAX_BODY, json_response, read_body, send_stream
 
-OWN = "heddle"  # the owner of the routes that no plugin adds
 REPLY_HEADERS = web.RequestKey("reply headers", dict)
 
 log = logging.getLogger("heddle")
@@ -29,31 +29,37 @@ class Health(msgspec.Struct):
     status: str
 
 
+class _Ending(msgspec.Struct):
+    """How a call has ended, for its record. A stream can fail long after its 200 was sent."""
+
+    status: int = 200
+    error_code: str | None = None
+
+    def fail(self, route: Route, error: Exception) -> ApiError:
+        """Returns what the client is told."""
+        told = _for_client(error, route)
+        self.status = told.status
+        self.error_code = told.code
+        return told
+
+
 class App:
-    def __init__(self, host: Host, guard: Guard, sinks: list[Sink]) -> None:
-        self.site = Site([], [], host.admit, bool(host.authenticators))
+    def __init__(self, engine: AsyncEngine, plugins: PluginManager, guard: Guard, sinks: list[Sink]) -> None:
+        self._engine = engine
+        self._plugins = plugins
+        self._guard = guard
+        self._sinks = sinks
+        self._calls: set[Call[Any]] = set()
+        routes = self._collect_routes()
+        self._state = ServerState(engine, [route for _, route in routes], plugins.admit, bool(plugins.authenticators))
         self.web = web.Application(client_max_size=MAX_BODY)
         self.web.on_response_prepare.append(self._add_headers)
-        self._host, self._guard, self._sinks = host, guard, sinks
-        self._calls: set[Call[Any]] = set()
-        health = Route("GET", "/health", self._health, reply=Health, public=True, polled=True)
-        owned = []
-        for owner, routes in [(OWN, [health]), *host.ask("routes")]:
-            with blaming(owner, "give its routes"):
-                msgspec.inspect.multi_type_info([kind for r in routes for kind in (r.request, r.reply, r.error_type)])
-                owned += [(owner, route) for route in routes]
-        claim("the route", [(owner, name, route) for owner, route in owned for name in _names_of(route)])
-        self.site.routes.extend(route for _, route in owned)
-        for owner, route in [*owned, (OWN, Route("*", "/{path:(?s:.*)}", self._unknown))]:
-            with blaming(owner, "give its routes"):
-                self.web.add_routes(
-                    [web.route(route.method.upper(), route.path, functools.partial(self._handle, owner, route))]
-                )
+        for owner, route in [*routes, (BUILT_IN, Route("*", "/{path:(?s:.*)}", self._unknown))]:
+            with errors_of_plugin(owner, "give its routes"):
+                handler = functools.partial(self._handle, owner, route)
+                self.web.add_routes([web.route(route.method.upper(), route.path, handler)])
 
-    async def drain(self, seconds: float) -> None:
-        """Admit no more jobs, and wait for the calls under way."""
-        for model in self.site.models:
-            model.draining = True
+    async def wait_until_idle(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._calls:
@@ -63,47 +69,57 @@ class App:
         for call in self._calls:
             call.abort(error)
 
+    def _collect_routes(self) -> list[tuple[str, Route]]:
+        """Each with its owner. Types that msgspec cannot handle stop the start, and so does a route claimed twice."""
+        health = Route("GET", "/health", self._health, reply=Health, public=True, polled=True)
+        collected = []
+        for owner, routes in [(BUILT_IN, [health]), *self._plugins.ask("routes")]:
+            with errors_of_plugin(owner, "give its routes"):
+                msgspec.inspect.multi_type_info([kind for r in routes for kind in (r.request, r.reply, r.error_type)])
+                collected += [(owner, route) for route in routes]
+        claim("the route", [(owner, name, route) for owner, route in collected for name in _names_of(route)])
+        return collected
+
     async def _handle(self, owner: str, route: Route, request: web.Request) -> web.StreamResponse:
+        """Whatever becomes of the call, it ends, and the log plugins get its record."""
         if preflight := self._guard.preflight(request):
             return preflight
-        self._calls.add(call := Call[Any](request, self.site))
+        call = Call[Any](request, self._state)
         call.reply_headers["X-Request-Id"] = call.id
-        request[REPLY_HEADERS], status = call.reply_headers, 200
-        told: ApiError | None = None
-
-        def shaped(error: Exception) -> Any:
-            nonlocal told
-            told = _for_client(error, route)
-            return route.errors(told)
-
+        request[REPLY_HEADERS] = call.reply_headers
+        self._calls.add(call)
+        ending = _Ending()
         try:
-            self._guard.check(request)
-            if not route.public:
-                call.terms = await self._host.authenticate(request)
-            if route.request:
-                call.body = await read_body(request, route)
-            reply = await route.handler(call)
-            if isinstance(reply, Stream):
-                return await send_stream(request, reply, shaped)
-            response = reply if isinstance(reply, web.StreamResponse) else json_response(reply)
-            status = response.status
-            return response
+            return await self._respond(route, call, ending)
         except asyncio.CancelledError:  # aiohttp cancels the task when the client leaves
-            status = CLIENT_LEFT
+            if ending.status < 400:
+                ending.status = CLIENT_LEFT
             raise
         except web.HTTPRedirection as redirect:
-            status = redirect.status
+            ending.status = redirect.status
             raise
         except Exception as error:
-            body = shaped(error)
-            assert told
-            return json_response(body, told.status, told.headers)
+            told = ending.fail(route, error)
+            return json_response(route.errors(told), told.status, told.headers)
         finally:
             self._calls.remove(call)
-            record = call.end(owner, route, told.status if told else status, told.code if told else None)
+            record = call.end(owner, route, ending.status, ending.error_code)
             if not route.polled or record.outcome == "refused":
                 for sink in self._sinks:
                     sink.put(record)
+
+    async def _respond(self, route: Route, call: Call[Any], ending: _Ending) -> web.StreamResponse:
+        self._guard.check(call.http)
+        if not route.public:
+            call.terms = await self._plugins.authenticate(call.http)
+        if route.request:
+            call.body = await read_body(call.http, route)
+        reply = await route.handler(call)
+        if isinstance(reply, Stream):
+            return await send_stream(call.http, reply, lambda error: route.errors(ending.fail(route, error)))
+        response = reply if isinstance(reply, web.StreamResponse) else json_response(reply)
+        ending.status = response.status
+        return response
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(self._guard.cors_headers(request))
@@ -111,9 +127,7 @@ class App:
 
     async def _health(self, call: Call[None]) -> Health:
         """200 only while the server can generate."""
-        call.models()
-        for model in self.site.models:
-            model.check_health()
+        self._engine.check_health()
         return Health("ok")
 
     async def _unknown(self, call: Call[None]) -> None:

@@ -1,6 +1,5 @@
 """What a route's handler sees: its request, and the models."""
 
-import asyncio
 import logging
 import secrets
 import time
@@ -11,14 +10,14 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.api.engine.caller import Caller
+from heddle.api.engine.engine import AsyncEngine
 from heddle.api.engine.generation import Generation
 from heddle.api.engine.metrics import Figures
-from heddle.api.engine.model import Kind, ServedModel
-from heddle.api.engine.pooling import Embedded, Text
-from heddle.api.engine.types import Chat, Job, Options, Prompt, flattened
+from heddle.api.engine.model import ServedModel
+from heddle.api.engine.pooling import Pooling
+from heddle.api.engine.types import Caller, Chat, Embedded, Job, Kind, Options, PoolingJob, Prompt, Text, flattened
 from heddle.api.errors import CLIENT_LEFT, ApiError
-from heddle.api.extensions.records import Outcome, Record
+from heddle.api.extensions.records import Record, outcome_of
 
 if TYPE_CHECKING:
     from heddle.api.http.routes import Route
@@ -29,102 +28,107 @@ NO_ANSWER = Options(max_tokens=0)  # tells the admit hooks that a job generates 
 log = logging.getLogger("heddle")
 
 
-class Site(Struct, frozen=True):
+class ServerState(Struct, frozen=True):
     """What all calls share."""
 
-    models: list[ServedModel]  # empty while loading
+    engine: AsyncEngine
     routes: list["Route"]
     admit: Callable[["Call[Any]", Job], Awaitable[Job]]
-    guarded: bool
+    guarded: bool  # some plugin authenticates callers
+
+
+class _Activity(Struct):
+    """What a call has asked of the engine."""
+
+    arrived: float  # on the monotonic clock
+    model_name: str | None = None
+    prompts: list[Prompt] = []
+    generations: list[Generation] = []
+    poolings: list[Pooling] = []
+    pooled_tokens: int = 0
 
 
 class Model:
-    """A served model, on behalf of one call. Whatever it generates stops when the call ends."""
+    """A served model, on behalf of one call. Its jobs pass the admit hooks, and stop when the call ends."""
 
-    def __init__(self, served: ServedModel, call: "Call[Any]", adapter: int = -1) -> None:
-        facts = served.description
-        self.name = facts.name if adapter < 0 else facts.adapters[adapter]
-        self.kind, self.context, self.created = facts.kind, facts.context, served.created
-        self.base = facts.name  # an adapter's model, or else its own name
-        self.thinks = served.encoder.manners.thinks
-        self._served, self._call, self._adapter = served, call, adapter
+    def __init__(self, served: ServedModel, call: "Call[Any]", server: ServerState, activity: _Activity) -> None:
+        self.name = served.name
+        self.base = served.base.info.name  # an adapter's model, or else its own name
+        self.kind = served.base.info.kind
+        self.context = served.base.context
+        self.created = served.base.created
+        self.thinks = served.base.info.template_traits.thinks
+        self._served = served
+        self._call = call
+        self._server = server
+        self._activity = activity
 
     async def generate(self, job: Job) -> Generation:
-        call = self._call
-        generation = await self._served.generate(await self._admit(job), call.terms, self._adapter, call._arrived)
-        call._generations.append(generation)
+        job = await self._admit(job)
+        generation = await self._server.engine.generate(self._served, job, self._call.terms, self._activity.arrived)
+        self._activity.generations.append(generation)
         return generation
 
     async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
         """Without `truncate`, a text beyond the context is refused. So are `dimensions` other than the model's."""
-        self._served.check_kind("embedder")
-        encoding = self._served.description.worker_config.model.pooler
-        if encoding and dimensions not in (None, encoding.width):
-            raise ApiError(
-                f"Invalid dimensions: this model's vectors have {encoding.width}, got {dimensions}.", param="dimensions"
-            )
-        return await self._encode(await self._admit_texts(texts), None, truncate)
+        return await self._run_pooling(PoolingJob(await self._admit_texts(texts), None, truncate, dimensions))
 
     async def rerank(self, query: str, documents: list[str], truncate: bool = False) -> Embedded:
-        self._served.check_kind("reranker")
-        admitted, *texts = await self._admit_texts([query, *documents])
-        return await self._encode(texts, str(admitted), truncate)
+        admitted_query, *texts = await self._admit_texts([query, *documents])
+        return await self._run_pooling(PoolingJob(texts, str(admitted_query), truncate))
 
     async def pool(self, prompt: Prompt) -> list[float]:
         """The prompt as one vector. From a generator it is the mean of its tokens' rows in the input embedding."""
         if self.kind != "generator" and not isinstance(prompt, Chat):
             return (await self.embed([prompt])).vectors[0].tolist()
-        self._served.check_kind("generator")
         prompt = (await self._admit(Job([prompt], defaults=NO_ANSWER))).prompts[0]
-        tokens = (await self._served.encoder.encode(prompt, self._call.caller, room=0)).tokens
-        self._call._pooled_tokens += len(tokens)
-        return await self._served.pool(tokens)
+        vector, tokens = await self._server.engine.mean_input_embedding(self._served.base, prompt, self._call.terms)
+        self._activity.pooled_tokens += tokens
+        return vector
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
-        return await self._served.encoder.tokenize(flattened(prompt), self._call.caller, bare)
+        return await self._served.base.prompts.count(prompt, self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
-        return await self._served.encoder.detokenize(tokens, self._call.caller)
+        return await self._served.base.prompts.detokenize(tokens, self._call.caller)
 
     def stats(self) -> Figures:
-        return self._served.figures()
+        return self._served.base.figures()
+
+    async def _admit(self, job: Job) -> Job:
+        self._activity.model_name = self.name
+        job = await self._server.admit(self._call, replace(job, prompts=[*map(flattened, job.prompts)]))
+        self._activity.prompts += job.prompts
+        return job
 
     async def _admit_texts(self, texts: Sequence[Text]) -> list[Text]:
         job = await self._admit(Job([*texts], defaults=NO_ANSWER))
         return [prompt for prompt in job.prompts if not isinstance(prompt, Chat)]
 
-    async def _encode(self, texts: list[Text], query: str | None, truncate: bool) -> Embedded:
-        self._call._encodings.append(done := asyncio.get_running_loop().create_future())
-        try:
-            embedded = await self._served.encode(texts, query, truncate, self._call.terms, done)
-        finally:
-            done.cancel()
-        self._call._pooled_tokens += embedded.tokens
+    async def _run_pooling(self, job: PoolingJob) -> Embedded:
+        engine = self._server.engine
+        pooling = engine.submit_pooling(await engine.prepare_pooling(self._served, job, self._call.terms))
+        self._activity.poolings.append(pooling)
+        embedded = await pooling.result()
+        self._activity.pooled_tokens += embedded.tokens
         return embedded
-
-    async def _admit(self, job: Job) -> Job:
-        self._call._model_name = self.name
-        job = replace(job, prompts=[*map(flattened, job.prompts)])
-        job = await self._call._site.admit(self._call, job)
-        self._call._prompts += job.prompts
-        return job
 
 
 class Call(Generic[Body]):
     body: Body  # decoded into the route's request type
 
-    def __init__(self, http: web.Request, site: Site) -> None:
-        self.http, self.id, self.terms = http, secrets.token_hex(12), Caller("")
+    def __init__(self, http: web.Request, server: ServerState) -> None:
+        self.http = http
+        self.id = secrets.token_hex(12)
+        self.terms = Caller("")
         self.reply_headers: dict[str, str] = {}
-        self.routes, self.guarded = site.routes, site.guarded
-        self._site, self._time, self._arrived = site, time.time(), time.monotonic()
-        self._model_name: str | None = None
-        self._prompts: list[Prompt] = []
-        self._generations: list[Generation] = []
-        self._encodings: list[asyncio.Future[None]] = []
-        self._pooled_tokens = 0
-        self._last_words: list[Callable[[Record], None]] = []
+        self.routes = server.routes
+        self.guarded = server.guarded
+        self._server = server
+        self._wall_time = time.time()
+        self._activity = _Activity(time.monotonic())
+        self._end_callbacks: list[Callable[[Record], None]] = []
 
     @property
     def caller(self) -> str:
@@ -132,37 +136,25 @@ class Call(Generic[Body]):
 
     def at_end(self, function: Callable[[Record], None]) -> None:
         """It gets the record before the client can send another request. It runs on the loop, and must not block."""
-        self._last_words.append(function)
+        self._end_callbacks.append(function)
 
     def models(self) -> list[Model]:
-        if not self._site.models:
-            raise ApiError("The model is still loading.", status=503)
-        return [
-            Model(served, self, adapter)
-            for served in self._site.models
-            for adapter in range(-1, len(served.description.adapters))
-        ]
+        return [Model(served, self, self._server, self._activity) for served in self._server.engine.models.served()]
 
     def model(self, name: str | None = None, kind: Kind = "generator") -> Model:
-        """Without a name, the first of the `kind`. A hub id also answers to its spelling with `--` for `/`."""
-        for model in sorted(models := self.models(), key=lambda model: model.kind != kind):
-            if not name or name in (model.name, model.name.replace("/", "--")):
-                return model
-        names = ", ".join(model.name for model in models)
-        message = f"The model {name!r:.200} does not exist. This server has: {names}."
-        raise ApiError(message, status=404, param="model", code="model_not_found")
+        """Without a name, the first of the `kind`."""
+        return Model(self._server.engine.models.find(name, kind), self, self._server, self._activity)
 
     def abort(self, error: ApiError) -> None:
-        for generation in self._generations:
+        for generation in self._activity.generations:
             generation.abort(error)
-        for done in self._encodings:
-            if not done.done():
-                done.set_exception(error)
+        for pooling in self._activity.poolings:
+            pooling.abort(error)
 
     def end(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
         self.abort(ApiError("The request has ended.", status=CLIENT_LEFT))
         record = self._record(dialect, route, status, error_code)
-        for function in self._last_words:
+        for function in self._end_callbacks:
             try:
                 function(record)
             except Exception:
@@ -170,28 +162,29 @@ class Call(Generic[Body]):
         return record
 
     def _record(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
-        usages = [generation.usage for generation in self._generations]
-        waits = [wait for generation in self._generations if (wait := generation.queue_seconds) is not None]
-        firsts = [first for generation in self._generations if (first := generation.first_token_at)]
-        outcome: Outcome = "ok" if status < 400 else "refused" if status < 500 else "failed"
+        activity = self._activity
+        usages = [generation.usage for generation in activity.generations]
+        timers = [generation.timer for generation in activity.generations]
+        waits = [timer.queue_seconds for timer in timers if timer.queue_seconds is not None]
+        first_tokens = [timer.first_token_at - activity.arrived for timer in timers if timer.first_token_at]
         return Record(
             id=self.id,
-            time=self._time,
+            time=self._wall_time,
             caller=self.caller,
             dialect=dialect,
             route=f"{route.method} {route.template}",
-            model=self._model_name,
-            outcome="cancelled" if status == CLIENT_LEFT else outcome,
+            model=activity.model_name,
+            outcome=outcome_of(status),
             status=status,
             error_code=error_code,
             body_bytes=self.http.content.total_bytes,
-            prompt_tokens=sum(usage.prompt_tokens for usage in usages) + self._pooled_tokens,
+            prompt_tokens=sum(usage.prompt_tokens for usage in usages) + activity.pooled_tokens,
             cached_tokens=sum(usage.cached_tokens for usage in usages),
             completion_tokens=sum(usage.completion_tokens for usage in usages),
             queue_seconds=min(waits, default=None),
-            first_token_seconds=min(firsts) - self._arrived if firsts else None,
-            seconds=time.monotonic() - self._arrived,
+            first_token_seconds=min(first_tokens, default=None),
+            seconds=time.monotonic() - activity.arrived,
             body=getattr(self, "body", None),
-            prompts=self._prompts,
-            answers=[text for generation in self._generations for text in generation.texts],
+            prompts=activity.prompts,
+            answers=[text for generation in activity.generations for text in generation.texts],
         )

@@ -9,46 +9,49 @@ from yarl import URL
 
 from heddle.api.config.settings import Settings
 from heddle.api.errors import ApiError
-from heddle.api.extensions.manager import Host
+from heddle.api.extensions.manager import PluginManager
 from heddle.core.errors import StartError
 
 
 class Guard:
     """Without keys, a web page could use a local server, directly or by rebinding its own name to 127.0.0.1."""
 
-    def __init__(self, settings: Settings, host: Host) -> None:
+    def __init__(self, settings: Settings, plugins: PluginManager) -> None:
         try:
             addresses = socket.getaddrinfo(settings.host or None, 0, flags=socket.AI_PASSIVE)
         except (OSError, UnicodeError):
             raise StartError(f"--host {settings.host} is not an address of this machine.") from None
-        self._loopback, self._open = (
-            all(_is_local(str(address[4][0])) for address in addresses),
-            not host.authenticators,
-        )
+        self._loopback = all(_is_local(str(address[4][0])) for address in addresses)
+        self._without_auth = not plugins.authenticators
         self._names = {_host_of(name) for name in (settings.host, *settings.allowed_host)} - {"", "0.0.0.0"}
         self._origins = {_origin(text) for text in settings.cors_origin}
-        if "LLAMA_SECRET" in os.environ and "keys" in host.disabled:
+        if "LLAMA_SECRET" in os.environ and "keys" in plugins.disabled:
             raise StartError("LLAMA_SECRET is set, but the plugin keys is disabled, so nothing would check it.")
-        if self._open and not self._loopback and not settings.allow_unauthenticated:
+        if self._without_auth and not self._loopback and not settings.allow_unauthenticated:
             raise StartError(
                 f"--host {settings.host} would let anyone who can reach this machine use the model: "
                 "set --api-key, or add --allow-unauthenticated if that is meant."
             )
 
     def check(self, request: web.Request) -> None:
-        if not self._open:
+        if not self._without_auth:
             return
         host, origin = request.headers.get("Host"), request.headers.get("Origin")
-        if self._loopback and host and not self._admits(host):
+        if self._loopback and host and not self._is_own_name(host):
             raise ApiError(f"The host {host!r:.200} is refused: admit a proxy's name with --allowed-host.", status=403)
-        if origin and origin.partition("//")[2] != host and not self._admits(origin) and not self._shares(request):
+        if (
+            origin
+            and origin.partition("//")[2] != host
+            and not self._is_own_name(origin)
+            and not self._allows_cors(request)
+        ):
             raise ApiError(f"The origin {origin!r:.200} is refused: admit it with --cors-origin.", status=403)
 
     def preflight(self, request: web.Request) -> web.Response | None:
         """The answer to a browser's CORS preflight, which never carries a key."""
         if request.method != "OPTIONS" or "Access-Control-Request-Method" not in request.headers:
             return None
-        if not self._shares(request):
+        if not self._allows_cors(request):
             return web.Response(status=403, text="This origin is refused: admit it with --cors-origin.")
         headers = {
             "Access-Control-Allow-Methods": request.headers["Access-Control-Request-Method"],
@@ -58,15 +61,15 @@ class Guard:
         return web.Response(status=204, headers=headers)
 
     def cors_headers(self, request: web.Request) -> dict[str, str]:
-        if not self._shares(request):
+        if not self._allows_cors(request):
             return {"Vary": "Origin"} if self._origins else {}
         allowed = "*" if "*" in self._origins else request.headers["Origin"]
         return {"Vary": "Origin", "Access-Control-Allow-Origin": allowed, "Access-Control-Expose-Headers": "*"}
 
-    def _shares(self, request: web.Request) -> bool:
+    def _allows_cors(self, request: web.Request) -> bool:
         return "Origin" in request.headers and not self._origins.isdisjoint(["*", request.headers["Origin"]])
 
-    def _admits(self, address: str) -> bool:
+    def _is_own_name(self, address: str) -> bool:
         return (name := _host_of(address)) in self._names or _is_local(name)
 
 

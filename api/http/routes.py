@@ -36,7 +36,7 @@ class Stream(Struct, frozen=True):
     before: bytes = b"data: "
     after: bytes = b"\n\n"
     keep_alive: bytes = b": keep-alive\n\n"  # sent while there is nothing else to send
-    named: bool = False  # each event is named by its item's key "type". The error, which is no dict, is named error
+    named: bool = False  # each event is named by its item's key "type". An error is named "error"
 
     def frame(self, item: Any) -> bytes:
         name = f"event: {item['type'] if isinstance(item, dict) else 'error'}\n".encode() if self.named else b""

@@ -16,6 +16,7 @@ from heddle.core.errors import one_line
 
 MAX_BODY = 16 * 2**20
 KEEP_ALIVE_SECONDS = 10
+STALL_CHECKS = 8  # within --stall-seconds
 MAX_UNSENT = 2**16  # bytes of a stream in the kernel, which would otherwise hide a slow reader behind megabytes
 
 
@@ -42,7 +43,8 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
     """`on_error` makes the last item of a stream that fails. A client that leaves cancels the task."""
     # The last header tells nginx to pass each piece on as it comes.
     headers = {"Content-Type": stream.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response, quiet = web.StreamResponse(headers=headers), True
+    response = web.StreamResponse(headers=headers)
+    quiet = True  # nothing was sent since the last keep-alive was due
 
     async def keep_alive() -> None:
         nonlocal quiet
@@ -53,11 +55,11 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
                     await response.write(stream.keep_alive)
                 quiet = True
 
-    if channel := request.get_extra_info("socket"):
+    if connection := request.get_extra_info("socket"):
         with suppress(OSError):
-            channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
     items = aiter(stream.items)
-    keeper = asyncio.create_task(keep_alive())
+    keeping_alive = asyncio.create_task(keep_alive())
     try:
         await response.prepare(request)
         while True:
@@ -73,17 +75,18 @@ async def send_stream(request: web.Request, stream: Stream, on_error: Callable[[
     except ConnectionError:
         raise asyncio.CancelledError from None
     finally:
-        keeper.cancel()
+        keeping_alive.cancel()
 
 
 async def drop_stalled(server: web.Server, seconds: float) -> NoReturn:
     """Closes each connection whose client has taken nothing of its reply for that long, which cancels its call."""
-    looks: dict[tuple[asyncio.Transport, int], int] = {}  # at a connection with that many bytes to send
+    # How many checks in a row have found a connection with that same number of bytes to send.
+    checks: dict[tuple[asyncio.Transport, int], int] = {}
     while True:
-        await asyncio.sleep(seconds / 8)
+        await asyncio.sleep(seconds / STALL_CHECKS)
         transports = [each.transport for each in server.connections if each.transport]
         states = [(each, size) for each in transports if (size := each.get_write_buffer_size())]
-        looks = {state: looks.get(state, 0) + 1 for state in states}
-        for (transport, _), count in looks.items():
-            if count > 8:
+        checks = {state: checks.get(state, 0) + 1 for state in states}
+        for (transport, _), count in checks.items():
+            if count > STALL_CHECKS:
                 transport.abort()

@@ -1,38 +1,55 @@
 """One thread at which callers take turns, so that nobody's prompt waits behind another's whole batch."""
 
-import functools
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Work = tuple[Future[Any], Callable[[], Any]]
 
 
-class FairThread(Executor):
+class FairThread:
+    """Unlike a ThreadPoolExecutor it works on after a script's main thread has ended, as the script's others may."""
+
     def __init__(self, name: str) -> None:
-        self._thread, self._lock = ThreadPoolExecutor(1, name), threading.Lock()
-        self._queues: dict[str, deque[tuple[Future[Any], Callable[[], Any]]]] = {}  # the next caller's first
+        self._queues: dict[str, deque[_Work]] = {}  # by caller, in the order of their turns
+        self._changed = threading.Condition()
+        self._closed = False
+        threading.Thread(target=self._work, name=name, daemon=True).start()
 
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
-        return self.submit_for("", functools.partial(function, *arguments, **named))
-
-    def submit_for(self, caller: str, work: Callable[[], T]) -> Future[T]:
+    def run(self, caller: str, function: Callable[[], T]) -> asyncio.Future[T]:
         future = Future[T]()
-        with self._lock:
-            self._queues.setdefault(caller, deque()).append((future, work))
-        self._thread.submit(self._take_a_turn)
-        return future
+        with self._changed:
+            self._queues.setdefault(caller, deque()).append((future, function))
+            self._changed.notify()
+        return asyncio.wrap_future(future)
 
-    def _take_a_turn(self) -> None:
-        with self._lock:
-            queue = self._queues.pop(caller := next(iter(self._queues)))
-            future, work = queue.popleft()
+    def close(self) -> None:
+        """The thread ends when it runs out of work."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while self._take_a_turn():
+            pass
+
+    def _take_a_turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queues or self._closed)
+            if not self._queues:
+                return False
+            caller = next(iter(self._queues))
+            queue = self._queues.pop(caller)
+            future, function = queue.popleft()
             if queue:
                 self._queues[caller] = queue
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(work())
+                future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+        return True

@@ -1,4 +1,4 @@
-"""Renders the templates that requests bring, in a sandbox. Its helper is this module, run with the model's folder."""
+"""Renders the templates that requests bring, in a sandbox. The sandbox's helper process is this module."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,7 @@ import msgspec
 
 from heddle.api.engine.types import Chat, Message
 from heddle.api.errors import ApiError
+from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.templates import Template, render
 from heddle.api.structured import sandbox
 from heddle.core.errors import TemplateError
@@ -14,14 +15,22 @@ from heddle.core.errors import TemplateError
 
 class RequestTemplates:
     def __init__(self, folder: str) -> None:
+        self.thread = FairThread("request templates")  # not the tokenizer's, so that a slow template delays no other
         self._sandbox = sandbox.Sandbox(__name__, folder)
         self._sandbox.start()  # now, since it takes seconds to read the tokenizer
 
     def render(self, chat: Chat) -> list[int]:
-        answer = self._sandbox.ask(msgspec.json.encode(chat))
-        if isinstance(result := msgspec.json.decode(answer, type=list[int] | str) if answer else sandbox.OVERRUN, str):
+        reply = self._sandbox.ask(msgspec.json.encode(chat))
+        if not reply:
+            raise TemplateError(sandbox.OVERRUN)
+        result = msgspec.json.decode(reply, type=list[int] | str)
+        if isinstance(result, str):
             raise TemplateError(result)
         return result
+
+    def close(self) -> None:
+        self.thread.close()
+        self._sandbox.close()
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""How a chat becomes tokens."""
+"""Chat templates: how a chat becomes tokens."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from heddle.api.engine.types import Chat, Message
-from heddle.api.inputs.tools import arguments_of, described
+from heddle.api.inputs.tools import ToolFormat, arguments_of, tool_for_template
 from heddle.core.errors import StartError, one_line, suggestion
 
 if TYPE_CHECKING:
@@ -32,16 +32,23 @@ class Template(Struct, frozen=True):
     add_bos: bool = False  # start Jinja's text with what the tokenizer puts before a raw prompt
 
 
-def choose_template(name: str, named: dict[str, Template]) -> Template:
-    if name in named:
-        return named[name]
-    try:
-        return Template(Path(name).expanduser().read_text("utf-8-sig"))
-    except FileNotFoundError:
-        known = f"is neither a file nor one of {', '.join(named) or 'the names that plugins give'}"
-        raise StartError(f"--chat-template {name} {known}{suggestion(name, named)}.") from None
-    except (OSError, ValueError) as error:
-        raise StartError(f"--chat-template {name} cannot be read: {one_line(error)}.") from None
+class TemplateCatalog(Struct, frozen=True):
+    """What the plugins offer, by name."""
+
+    templates: dict[str, Template]
+    tool_formats: dict[str, ToolFormat]
+
+    def choose(self, name: str) -> Template:
+        """By its name, or else from the Jinja file at that path."""
+        if name in self.templates:
+            return self.templates[name]
+        try:
+            return Template(Path(name).expanduser().read_text("utf-8-sig"))
+        except FileNotFoundError:
+            known = f"is neither a file nor one of {', '.join(self.templates) or 'the names that plugins give'}"
+            raise StartError(f"--chat-template {name} {known}{suggestion(name, self.templates)}.") from None
+        except (OSError, ValueError) as error:
+            raise StartError(f"--chat-template {name} cannot be read: {one_line(error)}.") from None
 
 
 def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
@@ -57,7 +64,7 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> lis
         open_reply=chat.open_reply,
         continue_last=chat.continue_last,
         template=text,
-        tools=[described(tool) for tool in chat.tools] or None,
+        tools=[tool_for_template(tool) for tool in chat.tools] or None,
     )
     return tokenizer.encode("") + tokens if template and template.add_bos else tokens
 
@@ -65,18 +72,18 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> lis
 def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
     """Templates ask whether a key is there, so an empty one is left out."""
     calls = [
-        {"id": _short(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        {"id": _short_id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
         for call in message.tool_calls
     ]
     optional = {
         "name": message.name or (message.role == "tool" and tool_names.get(message.tool_call_id or "")),
         "reasoning_content": message.reasoning,
         "tool_calls": calls,
-        "tool_call_id": message.role == "tool" and _short(message.tool_call_id or ""),
+        "tool_call_id": message.role == "tool" and _short_id(message.tool_call_id or ""),
     }
     return {"role": message.role, "content": message.text} | {key: value for key, value in optional.items() if value}
 
 
-def _short(call_id: str) -> str:
+def _short_id(call_id: str) -> str:
     """Mistral's templates insist on nine letters or digits."""
     return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -1,19 +1,17 @@
 """Turns prompts into checked tokens, off the event loop."""
 
-import asyncio
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
-from heddle.api.engine.types import Chat, Prompt
+from heddle.api.engine.types import Chat, Prompt, flattened
 from heddle.api.errors import ApiError
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.request_templates import RequestTemplates
-from heddle.api.inputs.template_probe import Manners, study
+from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template, render
-from heddle.api.inputs.tools import ToolFormat
 from heddle.core.errors import TemplateError
 from heddle.core.tokenization.detokenizer import Detokenizer
 
@@ -23,120 +21,158 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LONG_TEXT = 2**18  # characters. Of a longer text the start is tried first, so that a huge one is refused quickly.
+CUT_MARGIN = 64  # tokens, since cutting a text can change its last few
 MAX_COUNTED = 2**18  # tokens that may be counted, even if the context is shorter
 
 
-class Encoded(Struct, frozen=True):
+class TokenizedPrompt(Struct, frozen=True):
     tokens: list[int]
-    text: str = ""  # these two are only for echoing
-    offsets: list[int] = []
+    text: str = ""  # only for `echo`, as are the offsets
+    offsets: list[int] = []  # where each token starts in the text
 
 
-def check_tokens(tokens: Iterable[int], vocab_size: int, field: str) -> None:
+def check_token_ids(tokens: Iterable[int], vocab_size: int, field: str) -> None:
     for token in tokens:
         if not 0 <= token < vocab_size:
             raise ApiError(f"Invalid {field}: token ids run from 0 to {vocab_size - 1}, got {token}.", param=field)
 
 
-class PromptEncoder:
+def check_reads_text(tokenizer: "Tokenizer", field: str) -> None:
+    if not tokenizer.reads_text:
+        raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
+
+
+def oversized_prefix(tokenizer: "Tokenizer", text: str, max_tokens: int, length: int) -> tuple[str, int] | None:
+    """A start of the text that already has more than `max_tokens`, and its count of tokens, if there is one.
+
+    It tries `length` characters and then doubles that, so the work follows the limit and not the text.
+    """
+    while length < len(text):
+        count = len(tokenizer.encode(text[:length]))
+        if count > max_tokens:
+            return text[:length], count
+        length *= 2
+    return None
+
+
+class PromptTokenizer:
     def __init__(
         self,
         tokenizer: "Tokenizer",
+        thread: FairThread,
         vocab_size: int,
         context: int,
         template: Template | None,
-        sandbox: RequestTemplates | None,
+        traits: TemplateTraits,
+        request_templates: RequestTemplates | None,
     ) -> None:
-        self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
-        self._template, self._sandbox = template, sandbox
-        self.thread, self._sandbox_thread = FairThread("tokenizer"), FairThread("sandbox")
-        self.manners = Manners()
+        """`thread` is the one that may use the tokenizer. A `template` of None stands for the model's own."""
+        self._tokenizer = tokenizer
+        self._thread = thread
+        self._vocab_size = vocab_size
+        self._context = context
+        self._template = template
+        self._traits = traits
+        self._request_templates = request_templates
 
-    async def study(self, formats: dict[str, ToolFormat]) -> None:
-        self.manners = await asyncio.wrap_future(self.thread.submit(study, self._template, self._tokenizer, formats))
+    async def tokenize(
+        self, prompt: Prompt, caller: str, *, reserved: int, echo: bool = False, skip_special: bool = True
+    ) -> TokenizedPrompt:
+        """For the model to run. `reserved` tokens of the context have to be left for the answer."""
+        limit = self._context - reserved
+        if echo:
+            return await self._run(prompt, caller, lambda: self._with_text(prompt, limit, skip_special))
+        return TokenizedPrompt(await self._run(prompt, caller, lambda: self._tokens(prompt, limit)))
 
-    async def encode(
-        self, prompt: Prompt, caller: str, *, room: int, echo: bool = False, skip_special: bool = True
-    ) -> Encoded:
-        """`room` is how much of the context has to be left."""
-        return await self._run(prompt, caller, self._encode, prompt, room, echo, skip_special)
-
-    async def tokenize(self, prompt: Prompt, caller: str, bare: bool) -> list[int]:
-        """Also beyond the context, since clients count tokens to learn how much to cut."""
-        return await self._run(prompt, caller, self._tokens, prompt, max(self._context, MAX_COUNTED), bare)
+    async def count(self, prompt: Prompt, caller: str, bare: bool) -> list[int]:
+        """The tokens also beyond the context, since clients count them to learn how much to cut."""
+        return await self._run(prompt, caller, lambda: self._tokens(prompt, max(self._context, MAX_COUNTED), bare))
 
     async def detokenize(self, tokens: list[int], caller: str) -> str:
         def decode() -> str:
-            check_tokens(tokens, self._vocab_size, "tokens")
+            check_token_ids(tokens, self._vocab_size, "tokens")
             detokenizer = Detokenizer(self._tokenizer, skip_special=False)
             return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
         if len(tokens) > max(self._context, MAX_COUNTED):
             raise self._too_long(str(len(tokens)), "tokens")
-        return await self._run(tokens, caller, decode)
+        return await self._thread.run(caller, decode)
 
-    async def _run(self, prompt: Prompt, caller: str, work: Callable[..., T], *arguments: Any) -> T:
-        thread = self._sandbox_thread if isinstance(prompt, Chat) and prompt.template else self.thread
+    async def _run(self, prompt: Prompt, caller: str, function: Callable[[], T]) -> T:
+        sandbox = self._request_templates if isinstance(prompt, Chat) and prompt.template else None
         try:
-            return await asyncio.wrap_future(thread.submit_for(caller, lambda: work(*arguments)))
+            return await (sandbox.thread if sandbox else self._thread).run(caller, function)
         except RecursionError:
             raise ApiError("Invalid tools: a schema or a call is nested too deeply.", param="tools") from None
 
-    def _tokens(self, prompt: Prompt, most: int, bare: bool = False) -> list[int]:
-        field = "messages" if isinstance(prompt, Chat) else "prompt"
-        if not (prompt.messages if isinstance(prompt, Chat) else prompt):
-            raise ApiError(f"Invalid {field}: it is empty.", param=field)
-        if not isinstance(prompt, list) and not self._tokenizer.reads_text:
-            raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
+    def _tokens(self, prompt: Prompt, limit: int, bare: bool = False) -> list[int]:
+        if isinstance(prompt, Chat):
+            self._check_chat(prompt, limit)
+            return self._checked(self._render(flattened(prompt), limit), limit, "messages")
         if isinstance(prompt, str):
-            self._refuse_if_huge(prompt, field, most)
-            tokens = self._tokenizer.encode(prompt, bare)
-        else:
-            tokens = self._render(prompt, most) if isinstance(prompt, Chat) else prompt
-        if len(tokens) > most:
-            raise self._too_long(str(len(tokens)), field)
-        if not tokens:
-            raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
-        check_tokens(tokens, self._vocab_size, field)
-        return tokens
+            self._check_text(prompt, limit)
+            return self._checked(self._tokenizer.encode(prompt, bare), limit, "prompt")
+        if not prompt:
+            raise _empty("prompt")
+        return self._checked(prompt, limit, "prompt")
 
-    def _encode(self, prompt: Prompt, room: int, echo: bool, skip_special: bool) -> Encoded:
-        tokens = self._tokens(prompt, self._context - room)
-        if not echo:
-            return Encoded(tokens)
+    def _with_text(self, prompt: Prompt, limit: int, skip_special: bool) -> TokenizedPrompt:
         if isinstance(prompt, str):
-            return Encoded(tokens, prompt, self._tokenizer.offsets(prompt))
+            self._check_text(prompt, limit)
+            tokens, offsets = self._tokenizer.encode_with_offsets(prompt)
+            return TokenizedPrompt(self._checked(tokens, limit, "prompt"), prompt, offsets)
+        tokens = self._tokens(prompt, limit)
         pieces = list(map(Detokenizer(self._tokenizer, skip_special).add, tokens))
-        return Encoded(tokens, "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0)))
+        return TokenizedPrompt(tokens, "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0)))
 
-    def _render(self, chat: Chat, most: int) -> list[int]:
-        if len(chat.messages) > most:
-            raise self._too_long(f"at least {len(chat.messages)}", "messages")
-        chat = self.manners.fit(chat)
+    def _render(self, chat: Chat, limit: int) -> list[int]:
+        chat = self._traits.adapt(chat)
         try:
-            if chat.template and self._sandbox:
-                return self._sandbox.render(chat)
-            if chat.template:
-                message = "A request's chat_template runs only if the server has --allow-request-templates."
-                raise ApiError(message, param="chat_template")
-            if not self._template and not self._tokenizer.has_template:
-                raise ApiError("This model has no chat template: start the server with --chat-template.")
-            texts = [message.text for message in chat.messages]
-            texts += [call.arguments for message in chat.messages for call in message.tool_calls]
-            texts += [f"{tool.description} {tool.parameters}" for tool in chat.tools]
-            self._refuse_if_huge("\n".join(texts), "messages", most)
-            return render(self._template, chat, self._tokenizer)
+            return self._apply_request_template(chat) if chat.template else self._apply_template(chat, limit)
         except TemplateError as error:
             field = "chat_template" if chat.template else "messages"
             raise ApiError(f"The chat template refused this request: {error}.", param=field) from None
 
-    def _refuse_if_huge(self, text: str, field: str, most: int) -> None:
-        size = LONG_TEXT
-        while size < len(text):
-            # Cutting the text can change its last few tokens.
-            if (count := len(self._tokenizer.encode(text[:size])) - 64) > most:
-                raise self._too_long(f"at least {count}", field)
-            size *= 2
+    def _apply_request_template(self, chat: Chat) -> list[int]:
+        if not self._request_templates:
+            message = "A request's chat_template runs only if the server has --allow-request-templates."
+            raise ApiError(message, param="chat_template")
+        return self._request_templates.render(chat)
+
+    def _apply_template(self, chat: Chat, limit: int) -> list[int]:
+        if not self._template and not self._tokenizer.has_template:
+            raise ApiError("This model has no chat template: start the server with --chat-template.")
+        texts = [message.text for message in chat.messages]
+        texts += [call.arguments for message in chat.messages for call in message.tool_calls]
+        texts += [f"{tool.description} {tool.parameters}" for tool in chat.tools]
+        self._refuse_if_oversized("\n".join(texts), limit, "messages")
+        return render(self._template, chat, self._tokenizer)
+
+    def _check_chat(self, chat: Chat, limit: int) -> None:
+        if not chat.messages:
+            raise _empty("messages")
+        check_reads_text(self._tokenizer, "messages")
+        if len(chat.messages) > limit:
+            raise self._too_long(f"at least {len(chat.messages)}", "messages")
+
+    def _check_text(self, text: str, limit: int) -> None:
+        if not text:
+            raise _empty("prompt")
+        check_reads_text(self._tokenizer, "prompt")
+        self._refuse_if_oversized(text, limit, "prompt")
+
+    def _checked(self, tokens: list[int], limit: int, field: str) -> list[int]:
+        if len(tokens) > limit:
+            raise self._too_long(str(len(tokens)), field)
+        if not tokens:
+            raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
+        check_token_ids(tokens, self._vocab_size, field)
+        return tokens
+
+    def _refuse_if_oversized(self, text: str, limit: int, field: str) -> None:
+        if found := oversized_prefix(self._tokenizer, text, limit + CUT_MARGIN, LONG_TEXT):
+            _, count = found
+            raise self._too_long(f"at least {count - CUT_MARGIN}", field)
 
     def _too_long(self, size: str, field: str) -> ApiError:
         return ApiError(
@@ -145,3 +181,7 @@ class PromptEncoder:
             param=field,
             code="context_length_exceeded",
         )
+
+
+def _empty(field: str) -> ApiError:
+    return ApiError(f"Invalid {field}: it is empty.", param=field)

@@ -12,14 +12,14 @@ from heddle.api.engine.types import Chat, Message, Tool, ToolCall
 from heddle.api.errors import ApiError
 
 MAX_TOOLS = 512
-_AFTER_RESULTS = "\nIf that is enough, answer now in plain words."  # or a small model makes the same call again
+_AFTER_RESULTS = "\nIf that is enough, answer now in plain words."  # without it a small model repeats its call
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 class ToolFormat(Struct, frozen=True, kw_only=True):
     """Calls are `start`, `opening`, then for each a `head`, its arguments as JSON and a `tail`, and last `closing`.
 
-    The grammar, the reader and the test of whether a template has this format all follow from these texts.
+    The grammar, the parser and the test of whether a template has this format all follow from these texts.
     """
 
     start: str = ""  # ends the answer's text. Without one, an answer is either text or calls
@@ -37,9 +37,13 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
     def head_of(self, name: str) -> str:
         return self.head.replace("NAME", name)
 
+    def first_head_of(self, name: str) -> str:
+        """All that comes before the arguments of an answer's first call."""
+        return self.start + self.opening + self.head_of(name)
+
     def write(self, calls: list[ToolCall]) -> str:
-        each = [self.head_of(call.name) + _json(arguments_of(call)) + self.tail for call in calls]
-        return self.start + self.opening + (self.between or "\n").join(each) + self.closing
+        written = [self.head_of(call.name) + _json(arguments_of(call)) + self.tail for call in calls]
+        return self.start + self.opening + (self.between or "\n").join(written) + self.closing
 
 
 def check_tools(chat: Chat) -> None:
@@ -67,31 +71,32 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
         raise ApiError(f"Invalid messages: {problem}.", param="messages") from None
 
 
-def described(tool: Tool) -> dict[str, Any]:
+def tool_for_template(tool: Tool) -> dict[str, Any]:
     """As chat templates take it."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": dict(name=tool.name, description=tool.description, parameters=parameters)}
 
 
-def as_plain_text(chat: Chat, form: ToolFormat) -> Chat:
+def as_plain_text(chat: Chat, tool_format: ToolFormat) -> Chat:
     """The tools go into the system message, calls into the assistant's text, and results into the user's."""
     messages: list[Message] = []
     names = chat.called_names
     roles = ["", *(message.role for message in chat.messages), ""]
     for before, message, after in zip(roles, chat.messages, roles[2:], strict=False):
         if message.tool_calls:
-            text = "\n".join(filter(None, [message.text, form.write(message.tool_calls)]))
+            text = "\n".join(filter(None, [message.text, tool_format.write(message.tool_calls)]))
             message = replace(message, content=text, tool_calls=[])
         elif message.role == "tool":
             name = message.name or names.get(message.tool_call_id or "", "The tool")
-            message = Message("user", f"{name} returned: {message.text}" + _AFTER_RESULTS * (after != "tool"))
-        if before == "tool" and message.role == "user":  # many templates insist on turns
+            hint = "" if after == "tool" else _AFTER_RESULTS
+            message = Message("user", f"{name} returned: {message.text}{hint}")
+        if before == "tool" and message.role == "user":  # many templates insist that the roles alternate
             message = replace(message, content=f"{messages.pop().text}\n{message.text}")
         messages.append(message)
     if chat.tools:
-        listing = "\n".join(_json(described(tool)["function"]) for tool in chat.tools)
+        listing = "\n".join(_json(tool_for_template(tool)["function"]) for tool in chat.tools)
         system = [messages.pop(0).text] if messages[0].role == "system" else []
-        text = "\n\n".join([*system, (form.instructions or "").replace("TOOLS", listing)])
+        text = "\n\n".join([*system, (tool_format.instructions or "").replace("TOOLS", listing)])
         messages.insert(0, Message("system", text))
     return replace(chat, messages=messages, tools=[])
 

@@ -1,4 +1,4 @@
-"""One choice as a list of blocks, for dialects that announce where each begins and ends."""
+"""One choice as a list of content blocks, for dialects that announce where each begins and ends."""
 
 from collections.abc import AsyncIterator
 from typing import Literal

@@ -1,12 +1,13 @@
-"""Turns one task's tokens into text: echo, reasoning, tool calls, stop strings and scores."""
+"""Turns one choice's tokens into deltas: detokenization, echo, the parser, stop strings and logprobs."""
 
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from heddle.api.engine.types import Candidate, Delta, Finish, Job, Options, ScoredToken, whole_calls
-from heddle.api.inputs.tokenize import Encoded
-from heddle.api.outputs.parser import Layout, Reader, Reading
+from heddle.api.engine.types import Candidate, Delta, Finish, Options, ScoredToken, whole_calls
+from heddle.api.inputs.tokenize import TokenizedPrompt
+from heddle.api.outputs.answer_format import AnswerFormat
+from heddle.api.outputs.parser import AnswerParser, Parsed
 from heddle.api.outputs.stops import StopFilter
 from heddle.core.plan import Score
 from heddle.core.tokenization.detokenizer import Detokenizer
@@ -16,102 +17,132 @@ if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
 
-class Choice:
+class PromptLogprobs:
+    """Of an echoed prompt. Only its first choice computes them, and all its choices report them."""
+
+    def __init__(self, prompt: TokenizedPrompt, tokenizer: "Tokenizer") -> None:
+        first = prompt.tokens[0]
+        self.scored = [ScoredToken(tokenizer.bytes_of(first), None, [], 0, first)]
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.scored) == len(self._prompt.tokens)
+
+    def take_from(self, scores: deque[Score]) -> None:
+        while scores and not self.is_complete:
+            position = len(self.scored)
+            token = self._prompt.tokens[position]
+            self.scored.append(_scored_token(self._tokenizer, token, scores.popleft(), self._prompt.offsets[position]))
+
+
+class OutputProcessor:
     def __init__(
         self,
         index: int,
-        prompt: Encoded,
-        job: Job,
+        prompt: TokenizedPrompt,
+        answer_format: AnswerFormat,
         options: Options,
         tokenizer: "Tokenizer",
-        first: "Choice | None",
-        layout: Layout | None = None,
+        with_logprobs: bool,
+        prompt_logprobs: PromptLogprobs | None,
     ) -> None:
-        """`first` is the first choice of the same prompt, unless this is it. Only that one scores the prompt."""
-        self.index, self.prompt = index, prompt
-        self.generated = self.cached = self.reasoned = 0
-        self.logprob = 0.0  # of all generated tokens, where they are scored
-        self.pieces: list[str] = []  # of the text that has been sent
-        self._reports_scores = job.logprobs is not None
-        self._tokenizer, self._min_tokens = tokenizer, options.min_tokens or 0
-        self._reader, self._reading = Reader(layout := layout or Layout()), Reading()  # not yet sent, but for its text
-        self._detokenizer = Detokenizer(tokenizer, options.skip_special_tokens is not False, layout.spelled)
+        """The answer starts with the prompt's text, which is empty unless it is echoed."""
+        self.index = index
+        self.prompt_tokens = len(prompt.tokens)
+        self.generated_tokens = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.sent_texts: list[str] = []
+        self.prompt_logprobs = prompt_logprobs
+        self._cumulative_logprob = 0.0
+        self._tokenizer = tokenizer
+        self._with_logprobs = with_logprobs
+        self._min_tokens = options.min_tokens or 0
+        self._detokenizer = Detokenizer(tokenizer, options.skips_special_tokens, answer_format.marker_tokens)
         self._detokenizer.skip(prompt.tokens)
+        self._parser = AnswerParser(answer_format)
         self._stops = StopFilter(options.stop_strings)
-        self._unsent = prompt.text if job.echo else ""
-        self._sent, self._decoded = 0, len(self._unsent)  # characters. What is not text counts as sent
-        self._scored: deque[ScoredToken] = deque()  # waiting for their text to be sent
-        self._echo: list[ScoredToken] = first._echo if first else []
-        self._echo_length = len(prompt.tokens) if job.echo and self._reports_scores else 0
-        self.scores_prompt = bool(self._echo_length and not first)
-        if self.scores_prompt:
-            self._echo.append(ScoredToken(tokenizer.bytes_of(prompt.tokens[0]), None, [], 0))
+        self._unsent = Parsed(text=prompt.text)
+        self._unsent_tokens: list[int] = []
+        self._unsent_scored: deque[ScoredToken] = deque()
+        # In characters. Reasoning, tool calls and their markers count as sent once the parser has them.
+        self._decoded_length = len(prompt.text)
+        self._sent_length = 0
 
     @property
-    def must_wait(self) -> bool:
-        """For the first choice to finish scoring the prompt."""
-        return not self.scores_prompt and len(self._echo) < self._echo_length
+    def mean_logprob(self) -> float:
+        return self._cumulative_logprob / max(self.generated_tokens, 1)
 
     def add(self, update: Update) -> Iterator[Delta]:
-        """The pieces are the same however many tokens a step yields."""
-        if not self.generated:  # a restarted engine knows nothing of what the first one had cached
-            self.cached = update.cached
+        """The deltas are the same however many tokens a step yields."""
+        if not self.generated_tokens:  # after a restart, the workers know nothing of what was cached at first
+            self.cached_tokens = update.cached
         scores = deque(update.scores)
-        while scores and (position := len(self._echo)) < self._echo_length:
-            self._echo.append(
-                self._score(self.prompt.tokens[position], scores.popleft(), self.prompt.offsets[position])
-            )
-        # A stop token counts as generated, but is no part of the answer.
-        for count, token in enumerate(update.tokens[: -1 if update.finish == "stop" else None], 1):
-            self.generated += 1
-            self.reasoned += self._reader.thinking
-            if scores:
-                self.logprob += (score := scores.popleft()).logprob
-                if self._reports_scores:
-                    self._scored.append(self._score(token, score, self._decoded))
-            if self._append(self._detokenizer.add(token)):
-                yield self._delta("stop", cut=True)
+        if self.prompt_logprobs:
+            self.prompt_logprobs.take_from(scores)
+        # A stop token counts as generated, but is no part of the text.
+        tokens = update.tokens[:-1] if update.finish == "stop" else update.tokens
+        for count, token in enumerate(tokens, 1):
+            self._count(token, scores.popleft() if scores else None)
+            if self._add_text(self._detokenizer.add(token)):
+                yield self._delta("stop")
                 return
             is_last = update.finish and count == len(update.tokens)
-            if not is_last and (self._unsent or self._reading.reasoning or self._reading.calls):
-                yield self._delta(None, cut=True)
+            if not is_last and (self._unsent.text or self._unsent.reasoning or self._unsent.calls):
+                yield self._delta(None)
+        if update.finish == "stop":
+            self.generated_tokens += 1
+            self._cumulative_logprob += sum(score.logprob for score in scores)
+            self._unsent_tokens.append(update.tokens[-1])
         if update.finish:
-            self.generated += update.finish == "stop"
-            self.logprob += sum(score.logprob for score in scores)
             yield self._last_delta(update.finish == "stop")
 
-    def _last_delta(self, stopped: bool) -> Delta:
-        if self._append(self._detokenizer.flush(), last=True):
-            return self._delta("stop", cut=True)
-        self._unsent += self._stops.held
-        if not stopped or self._reader.in_call:
-            return self._delta("length", cut=False)
-        return self._delta("tool_calls" if self._reader.calls else "stop", cut=False)
+    def _count(self, token: int, score: Score | None) -> None:
+        self.generated_tokens += 1
+        self.reasoning_tokens += self._parser.in_reasoning
+        self._unsent_tokens.append(token)
+        if score:
+            self._cumulative_logprob += score.logprob
+            if self._with_logprobs:
+                self._unsent_scored.append(_scored_token(self._tokenizer, token, score, self._decoded_length))
 
-    def _append(self, raw: str, last: bool = False) -> bool:
+    def _add_text(self, decoded: str, last: bool = False) -> bool:
         """Whether a stop string has ended the choice. None does in reasoning, in a call, or within `min_tokens`."""
-        reading = self._reader.add(raw, last)
-        self._reading.reasoning += reading.reasoning
-        self._reading.calls += reading.calls
-        self._decoded += len(raw)
-        self._sent += len(raw) - len(text := reading.text)
-        text, stopped = self._stops.add(text) if self.generated > self._min_tokens else (text, False)
-        self._unsent += text
-        if reading.calls and not stopped:  # the text is over
-            self._unsent, self._stops.held = self._unsent + self._stops.held, ""
+        parsed = self._parser.add(decoded, last)
+        self._decoded_length += len(decoded)
+        self._sent_length += len(decoded) - len(parsed.text)
+        may_stop = self.generated_tokens > self._min_tokens
+        text, stopped = self._stops.add(parsed.text) if may_stop else (parsed.text, False)
+        if parsed.calls and not stopped:  # no more text follows a call
+            text += self._stops.flush()
+        self._unsent.text += text
+        self._unsent.reasoning += parsed.reasoning
+        self._unsent.calls += parsed.calls
         return stopped
 
-    def _score(self, token: int, score: Score, offset: int) -> ScoredToken:
-        top = [Candidate(self._tokenizer.bytes_of(other), logprob) for other, logprob in score.top]
-        return ScoredToken(self._tokenizer.bytes_of(token), score.logprob, top, offset)
+    def _last_delta(self, at_stop_token: bool) -> Delta:
+        if self._add_text(self._detokenizer.flush(), last=True):
+            return self._delta("stop")
+        self._unsent.text += self._stops.flush()
+        if not at_stop_token or self._parser.in_call:
+            return self._delta("length", all_logprobs=True)
+        return self._delta("tool_calls" if self._parser.calls else "stop", all_logprobs=True)
 
-    def _delta(self, finish: Finish | None, cut: bool) -> Delta:
-        """With `cut`, a token's score goes only with the start of its text, so no score gives away a stop string."""
-        text, self._unsent = self._unsent, ""
-        self._sent += len(text)
-        scored = [] if self.pieces else list(self._echo)
-        self.pieces.append(text)
-        while self._scored and (not cut or self._scored[0].offset < self._sent):
-            scored.append(self._scored.popleft())
-        reading, self._reading = self._reading, Reading()
-        return Delta(self.index, text, scored, finish, reading.reasoning, whole_calls(reading.calls), self._stops.found)
+    def _delta(self, finish: Finish | None, all_logprobs: bool = False) -> Delta:
+        """A token's logprob waits until its text begins to be sent, so that none gives away a stop string."""
+        unsent, self._unsent = self._unsent, Parsed()
+        tokens, self._unsent_tokens = self._unsent_tokens, []
+        scored = list(self.prompt_logprobs.scored) if self.prompt_logprobs and not self.sent_texts else []
+        self.sent_texts.append(unsent.text)
+        self._sent_length += len(unsent.text)
+        while self._unsent_scored and (all_logprobs or self._unsent_scored[0].offset < self._sent_length):
+            scored.append(self._unsent_scored.popleft())
+        calls = whole_calls(unsent.calls)
+        return Delta(self.index, unsent.text, scored, finish, unsent.reasoning, calls, self._stops.found, tokens)
+
+
+def _scored_token(tokenizer: "Tokenizer", token: int, score: Score, offset: int) -> ScoredToken:
+    top = [Candidate(tokenizer.bytes_of(other), logprob, other) for other, logprob in score.top]
+    return ScoredToken(tokenizer.bytes_of(token), score.logprob, top, offset, token)

@@ -1,24 +1,23 @@
-"""Has each layout's grammar written and tried in a sandbox, once. Its helper is this module.
+"""Has each answer format's grammar written and test-compiled in a sandbox, whose helper process is this module.
 
 llguidance bounds most of its work, but not all: a long chain of rules overflows its stack.
 """
 
-import asyncio
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from msgspec import Struct
 
 from heddle.api.engine.types import Shape
 from heddle.api.errors import ApiError
-from heddle.api.outputs.parser import Layout
+from heddle.api.inputs.fair_thread import FairThread
+from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.structured import sandbox
 from heddle.api.structured.grammar import write_grammar
 from heddle.core.plan import Grammar
 
-MAX_LAYOUT = 2**20  # bytes of JSON, with all tools and schemas
-REMEMBERED = 64
+MAX_FORMAT_BYTES = 2**20  # of JSON, with all tools and schemas
+CACHED_GRAMMARS = 64
 
 
 class Refusal(Struct, frozen=True):
@@ -26,35 +25,42 @@ class Refusal(Struct, frozen=True):
     param: str | None
 
 
-class GrammarDesk:
+class GrammarCompiler:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "grammars")  # so that a slow one delays no plain request
-        self._ask = functools.lru_cache(REMEMBERED)(sandbox.Sandbox(__name__).ask)
+        self._thread = FairThread("grammars")  # not the tokenizer's, so that a slow grammar delays no plain request
+        self._sandbox = sandbox.Sandbox(__name__)
+        self._ask = functools.lru_cache(CACHED_GRAMMARS)(self._sandbox.ask)
 
-    async def grammar(self, layout: Layout) -> Grammar:
-        return Grammar(
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._lark, layout), layout.spelled
-        )
+    async def compile(self, answer_format: AnswerFormat, caller: str) -> Grammar:
+        lark = await self._thread.run(caller, lambda: self._lark(answer_format))
+        return Grammar(lark, answer_format.marker_tokens)
 
-    def _lark(self, layout: Layout) -> str:
-        if len(request := msgspec.json.encode(layout)) > MAX_LAYOUT:
-            problem = f"tools and formats take {len(request):,} bytes, and the most is {MAX_LAYOUT:,}"
-        elif not (answer := self._ask(request)):
-            problem = sandbox.OVERRUN
-        elif isinstance(result := msgspec.json.decode(answer, type=str | Refusal), Refusal):
+    def close(self) -> None:
+        self._thread.close()
+        self._sandbox.close()
+
+    def _lark(self, answer_format: AnswerFormat) -> str:
+        field = answer_format.field
+        request = msgspec.json.encode(answer_format)
+        if len(request) > MAX_FORMAT_BYTES:
+            problem = f"tools and formats take {len(request):,} bytes, and the most is {MAX_FORMAT_BYTES:,}"
+            raise ApiError(f"Invalid {field}: {problem}.", param=field)
+        reply = self._ask(request)
+        if not reply:
+            raise ApiError(f"Invalid {field}: {sandbox.OVERRUN}.", param=field)
+        result = msgspec.json.decode(reply, type=str | Refusal)
+        if isinstance(result, Refusal):
             raise ApiError(result.message, param=result.param)
-        else:
-            return result
-        raise ApiError(f"Invalid {layout.field}: {problem}.", param=layout.field)
+        return result
 
 
-def _work(line: bytes) -> bytes:
+def _reply_to(request: bytes) -> bytes:
     try:
-        return msgspec.json.encode(write_grammar(msgspec.json.decode(line, type=Layout)))
+        return msgspec.json.encode(write_grammar(msgspec.json.decode(request, type=AnswerFormat)))
     except ApiError as error:
         return msgspec.json.encode(Refusal(error.message, error.param))
 
 
 if __name__ == "__main__":
-    _work(msgspec.json.encode(Layout(shape=Shape("json", {}))))  # so that no child pays for llguidance's start
-    sandbox.serve(_work)
+    _reply_to(msgspec.json.encode(AnswerFormat(shape=Shape("json", {}))))  # so that no child pays for the imports
+    sandbox.serve(_reply_to)

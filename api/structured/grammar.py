@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from heddle.api.engine.types import Shape
 from heddle.api.errors import ApiError
 from heddle.api.inputs.template_probe import END_THINK, THINK
-from heddle.api.outputs.parser import Layout
+from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.structured.json_schema import answer_rule, arguments_rule
 from heddle.core.errors import one_line
 from heddle.core.sampling.grammar import GrammarError, byte_token_table
@@ -16,71 +16,81 @@ from heddle.core.sampling.grammar import GrammarError, byte_token_table
 _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
 
-def write_grammar(layout: Layout) -> str:
-    """Raises ApiError unless it compiles. A hostile layout can hang or crash it, so it runs in a sandbox."""
+def write_grammar(answer_format: AnswerFormat) -> str:
+    """Raises ApiError unless it compiles. A hostile format can hang or crash it, so it runs in a sandbox."""
     rules = ["ANY: /(?s:.*)/", f"NO_THOUGHT: ANY & ~({_quoted(THINK)} ANY)"]
-    if layout.shape:
-        with _blaming(layout.shape.field):
-            rules.append(f"shaped: {_shape_rule(layout.shape)}")
-    for number, tool in enumerate(layout.tools):
-        with _blaming("tools", f" ({tool.name})"):
+    if answer_format.shape:
+        with _errors_in(answer_format.shape.field):
+            rules.append(f"shaped: {_shape_rule(answer_format.shape)}")
+    for number, tool in enumerate(answer_format.tools):
+        with _errors_in("tools", f" ({tool.name})"):
             rules.append(f"arguments_{number}: {arguments_rule(tool)}")
-    body = _body(layout, rules, "body", "ANY")
-    # The reader drops the newlines after the reasoning. Free text covers them itself.
-    gap = r"/\n{1,2}/? " if layout.shape or layout.required else ""
-    if layout.thought == "none":
+    body = _body(answer_format, rules, "body", "ANY")
+    # The parser drops the newlines after the reasoning. Free text covers them itself.
+    gap = r"/\n{1,2}/? " if answer_format.shape or answer_format.call_required else ""
+    if answer_format.reasoning == "none":
         rules.append(f"start: {body}")
-    elif layout.thought == "begun":
+    elif answer_format.reasoning == "begun":
         rules += [f"start: thought {gap}{body}", f"thought[lazy]: ANY {_quoted(END_THINK)}"]
     else:
-        rules.append(f"start: thought {gap}{body} | {_body(layout, rules, 'direct', 'NO_THOUGHT')}")
+        rules.append(f"start: thought {gap}{body} | {_body(answer_format, rules, 'direct', 'NO_THOUGHT')}")
         rules.append(f"thought[lazy]: {_quoted(THINK)} ANY {_quoted(END_THINK)}")
-    lark = "\n".join([*rules, *_call_rules(layout)])
+    lark = "\n".join([*rules, *_call_rules(answer_format)])
     try:
         _check(lark)
     except GrammarError:
-        _find_culprit(layout)
-        with _blaming(layout.field):
+        _check_each_tool(answer_format)
+        with _errors_in(answer_format.field):
             raise
     return lark
 
 
-def _body(layout: Layout, rules: list[str], name: str, text: str) -> str:
+def _body(answer_format: AnswerFormat, rules: list[str], name: str, text: str) -> str:
     """Adds the rule `name`, for what follows any reasoning. Its free text has to match the terminal `text`."""
-    form, ways = layout.form, []
-    if layout.required or layout.shape:
-        ways += ["calls"] * bool(layout.tools) + ["shaped"] * (not layout.required)
-    elif form and form.start:
-        start = _quoted(form.start)
+    tool_format = answer_format.tool_format
+    alternatives = []
+    if answer_format.call_required or answer_format.shape:
+        if answer_format.tools:
+            alternatives.append("calls")
+        if not answer_format.call_required:
+            alternatives.append("shaped")
+    elif tool_format and tool_format.start:
+        start = _quoted(tool_format.start)
         rules.append(f"{name.upper()}: {text} & ~(ANY {start} ANY)")
-        ways.append(f"{name.upper()}?")
-        if layout.tools:
+        alternatives.append(f"{name.upper()}?")
+        if answer_format.tools:
             rules.append(f"{name}_lead[lazy]: {text} & (ANY {start})")
-            ways.append(f"{name}_lead rest")
-    elif layout.tools:
-        heads = [_quoted(head) for head in layout.first_heads]
+            alternatives.append(f"{name}_lead rest")
+    elif answer_format.tools:
+        heads = [_quoted(head) for head in answer_format.first_heads]
         rules.append(rf"{name.upper()}: {text} & ~(/\n*/ ({' | '.join(heads)}) ANY)")
         rules += [rf"{name}_{number}[lazy]: /\n*/ {head}" for number, head in enumerate(heads)]
-        ways += [f"{name.upper()}?", *(f"{name}_{number} arguments_{number} more" for number in range(len(heads)))]
+        alternatives += [
+            f"{name.upper()}?",
+            *(f"{name}_{number} arguments_{number} more" for number in range(len(heads))),
+        ]
     else:
-        ways.append(f"{text}?")
-    rules.append(f"{name}: {' | '.join(ways)}")
+        alternatives.append(f"{text}?")
+    rules.append(f"{name}: {' | '.join(alternatives)}")
     return name
 
 
-def _call_rules(layout: Layout) -> list[str]:
-    if not (form := layout.form) or not layout.tools:
+def _call_rules(answer_format: AnswerFormat) -> list[str]:
+    tool_format = answer_format.tool_format
+    if not tool_format or not answer_format.tools:
         return []
-    heads = [form.head_of(tool.name) for tool in layout.tools]
+    heads = [tool_format.head_of(tool.name) for tool in answer_format.tools]
     # The lexer never steps back. Where a call may begin like the JSON beside it, both need the same lexemes.
-    spell = _lexemes if layout.shape and not form.start else _quoted
+    spell = _lexemes if answer_format.shape and not tool_format.start else _quoted
     calls = " | ".join(f"{spell(head)} arguments_{number}" for number, head in enumerate(heads))
-    further = f"({_quoted(form.between)} call {_quoted(form.tail)})*" if layout.parallel and form.between else ""
+    further = ""
+    if answer_format.parallel_calls and tool_format.between:
+        further = f"({_quoted(tool_format.between)} call {_quoted(tool_format.tail)})*"
     return [
-        f"calls: {_quoted(form.start)} rest",
-        f"rest: {spell(form.opening)} call more",
+        f"calls: {_quoted(tool_format.start)} rest",
+        f"rest: {spell(tool_format.opening)} call more",
         f"call: {calls}",
-        f"more: {_quoted(form.tail)} {further} {_quoted(form.closing)}",
+        f"more: {_quoted(tool_format.tail)} {further} {_quoted(tool_format.closing)}",
     ]
 
 
@@ -104,9 +114,10 @@ def _shape_rule(shape: Shape) -> str:
     return f"%lark {{\n{lark}\n}}"
 
 
-def _find_culprit(layout: Layout) -> None:
-    for tool in layout.tools:
-        with _blaming("tools", f" ({tool.name})"):
+def _check_each_tool(answer_format: AnswerFormat) -> None:
+    """So that the error names the tool that does not compile."""
+    for tool in answer_format.tools:
+        with _errors_in("tools", f" ({tool.name})"):
             _check(f"start: {arguments_rule(tool)}")
 
 
@@ -115,7 +126,7 @@ def _check(lark: str) -> None:
 
 
 @contextmanager
-def _blaming(field: str, detail: str = "") -> Iterator[None]:
+def _errors_in(field: str, detail: str = "") -> Iterator[None]:
     try:
         yield
     except RecursionError:

@@ -7,17 +7,17 @@ from urllib.parse import unquote
 from heddle.api.engine.types import Tool
 from heddle.core.sampling.grammar import GrammarError
 
-# A model that may write whitespace without end often does.
-_ANSWER = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
-# As templates write earlier calls, so that the next turn finds this one in the cache.
-_ARGUMENTS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Whitespace is bounded, since a model that may write it without end often does.
+_ANSWER_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+# Spaced as templates write earlier calls, so that the next turn finds this one in the prefix cache.
+_ARGUMENT_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _OPEN_ENDED = {"$ref", "additionalProperties", "allOf", "anyOf", "minProperties", "oneOf", "patternProperties"}
 
 
 def answer_rule(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise GrammarError("a schema is a JSON object")
-    return _rule(schema, _ANSWER)
+    return _rule(schema, _ANSWER_OPTIONS)
 
 
 def arguments_rule(tool: Tool) -> str:
@@ -28,16 +28,16 @@ def arguments_rule(tool: Tool) -> str:
     listed = schema.get("properties")
     if isinstance(listed, dict) and _OPEN_ENDED.isdisjoint(schema) and set(_required(schema)) <= listed.keys():
         schema["additionalProperties"] = False
-    return _rule(schema, _ARGUMENTS | {"lenient": not tool.strict, "coerce_one_of": not tool.strict})
+    return _rule(schema, _ARGUMENT_OPTIONS | {"lenient": not tool.strict, "coerce_one_of": not tool.strict})
 
 
 def _rule(schema: dict[str, Any], options: dict[str, Any]) -> str:
-    if not _Ending(schema).exists():
+    if not _FinitenessCheck(schema).passes():
         raise GrammarError("the schema is endless: every value that fits it would have to contain another")
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-class _Ending:
+class _FinitenessCheck:
     """Whether some finite value gets through a schema's references. Any other fault is left to llguidance."""
 
     def __init__(self, root: dict[str, Any]) -> None:
@@ -45,9 +45,10 @@ class _Ending:
         self._finite: set[str] = set()
         self._tried: set[str] = set()
 
-    def exists(self) -> bool:
+    def passes(self) -> bool:
         while True:  # a reference that failed only for lying on its own path may succeed in the next round
-            known, self._tried = len(self._finite), set()
+            known = len(self._finite)
+            self._tried = set()
             if self._ends(self._root):
                 return True
             if len(self._finite) == known:

@@ -9,6 +9,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,23 +17,40 @@ import psutil
 
 CPU_SECONDS = 1
 MEMORY = 256 * 2**20
-STACK = 2**20  # well below a thread's, so that what passes here cannot overflow the engine's
+STACK = 2**20  # well below a thread's, so that what passes here cannot overflow a worker's
 OVERRUN = f"it needs more than {CPU_SECONDS} s or {MEMORY // 2**20} MiB, or is nested too deeply"
 
 
 class Sandbox:
-    """For one thread at a time. The helper ends when its input closes, so it cannot outlive the server."""
+    """One thread at a time may ask. The helper ends when its input closes, so it cannot outlive this process."""
 
     def __init__(self, module: str, *arguments: str) -> None:
         """The module calls `serve` when it is run."""
         self._command = [sys.executable, "-P", "-m", module, *arguments]
         self._helper: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        self._lock = threading.Lock()  # since another thread closes it
 
     def start(self) -> subprocess.Popen[bytes]:
-        if not self._helper or self._helper.poll() is not None:
-            pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
-            self._helper = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=nowhere, process_group=0)
-        return self._helper
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("The sandbox is closed.")
+            if not self._helper or self._helper.poll() is not None:
+                self._helper = subprocess.Popen(
+                    self._command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            return self._helper
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):  # a request may still be in the pipe
+            self._closed = True
+            if self._helper and self._helper.poll() is None:
+                with self._helper:  # closes the pipes, and waits
+                    os.killpg(self._helper.pid, signal.SIGKILL)
 
     def ask(self, request: bytes) -> bytes | None:
         """None if the work overran a limit."""

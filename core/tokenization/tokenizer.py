@@ -48,7 +48,7 @@ class Tokenizer:
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         """A raw prompt, in which control tokens count. If it is `bare`, no BOS is added."""
-        return self._encode(text, False, bare)["input_ids"]
+        return self._encode(text, bare=bare)["input_ids"]
 
     def encode_plain(self, text: str) -> list[int]:
         """Adds no token, and finds no control token in the text."""
@@ -68,12 +68,13 @@ class Tokenizer:
     def control_token(self, text: str) -> int | None:
         return self._inner.added_tokens_encoder.get(text)
 
-    def offsets(self, text: str) -> list[int]:
-        """The character at which each of a raw prompt's tokens starts."""
-        spans = self._encode(text, True)["offset_mapping"]
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[int]]:
+        """A raw prompt's tokens, and the character at which each starts."""
+        encoded = self._encode(text, with_offsets=True)
+        spans = encoded["offset_mapping"]
         # Some tokenizers leave a token's leading space out of its span, and the tokens that they add have none.
         starts = (min(start, before) for (start, _), (_, before) in zip(spans, [(0, 0), *spans], strict=False))
-        return list(itertools.accumulate(starts, max))
+        return encoded["input_ids"], list(itertools.accumulate(starts, max))
 
     def encode_chat(
         self,
@@ -119,6 +120,7 @@ class Tokenizer:
     def bytes_of(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
         if token not in self._bytes:
+            # It is decoded after another token, since a decoder may treat the first one apart.
             text = self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor))
             piece = self._backend.id_to_token(token) or ""
             if "\ufffd" not in text or "\ufffd" in piece:
@@ -136,13 +138,12 @@ class Tokenizer:
     def opening_bytes_of(self, token: int) -> bytes:
         """What the token adds at the start of a text, where SentencePiece drops a space."""
         data = self.bytes_of(token)
-        return (
-            data[1:] if data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace")) else data
-        )
+        drops_space = data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace"))
+        return data[1:] if drops_space else data
 
-    def _encode(self, text: str, spans: bool, bare: bool = False) -> Any:
+    def _encode(self, text: str, with_offsets: bool = False, bare: bool = False) -> Any:
         bare = bare or bool(self._inner.bos_token and text.startswith(self._inner.bos_token))
-        return self._inner(text, add_special_tokens=not bare, return_offsets_mapping=spans, verbose=False)
+        return self._inner(text, add_special_tokens=not bare, return_offsets_mapping=with_offsets, verbose=False)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
@@ -159,5 +160,6 @@ def _keys(value: Any) -> Iterator[str]:
 
 
 def _numbers(count: int) -> Any:
+    """A stand-in tokenizer, which writes each id as its number."""
     words = tokenizers.models.WordLevel({str(token): token for token in range(count)}, unk_token="0")
     return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))

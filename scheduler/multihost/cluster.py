@@ -15,7 +15,7 @@ class Cluster(Struct, frozen=True):
 
     @classmethod
     def from_environment(cls, ranks: int | None) -> "Cluster":
-        """Other launchers set RANK and WORLD_SIZE for their own ends, so they count only under torchrun."""
+        """Other launchers set RANK and WORLD_SIZE too, so they count only under torchrun."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls(ranks or 1)
         if os.environ["LOCAL_WORLD_SIZE"] != "1":

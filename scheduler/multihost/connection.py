@@ -1,7 +1,7 @@
-"""The connection between the front and another host's supervisor.
+"""The connection between the front and another host.
 
-The front puts a port and a secret into torchrun's store, and each other host connects there. Both ends send a pulse
-twice a second.
+The front puts a port and a secret into torchrun's store, and each other host connects there. Both ends send a
+heartbeat twice a second.
 """
 
 import asyncio
@@ -19,41 +19,45 @@ from heddle.scheduler.messages import HEARTBEAT_SECONDS, Heartbeat, Load, Report
 T = TypeVar("T")
 
 ABSENT_SECONDS = 300  # after which either end gives the other up
-MAX_MESSAGE = 2**22
-KEY = "heddle/front"  # in torchrun's store
+MAX_MESSAGE = 2**22  # bytes
+STORE_KEY = "heddle/front"
 
 
 class Hello(Struct, frozen=True, tag=True):
     secret: str
     host: int
     version: str
-    digest: str
-    problem: str | None  # why this host cannot take part
+    digest: str  # of its checkpoint
+    error: str | None  # why this host cannot take part
 
 
-class Launch(Struct, frozen=True, tag=True):
-    """End any ranks that are running, and start these."""
+class StartWorkers(Struct, frozen=True, tag=True):
+    """Stop any workers that are running, and start these."""
 
-    life: int
+    launch_id: int
     loads: list[Load]
 
 
 class Relayed(Struct, frozen=True, tag=True):
-    life: int
+    """A report of one of the host's workers."""
+
+    launch_id: int
     rank: int
     report: Report
 
 
-class Farewell(Struct, frozen=True, tag=True):
-    problem: str | None
+class Shutdown(Struct, frozen=True, tag=True):
+    error: str | None  # if the front has failed
 
 
-_decode = msgspec.msgpack.Decoder(Hello | Launch | Relayed | Farewell | Heartbeat).decode
+_decode = msgspec.msgpack.Decoder(Hello | StartWorkers | Relayed | Shutdown | Heartbeat).decode
 
 
 class Connection:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, patience: float) -> None:
-        self._reader, self.writer, self._patience = reader, writer, patience
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
+        self.writer = writer
+        self._reader = reader
+        self._timeout = timeout
 
     def send(self, message: object) -> None:
         if not self.writer.is_closing():
@@ -61,24 +65,24 @@ class Connection:
 
     async def messages(self) -> AsyncGenerator[Any]:
         """Ends when the connection closes or falls silent."""
-        pulse = asyncio.create_task(self._pulse())
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             with suppress(EOFError, OSError, msgspec.DecodeError):
                 while True:
-                    data = await asyncio.wait_for(read_frame(self._reader, MAX_MESSAGE), self._patience)
+                    data = await asyncio.wait_for(read_frame(self._reader, MAX_MESSAGE), self._timeout)
                     if not isinstance(message := _decode(data), Heartbeat):
                         yield message
         finally:
-            pulse.cancel()
+            heartbeats.cancel()
             self.writer.transport.abort()
 
-    async def _pulse(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self.send(Heartbeat(0))
 
 
-def torchrun_store(action: Callable[[Any], T]) -> T:
+def with_torchrun_store(action: Callable[[Any], T]) -> T:
     from torch import distributed  # slow to import
 
     try:

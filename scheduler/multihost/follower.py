@@ -1,90 +1,99 @@
-"""The supervisor of a host other than the first. It starts and ends its ranks when the front says so.
+"""A host other than the first, which starts and stops its workers when the front says so.
 
-When the link falls silent, it ends them and keeps trying to connect again.
+When the connection falls silent, it stops them and keeps trying to connect again.
 """
 
 import asyncio
-import functools
 import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import aclosing
-from typing import Any
+from contextlib import AsyncExitStack, aclosing
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from heddle.core.config import WorkerConfig, digest_of
 from heddle.core.errors import StartError
-from heddle.scheduler.messages import HEARTBEAT_SECONDS, Load, Report
+from heddle.scheduler.messages import HEARTBEAT_SECONDS, Load
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import (
     ABSENT_SECONDS,
-    KEY,
+    STORE_KEY,
     Connection,
-    Farewell,
     Hello,
     Relayed,
-    torchrun_store,
+    Shutdown,
     version,
+    with_torchrun_store,
 )
-from heddle.scheduler.supervision.processes import WorkerProcesses
+from heddle.scheduler.supervision.processes import Inbox, WorkerProcesses
 
 log = logging.getLogger("heddle")
 
 
-async def follow_front(cluster: Cluster, patience: float, resolve_model: Callable[[], WorkerConfig]) -> None:
-    """Returns when the front says farewell, and raises if the front failed or is gone."""
-    worker_config, digest, problem = None, "", None
+async def follow_front(cluster: Cluster, timeout: float, resolve_model: Callable[[], WorkerConfig]) -> None:
+    """Returns when the front shuts down, and raises StartError if it has failed or is gone."""
+    config = error = None
+    digest = ""
     try:
-        worker_config = await asyncio.to_thread(resolve_model)
-        digest = await asyncio.to_thread(digest_of, worker_config)
-    except StartError as error:
-        problem = str(error)
-    port, secret = (await asyncio.to_thread(torchrun_store, lambda store: store.get(KEY))).decode().split()
+        config = await asyncio.to_thread(resolve_model)
+        digest = await asyncio.to_thread(digest_of, config)
+    except StartError as raised:  # the front is told, so that all hosts stop with the cause
+        error = str(raised)
+    invitation = await asyncio.to_thread(with_torchrun_store, lambda store: store.get(STORE_KEY))
+    port, secret = invitation.decode().split()
     log.info("Host %d of %d has the ranks %s", cluster.host, cluster.hosts, list(cluster.ranks_of(cluster.host)))
+    while connection := await _connect(int(port), timeout):
+        connection.send(Hello(secret, cluster.host, version(), digest, error))
+        if shutdown := await _run_workers(connection, config):
+            if shutdown.error:
+                raise StartError(f"The front has failed: {shutdown.error}")
+            return
+        log.warning("The link to the front is lost: trying again")
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+    raise StartError(error or "The front on host 0 is gone.")
+
+
+async def _connect(port: int, timeout: float) -> Connection | None:
+    """None if the front has exited, or stays out of reach."""
     deadline = time.monotonic() + ABSENT_SECONDS
     while time.monotonic() < deadline:
         try:
-            streams = await asyncio.wait_for(asyncio.open_connection(os.environ["MASTER_ADDR"], int(port)), 2)
+            reader, writer = await asyncio.wait_for(asyncio.open_connection(os.environ["MASTER_ADDR"], port), 2)
+            return Connection(reader, writer, timeout)
         except ConnectionRefusedError:
             break
         except OSError:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            continue
-        line = Connection(*streams, patience)
-        line.send(Hello(secret, cluster.host, version(), digest, problem))
-        if farewell := await _obey(line, worker_config):
-            if farewell.problem:
-                raise StartError(f"The front has failed: {farewell.problem}")
-            return
-        log.warning("The link to the front is lost: trying again")
-        deadline = time.monotonic() + ABSENT_SECONDS
-        await asyncio.sleep(HEARTBEAT_SECONDS)
-    raise StartError(problem or "The front on host 0 is gone.")
+    return None
 
 
-async def _obey(line: Connection, own: WorkerConfig | None) -> Farewell | None:
-    def relay(life: int, rank: int, report: Report) -> None:
-        line.send(Relayed(life, rank, report))
+async def _run_workers(connection: Connection, local: WorkerConfig | None) -> Shutdown | None:
+    """None if the connection is lost."""
+    async with AsyncExitStack() as running, aclosing(connection.messages()) as messages:
+        async for message in messages:
+            if isinstance(message, Shutdown):
+                return message
+            assert local  # the front launches nothing on a host that has reported an error
+            await running.aclose()
+            processes = WorkerProcesses([[] for _ in message.loads])
+            running.push_async_callback(processes.stop)
+            inbox = Inbox()
+            processes.load([_localized(load, local) for load in message.loads], inbox)
+            running.callback(asyncio.create_task(_relay(inbox, connection, message.launch_id)).cancel)
+    return None
 
-    crew = WorkerProcesses([])
-    try:
-        async with aclosing(line.messages()) as messages:
-            async for message in messages:
-                if isinstance(message, Farewell):
-                    return message
-                assert own
-                await crew.dismiss()
-                local: dict[str, Any] = {
-                    "folder": own.folder,
-                    "stamp": own.stamp,
-                    "adapters": own.adapters,
-                    "threads": own.threads,
-                }
-                crew = WorkerProcesses([[] for _ in message.loads])
-                loads = [Load(replace(load.worker_config, **local), load.place) for load in message.loads]
-                crew.load(loads, functools.partial(relay, message.life))
-        return None
-    finally:
-        await crew.dismiss()
+
+def _localized(load: Load, local: WorkerConfig) -> Load:
+    """The front's settings count, but for this host's paths and threads."""
+    config = replace(
+        load.worker_config, folder=local.folder, stamp=local.stamp, adapters=local.adapters, threads=local.threads
+    )
+    return Load(config, load.place)
+
+
+async def _relay(inbox: Inbox, connection: Connection, launch_id: int) -> NoReturn:
+    while True:
+        rank, report = await inbox.get()
+        connection.send(Relayed(launch_id, rank, report))

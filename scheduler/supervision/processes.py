@@ -1,11 +1,10 @@
-"""The processes of one host's ranks."""
+"""The worker processes of one host."""
 
 import asyncio
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -13,65 +12,85 @@ import psutil
 from heddle.scheduler import messages
 from heddle.scheduler.messages import HEARTBEAT_SECONDS, Command, Failure, Load, Report
 
-Hearer = Callable[[int, Report], None]  # of a rank
+Inbox = asyncio.Queue[tuple[int, Report]]  # each report with the rank that it is from
+
+STOPPED_CHECKS = 3  # in a row, so that pausing the whole server does not look like one stopped worker
 
 
-class _Member:
+class _WorkerProcess:
+    """The kernel kills a worker when the thread that spawned it ends, so only the event loop's thread spawns them."""
+
     def __init__(self, descriptors: list[int]) -> None:
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "heddle.scheduler.worker", str(theirs.fileno())]
-            # In a group of its own, so that Ctrl-C reaches only the supervisor.
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno(), *descriptors], process_group=0
+        self._socket, workers_end = socket.socketpair()
+        self._writer: asyncio.StreamWriter | None = None
+        with workers_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "heddle.scheduler.worker", str(workers_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[workers_end.fileno(), *descriptors],
+                process_group=0,  # so that Ctrl-C reaches only the front
             )
-        self.writer: asyncio.StreamWriter | None = None
 
-    async def relay(self, load: Load, hear: Hearer) -> None:
+    def send(self, commands: list[Command]) -> None:
+        if commands and self._writer and not self._writer.is_closing():
+            self._writer.write(messages.frame(commands))
+
+    async def read_reports(self, load: Load, inbox: Inbox) -> None:
+        """Has the worker load its shard. The last report is a Failure that says how the process ended."""
+        rank = load.place.rank
         with suppress(EOFError, OSError):
-            reader, self.writer = await asyncio.open_connection(sock=self.channel)
-            self.writer.write(messages.frame([load]))
+            reader, self._writer = await asyncio.open_connection(sock=self._socket)
+            self.send([load])
             while True:
-                hear(load.place.rank, messages.decode_report(await messages.read_frame(reader)))
-        while (code := self.process.poll()) is None:
-            await asyncio.sleep(0.01)
-        ending = signal.Signals(-code).name if code < 0 else f"status {code}"
+                inbox.put_nowait((rank, messages.decode_report(await messages.read_frame(reader))))
+        status = await self._exit_status()
+        ending = signal.Signals(-status).name if status < 0 else f"status {status}"
         hint = ", perhaps for want of memory" if ending == "SIGKILL" else ""
-        hear(load.place.rank, Failure(f"ended with {ending}{hint}"))
+        inbox.put_nowait((rank, Failure(f"ended with {ending}{hint}")))
 
-    async def watch(self, rank: int, hear: Hearer) -> None:
-        """A stopped process shows at once, also while it loads. Three looks allow for the whole server being paused."""
-        looks = 0
+    async def report_if_stopped(self, rank: int, inbox: Inbox) -> None:
+        """Notices SIGSTOP long before the watchdog would, also while the worker loads."""
+        checks = 0
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(self.process.pid)
-            while looks < 3:
+            process = psutil.Process(self._process.pid)
+            while checks < STOPPED_CHECKS:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                looks = looks + 1 if process.status() == psutil.STATUS_STOPPED else 0
-            hear(rank, Failure("was stopped by a signal"))
+                checks = checks + 1 if process.status() == psutil.STATUS_STOPPED else 0
+            inbox.put_nowait((rank, Failure("was stopped by a signal")))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def wait_closed(self) -> None:
+        await self._exit_status()
+        (self._writer or self._socket).close()
+
+    async def _exit_status(self) -> int:
+        while (status := self._process.poll()) is None:
+            await asyncio.sleep(0.01)
+        return status
 
 
 class WorkerProcesses:
     def __init__(self, descriptors: list[list[int]]) -> None:
-        """Starts a process for each list of descriptors. Their imports overlap with whatever comes before `load`."""
-        self._members = [_Member(own) for own in descriptors]
+        """Spawns a worker for each list of descriptors. Their imports overlap with whatever comes before `load`."""
+        self._workers = [_WorkerProcess(inherited) for inherited in descriptors]
         self._tasks: list[asyncio.Task[None]] = []
 
-    def load(self, loads: list[Load], hear: Hearer) -> None:
-        for member, load in zip(self._members, loads, strict=True):
-            self._tasks += map(asyncio.create_task, (member.relay(load, hear), member.watch(load.place.rank, hear)))
+    def load(self, loads: list[Load], inbox: Inbox) -> None:
+        for worker, load in zip(self._workers, loads, strict=True):
+            self._tasks.append(asyncio.create_task(worker.read_reports(load, inbox)))
+            self._tasks.append(asyncio.create_task(worker.report_if_stopped(load.place.rank, inbox)))
 
-    def send(self, orders: list[Command]) -> None:
-        """To the first rank, once it is ready."""
-        if orders and (writer := self._members[0].writer) and not writer.is_closing():
-            writer.write(messages.frame(orders))
+    def send(self, commands: list[Command]) -> None:
+        """To the first worker, which is rank 0 on the front's host."""
+        self._workers[0].send(commands)
 
-    async def dismiss(self) -> None:
+    async def stop(self) -> None:
         """Returns when the processes have given back their memory."""
         for task in self._tasks:
             task.cancel()
-        for member in self._members:
-            member.process.kill()
-        for member in self._members:
-            while member.process.poll() is None:
-                await asyncio.sleep(0.01)
-            (member.writer or member.channel).close()
+        for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
+            await worker.wait_closed()

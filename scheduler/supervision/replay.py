@@ -1,132 +1,144 @@
-"""The front's copy of every live task, from which a new engine carries on.
+"""The front's copy of every live task, from which the tasks are replayed when the workers restart.
 
-A task that was in the engine through two crashes without advancing is a suspect. Suspects go to the next engine one at
-a time, each when the one before has advanced. A task that keeps crashing the engine while alone in it is given up.
+A task that was in the workers through two crashes without advancing is a suspect. Suspects are replayed one at a time,
+each when the one before it has advanced. A task that keeps crashing the workers while it runs alone is given up.
 """
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from heddle.scheduler.messages import Finish, Task, Update
 
-Listener = Callable[[Update], None]
-
-SUSPECT_STRIKES = 2
-LONE_STRIKES = 3
+SUSPECT_CRASHES = 2
+FATAL_CRASHES = 3  # with no other task in the workers
 
 
-class _Live:
-    def __init__(self, task: Task, listener: Listener) -> None:
-        self.task, self.listener = task, listener
-        self.generated, self.logprobs_from = array("i"), task.logprobs_from
-        self.strikes = self.lone_strikes = 0
-        self.advanced = False  # in this engine
-        self.paused = self.recalled = False  # the second while the engine has yet to answer a Pause
+class _Entry:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.generated = array("i")
+        self.logprobs_from = task.logprobs_from
+        self.crashes = 0  # since it last advanced
+        self.crashes_alone = 0
+        self.advanced = False  # since it was last sent
+        self.paused = False
+        self.pause_sent = False  # rank 0 has yet to confirm that it has dropped the task
 
-    def rest(self) -> Task:
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_CRASHES
+
+    def remainder(self) -> Task:
+        """The task with the tokens that have arrived, so that none arrives twice."""
         logprobs_from = self.task.prompt_length + len(self.generated) if self.generated else self.logprobs_from
-        return structs.replace(
-            self.task, tokens=self.task.tokens + self.generated.tobytes(), logprobs_from=logprobs_from
-        )
+        return replace(self.task, tokens=self.task.tokens + self.generated.tobytes(), logprobs_from=logprobs_from)
 
 
 class ReplayLog:
+    """A live task is either sent to the workers, pending to be sent, or paused for a slow reader."""
+
     def __init__(self) -> None:
-        self._sent: dict[int, _Live] = {}
-        self._held: OrderedDict[int, _Live] = OrderedDict()
-        self._paused: dict[int, _Live] = {}
-        self._on_trial: int | None = None
-        self._callers: Counter[str] = Counter()
+        self._sent: dict[int, _Entry] = {}
+        self._pending: OrderedDict[int, _Entry] = OrderedDict()
+        self._paused: dict[int, _Entry] = {}
+        self._suspect_id: int | None = None
+        self._tasks_by_caller: Counter[str] = Counter()
 
     def __len__(self) -> int:
-        return len(self._sent) + len(self._held) + len(self._paused)
+        return len(self._sent) + len(self._pending) + len(self._paused)
 
     @property
     def paused(self) -> int:
         return len(self._paused)
 
-    def count_of(self, caller: str) -> int:
-        return self._callers[caller]
-
     @property
-    def trying_a_suspect(self) -> bool:
-        return self._on_trial in self._sent
+    def is_trying_a_suspect(self) -> bool:
+        return self._suspect_id in self._sent
 
-    def add(self, task: Task, listener: Listener) -> None:
-        self._held[task.id] = _Live(task, listener)
-        self._callers[task.caller] += 1
+    def count_of(self, caller: str) -> int:
+        return self._tasks_by_caller[caller]
+
+    def add(self, task: Task) -> None:
+        self._pending[task.id] = _Entry(task)
+        self._tasks_by_caller[task.caller] += 1
 
     def remove(self, task_id: int) -> bool:
-        """Whether the engine has to be told."""
+        """Returns whether the workers have the task, and so have to be told."""
         sent = self._sent.pop(task_id, None)
-        if live := sent or self._held.pop(task_id, None) or self._paused.pop(task_id, None):
-            self._callers[live.task.caller] -= 1
-            if not self._callers[live.task.caller]:
-                del self._callers[live.task.caller]
+        if entry := sent or self._pending.pop(task_id, None) or self._paused.pop(task_id, None):
+            self._tasks_by_caller[entry.task.caller] -= 1
+            if not self._tasks_by_caller[entry.task.caller]:
+                del self._tasks_by_caller[entry.task.caller]
         return sent is not None
 
     def pause(self, task_id: int) -> bool:
-        """Whether the engine has to be told."""
-        if not (live := self._sent.get(task_id) or self._held.get(task_id)):
+        """Returns whether the workers have to be told."""
+        entry = self._sent.get(task_id) or self._pending.get(task_id)
+        if not entry:
             return False
-        tell = task_id in self._sent and not live.recalled
-        live.paused = live.recalled = True
-        return tell
+        must_tell = task_id in self._sent and not entry.pause_sent
+        entry.paused = entry.pause_sent = True
+        return must_tell
 
     def resume(self, task_id: int) -> None:
         if task_id in self._paused:
-            self._held[task_id] = self._paused.pop(task_id)
-        if live := self._sent.get(task_id) or self._held.get(task_id):
-            live.paused = False
+            self._pending[task_id] = self._paused.pop(task_id)
+        if entry := self._sent.get(task_id) or self._pending.get(task_id):
+            entry.paused = False
 
-    def due(self) -> list[Task]:
-        """What a ready engine should be sent now."""
+    def take_pending(self) -> list[Task]:
+        """The tasks that should be sent now. They count as sent from here on."""
         tasks = []
-        while self._held and not self.trying_a_suspect:
-            task_id, live = self._held.popitem(last=False)
-            if live.paused:
-                self._paused[task_id] = live
+        while self._pending and not self.is_trying_a_suspect:
+            task_id, entry = self._pending.popitem(last=False)
+            if entry.paused:
+                self._paused[task_id] = entry
                 continue
-            self._sent[task_id], live.advanced, live.recalled = live, False, False
-            self._on_trial = task_id if live.strikes >= SUSPECT_STRIKES else None
-            tasks.append(live.rest())
+            self._sent[task_id] = entry
+            self._suspect_id = task_id if entry.is_suspect else None
+            entry.advanced = entry.pause_sent = False
+            tasks.append(entry.remainder())
         return tasks
 
-    def deliver(self, update: Update) -> None:
-        if not (live := self._sent.get(update.id)):
-            return
+    def record(self, update: Update) -> bool:
+        """Returns whether the update is news for the task's request."""
+        entry = self._sent.get(update.id)
+        if not entry:
+            return False
         if update.finish == "paused":
-            self._held[update.id] = self._sent.pop(update.id)
-            return
-        live.generated.extend(update.tokens)
-        live.logprobs_from += len(update.scores)
-        live.advanced, live.strikes, live.lone_strikes = True, 0, 0
-        if self._on_trial == update.id:
-            self._on_trial = None
+            self._pending[update.id] = self._sent.pop(update.id)
+            return False
+        entry.generated.extend(update.tokens)
+        entry.logprobs_from += len(update.scores)
+        entry.advanced = True
+        entry.crashes = entry.crashes_alone = 0
+        if self._suspect_id == update.id:
+            self._suspect_id = None
         if update.finish:
             self.remove(update.id)
-        live.listener(update)
+        return True
 
-    def after_crash(self, slots: int) -> bool:
-        """Take everything back, and say whether a task was given up. Only a caller's first `slots` can have run."""
-        sent, seen = list(self._sent.values()), Counter[str]()
-        for live in sent:
-            seen[live.task.caller] += 1
-            if seen[live.task.caller] <= slots and not live.advanced:
-                live.strikes += 1
-                live.lone_strikes += len(sent) == 1
-        everything = [*sent, *self._held.values()]
-        everything.sort(key=lambda live: (-live.strikes if live.strikes >= SUSPECT_STRIKES else 0, live.task.id))
-        self._sent, self._held = {}, OrderedDict((live.task.id, live) for live in everything)
-        self.fail("fatal", culprits := [live.task.id for live in sent if live.lone_strikes >= LONE_STRIKES])
-        return bool(culprits)
+    def after_crash(self, max_running: int) -> list[Update]:
+        """Makes all sent tasks pending again, suspects first. Returns the last update of each that is given up."""
+        sent = list(self._sent.values())
+        seen = Counter[str]()
+        for entry in sent:
+            seen[entry.task.caller] += 1
+            may_have_run = seen[entry.task.caller] <= max_running
+            if may_have_run and not entry.advanced:
+                entry.crashes += 1
+                entry.crashes_alone += len(sent) == 1
+        entries = [*sent, *self._pending.values()]
+        entries.sort(key=lambda entry: (-entry.crashes if entry.is_suspect else 0, entry.task.id))
+        self._sent = {}
+        self._pending = OrderedDict((entry.task.id, entry) for entry in entries)
+        return [self._fail(entry.task.id, "fatal") for entry in sent if entry.crashes_alone >= FATAL_CRASHES]
 
-    def fail(self, finish: Finish, ids: list[int] | None = None) -> None:
-        """End tasks that no engine has: by default, all."""
-        for task_id in list(self._held) if ids is None else ids:
-            if live := self._held.get(task_id):
-                self.remove(task_id)
-                live.listener(Update(task_id, [], [], 0, 0, finish))
+    def fail_pending(self, finish: Finish) -> list[Update]:
+        return [self._fail(task_id, finish) for task_id in list(self._pending)]
+
+    def _fail(self, task_id: int, finish: Finish) -> Update:
+        self.remove(task_id)
+        return Update(task_id, [], [], 0, 0, finish)

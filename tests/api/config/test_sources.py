@@ -12,11 +12,12 @@ from support import fetch
 
 
 @pytest.fixture
-def resolve(tmp_path, monkeypatch):
+def resolve(tmp_path):
     def resolve(text="", env=None, disabled=(), **flags):
         (tmp_path / "heddle.toml").write_text(text, "utf-8-sig", newline="\r\n")
-        monkeypatch.setattr("os.environ", env or {})
-        configuration = Configuration({"heddle": Settings, "keys": keys.Settings}, ConfigFile(tmp_path / "heddle.toml"))
+        configuration = Configuration(
+            {"heddle": Settings, "keys": keys.Settings}, ConfigFile(tmp_path / "heddle.toml"), env or {}
+        )
         return configuration.resolve(flags, disabled)
 
     return resolve

@@ -1,63 +1,99 @@
-"""A generation over an engine that the test plays."""
+"""The generate path and the receive loop, over workers that the test plays."""
 
 import asyncio
 
 import pytest
 
-from heddle.api.engine.generation import Generation
-from heddle.api.engine.metrics import Meter, Stopwatch
-from heddle.api.engine.types import Job, Options
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.client import EngineClient
+from heddle.api.engine.engine import AsyncEngine
+from heddle.api.engine.loading import open_model
+from heddle.api.engine.model import LoadedModel, ServedModel
+from heddle.api.engine.types import Caller, Job, Options
 from heddle.api.errors import ApiError
-from heddle.api.inputs.tokenize import Encoded
-from heddle.api.outputs.processor import Choice
-from heddle.core.plan import SamplingParams, Score
-from heddle.core.tokenization.tokenizer import Tokenizer
-from heddle.scheduler.messages import Task, Update
+from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core.errors import StartError
+from heddle.core.plan import Score
+from heddle.scheduler.messages import Ready, Update
+from heddle.scheduler.multihost.cluster import Cluster
+
+# Two choices that echo the prompt, with its logprobs.
+PAIR = Job(["ab"], Options(n=2, max_tokens=1), echo=True, logprobs=0)
 
 
-class Engine:
+class PlayedSupervisor:
+    stranded = False
+
+    def __init__(self):
+        self.live = set()
+        self.steps = asyncio.Queue()
+
     def submit(self, tasks):
-        self.listeners = {task.id: listener for task, listener in tasks}
+        self.live |= {task.id for task in tasks}
 
-    def cancel(self, ids):
-        for task_id in ids:
-            self.listeners.pop(task_id, None)
+    def cancel(self, task_ids):
+        self.live -= set(task_ids)
 
     def tell(self, task_id, tokens, logprobs, finish):
-        self.listeners[task_id](Update(task_id, tokens, [Score(value, []) for value in logprobs], 0, 0, finish))
+        self.steps.put_nowait([Update(task_id, tokens, [Score(value, []) for value in logprobs], 0, 0, finish)])
+
+    async def updates(self):
+        while step := await self.steps.get():
+            yield step
+        raise StartError("The played workers gave up.")
 
 
-@pytest.fixture
-def pair(heddle_toy):
-    """Two choices that echo and score the prompt "ab"."""
-    tokenizer, engine, work = Tokenizer(heddle_toy), Engine(), []
-    prompt, job = Encoded(tokenizer.encode("ab"), "ab", [0, 1]), Job(["ab"], echo=True, logprobs=0)
-    for number in range(2):
-        task = Task(
-            id=number,
-            tokens=b"",
-            prompt_length=2,
-            max_tokens=1,
-            logprobs_from=1,
-            sampling=SamplingParams(choice=number),
-        )
-        work.append((task, Choice(number, prompt, job, Options(), tokenizer, work[0][1] if work else None)))
-    return engine, Generation(engine, work, 2, 2, Stopwatch(Meter(), 0))
+@pytest.fixture(scope="module")
+def play(heddle_toy):
+    """Runs `scenario(start)`, where `start()` loads a model and gives its supervisor and a way to generate."""
+    settings = EngineSettings(model=str(heddle_toy), device="cpu")
+    catalog = TemplateCatalog({}, {})
+    info, tokenizer = open_model(settings, Cluster(), catalog)
+    engine = AsyncEngine(settings, Cluster(), catalog)
+
+    def start():
+        supervisor = PlayedSupervisor()
+        model = ServedModel("toy", LoadedModel(info, tokenizer, EngineClient(supervisor), Ready(64, 64, "")))
+        return supervisor, lambda: engine.generate(model, PAIR, Caller(""), 0)
+
+    return lambda scenario: asyncio.run(scenario(start))
 
 
-def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(pair):
-    engine, generation = pair
-    engine.tell(1, [0], [-3], "length")
-    engine.tell(0, [1], [-1, -2], "length")
-    found = [
-        (choice.text, [token.logprob for token in choice.logprobs_from]) for choice in asyncio.run(generation.fold())
-    ]
-    assert found == [('ab"', [None, -1, -2]), ("ab!", [None, -1, -3])]
+def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_logprobs(play):
+    async def scenario(start):
+        supervisor, generate = start()
+        generation = await generate()
+        supervisor.tell(1, [0], [-3], "length")
+        supervisor.tell(0, [1], [-1, -2], "length")
+        return await generation.fold()
+
+    found = [(choice.text, choice.token_ids, [token.logprob for token in choice.scored]) for choice in play(scenario)]
+    assert found == [('ab"', [1], [None, -1, -2]), ("ab!", [0], [None, -1, -3])]
 
 
-def test_a_token_that_cannot_be_decoded_fails_only_its_own_request(pair):
-    engine, generation = pair
-    engine.tell(0, [-1], [-1, -2], None)
-    assert engine.listeners == {}
-    with pytest.raises(ApiError, match="could not be turned into text"):
-        asyncio.run(generation.fold())
+def test_a_token_that_cannot_be_decoded_fails_only_its_own_request(play):
+    async def scenario(start):
+        supervisor, generate = start()
+        failing, _other = await generate(), await generate()
+        supervisor.tell(0, [-1], [-1, -2], None)
+        with pytest.raises(ApiError, match="could not be turned into text"):
+            await failing.fold()
+        assert supervisor.live == {2, 3}
+
+    play(scenario)
+
+
+def test_a_model_that_fails_for_good_ends_only_its_own_requests_and_refuses_more(play):
+    async def scenario(start):
+        (failing, generate), (healthy, generate_on_other) = start(), start()
+        generation, other = await generate(), await generate_on_other()
+        failing.steps.put_nowait(None)
+        for attempt in (generation.fold, generate):
+            with pytest.raises(ApiError, match="engine has failed") as caught:
+                await attempt()
+            assert (caught.value.status, str(caught.value.__cause__)) == (503, "The played workers gave up.")
+        healthy.tell(0, [1], [-1, -2], "length")
+        healthy.tell(1, [0], [-3], "length")
+        assert [choice.finish for choice in await other.fold()] == ["length", "length"]
+
+    play(scenario)

@@ -1,3 +1,5 @@
+import copy
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,4 +19,4 @@ def test_the_stop_that_ends_first_wins_and_only_a_possible_start_is_held(pieces,
                 assert (sent, stopped) == (text[: end - max(map(len, ending))], True)
                 return
         held = next((text[i:] for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)), "")
-        assert (sent + held, stop_filter.held, stopped) == (text, held, False)
+        assert (sent + held, copy.copy(stop_filter).flush(), stopped) == (text, held, False)

@@ -1,4 +1,4 @@
-"""The grammar and the reader of each tool format, against texts as the models' makers document them."""
+"""The grammar and the parser of each tool format, against texts as the models' makers document them."""
 
 import json
 
@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heddle.api.engine.types import Chat, Message, Shape, Tool, ToolCall, whole_calls
-from heddle.api.inputs.template_probe import study
+from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import render
 from heddle.api.inputs.tools import ToolFormat
-from heddle.api.outputs.parser import Layout, Reader
+from heddle.api.outputs.answer_format import AnswerFormat
+from heddle.api.outputs.parser import AnswerParser
 from heddle.api.structured.grammar import write_grammar
 from heddle.core.errors import TemplateError
 from heddle.core.sampling.grammar import GrammarMatcher, TokenTable, byte_token_table
@@ -44,74 +45,88 @@ notes = st.builds(lambda a, b: {"name": "".join(a), "more": {"".join(b): [{}]}},
 calls = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), notes.map(lambda x: json.dumps(x, ensure_ascii=False))))
 
 
-def allows(layout, text, lexicon=None, tokens=None, end=0xFE):
+def allows(answer_format, text, token_table=None, tokens=None, end=0xFE):
     """Whether the masks let the text through, and then let it end. No text has the byte 0xFE."""
-    constraint = GrammarMatcher((lexicon or byte_token_table()).compile(write_grammar(layout)), frozenset([end]))
+    matcher = GrammarMatcher(
+        (token_table or byte_token_table()).compile(write_grammar(answer_format)), frozenset([end])
+    )
     for token in [*(tokens or text.encode()), end]:
-        if not constraint.mask()[token // 32] >> token % 32 & 1:
+        if not matcher.mask()[token // 32] >> token % 32 & 1:
             return False
-        constraint.accept(token)
+        matcher.accept(token)
     return True
 
 
-def read(layout, pieces):
-    reader = Reader(layout)
-    readings = [*map(reader.add, pieces), reader.add("", last=True)]
-    found = whole_calls([piece for reading in readings for piece in reading.calls])
+def read(answer_format, pieces):
+    parser = AnswerParser(answer_format)
+    parsed = [*map(parser.add, pieces), parser.add("", last=True)]
+    found = whole_calls([piece for part in parsed for piece in part.calls])
     assert len({call.id for call in found}) == len(found)
     return (
-        "".join(reading.reasoning for reading in readings),
-        "".join(reading.text for reading in readings),
+        "".join(part.reasoning for part in parsed),
+        "".join(part.text for part in parsed),
         [(call.name, call.arguments) for call in found if call.complete],
     )
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 @settings(max_examples=40)
-@given(thought=st.sampled_from(["none", "possible", "begun"]), reasoning=st.none() | texts, text=texts, calls=calls)
-def test_an_answer_split_at_any_point_reads_as_the_whole_does(name, thought, reasoning, text, calls):
-    layout = Layout(thought=thought, form=FORMATS[name], tools=TOOLS)
+@given(state=st.sampled_from(["none", "possible", "begun"]), reasoning=st.none() | texts, text=texts, calls=calls)
+def test_an_answer_split_at_any_point_reads_as_the_whole_does(name, state, reasoning, text, calls):
+    answer_format = AnswerFormat(reasoning=state, tool_format=FORMATS[name], tools=TOOLS)
     text, calls = ("" if calls else text, calls[:1]) if name == "llama-3" else (text, calls[:3])
     whole = text + (SPELLINGS[name](calls) if calls else "")
-    if thought == "begun" or (thought == "possible" and reasoning is not None):
-        whole = "<think>" * (thought == "possible") + f"\n{reasoning or ''}\n</think>\n\n{whole}"
+    if state == "begun" or (state == "possible" and reasoning is not None):
+        whole = "<think>" * (state == "possible") + f"\n{reasoning or ''}\n</think>\n\n{whole}"
         reasoning, text = (reasoning or "").lstrip("\n").rstrip(), text.lstrip("\n")
     else:
         reasoning = ""
     expected = reasoning, text.rstrip() if calls else text, calls
-    assert allows(layout, whole)
-    assert read(layout, [whole]) == read(layout, whole) == expected
+    assert allows(answer_format, whole)
+    assert read(answer_format, [whole]) == read(answer_format, whole) == expected
     for point in range(len(whole)):
-        assert read(layout, [whole[:point], whole[point:]]) == expected
+        assert read(answer_format, [whole[:point], whole[point:]]) == expected
 
 
-@pytest.mark.parametrize("thought", ["none", "possible"])
+@pytest.mark.parametrize("state", ["none", "possible"])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_the_grammar_follows_the_tool_choice_and_the_schemas(name, thought):
+def test_the_grammar_follows_the_tool_choice_and_the_schemas(name, state):
     def takes(text, **fields):
-        return allows(Layout(**dict(thought=thought, form=FORMATS[name], tools=TOOLS) | fields), text)
+        return allows(AnswerFormat(**dict(reasoning=state, tool_format=FORMATS[name], tools=TOOLS) | fields), text)
 
     one, two = (SPELLINGS[name]([("get", '{"name": "a"}')] * count) for count in (1, 2))
     assert takes(two) and takes("Hello") and takes("")
     assert not takes(SPELLINGS[name]([("get", '{"name": 1}')]))
     assert not takes(SPELLINGS[name]([("get", '{"name": "a", "invented": 1}')]))
     assert not takes(one[:-1]) and not takes(f"{one} Done.")
-    assert takes(one, required=True) and not takes("Hello", required=True) and not takes("", required=True)
-    assert not takes(one, required=True, tools=TOOLS[1:])
-    assert takes(two, parallel=False) == (name == "llama-3")
+    assert (
+        takes(one, call_required=True) and not takes("Hello", call_required=True) and not takes("", call_required=True)
+    )
+    assert not takes(one, call_required=True, tools=TOOLS[1:])
+    assert takes(two, parallel_calls=False) == (name == "llama-3")
     assert takes("Hello", tools=[]) and (name == "llama-3" or not takes(one, tools=[]))
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 @pytest.mark.parametrize("answer", ['{"name": "<tool_call>[TOOL_CALLS]"}', '{"name": "get"}', '{\n  "name":"g"\n}'])
 def test_beside_a_schema_an_answer_is_a_call_or_fits_the_schema(name, answer):
-    layout = Layout(thought="possible", form=FORMATS[name], tools=TOOLS, shape=Shape("json", NOTE))
+    answer_format = AnswerFormat(
+        reasoning="possible", tool_format=FORMATS[name], tools=TOOLS, shape=Shape("json", NOTE)
+    )
     call = SPELLINGS[name]([("get", '{"name": "a"}')])
-    assert allows(layout, answer) and allows(layout, f"<think>{call}</think>\n\n{answer}") and allows(layout, call)
-    assert not allows(layout, "Hello") and not allows(layout, "{}") and not allows(layout, "{" + " " * 30 + answer[1:])
-    assert not allows(layout, "<think>So") and not allows(layout, "<think>So</think>")
-    assert read(layout, answer) == ("", answer, [])
-    assert read(layout, call) == ("", "", [("get", '{"name": "a"}')])
+    assert (
+        allows(answer_format, answer)
+        and allows(answer_format, f"<think>{call}</think>\n\n{answer}")
+        and allows(answer_format, call)
+    )
+    assert (
+        not allows(answer_format, "Hello")
+        and not allows(answer_format, "{}")
+        and not allows(answer_format, "{" + " " * 30 + answer[1:])
+    )
+    assert not allows(answer_format, "<think>So") and not allows(answer_format, "<think>So</think>")
+    assert read(answer_format, answer) == ("", answer, [])
+    assert read(answer_format, call) == ("", "", [("get", '{"name": "a"}')])
 
 
 # Like Mistral's: its markers are control tokens, it has no late system message, and it checks the ids of calls.
@@ -139,16 +154,19 @@ def strict(tmp_path_factory):
 
 
 def prompt(tokenizer, chat):
-    return tokenizer.spell(render(None, study(None, tokenizer, FORMATS).fit(chat), tokenizer))
+    return tokenizer.spell(render(None, probe_template(None, tokenizer, FORMATS).adapt(chat), tokenizer))
 
 
 def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(strict):
-    manners = study(None, strict, FORMATS)
-    assert (manners.format_name, manners.spelled) == ("mistral", {258, 259})
+    traits = probe_template(None, strict, FORMATS)
+    assert (traits.tool_format_name, traits.marker_tokens) == ("mistral", {258, 259})
     assert prompt(strict, Chat(HISTORY)) == '(user: Go)[TOOL_CALLS]get[ARGS]{"name": "é"}(tool: 7)'
-    layout, text = Layout(form=manners.own_format, tools=TOOLS), '[TOOL_CALLS]get[ARGS]{"name": "a"}'
-    assert allows(layout, "", TokenTable.of(strict, strict.size, manners.spelled), strict.encode(text), 257)
-    assert not allows(layout, "", TokenTable.of(strict, strict.size, manners.spelled), [256], 257)
+    answer_format, text = (
+        AnswerFormat(tool_format=traits.native_tool_format, tools=TOOLS),
+        '[TOOL_CALLS]get[ARGS]{"name": "a"}',
+    )
+    assert allows(answer_format, "", TokenTable.of(strict, strict.size, traits.marker_tokens), strict.encode(text), 257)
+    assert not allows(answer_format, "", TokenTable.of(strict, strict.size, traits.marker_tokens), [256], 257)
 
 
 def test_a_late_system_message_stays_in_place_as_user_text_only_where_the_template_forbids_it(strict, heddle_toy):
@@ -173,13 +191,13 @@ def test_a_tool_cannot_spell_a_control_token(strict):
 
 def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
     write_pieces_tokenizer(tmp_path)
-    tokenizer, drawn = Tokenizer(tmp_path), []
-    lark = write_grammar(Layout(shape=Shape("choice", ["the value é🙂"])))
-    constraint = GrammarMatcher(TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
-    while 2 not in drawn:
-        drawn.append(next(token for token in range(tokenizer.size) if constraint.mask()[token // 32] >> token % 32 & 1))
-        constraint.accept(drawn[-1])
-    assert tokenizer.spell(drawn) == "the value é🙂</s>"
+    tokenizer, sampled = Tokenizer(tmp_path), []
+    lark = write_grammar(AnswerFormat(shape=Shape("choice", ["the value é🙂"])))
+    matcher = GrammarMatcher(TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
+    while 2 not in sampled:
+        sampled.append(next(token for token in range(tokenizer.size) if matcher.mask()[token // 32] >> token % 32 & 1))
+        matcher.accept(sampled[-1])
+    assert tokenizer.spell(sampled) == "the value é🙂</s>"
 
 
 @pytest.mark.full
@@ -201,8 +219,8 @@ def test_the_published_templates_are_recognised(environment, tmp_path):
         written = toy_tokenizer()
         written.chat_template, written.bos_token = (folder / f"{name}.jinja").read_text(), "<|im_start|>"
         written.save_pretrained(tmp_path / name)
-        manners = study(None, tokenizer := Tokenizer(tmp_path / name), FORMATS)
-        assert (name, manners.format_name, manners.thinks) == (name, *facts)
+        traits = probe_template(None, tokenizer := Tokenizer(tmp_path / name), FORMATS)
+        assert (name, traits.tool_format_name, traits.thinks) == (name, *facts)
         text = prompt(tokenizer, Chat(HISTORY, tools=TOOLS))
         assert "Gets all." in text
         assert SPELLINGS.get(facts[0], SPELLINGS["hermes"])([("get", '{"name": "é"}')]).rstrip("}]") in text

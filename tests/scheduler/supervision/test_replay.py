@@ -5,80 +5,79 @@ from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervision.replay import ReplayLog
 
 
-def backlog_of(count, heard, logprobs_from=3):
-    backlog, tokens = ReplayLog(), array("i", [1, 2, 3]).tobytes()
+def task(task_id, logprobs_from=3, caller=""):
+    return Task(
+        id=task_id,
+        tokens=array("i", [1, 2, 3]).tobytes(),
+        prompt_length=3,
+        max_tokens=9,
+        logprobs_from=logprobs_from,
+        sampling=SamplingParams(),
+        caller=caller,
+    )
+
+
+def log_of(count, logprobs_from=3):
+    log = ReplayLog()
     for task_id in range(count):
-        task = Task(
-            id=task_id,
-            tokens=tokens,
-            prompt_length=3,
-            max_tokens=9,
-            logprobs_from=logprobs_from,
-            sampling=SamplingParams(),
-        )
-        backlog.add(task, heard.append)
-    return backlog
+        log.add(task(task_id, logprobs_from))
+    return log
 
 
-def advance(backlog, task_id, tokens=(7,), scores=0):
-    backlog.deliver(Update(task_id, list(tokens), [Score(0, [])] * scores, 0, 0, None))
+def advance(log, task_id, tokens=(7,), scores=0):
+    assert log.record(Update(task_id, list(tokens), [Score(0, [])] * scores, 0, 0, None))
 
 
-def test_a_task_carries_on_from_its_tokens_and_scores():
-    backlog = backlog_of(2, [], logprobs_from=1)
-    backlog.due()
-    advance(backlog, 0, [7, 8], scores=4)
-    advance(backlog, 1, [], scores=1)
-    backlog.after_crash(slots=2)
-    assert [(array("i", task.tokens).tolist(), task.logprobs_from) for task in backlog.due()] == [
-        ([1, 2, 3, 7, 8], 5),
-        ([1, 2, 3], 2),
-    ]
+def test_a_task_carries_on_from_its_tokens_and_logprobs():
+    log = log_of(2, logprobs_from=1)
+    log.take_pending()
+    advance(log, 0, [7, 8], scores=4)
+    advance(log, 1, [], scores=1)
+    log.after_crash(max_running=2)
+    replayed = [(array("i", task.tokens).tolist(), task.logprobs_from) for task in log.take_pending()]
+    assert replayed == [([1, 2, 3, 7, 8], 5), ([1, 2, 3], 2)]
 
 
-def test_only_the_task_that_crashes_each_engine_is_given_up():
-    backlog, crashes = backlog_of(6, heard := []), 0
-    while len(backlog) == 6:
-        while 3 not in (ids := [task.id for task in backlog.due()]):
+def test_only_the_task_that_crashes_the_workers_each_time_is_given_up():
+    log = log_of(6)
+    crashes = 0
+    while len(log) == 6:
+        while 3 not in (ids := [task.id for task in log.take_pending()]):
             for task_id in ids:
-                advance(backlog, task_id)
-        backlog.after_crash(slots=6)
+                advance(log, task_id)
+        given_up = log.after_crash(max_running=6)
         crashes += 1
-    assert [(update.id, update.finish) for update in heard if update.finish] == [(3, "fatal")]
+    assert [(update.id, update.finish) for update in given_up] == [(3, "fatal")]
     assert crashes == 6
 
 
 def test_crashes_give_up_no_task_that_advances_or_only_waits():
-    backlog = backlog_of(2, [])
+    log = log_of(2)
     for _ in range(20):
-        assert [task.id for task in backlog.due()] == [0, 1]
-        advance(backlog, 0)
-        backlog.after_crash(slots=1)
+        assert [task.id for task in log.take_pending()] == [0, 1]
+        advance(log, 0)
+        log.after_crash(max_running=1)
 
 
-def test_a_task_behind_another_callers_crowd_can_be_blamed():
-    backlog = backlog_of(5, [])
-    backlog.add(
-        Task(id=5, tokens=b"", prompt_length=0, max_tokens=1, logprobs_from=0, sampling=SamplingParams(), caller="b"),
-        print,
-    )
+def test_a_task_behind_another_callers_queue_can_be_blamed():
+    log = log_of(5)
+    log.add(task(5, caller="b"))
     for _ in range(2):
-        backlog.due()
-        advance(backlog, 0)
-        backlog.after_crash(slots=1)
-    assert [task.id for task in backlog.due()] == [5]
+        log.take_pending()
+        advance(log, 0)
+        log.after_crash(max_running=1)
+    assert [task.id for task in log.take_pending()] == [5]
 
 
-def test_a_paused_task_is_sent_again_only_after_the_engines_last_word_and_with_all_its_tokens():
-    backlog = backlog_of(1, heard := [])
-    backlog.due()
-    assert backlog.pause(0)
-    backlog.resume(0)
-    assert (backlog.due(), backlog.pause(0)) == ([], False)
-    advance(backlog, 0)
-    backlog.deliver(Update(0, [], [], 0, 0, "paused"))
-    backlog.after_crash(slots=1)
-    assert (backlog.due(), backlog.paused, backlog.count_of("")) == ([], 1, 1)
-    backlog.resume(0)
-    assert [array("i", task.tokens).tolist() for task in backlog.due()] == [[1, 2, 3, 7]]
-    assert [update.finish for update in heard] == [None]
+def test_a_paused_task_is_sent_again_only_after_the_pause_is_confirmed_and_with_all_its_tokens():
+    log = log_of(1)
+    log.take_pending()
+    assert log.pause(0)
+    log.resume(0)
+    assert (log.take_pending(), log.pause(0)) == ([], False)
+    advance(log, 0)
+    assert not log.record(Update(0, [], [], 0, 0, "paused"))
+    assert log.after_crash(max_running=1) == []
+    assert (log.take_pending(), log.paused, log.count_of("")) == ([], 1, 1)
+    log.resume(0)
+    assert [array("i", task.tokens).tolist() for task in log.take_pending()] == [[1, 2, 3, 7]]

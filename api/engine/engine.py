@@ -1,0 +1,108 @@
+"""The one path from a job to its answer: validate, prepare, submit.
+
+The HTTP server and the Python library are both thin users of it. All of it runs on one event loop.
+"""
+
+import asyncio
+import time
+
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine import preparation, validation
+from heddle.api.engine.generation import Generation
+from heddle.api.engine.model import LoadedModel, ServedModel
+from heddle.api.engine.pooling import Pooling, PreparedPooling
+from heddle.api.engine.preparation import PreparedRequest
+from heddle.api.engine.registry import ModelRegistry
+from heddle.api.engine.types import Caller, Job, PoolingJob, Prompt
+from heddle.api.engine.validation import Request
+from heddle.api.errors import ApiError, shutting_down
+from heddle.api.inputs.templates import TemplateCatalog
+from heddle.scheduler.multihost.cluster import Cluster
+
+
+class AsyncEngine:
+    """Use it in `async with`, and call `models.load` there. Leaving the block ends every request and process."""
+
+    def __init__(
+        self, settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog, max_queued: int | None = None
+    ) -> None:
+        """With `max_queued`, a model that has that many choices running or waiting refuses more."""
+        self.models = ModelRegistry(settings, cluster, catalog)
+        self.draining = False  # it takes no new requests
+        self._max_queued = max_queued
+
+    async def __aenter__(self) -> "AsyncEngine":
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self.draining = True
+        await self.models.close(error)
+
+    async def generate(self, model: ServedModel, job: Job, caller: Caller, arrived: float) -> Generation:
+        """Every mistake in the job is raised here, before any of it runs. `arrived` is on the monotonic clock."""
+        return self.submit(await self.prepare(self.validate(model, job, caller)), arrived)
+
+    def validate(self, model: ServedModel, job: Job, caller: Caller) -> Request:
+        """Fills in the defaults, and checks all that can be checked without the prompts' tokens."""
+        request = validation.validate(model, job, caller)
+        self._check_room(model.base, caller, request.choices)  # before the work of tokenizing
+        return request
+
+    async def prepare(self, request: Request) -> PreparedRequest:
+        """Renders and tokenizes the prompts, and compiles their grammars. It holds nothing that has to be freed."""
+        return await preparation.prepare(request)
+
+    def submit(self, prepared: PreparedRequest, arrived: float) -> Generation:
+        """Sends the scheduler a task for each choice. Whoever stops reading early has to `abort` the generation."""
+        request = prepared.request
+        self._check_room(request.model.base, request.caller, request.choices)
+        return Generation(prepared, arrived)
+
+    async def prepare_pooling(self, model: ServedModel, job: PoolingJob, caller: Caller) -> PreparedPooling:
+        """Validates and tokenizes the texts for an embedder or a reranker."""
+        arrived = time.monotonic()
+        validation.validate_pooling(model.base, job)
+        self._check_room(model.base, caller, len(job.texts))
+        return PreparedPooling(model.base, caller, await model.base.texts.tokenize(job, caller.name), arrived)
+
+    def submit_pooling(self, prepared: PreparedPooling) -> Pooling:
+        self._check_room(prepared.model, prepared.caller, len(prepared.texts))
+        return Pooling(prepared)
+
+    async def mean_input_embedding(self, model: LoadedModel, prompt: Prompt, caller: Caller) -> tuple[list[float], int]:
+        """A generator's vector for a prompt, read from its checkpoint, and the number of the prompt's tokens."""
+        from heddle.core.input_embedding import mean_embedding  # imports torch, which the command line does not need
+
+        model.check_kind("generator")
+        tokens = (await model.prompts.tokenize(prompt, caller.name, reserved=0)).tokens
+        self._check_open(model)
+        config = model.info.worker_config
+        if config.random_weights or config.backend == "transformers":  # there is no table under a name that we know
+            raise model.wrong_kind("embedder")
+        return await asyncio.to_thread(mean_embedding, config, tokens), len(tokens)
+
+    def check_health(self) -> None:
+        """Raises ApiError unless every model could answer now."""
+        for model in self.models.loaded():
+            self._check_open(model)
+            if not model.client.supervisor.healthy:
+                raise ApiError("The model's engine is restarting or not responding.", status=503)
+
+    def _check_open(self, model: LoadedModel) -> None:
+        if self.draining:
+            raise shutting_down()
+        model.client.check_reachable()
+
+    def _check_room(self, model: LoadedModel, caller: Caller, choices: int) -> None:
+        """Beyond a full queue there are as many places again, of which a caller may hold half of what is left.
+
+        So the heaviest callers are refused first.
+        """
+        self._check_open(model)
+        if self._max_queued is None:
+            return
+        queued = model.client.supervisor.live_tasks
+        own = model.client.supervisor.live_tasks_of(caller.name)
+        if queued + choices > self._max_queued and own + choices > (2 * self._max_queued - queued) // 2:
+            message = f"The server is overloaded: its queue is full, with {own} choices of yours. Try again shortly."
+            raise ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})

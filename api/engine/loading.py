@@ -1,0 +1,159 @@
+"""From a model's settings to a loaded model: first its files are opened, and then its workers load the weights."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.client import EngineClient
+from heddle.api.engine.model import LoadedModel, ModelInfo
+from heddle.api.engine.resolve import resolve_model
+from heddle.api.engine.types import Options, checked, merged
+from heddle.api.inputs.template_probe import TemplateTraits, probe_template
+from heddle.api.inputs.templates import Template, TemplateCatalog
+from heddle.core.config import WorkerConfig
+from heddle.core.errors import StartError, TemplateError
+from heddle.scheduler.messages import Ready
+from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.supervision.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from heddle.core.models.hf_config import GenerationConfig
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
+
+log = logging.getLogger("heddle")
+
+
+def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> tuple[ModelInfo, "Tokenizer"]:
+    """Downloads and reads all that the engine itself needs. It blocks."""
+    template = catalog.choose(settings.chat_template) if settings.chat_template else None
+    log.info("Opening %s", settings.model)
+    config = resolve_model(settings, cluster)
+    from heddle.core.models.hf_config import read_generation_config  # slow to import, so only once the model is found
+
+    tokenizer = _open_tokenizer(settings, config)
+    generation_config = read_generation_config(Path(config.folder))
+    template = template or _template_for_meta(config, tokenizer, catalog)
+    _check_template(template, settings, tokenizer)
+    vocab_size = config.model.vocab_size
+    end_tokens = {*generation_config.end_tokens, tokenizer.end_token}
+    info = ModelInfo(
+        name=settings.name,
+        adapter_names=settings.adapter_names,
+        worker_config=replace(config, tokenizer_size=min(tokenizer.size, vocab_size)),
+        end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+        settings_defaults=merged(settings),
+        model_defaults=_model_defaults(generation_config, settings, config.folder),
+        template=template,
+        template_traits=TemplateTraits()
+        if config.model.pooler
+        else probe_template(template, tokenizer, catalog.tool_formats),
+        end_of_turn=_end_of_turn(template, tokenizer, vocab_size),
+        allow_request_templates=settings.allow_request_templates,
+    )
+    return info, tokenizer
+
+
+async def load_model(info: ModelInfo, tokenizer: "Tokenizer", supervisor: Supervisor) -> LoadedModel:
+    ready = await start_workers(supervisor, info.worker_config)
+    if info.kind == "generator":
+        log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
+        log.info("Tool calls: %s", info.template_traits.tool_format_name or "no format")
+    else:
+        log.info("Context: %d tokens, as %s", ready.context, "an embedder" if info.kind == "embedder" else "a reranker")
+    return LoadedModel(info, tokenizer, EngineClient(supervisor), ready)
+
+
+async def start_workers(supervisor: Supervisor, config: WorkerConfig) -> Ready:
+    with _progress_display() as on_progress:
+        ready = await supervisor.start(config, on_progress)
+    log.info("Arithmetic: %s", ready.arithmetic)
+    if config.speculates:
+        drafts = {None: "", "itself": " and a coarse copy of the model", "model": " and the draft model"}
+        log.info("Speculative decoding: n-gram lookup%s", drafts[ready.draft])
+    threads = "each has a GPU" if config.device == "cuda" else f"threads on this host: {config.threads}"
+    log.info("Ranks: %d; hosts: %d; %s", supervisor.cluster.ranks, supervisor.cluster.hosts, threads)
+    if config.random_weights:
+        log.warning("The weights are random, so answers mean nothing")
+    return ready
+
+
+@contextmanager
+def _progress_display() -> Iterator[Callable[[str, float], None]]:
+    """A bar for each stage of loading on a terminal, and elsewhere a line in the log."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    stages: set[str] = set()
+
+    def show(stage: str, share: float) -> None:
+        if stage not in stages:
+            stages.add(stage)
+            for finished in progress.task_ids:
+                progress.update(finished, total=1, completed=1)
+            progress.add_task(stage, total=1 if share else None)
+            if progress.disable:
+                log.info(stage)
+        progress.update(progress.task_ids[-1], completed=share)
+
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield show
+
+
+def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenizer":
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the workers'
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+    vocab_size = config.model.vocab_size
+    tokenizer = Tokenizer(Path(config.folder), stand_in=vocab_size if config.random_weights else None)
+    if not 0.95 * vocab_size - SPARE_TOKENS <= tokenizer.size <= vocab_size + SPARE_TOKENS:
+        raise StartError(
+            f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
+            f"{vocab_size}: name its own with --tokenizer."
+        )
+    if isinstance(config.draft, WorkerConfig) and not config.random_weights:
+        sample = "The draft's ids for 12 words, naïve or 漢字, have to be the same.\n"
+        if Tokenizer(Path(config.draft.folder), stand_in=1).encode_plain(sample) != tokenizer.encode_plain(sample):
+            raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
+    return tokenizer
+
+
+def _template_for_meta(config: WorkerConfig, tokenizer: "Tokenizer", catalog: TemplateCatalog) -> Template | None:
+    """Meta's folders come without a chat template."""
+    if tokenizer.has_template or not Path(config.folder, "params.json").exists():
+        return None
+    return catalog.templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
+
+
+def _check_template(template: Template | None, settings: EngineSettings, tokenizer: "Tokenizer") -> None:
+    if template and isinstance(template.render, str):
+        try:
+            tokenizer.check_template(template.render)
+        except TemplateError as error:
+            raise StartError(f"--chat-template {settings.chat_template} is not a valid template: {error}.") from None
+
+
+def _end_of_turn(template: Template | None, tokenizer: "Tokenizer", vocab_size: int) -> int | str | None:
+    if not template or not template.end_of_turn:
+        return None
+    token = tokenizer.control_token(template.end_of_turn)
+    return token if token is not None and token < vocab_size else template.end_of_turn
+
+
+def _model_defaults(generation_config: "GenerationConfig", settings: EngineSettings, folder: str) -> Options:
+    greedy = Options(temperature=0 if generation_config.do_sample is False else None)
+    defaults = merged(greedy, generation_config)
+    try:
+        checked(merged(settings, defaults))  # a value that a setting overrides is never used
+    except msgspec.ValidationError as error:
+        raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
+    return defaults

@@ -1,0 +1,120 @@
+"""A request's first step: its options get their defaults, are checked, and become sampling parameters."""
+
+import secrets
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.api.engine.model import LoadedModel, ModelInfo, ServedModel
+from heddle.api.engine.types import Caller, Chat, Job, Options, PoolingJob, checked, merged
+from heddle.api.errors import ApiError, invalid
+from heddle.api.inputs.tokenize import check_token_ids
+from heddle.core.plan import MAX_TOP_LOGPROBS, SamplingParams
+
+MAX_CHOICES = 1024  # in one job
+MAX_TEXTS = 2048  # in one pooling job, as at OpenAI
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """A job that is valid for its model."""
+
+    model: ServedModel
+    job: Job
+    caller: Caller
+    options: Options  # with the defaults filled in
+    sampling: SamplingParams
+    n: int  # choices in the answer, for each prompt
+    best_of: int  # choices that are generated for each prompt
+
+    @property
+    def choices(self) -> int:
+        return len(self.job.prompts) * self.best_of
+
+
+def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
+    model.base.check_kind("generator")
+    info = model.base.info
+    options = _with_defaults(job, info)
+    _check_ranges(job, options, info.vocab_size)
+    options = _with_room_for_min_tokens(job, options)
+    options = _with_end_of_turn(job, options, info)
+    n, best_of = _choice_counts(job, options)
+    # To rank its choices, best_of needs their logprobs even if the job asks for none.
+    logprobs = 0 if job.logprobs is None and best_of > n else job.logprobs
+    sampling = _sampling_params(options, logprobs, model.base)
+    return Request(model=model, job=job, caller=caller, options=options, sampling=sampling, n=n, best_of=best_of)
+
+
+def validate_pooling(model: LoadedModel, job: PoolingJob) -> None:
+    model.check_kind("embedder" if job.query is None else "reranker")
+    width = model.info.vector_width
+    if job.dimensions not in (None, width):
+        message = f"Invalid dimensions: this model's vectors have {width}, got {job.dimensions}."
+        raise ApiError(message, param="dimensions")
+    if not 0 < len(job.texts) <= MAX_TEXTS:
+        message = f"Invalid {job.field}: it takes 1 to {MAX_TEXTS:,} texts, got {len(job.texts):,}."
+        raise ApiError(message, param=job.field)
+
+
+def check_size(field: str, what: str, size: int, limit: int) -> None:
+    if not 0 < size <= limit:
+        message = f"Invalid {field}: a request may have 1 to {limit:,} {what}, and this has {size:,}."
+        raise ApiError(message, param=field)
+
+
+def _with_defaults(job: Job, info: ModelInfo) -> Options:
+    try:
+        return checked(merged(job.options, info.settings_defaults, job.defaults, info.model_defaults))
+    except msgspec.ValidationError as error:
+        raise invalid(error) from None
+
+
+def _check_ranges(job: Job, options: Options, vocab_size: int) -> None:
+    check_token_ids(options.logit_bias or (), vocab_size, "logit_bias")
+    check_token_ids(options.stop_token_ids or (), vocab_size, "stop_token_ids")
+    if not 0 <= (job.logprobs or 0) <= MAX_TOP_LOGPROBS:
+        raise ApiError(f"Invalid logprobs: it takes 0 to {MAX_TOP_LOGPROBS}, got {job.logprobs}.", param="logprobs")
+
+
+def _with_room_for_min_tokens(job: Job, options: Options) -> Options:
+    """A default max_tokens gives way to min_tokens, but the job's own does not."""
+    if options.max_tokens is None or not 0 <= options.max_tokens < (options.min_tokens or 0):
+        return options
+    if job.options.max_tokens is None:
+        return replace(options, max_tokens=options.min_tokens)
+    message = f"Invalid min_tokens: {options.min_tokens} is more than max_tokens, {options.max_tokens}."
+    raise ApiError(message, param="min_tokens")
+
+
+def _with_end_of_turn(job: Job, options: Options, info: ModelInfo) -> Options:
+    """A named template's marker ends a chat's answer."""
+    if info.end_of_turn is None or options.ignore_eos or not any(isinstance(each, Chat) for each in job.prompts):
+        return options
+    if isinstance(info.end_of_turn, int):
+        return replace(options, stop_token_ids=[*(options.stop_token_ids or ()), info.end_of_turn])
+    return replace(options, stop=[*options.stop_strings, info.end_of_turn])
+
+
+def _choice_counts(job: Job, options: Options) -> tuple[int, int]:
+    n = options.n or 1
+    best_of = options.best_of or n
+    if best_of < n or (best_of > n and job.streamed):
+        message = f"Invalid best_of: {best_of} has to be at least n, {n}, and equal to it in a stream."
+        raise ApiError(message, param="best_of")
+    check_size("prompt", "choices", len(job.prompts) * best_of, MAX_CHOICES)
+    return n, best_of
+
+
+def _sampling_params(options: Options, logprobs: int | None, model: LoadedModel) -> SamplingParams:
+    end_tokens = frozenset() if options.ignore_eos else model.info.end_tokens
+    fields: dict[str, Any] = {name: getattr(options, name, None) for name in SamplingParams.__struct_fields__}
+    fields |= {
+        "seed": secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+        "top_k": min(max(options.top_k or 0, 0), model.info.vocab_size),
+        "min_tokens": min(options.min_tokens or 0, model.context),
+        "stop_tokens": end_tokens.union(options.stop_token_ids or ()),
+        "logprobs": logprobs,
+    }
+    return SamplingParams(**{name: value for name, value in fields.items() if value is not None})

@@ -1,0 +1,25 @@
+"""SIGINT and SIGTERM, for the commands that own their process."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Signals:
+    """Each signal ends one wait."""
+
+    def __init__(self) -> None:
+        self._received = asyncio.Semaphore(0)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._received.release)
+
+    async def unless_stopped(self, work: Awaitable[T], *others: asyncio.Future[Any]) -> T | None:
+        """The work's result, or None if a signal or the end of one of the others has cancelled it."""
+        task = asyncio.ensure_future(work)
+        stop = asyncio.create_task(self._received.acquire())
+        await asyncio.wait([task, stop, *others], return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        return None if task.cancel() else task.result()
