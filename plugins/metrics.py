@@ -1,16 +1,22 @@
-"""`/metrics` for Prometheus, with vLLM's names after a prefix."""
+"""`/metrics` for Prometheus, with vLLM's names after a prefix.
+
+prometheus-client is imported at the first scrape, since every `heddle` command imports this module.
+"""
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from heddle.api.plugin import Call, Figures, Histogram, Route, hookimpl
+from heddle.api.plugin import Call, Figures, Histogram, Model, Route, hookimpl
 
-TEXT = "text/plain; version=0.0.4; charset=utf-8"
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Settings(Struct, frozen=True):
@@ -19,15 +25,13 @@ class Settings(Struct, frozen=True):
     ] = "heddle:"
 
 
-class Metric(NamedTuple):
-    name: str
-    meaning: str
-    value: float | Histogram
-    labels: dict[str, object] | None = None
+class Reading(Struct, frozen=True):
+    """One model's value of one metric. A number is a counter if its name ends in `_total`, and else a gauge."""
 
-    @property
-    def kind(self) -> str:
-        return "histogram" if isinstance(self.value, Histogram) else "counter" if "_total" in self.name else "gauge"
+    name: str
+    help: str
+    value: float | Histogram
+    labels: dict[str, str] = {}
 
 
 @hookimpl
@@ -37,63 +41,85 @@ def settings() -> type[Settings]:
 
 @hookimpl
 def routes(settings: Settings) -> list[Route]:
-    prefix = settings.metrics_prefix + "_" * (settings.metrics_prefix[-1] not in ":_")
+    prefix = settings.metrics_prefix
+    if not prefix.endswith((":", "_")):
+        prefix += "_"
     return [Route("GET", "/metrics", functools.partial(metrics, prefix), sends="text/plain", polled=True)]
 
 
 async def metrics(prefix: str, call: Call[None]) -> web.Response:
     """Each model's figures, for Prometheus."""
-    families: dict[str, list[str]] = {}
-    for model, figures in {model.base: model.stats() for model in call.models()}.items():
-        for metric in _metrics(figures):
-            name = prefix + metric.name
-            lines = families.setdefault(name, [f"# HELP {name} {metric.meaning}.", f"# TYPE {name} {metric.kind}"])
-            lines += _samples(name, {"engine": 0, "model_name": model, **(metric.labels or {})}, metric.value)
-    text = "".join(f"{line}\n" for lines in families.values() for line in lines)
-    return web.Response(body=text.encode(errors="replace"), headers={"Content-Type": TEXT})
+    from prometheus_client import generate_latest
+
+    text = generate_latest(ModelCollector(prefix, call.models()))
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
 
 
-def _metrics(figures: Figures) -> list[Metric]:
-    totals, used = figures.totals, figures.pages_in_use / max(figures.pages, 1)
-    cache: dict[str, object] = {"block_size": figures.page_tokens, "num_gpu_blocks": figures.pages}
-    return [
-        Metric("num_requests_running", "Requests that have a place in the steps", figures.running),
-        Metric("num_requests_waiting", "Requests that wait for a place", figures.waiting),
-        Metric("num_requests_paused", "Requests that wait for their clients to read", figures.paused),
-        Metric("kv_cache_usage_perc", "The part of the cache in use, from 0 to 1", used),
-        Metric("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", used),
-        Metric("cache_config_info", "Tokens in a page, and pages in the cache", 1, cache),
-        Metric("prefix_cache_queries_total", "Prompt tokens sought in the cache", totals.prompt_tokens),
-        Metric("prefix_cache_hits_total", "Prompt tokens found in the cache", totals.cached_tokens),
-        Metric("num_preemptions_total", "Times that a running request gave up its place", figures.preemptions),
-        Metric("engine_restarts_total", "Times that the engine was restarted", figures.restarts),
-        Metric("prompt_tokens_total", "Prompt tokens, cached ones too", totals.prompt_tokens),
-        Metric("generation_tokens_total", "Generated tokens", totals.generated_tokens),
-        *(
-            Metric("request_success_total", "Requests that have ended", count, {"finished_reason": reason})
-            for reason, count in totals.ended.items()
-        ),
-        Metric("request_queue_time_seconds", "From queueing to the first step", totals.queue),
-        Metric("request_prefill_time_seconds", "From the first step to the first token", totals.prefill),
-        Metric("request_decode_time_seconds", "From the first token to the last", totals.decode),
-        Metric("time_to_first_token_seconds", "From arrival to the first token", totals.first_token),
-        Metric("inter_token_latency_seconds", "From one token to the next", totals.gap),
-        Metric("e2e_request_latency_seconds", "From arrival to the end", totals.whole),
-        Metric("request_prompt_tokens", "Tokens in a prompt", totals.prompt_length),
-        Metric("request_generation_tokens", "Tokens in an answer", totals.answer_length),
-    ]
+class ModelCollector:
+    """A Prometheus collector over the models' statistics. A LoRA adapter counts under its base model."""
+
+    def __init__(self, prefix: str, models: list[Model]) -> None:
+        self._prefix = prefix
+        self._figures = {model.base: model.stats() for model in models}
+
+    def collect(self) -> Iterable["Metric"]:
+        families: dict[str, Metric] = {}
+        for model_name, figures in self._figures.items():
+            # A name from the command line may hold lone surrogates, which UTF-8 cannot carry.
+            labels = {"engine": "0", "model_name": model_name.encode(errors="replace").decode()}
+            for reading in _readings(figures):
+                family = _family(self._prefix + reading.name, reading, labels | reading.labels)
+                if reading.name in families:
+                    families[reading.name].samples += family.samples
+                else:
+                    families[reading.name] = family
+        return families.values()
 
 
-def _samples(name: str, labels: dict[str, object], value: float | Histogram) -> Iterator[str]:
-    text = ",".join(f'{label}="{_escaped(str(each))}"' for label, each in labels.items())
-    if not isinstance(value, Histogram):
-        yield f"{name}{{{text}}} {value}"
-        return
-    for bound, count in zip([*map(float, value.bounds), "+Inf"], itertools.accumulate(value.counts), strict=True):
-        yield f'{name}_bucket{{{text},le="{bound}"}} {count}'
-    yield f"{name}_count{{{text}}} {sum(value.counts)}"
-    yield f"{name}_sum{{{text}}} {value.sum}"
+def _readings(figures: Figures) -> Iterator[Reading]:
+    totals = figures.totals
+    cache_usage = figures.pages_in_use / max(figures.pages, 1)
+    cache_config = {"block_size": str(figures.page_tokens), "num_gpu_blocks": str(figures.pages)}
+    yield Reading("num_requests_running", "Requests in the running batch", figures.running)
+    yield Reading("num_requests_waiting", "Requests that wait to be scheduled", figures.waiting)
+    yield Reading("num_requests_paused", "Requests that wait for their clients to read", figures.paused)
+    yield Reading("kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1", cache_usage)
+    yield Reading("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", cache_usage)
+    yield Reading("cache_config_info", "Tokens in a page, and pages in the KV cache", 1, cache_config)
+    yield Reading("prefix_cache_queries_total", "Prompt tokens sought in the prefix cache", totals.prompt_tokens)
+    yield Reading("prefix_cache_hits_total", "Prompt tokens found in the prefix cache", totals.cached_tokens)
+    yield Reading("num_preemptions_total", "Times that a running request was preempted", figures.preemptions)
+    yield Reading("engine_restarts_total", "Times that the model's workers were restarted", figures.restarts)
+    yield Reading("prompt_tokens_total", "Prompt tokens, cached ones too", totals.prompt_tokens)
+    yield Reading("generation_tokens_total", "Generated tokens", totals.generated_tokens)
+    for reason, count in totals.ended.items():
+        yield Reading("request_success_total", "Requests that have ended", count, {"finished_reason": reason})
+    yield Reading("request_queue_time_seconds", "From queueing to the first step", totals.queue)
+    yield Reading("request_prefill_time_seconds", "From the first step to the first token", totals.prefill)
+    yield Reading("request_decode_time_seconds", "From the first token to the last", totals.decode)
+    yield Reading("time_to_first_token_seconds", "From arrival to the first token", totals.first_token)
+    yield Reading("inter_token_latency_seconds", "From one token to the next", totals.gap)
+    yield Reading("e2e_request_latency_seconds", "From arrival to the end", totals.whole)
+    yield Reading("request_prompt_tokens", "Tokens in a prompt", totals.prompt_length)
+    yield Reading("request_generation_tokens", "Tokens in an answer", totals.answer_length)
 
 
-def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+def _family(name: str, reading: Reading, labels: dict[str, str]) -> "Metric":
+    """A metric family that holds this one reading."""
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+    documentation = f"{reading.help}."
+    label_names, label_values = list(labels), list(labels.values())
+    if isinstance(reading.value, Histogram):
+        histogram = HistogramMetricFamily(name, documentation, labels=label_names)
+        histogram.add_metric(label_values, _cumulative_buckets(reading.value), reading.value.sum)
+        return histogram
+    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = family_type(name, documentation, labels=label_names)
+    family.add_metric(label_values, reading.value)
+    return family
+
+
+def _cumulative_buckets(histogram: Histogram) -> list[tuple[str, float]]:
+    bounds = [str(float(bound)) for bound in histogram.bounds] + ["+Inf"]
+    return list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
