@@ -1,18 +1,21 @@
-"""A Messages request, and its translation."""
+"""A request to `/v1/messages`, and its translation into a job."""
 
+import itertools
 import re
 from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Chat, Job, Message, Options, Shape, Tool, ToolCall, to_json
+from heddle.api.plugin import ApiError, Chat, Job, Message, Options, Shape, TextPart, Tool, ToolCall, to_json
 
-# Claude Code changes this line with each request, which would keep every turn from the cache.
+# Claude Code changes this line with each request, so every turn would miss the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 # Anthropic defines these tools' schemas, and the client runs them. Any other type would run on Anthropic's side.
 _BUILT_IN = ("bash_", "computer_", "memory_", "text_editor_")
+_EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
 
 
+# A content block of any type.
 class Content(Struct, frozen=True):
     type: str
     text: str | None = None
@@ -71,22 +74,14 @@ class MessagesRequest(Options, frozen=True, kw_only=True):
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
     def job(self) -> Job:
-        form = (self.output_config and self.output_config.format) or self.output_format
-        shape = Shape("json", form.schema, "output_config.format") if form else None
+        config = self.output_config or OutputConfig()
+        output_format = config.format or self.output_format
+        shape = Shape("json", output_format.schema, "output_config.format") if output_format else None
         options = structs.replace(self, stop=self.stop_sequences, n=1)
         return Job([self.chat()], options, streamed=bool(self.stream), shape=shape)
 
     def chat(self) -> Chat:
-        if not self.messages:
-            raise ApiError("Invalid messages: it is empty.", param="messages")
-        blocks = _blocks(self.system)
-        system = "\n\n".join(filter(None, (_BILLING.sub("", _text([block], "system")) for block in blocks)))
-        messages = [Message("system", system)] if system else []
-        for index, turn in enumerate(self.messages):
-            for message in _messages(turn, f"messages[{index}].content"):
-                _append(messages, message)
-        if messages[-1] == Message("assistant", ""):  # nothing to continue
-            messages.pop()
+        messages = self._messages()
         continued = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         choice = self.tool_choice or ToolChoice()
         return Chat(
@@ -102,6 +97,18 @@ class MessagesRequest(Options, frozen=True, kw_only=True):
             adapt_system=True,
         )
 
+    def _messages(self) -> list[Message]:
+        if not self.messages:
+            raise ApiError("Invalid messages: it is empty.", param="messages")
+        system = _system_parts(_blocks(self.system))
+        messages = [Message("system", system)] if system else []
+        for index, turn in enumerate(self.messages):
+            messages += _turn_messages(turn, f"messages[{index}].content")
+        last = messages[-1]
+        if last.role == "assistant" and not (last.text or last.reasoning or last.tool_calls):  # nothing to continue
+            messages.pop()
+        return _merge_user_messages(messages)
+
 
 def _runs_on_the_client(tool: ToolDefinition) -> bool:
     if (tool.type or "").startswith(_BUILT_IN):
@@ -113,37 +120,69 @@ def _tool(tool: ToolDefinition) -> Tool:
     return Tool(tool.name, tool.description or "", tool.input_schema, bool(tool.strict))
 
 
-def _messages(turn: Turn, place: str) -> list[Message]:
+def _system_parts(blocks: list[Content]) -> list[TextPart]:
+    """Each block that has text becomes a paragraph."""
+    parts: list[TextPart] = []
+    for part in _text_parts(blocks, "system"):
+        if text := _BILLING.sub("", part.text):
+            if parts:
+                parts.append(_EMPTY_LINE)
+            parts.append(TextPart(text))
+    return parts
+
+
+def _turn_messages(turn: Turn, place: str) -> list[Message]:
+    """Each tool result in a turn becomes a message of its own, before the turn's text."""
     blocks = _blocks(turn.content)
     if turn.role == "assistant":
-        uses = [block for block in blocks if block.type == "tool_use"]
-        calls = [ToolCall(use.id or "", use.name or "", to_json(use.input or {}).decode()) for use in uses]
-        rest = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
-        reasoning = "\n".join(block.thinking for block in blocks if block.thinking)
-        return [Message("assistant", _text(rest, place), reasoning=reasoning, tool_calls=calls)]
-    results = [
-        Message("tool", "Error: " * bool(b.is_error) + _text(_blocks(b.content), place), tool_call_id=b.tool_use_id)
-        for b in blocks
-        if b.type == "tool_result"
-    ]
+        return [_assistant_message(blocks, place)]
+    messages = [_tool_message(block, place) for block in blocks if block.type == "tool_result"]
     rest = [block for block in blocks if block.type != "tool_result"]
-    return [*results, Message(turn.role, _text(rest, place))] if rest or not results else results
+    if rest or not messages:
+        messages.append(Message(turn.role, _text_parts(rest, place)))
+    return messages
 
 
-def _append(messages: list[Message], message: Message) -> None:
+def _assistant_message(blocks: list[Content], place: str) -> Message:
+    uses = [block for block in blocks if block.type == "tool_use"]
+    calls = [ToolCall(use.id or "", use.name or "", to_json(use.input or {}).decode()) for use in uses]
+    reasoning = "\n".join(block.thinking for block in blocks if block.thinking)
+    rest = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
+    return Message("assistant", _text_parts(rest, place), reasoning=reasoning, tool_calls=calls)
+
+
+def _tool_message(result: Content, place: str) -> Message:
+    parts = _text_parts(_blocks(result.content), place)
+    if result.is_error:
+        parts[0] = TextPart(f"Error: {parts[0].text}")
+    return Message("tool", parts, tool_call_id=result.tool_use_id)
+
+
+def _merge_user_messages(messages: list[Message]) -> list[Message]:
     """Anthropic takes a user's messages in a row as one turn."""
-    if messages and message.role == messages[-1].role == "user":
-        message = Message("user", f"{messages.pop().content}\n{message.content}")
-    messages.append(message)
+    merged: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        if role == "user":
+            merged.append(Message("user", [part for message in run for part in _parts_of(message)]))
+        else:
+            merged += run
+    return merged
+
+
+def _parts_of(message: Message) -> list[TextPart]:
+    return [TextPart(message.content)] if isinstance(message.content, str) else message.content
 
 
 def _blocks(content: str | list[Content] | None) -> list[Content]:
     return [Content("text", content)] if isinstance(content, str) else content or []
 
 
-def _text(blocks: list[Content], place: str) -> str:
+def _text_parts(blocks: list[Content], place: str) -> list[TextPart]:
+    """No blocks give one empty part, so that an empty message keeps its line when it is merged."""
+    parts = []
     for block in blocks:
         if block.type != "text" or block.text is None:
             problem = f"this server takes text here, and got a block of type {block.type!r:.50}"
             raise ApiError(f"Invalid {place}: {problem}.", param=place)
-    return "\n".join(block.text or "" for block in blocks)
+        parts.append(TextPart(block.text))
+    return parts or [_EMPTY_LINE]

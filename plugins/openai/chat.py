@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: the request's translation into a chat, and the reply, whole or streamed."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from heddle.api.plugin import (
     ApiError,
     Call,
     Chat,
+    Content,
     Delta,
     Finish,
     Job,
@@ -16,6 +17,7 @@ from heddle.api.plugin import (
     Options,
     ScoredToken,
     Stream,
+    TextPart,
     TokenLimit,
 )
 from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
@@ -72,11 +74,12 @@ class Answer(Struct, omit_defaults=True):
     role: str
     content: str | None
     refusal: None
-    reasoning: str | None = None  # clients read one of these two names
+    reasoning: str | None = None  # some clients read this name, and others the next
     reasoning_content: str | None = None
     tool_calls: list[FunctionCall] = []
 
 
+# The `delta` of a streamed chunk.
 class Piece(Struct, omit_defaults=True):
     role: str | None = None
     content: str | None = None
@@ -107,45 +110,70 @@ async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
 async def answer(
     call_id: str, request: ChatRequest, model: Model, defaults: Options, *, system: str = "", full_deltas: bool = False
 ) -> Reply[Choice] | Stream:
-    """`system` opens a chat that has no system message first. With `full_deltas`, each delta has both fields."""
+    """`system` opens a chat that has no system message first. With `full_deltas`, each delta has role and content."""
     request.check()
     if request.top_logprobs and not request.logprobs:
         raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
     if request.max_completion_tokens is not None:
         request = structs.replace(request, max_tokens=request.max_completion_tokens)
-    prompt, top = chat_of(request), (request.top_logprobs or 0) if request.logprobs else None
+    prompt = chat_of(request)
     if system and prompt.messages and prompt.messages[0].role != "system":
         prompt.messages.insert(0, Message("system", system))
-    generation = await model.generate(
-        Job([prompt], request, defaults, logprobs=top, streamed=bool(request.stream), shape=request.shape())
-    )
-    # Without a new turn, the answer goes on from the last message.
-    role = "assistant" if prompt.open_reply else prompt.messages[-1].role
-    echoed = prompt.messages[-1].text if request.echo and prompt.messages[-1].role == role else ""
+    logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    job = Job([prompt], request, defaults, logprobs=logprobs, streamed=bool(request.stream), shape=request.shape())
+    generation = await model.generate(job)
 
-    def logprobs(delta: Delta) -> Logprobs | None:
-        return Logprobs([token_logprob(token) for token in delta.scored]) if request.logprobs else None
+    writer = _ChoiceWriter(request, prompt, full_deltas)
+    reply_id = f"chatcmpl-{call_id}"
+    if not request.stream:
+        return await Envelope(reply_id, "chat.completion", model, generation).whole(writer.whole)
+    opening = [writer.opening(index) for index in range(generation.choices)]
+    return Envelope(reply_id, "chat.completion.chunk", model, generation).stream(request, writer.chunk, opening)
 
-    def choice(delta: Delta) -> Choice:
-        calls, thought = [FunctionCall.of(piece) for piece in delta.calls], delta.reasoning or None
-        content = echoed + delta.text or (None if calls else "")
-        return Choice(delta.index, Answer(role, content, None, thought, thought, calls), logprobs(delta), delta.finish)
 
-    announced: set[str] = set()  # clients join whatever a call's pieces repeat, its id and name too
+class _ChoiceWriter:
+    """Turns the engine's deltas into the choices of one reply."""
 
-    def chunk(delta: Delta) -> ChunkChoice:
-        piece = Piece(role, delta.text) if full_deltas else Piece(content=delta.text or None)
+    def __init__(self, request: ChatRequest, prompt: Chat, full_deltas: bool) -> None:
+        # Without a generation prompt, the answer continues the last message.
+        self._role = "assistant" if prompt.open_reply else prompt.messages[-1].role
+        echoes = request.echo and prompt.messages[-1].role == self._role
+        self._echo = prompt.messages[-1].text if echoes else ""
+        self._with_logprobs = request.logprobs
+        self._full_deltas = full_deltas
+        self._announced_calls: set[str] = set()
+
+    def whole(self, delta: Delta) -> Choice:
+        calls = [FunctionCall.of(piece) for piece in delta.calls]
+        text = self._echo + delta.text
+        reasoning = delta.reasoning or None
+        message = Answer(
+            role=self._role,
+            content=None if calls and not text else text,
+            refusal=None,
+            reasoning=reasoning,
+            reasoning_content=reasoning,
+            tool_calls=calls,
+        )
+        return Choice(delta.index, message, self._logprobs(delta), delta.finish)
+
+    def opening(self, index: int) -> ChunkChoice:
+        return ChunkChoice(index, Piece(self._role, self._echo))
+
+    def chunk(self, delta: Delta) -> ChunkChoice:
+        piece = Piece(self._role, delta.text) if self._full_deltas else Piece(content=delta.text or None)
         piece.reasoning = piece.reasoning_content = delta.reasoning or None
         for call in delta.calls:
-            further = FunctionCall(Invocation(call.arguments), index=call.index)
-            piece.tool_calls.append(further if call.id in announced else FunctionCall.of(call, call.index))
-            announced.add(call.id)
-        return ChunkChoice(delta.index, piece, logprobs(delta), delta.finish)
+            # Clients concatenate every field of a tool call's pieces, so only the first has the id and the name.
+            if call.id in self._announced_calls:
+                piece.tool_calls.append(FunctionCall(Invocation(call.arguments), index=call.index))
+            else:
+                piece.tool_calls.append(FunctionCall.of(call, call.index))
+                self._announced_calls.add(call.id)
+        return ChunkChoice(delta.index, piece, self._logprobs(delta), delta.finish)
 
-    if not request.stream:
-        return await Envelope(f"chatcmpl-{call_id}", "chat.completion", model, generation).whole(choice)
-    opening = [ChunkChoice(index, Piece(role, echoed)) for index in range(generation.choices)]
-    return Envelope(f"chatcmpl-{call_id}", "chat.completion.chunk", model, generation).stream(request, chunk, opening)
+    def _logprobs(self, delta: Delta) -> Logprobs | None:
+        return Logprobs([token_logprob(token) for token in delta.scored]) if self._with_logprobs else None
 
 
 def chat_of(request: ChatRequest) -> Chat:
@@ -158,7 +186,7 @@ def chat_of(request: ChatRequest) -> Chat:
         open_reply=request.add_generation_prompt is not False and not request.continue_final_message,
         continue_last=bool(request.continue_final_message),
         variables=request.chat_template_kwargs or {},
-        template=None if request.chat_template == "None" else request.chat_template,  # as OpenLLM's clients unset it
+        template=None if request.chat_template == "None" else request.chat_template,  # OpenLLM's clients send "None"
         tools=[tool.tool() for tool in request.tools or ()],
         effort=request.reasoning_effort or None,
         **choice_fields(request.tool_choice, request.parallel_tool_calls),
@@ -177,17 +205,20 @@ def _message(message: ChatMessage, place: str) -> Message:
         raise ApiError(f"Invalid {place}.content: this field is required.", param=f"{place}.content")
     reasoning = message.reasoning_content or message.reasoning or ""
     calls = [earlier.call() for earlier in message.tool_calls or ()]
-    return Message(role, _text(message.content, place), message.name, reasoning, calls, message.tool_call_id)
+    return Message(role, _content(message.content, place), message.name, reasoning, calls, message.tool_call_id)
 
 
-def _text(content: str | list[Part] | None, place: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if part.type != "text" or part.text is None:
-            problem = f"this server takes only parts of type text, with their text, and got {part.type!r:.50}"
-            raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")
-    return "\n".join(part.text or "" for part in content)
+def _content(content: str | list[Part] | None, place: str) -> Content:
+    if isinstance(content, list):
+        return [_text_part(part, place) for part in content]
+    return content or ""
+
+
+def _text_part(part: Part, place: str) -> TextPart:
+    if part.type != "text" or part.text is None:
+        problem = f"this server takes only parts of type text, with their text, and got {part.type!r:.50}"
+        raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")
+    return TextPart(part.text)
 
 
 def token_logprob(token: ScoredToken) -> TokenLogprob:

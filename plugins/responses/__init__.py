@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from heddle.api.plugin import EVENTS, ApiError, Block, Blocks, Call, Generation, Route, Stream, Usage, hookimpl
+from heddle.api.plugin import EVENTS, ApiError, Block, Blocks, Call, Finish, Generation, Route, Stream, Usage, hookimpl
 from heddle.plugins.responses.request import ChosenTool, OfferedTool, ResponsesRequest
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
-Event = tuple[str, dict[str, Any]]  # its type after "response.", and its fields
+Event = tuple[str, dict[str, Any]]  # a stream event's type, without the prefix "response.", and its fields
 
 
 class OutputText(Struct, tag="output_text"):
@@ -76,7 +76,7 @@ class Response(Struct, kw_only=True):
     incomplete_details: dict[str, str] | None = None
     usage: ResponseUsage | None = None
     store: bool = False
-    # The rest repeats the request.
+    # The remaining fields repeat the request's.
     instructions: str | None
     max_output_tokens: int | None
     metadata: dict[str, str]
@@ -95,7 +95,8 @@ def routes() -> list[Route]:
 async def create(call: Call[ResponsesRequest]) -> Response | Stream:
     """Answer a chat, in OpenAI's Responses API."""
     model = call.model(call.body.model)
-    writer = Writer(call, model.name, await model.generate(call.body.job()))
+    generation = await model.generate(call.body.job())
+    writer = Writer(call, model.name, generation)
     if call.body.stream:
         return Stream(_numbered(writer.events()), named=True)
     async for _ in writer.events():
@@ -110,11 +111,13 @@ async def _numbered(events: AsyncIterator[Event]) -> AsyncIterator[dict[str, Any
 
 
 class Writer:
-    """Fills in the response while it tells of each change."""
+    """Builds the response from a generation, and yields a stream event for each change to it."""
 
     def __init__(self, call: Call[ResponsesRequest], model: str, generation: Generation) -> None:
-        request, self._id, self._generation = call.body, call.id, generation
-        self._tools = {name: (namespace, tool) for name, namespace, tool in request.callable()}
+        request = call.body
+        self._id = call.id
+        self._generation = generation
+        self._tools = {tool.full_name: tool for tool in request.client_tools()}
         self.response = Response(
             id=f"resp_{call.id}",
             created_at=int(time.time()),
@@ -130,43 +133,55 @@ class Writer:
         )
 
     async def events(self) -> AsyncIterator[Event]:
-        response, blocks = self.response, Blocks(self._generation)
+        response = self.response
+        blocks = Blocks(self._generation)
         yield "created", dict(response=response)
         yield "in_progress", dict(response=response)
         try:
-            async for stage, block, text in blocks:
-                cut = not block.call.complete if block.call else blocks.finish == "length"
-                item = self._item(block, "in_progress" if stage != "end" else "incomplete" if cut else "completed")
+            async for stage, block, added in blocks:
+                status = _final_status(block, blocks.finish) if stage == "end" else "in_progress"
+                item = self._item(block, status)
                 if stage == "start":
                     yield "output_item.added", dict(output_index=block.index, item=item)
-                for kind, fields in _changes(stage, item, block.text, text):
+                for kind, fields in _item_events(stage, item, block.text, added):
                     yield kind, dict(item_id=item.id, output_index=block.index, **fields)
                 if stage == "end":
                     response.output.append(item)
                     yield "output_item.done", dict(output_index=block.index, item=item)
         except ApiError as error:
-            response.status, response.error = "failed", dict(code="server_error", message=error.message)
+            response.status = "failed"
+            response.error = dict(code="server_error", message=error.message)
             yield "failed", dict(response=response)
             raise
-        response.status, response.usage = "completed", _usage(self._generation.usage)
+        response.usage = _usage(self._generation.usage)
         if blocks.finish == "length":
-            response.status, response.incomplete_details = "incomplete", dict(reason="max_output_tokens")
+            response.status = "incomplete"
+            response.incomplete_details = dict(reason="max_output_tokens")
+        else:
+            response.status = "completed"
         yield response.status, dict(response=response)
 
     def _item(self, block: Block, status: Status) -> OutputItem:
-        suffix, text = f"{self._id}_{block.index}", block.text
+        suffix = f"{self._id}_{block.index}"
+        text = block.text
         if block.kind == "reasoning":
             return ReasoningItem(f"rs_{suffix}", status, [ReasoningText(text)] if text else [])
-        if not (call := block.call):
+        if not block.call:
             return MessageItem(f"msg_{suffix}", status, [OutputText(text)] if text else [])
-        namespace, tool = self._tools[call.name]
-        if tool.type == "function":
-            return FunctionCallItem(f"fc_{suffix}", status, call.id, tool.name or "", text, namespace)
-        text = json.loads(text)["input"] if status == "completed" else ""
-        return CustomCallItem(f"ctc_{suffix}", status, call.id, tool.name or "", text, namespace)
+        tool = self._tools[block.call.name]
+        name = tool.offered.name or ""
+        if tool.offered.type == "function":
+            return FunctionCallItem(f"fc_{suffix}", status, block.call.id, name, text, tool.namespace)
+        custom_input = json.loads(text)["input"] if status == "completed" else ""
+        return CustomCallItem(f"ctc_{suffix}", status, block.call.id, name, custom_input, tool.namespace)
 
 
-def _changes(stage: str, item: OutputItem, whole: str, added: str) -> Iterator[Event]:
+def _final_status(block: Block, finish: Finish | None) -> Status:
+    is_cut_off = not block.call.complete if block.call else finish == "length"
+    return "incomplete" if is_cut_off else "completed"
+
+
+def _item_events(stage: str, item: OutputItem, whole: str, added: str) -> Iterator[Event]:
     """The events within an item. A custom tool's input comes at once, since the model writes it as JSON."""
     match item, stage:
         case FunctionCallItem(), "add":
@@ -176,23 +191,27 @@ def _changes(stage: str, item: OutputItem, whole: str, added: str) -> Iterator[E
         case CustomCallItem(input=text), "end":
             yield "custom_tool_call_input.delta", dict(delta=text)
             yield "custom_tool_call_input.done", dict(input=text)
-        case MessageItem() | ReasoningItem(), _:
-            spoken = isinstance(item, MessageItem)
-            kind, part = ("output_text", OutputText(whole)) if spoken else ("reasoning_text", ReasoningText(whole))
-            if stage == "start":
-                yield "content_part.added", dict(content_index=0, part=part)
-            elif stage == "add":
-                yield f"{kind}.delta", dict(content_index=0, delta=added, logprobs=[])
-            else:
-                yield f"{kind}.done", dict(content_index=0, text=whole, logprobs=[])
-                yield "content_part.done", dict(content_index=0, part=part)
+        case MessageItem(), _:
+            yield from _text_events(stage, "output_text", OutputText(whole), added)
+        case ReasoningItem(), _:
+            yield from _text_events(stage, "reasoning_text", ReasoningText(whole), added)
+
+
+def _text_events(stage: str, kind: str, part: OutputText | ReasoningText, added: str) -> Iterator[Event]:
+    if stage == "start":
+        yield "content_part.added", dict(content_index=0, part=part)
+    elif stage == "add":
+        yield f"{kind}.delta", dict(content_index=0, delta=added, logprobs=[])
+    else:
+        yield f"{kind}.done", dict(content_index=0, text=part.text, logprobs=[])
+        yield "content_part.done", dict(content_index=0, part=part)
 
 
 def _usage(usage: Usage) -> ResponseUsage:
     return ResponseUsage(
-        usage.prompt_tokens,
-        dict(cached_tokens=usage.cached_tokens, cache_write_tokens=0),
-        usage.completion_tokens,
-        dict(reasoning_tokens=usage.reasoning_tokens),
-        usage.prompt_tokens + usage.completion_tokens,
+        input_tokens=usage.prompt_tokens,
+        input_tokens_details=dict(cached_tokens=usage.cached_tokens, cache_write_tokens=0),
+        output_tokens=usage.completion_tokens,
+        output_tokens_details=dict(reasoning_tokens=usage.reasoning_tokens),
+        total_tokens=usage.prompt_tokens + usage.completion_tokens,
     )

@@ -1,15 +1,18 @@
-"""A Responses request, and its translation."""
+"""A request to `/v1/responses`, and its translation into a job."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Chat, Job, Message, Options, TokenLimit, Tool, ToolCall, to_json
+from heddle.api.plugin import ApiError, Chat, Job, Message, Options, TextPart, TokenLimit, Tool, ToolCall, to_json
 from heddle.plugins.openai.shapes import ResponseFormat
 
+# A custom tool takes free text. The model sees it as a function with this one parameter.
 CUSTOM_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
+_EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
 
 
 class InputPart(Struct, frozen=True):
@@ -36,8 +39,16 @@ class OfferedTool(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: dict[str, Any] | None = None  # a custom tool's
-    tools: "list[OfferedTool] | None" = None  # a namespace's
+    format: dict[str, Any] | None = None  # of a custom tool's input
+    tools: "list[OfferedTool] | None" = None  # the members of a namespace
+
+
+class ClientTool(NamedTuple):
+    """A tool that the client runs, and so one that the model may call."""
+
+    full_name: str  # with its namespace, as the model sees it
+    namespace: str | None
+    offered: OfferedTool
 
 
 class ChosenTool(Struct, frozen=True, omit_defaults=True):
@@ -82,33 +93,36 @@ class ResponsesRequest(Options, frozen=True, kw_only=True):
             raise ApiError(message, param="top_logprobs", code="unsupported_parameter")
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         shape = self.text.format.shape("text.format") if self.text and self.text.format else None
-        return Job(
-            [self._chat()], structs.replace(self, max_tokens=limit, n=1), streamed=bool(self.stream), shape=shape
-        )
+        options = structs.replace(self, max_tokens=limit, n=1)
+        return Job([self._chat()], options, streamed=bool(self.stream), shape=shape)
 
-    def callable(self) -> Iterator[tuple[str, str | None, OfferedTool]]:
-        """The name that the model sees, the namespace, and the tool. Hosted tools would have to run here."""
+    def client_tools(self) -> Iterator[ClientTool]:
+        """Hosted tools are left out, since they would have to run on this server."""
         for outer in self.tools or ():
             namespace = outer.name if outer.type == "namespace" else None
-            for tool in outer.tools or () if namespace else [outer]:
+            members = (outer.tools or []) if namespace else [outer]
+            for tool in members:
                 if tool.type in ("function", "custom"):
-                    yield _full_name(namespace, tool.name), namespace, tool
+                    yield ClientTool(_full_name(namespace, tool.name), namespace, tool)
+
+    def _messages(self) -> list[Message]:
+        if not self.input:
+            raise ApiError("Invalid input: it is empty.", param="input")
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages += [_message(item, f"input[{index}]") for index, item in enumerate(items)]
+        return _merge_turns(messages)
 
     def _chat(self) -> Chat:
-        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        if not self.input or not items:
-            raise ApiError("Invalid input: it is empty.", param="input")
-        messages = [Message("system", self.instructions)] if self.instructions else []
-        for index, item in enumerate(items):
-            _append(messages, _message(item, f"input[{index}]"))
         chat = Chat(
-            messages,
-            tools=[_tool(name, tool) for name, _, tool in self.callable()],
+            self._messages(),
+            tools=[_tool(tool.full_name, tool.offered) for tool in self.client_tools()],
             parallel_calls=self.parallel_tool_calls is not False,
             effort=self.reasoning.effort if self.reasoning else None,
             adapt_system=True,
         )
-        if not isinstance(choice := self.tool_choice, ChosenTool):
+        choice = self.tool_choice
+        if not isinstance(choice, ChosenTool):
             return structs.replace(chat, tool_choice=choice or "auto")
         if choice.type == "allowed_tools":
             allowed = [tool.name for tool in choice.tools or () if tool.name]
@@ -121,44 +135,65 @@ def _full_name(namespace: str | None, name: str | None) -> str:
 
 
 def _tool(name: str, tool: OfferedTool) -> Tool:
+    description = tool.description or ""
     if tool.type == "function":
-        return Tool(name, tool.description or "", tool.parameters, bool(tool.strict))
-    syntax = (tool.format or {}).get("definition")
-    return Tool(name, (tool.description or "") + (f"\nThe input's grammar:\n{syntax}" if syntax else ""), CUSTOM_INPUT)
+        return Tool(name, description, tool.parameters, bool(tool.strict))
+    if grammar := (tool.format or {}).get("definition"):
+        description += f"\nThe input's grammar:\n{grammar}"
+    return Tool(name, description, CUSTOM_INPUT)
 
 
 def _message(item: InputItem, place: str) -> Message:
     match item.type:
         case "message" | None if item.role:
-            return Message("system" if item.role == "developer" else item.role, _text(item.content, f"{place}.content"))
+            parts = _text_parts(item.content, f"{place}.content")
+            return Message("system" if item.role == "developer" else item.role, parts)
         case "reasoning":
-            return Message("assistant", "", reasoning=_text(item.content or item.summary, f"{place}.content"))
+            reasoning = Message("assistant", _text_parts(item.content or item.summary, f"{place}.content"))
+            return Message("assistant", "", reasoning=reasoning.text)
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.input is None else to_json({"input": item.input}).decode()
             call = ToolCall(item.call_id or "", _full_name(item.namespace, item.name), arguments or "")
             return Message("assistant", "", tool_calls=[call])
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", _text(item.output, f"{place}.output"), tool_call_id=item.call_id)
+            return Message("tool", _text_parts(item.output, f"{place}.output"), tool_call_id=item.call_id)
         case "item_reference":
             raise ApiError(f"Invalid {place}: {_STATELESS}.", param=place)
     problem = "expected a message with its role, reasoning, a tool call or its output"
     raise ApiError(f"Invalid {place}: {problem}, got the type {item.type!r:.50}.", param=place)
 
 
-def _append(messages: list[Message], new: Message) -> None:
-    """An assistant's turn is several items, and the system's may be."""
-    if messages and messages[-1].role == new.role and new.role in ("assistant", "system"):
-        old = messages.pop()
-        content = "\n\n".join(filter(None, [old.text, new.text]))
-        new = Message(new.role, content, None, old.reasoning + new.reasoning, old.tool_calls + new.tool_calls)
-    messages.append(new)
+def _merge_turns(messages: list[Message]) -> list[Message]:
+    """An assistant's turn comes as several items in a row, and the system's may too."""
+    merged: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        if role in ("assistant", "system"):
+            merged.append(_one_turn(list(run)))
+        else:
+            merged += run
+    return merged
 
 
-def _text(content: str | list[InputPart] | None, place: str) -> str:
+def _one_turn(messages: list[Message]) -> Message:
+    """Each message that has text becomes a paragraph."""
+    parts: list[TextPart] = []
+    for message in messages:
+        if text := message.text:
+            if parts:
+                parts.append(_EMPTY_LINE)
+            parts.append(TextPart(text))
+    reasoning = "".join(message.reasoning for message in messages)
+    calls = [call for message in messages for call in message.tool_calls]
+    return Message(messages[0].role, parts, reasoning=reasoning, tool_calls=calls)
+
+
+def _text_parts(content: str | list[InputPart] | None, place: str) -> list[TextPart]:
     if not isinstance(content, list):
-        return content or ""
+        return [TextPart(content or "")]
+    parts = []
     for part in content:
         if not part.type.endswith("text") or part.text is None:
             problem = f"this server takes only text parts, with their text, and got {part.type!r:.50}"
             raise ApiError(f"Invalid {place}: {problem}.", param=place)
-    return "\n".join(part.text or "" for part in content)
+        parts.append(TextPart(part.text))
+    return parts
