@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -12,7 +13,7 @@ from heddle.api.plugin import ApiError, Call, Route, hookimpl
 class Request(Struct, frozen=True, kw_only=True):
     model: str | None = None
     truncate: bool | None = None
-    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's spelling
+    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to ask for truncation
 
     @property
     def truncates(self) -> bool:
@@ -72,19 +73,44 @@ class Ranking(Struct):
 def routes() -> list[Route]:
     return [
         Route("POST", "/v1/embeddings", embed, EmbeddingRequest, Vectors),
-        *(Route("POST", f"/{version}/rerank", rerank, RerankRequest, Ranking) for version in ("v1", "v2")),
+        Route("POST", "/v1/rerank", rerank, RerankRequest, Ranking),
+        Route("POST", "/v2/rerank", rerank, RerankRequest, Ranking),
     ]
 
 
 async def embed(call: Call[EmbeddingRequest]) -> Vectors:
     """Turn each text into a vector."""
-    request, model = call.body, call.model(call.body.model, "embedder")
+    request = call.body
+    model = call.model(request.model, "embedder")
+    embedded = await model.embed(_inputs(request), truncate=request.truncates, dimensions=request.dimensions)
+    data = [
+        Vector(index, _base64(vector) if request.encoding_format == "base64" else vector.tolist())
+        for index, vector in enumerate(embedded.vectors)
+    ]
+    return Vectors(model.name, data, TextUsage(embedded.tokens, embedded.tokens))
+
+
+async def rerank(call: Call[RerankRequest]) -> Ranking:
+    """Sort documents by how well each answers a query."""
+    request = call.body
+    model = call.model(request.model, "reranker")
+    texts = [document if isinstance(document, str) else document.text for document in request.documents]
+    scored = await model.rerank(request.query, texts, truncate=request.truncates)
+    ranks = [
+        Rank(index, score, None if request.return_documents is False else Document(text))
+        for index, (text, [score]) in enumerate(zip(texts, scored.vectors, strict=True))
+    ]
+    ranks.sort(key=lambda rank: -rank.relevance_score)
+    best = ranks[: request.top_n] if request.top_n else ranks
+    return Ranking(f"rerank-{call.id}", model.name, best, TextUsage(scored.tokens, scored.tokens))
+
+
+def _inputs(request: EmbeddingRequest) -> list[str | list[int]]:
+    """Each text to embed, as a string or as token ids. A flat list of ids is one text."""
     items = [request.input] if isinstance(request.input, str) else request.input
-    texts, ids = (
-        [item for item in items if not isinstance(item, int)],
-        [item for item in items if isinstance(item, int)],
-    )
-    if texts and ids:
+    texts = [item for item in items if not isinstance(item, int)]
+    token_ids = [item for item in items if isinstance(item, int)]
+    if texts and token_ids:
         raise ApiError("Invalid input: it mixes token ids with texts.", param="input")
     if not all(isinstance(item, str) for item in items) and not request.own_token_ids:
         message = (
@@ -92,29 +118,9 @@ async def embed(call: Call[EmbeddingRequest]) -> Vectors:
             "check_embedding_ctx_length=False. If they are this model's, set own_token_ids."
         )
         raise ApiError(message, param="input")
-    encoded = await model.embed([ids] if ids else texts, truncate=request.truncates, dimensions=request.dimensions)
-    data = [
-        Vector(
-            index,
-            base64.b64encode(struct.pack(f"<{len(own)}f", *own)).decode()
-            if request.encoding_format == "base64"
-            else own.tolist(),
-        )
-        for index, own in enumerate(encoded.vectors)
-    ]
-    return Vectors(model.name, data, TextUsage(encoded.tokens, encoded.tokens))
+    return [token_ids] if token_ids else texts
 
 
-async def rerank(call: Call[RerankRequest]) -> Ranking:
-    """Sort documents by how well each answers a query."""
-    request, model = call.body, call.model(call.body.model, "reranker")
-    texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    encoded = await model.rerank(request.query, texts, truncate=request.truncates)
-    ranks = [
-        Rank(index, score, None if request.return_documents is False else Document(text))
-        for index, (text, [score]) in enumerate(zip(texts, encoded.vectors, strict=True))
-    ]
-    ranks.sort(key=lambda rank: -rank.relevance_score)
-    return Ranking(
-        f"rerank-{call.id}", model.name, ranks[: request.top_n or None], TextUsage(encoded.tokens, encoded.tokens)
-    )
+def _base64(vector: Sequence[float]) -> str:
+    """OpenAI's compact encoding: little-endian float32."""
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

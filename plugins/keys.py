@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 from heddle.api.plugin import Caller, StartError, hookimpl
 
 RELOAD_SECONDS = 0.5
-TERMS = Caller.__struct_fields__[1:]
+TERMS = Caller.__struct_fields__[1:]  # what a caller's table in a key file may set: its weight and its limits
 
 log = logging.getLogger("heddle")
 
@@ -39,9 +39,9 @@ class Keys:
 
     def __init__(self) -> None:
         self._secret = secrets.token_bytes(32)
-        self._callers: dict[bytes, Caller] = {}
-        self._unnamed: list[str] = []
-        self._files: dict[Path, list[tuple[Caller, str]]] = {}
+        self._callers: dict[bytes, Caller] = {}  # by the digest of each key
+        self._unnamed: list[str] = []  # the keys that come from no file
+        self._files: dict[Path, list[tuple[Caller, str]]] = {}  # each file's callers, with their keys
 
     @hookimpl
     def settings(self) -> type[Settings]:
@@ -62,78 +62,101 @@ class Keys:
     @hookimpl
     def authenticate(self, request: web.Request) -> Caller | None:
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-        return next(filter(None, (self._callers.get(self._digest(key.strip())) for key in offered)), None)
+        if scheme.lower() != "bearer":
+            bearer = ""
+        for key in (bearer, request.headers.get("x-api-key", "")):
+            if caller := self._callers.get(self._digest(key.strip())):
+                return caller
+        return None
 
     async def _watch(self, loaded: dict[Path, object]) -> None:
-        seen = tried = loaded
-        while loaded:
+        """Polls the key files. `loaded` has the stamp of each as it was when its keys were read."""
+        if not loaded:
+            return
+        current = tried = loaded
+        while True:
             await asyncio.sleep(RELOAD_SECONDS)
-            before, seen = seen, await asyncio.to_thread(_stamps, list(loaded))
-            if seen == before and seen != tried:  # a file that is still changing may be half written
-                tried = seen
-                try:
-                    await asyncio.to_thread(self._load, [file for file in seen if seen[file] != loaded[file]])
-                except StartError as error:
-                    log.warning("%s The keys stay as they were", error)
-                else:
-                    loaded = seen
-                    log.info("The keys were read again: there are %d", len(self._callers))
+            previous = current
+            current = await asyncio.to_thread(_stamps, list(loaded))
+            is_settled = current == previous  # a file that is still changing may be half written
+            if not is_settled or current == tried:
+                continue
+            tried = current
+            changed = [file for file in current if current[file] != loaded[file]]
+            try:
+                await asyncio.to_thread(self._load, changed)
+            except StartError as error:
+                log.warning("%s The keys stay as they were", error)
+            else:
+                loaded = current
+                log.info("The keys were read again: there are %d", len(self._callers))
 
     def _load(self, changed: list[Path]) -> None:
-        """Changes nothing unless all is well."""
+        """Reads these key files. If any is not valid, it raises and the keys stay as they are."""
         files = self._files | {file: list(_read(file)) for file in changed}
-        callers, named = dict[bytes, Caller](), dict[str, Caller]()
-        for caller, key in (entry for entries in files.values() for entry in entries):
-            if (other := callers.setdefault(self._digest(key), caller)).name != caller.name:
-                raise StartError(f"{other.name} and {caller.name} have the same key in the key files.")
-            if named.setdefault(caller.name, caller) != caller:
-                raise StartError(f"Two key files give {caller.name} different weights or limits.")
+        by_digest: dict[bytes, Caller] = {}
+        by_name: dict[str, Caller] = {}
+        for entries in files.values():
+            for caller, key in entries:
+                owner = by_digest.setdefault(self._digest(key), caller)
+                if owner.name != caller.name:
+                    raise StartError(f"{owner.name} and {caller.name} have the same key in the key files.")
+                if by_name.setdefault(caller.name, caller) != caller:
+                    raise StartError(f"Two key files give {caller.name} different weights or limits.")
         for key in self._unnamed:
-            callers.setdefault(self._digest(key), Caller(f"key-{hashlib.sha256(key.encode()).hexdigest()[:12]}"))
-        self._files, self._callers = files, callers
+            name = f"key-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+            by_digest.setdefault(self._digest(key), Caller(name))
+        self._files = files
+        self._callers = by_digest
 
     def _digest(self, key: str) -> bytes:
         return hmac.digest(self._secret, key.encode(errors="surrogateescape"), "sha256")
 
 
 def _stamps(files: list[Path]) -> dict[Path, object]:
-    """What changes with each file. A pipe can be read only once, so it counts as never changing."""
+    return {file: _stamp(file) for file in files}
 
-    def stamp(file: Path) -> object:
-        try:
-            found = file.stat()
-            return (found.st_ino, found.st_size, found.st_ctime_ns) if file.is_file() else None
-        except OSError:
-            return None
 
-    return {file: stamp(file) for file in files}
+def _stamp(file: Path) -> object:
+    """A value that changes when the file does. A pipe can be read only once, so it counts as never changing."""
+    try:
+        stat = file.stat()
+        return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if file.is_file() else None
+    except OSError:
+        return None
 
 
 def _read(file: Path) -> Iterator[tuple[Caller, str]]:
-    """A name may have a list of keys, as it does while one replaces another."""
-    try:
-        table = tomllib.loads(file.read_text("utf-8-sig"))
-    except OSError as error:
-        raise StartError(f"The path in --api-key-file cannot be read: {error.strerror}.") from None  # it may be a key
-    except ValueError as error:
-        place = "".join(re.findall(r" \(at .*\)$", str(error)))  # the rest may quote a key
-        raise StartError(
-            f'The key file {file} should be UTF-8 with a line name = "key" for each name{place}.'
-        ) from None
+    """Yields each key with its caller. A name may have a list of keys, as it does while one replaces another."""
+    table = _read_toml(file)
     if not table:
         raise StartError(f"The key file {file} has no keys.")
     for name, entry in table.items():
         if not name:
             raise StartError(f"A key in {file} has an empty name.")
-        caller, keys = _read_table(name, entry, file) if isinstance(entry, dict) else (Caller(name), entry)
-        for key in keys if isinstance(keys, list) and keys else [keys]:
+        caller, value = _read_table(name, entry, file) if isinstance(entry, dict) else (Caller(name), entry)
+        keys = value if isinstance(value, list) and value else [value]
+        for key in keys:
             yield caller, _checked(key, f"The key of {name} in {file}")
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        # The path is not shown, since it may be a key that was given to the wrong flag.
+        raise StartError(f"The path in --api-key-file cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        place = "".join(re.findall(r" \(at .*\)$", str(error)))  # the rest of the parser's message may quote a key
+        raise StartError(
+            f'The key file {file} should be UTF-8 with a line name = "key" for each name{place}.'
+        ) from None
 
 
 def _read_table(name: str, table: dict[str, Any], file: Path) -> tuple[Caller, object]:
     terms = {field.replace("-", "_"): value for field, value in table.items()}
-    if (keys := terms.pop("key", None)) is None or not terms.keys() <= set(TERMS):
+    keys = terms.pop("key", None)
+    if keys is None or not terms.keys() <= set(TERMS):
         raise StartError(
             f"The table of {name} in {file} needs key, and may only have {', '.join(TERMS)} beside it. "
             'Lines of name = "key" go above the first table, with the name in quotes if it has a dot.'

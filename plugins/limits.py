@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from heddle.api.plugin import ApiError, Call, Chat, Job, Prompt, Record, hookimpl
 
-LETTERS_PER_TOKEN = 4
-USUAL_ANSWER = 256  # tokens held for a choice that has no max_tokens
+CHARACTERS_PER_TOKEN = 4
+DEFAULT_ANSWER_TOKENS = 256  # held for a choice that has no max_tokens
 
 
 class Settings(Struct, frozen=True):
@@ -19,18 +19,32 @@ class Settings(Struct, frozen=True):
 
 
 class Account:
-    """Tokens are owed, and the debt is paid off evenly. A request starts while less than a minute's worth is owed."""
+    """One caller's leaky bucket.
+
+    Used tokens are owed, and the debt drains at the caller's rate. A request starts while less than a minute's worth
+    is owed or held.
+    """
 
     def __init__(self) -> None:
-        self.held: dict[str, int] = {}  # a guess at the tokens of each live call
-        self.rate = 0  # tokens a minute
-        self._owed, self._since = 0.0, time.monotonic()
+        self.held: dict[str, int] = {}  # the estimated tokens of each running request, by its id
+        self.tokens_per_minute = 0
+        self._owed = 0.0
+        self._drained_at = time.monotonic()
 
-    def owed(self, more: int = 0) -> float:
-        now = time.monotonic()
-        self._owed = max(self._owed - (now - self._since) * self.rate / 60, 0) + more if self.rate else 0
-        self._since = now
+    def owed(self) -> float:
+        self._drain()
         return self._owed
+
+    def charge(self, tokens: int) -> None:
+        self._drain()
+        if self.tokens_per_minute:
+            self._owed += tokens
+
+    def _drain(self) -> None:
+        now = time.monotonic()
+        drained = (now - self._drained_at) * self.tokens_per_minute / 60
+        self._owed = max(self._owed - drained, 0) if self.tokens_per_minute else 0
+        self._drained_at = now
 
 
 class Limits:
@@ -44,33 +58,38 @@ class Limits:
     @hookimpl(trylast=True)  # after other plugins have changed the job
     def admit(self, call: Call[Any], job: Job, settings: Settings) -> None:
         terms = call.terms
-        most = settings.concurrent_requests if terms.concurrent_requests is None else terms.concurrent_requests
+        # A caller's own limits, from the key file, override the server's.
+        max_requests = settings.concurrent_requests if terms.concurrent_requests is None else terms.concurrent_requests
         rate = settings.tokens_per_minute if terms.tokens_per_minute is None else terms.tokens_per_minute
-        if not most and not rate:
+        if not max_requests and not rate:
             return
         account = self._accounts[call.caller]
-        account.rate = rate
+        account.tokens_per_minute = rate
 
         def settle(record: Record) -> None:
             del account.held[call.id]
-            account.owed(record.prompt_tokens + record.completion_tokens)
+            account.charge(record.prompt_tokens + record.completion_tokens)
 
         try:
-            if call.id not in account.held:  # a call's further jobs are part of a request that has been let in
-                _check(account, most)
+            if call.id not in account.held:  # only a request's first job is checked
+                _check(account, max_requests)
                 call.at_end(settle)
-            account.held[call.id] = account.held.get(call.id, 0) + _guess(job)
+            account.held[call.id] = account.held.get(call.id, 0) + _estimated_tokens(job)
         finally:
-            call.reply_headers.update(_headers(account, most))
+            call.reply_headers.update(_headers(account, max_requests))
 
 
-def _check(account: Account, most: int) -> None:
-    if (rate := account.rate) and (owed := account.owed()) + (held := sum(account.held.values())) >= rate:
-        # What running requests hold may come back at any time.
+def _check(account: Account, max_requests: int) -> None:
+    rate = account.tokens_per_minute
+    owed = account.owed()
+    held = sum(account.held.values()) if rate else 0
+    if rate and owed + held >= rate:
+        # Held tokens do not add to the wait, since a running request may release them at any time.
         wait = math.floor(max(owed - rate, 0) * 60 / rate) + 1
         raise _refusal(f"{rate} tokens a minute, of which {owed:.0f} are used and running requests hold {held}", wait)
-    if most and len(account.held) >= most:
-        raise _refusal(f"{most} concurrent request{'s' * (most > 1)}", 1)
+    if max_requests and len(account.held) >= max_requests:
+        noun = "requests" if max_requests > 1 else "request"
+        raise _refusal(f"{max_requests} concurrent {noun}", 1)
 
 
 def _refusal(limit: str, seconds: int) -> ApiError:
@@ -78,25 +97,25 @@ def _refusal(limit: str, seconds: int) -> ApiError:
     return ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": str(seconds)})
 
 
-def _guess(job: Job) -> int:
-    """So that a burst cannot pass before any of it has been counted."""
+def _estimated_tokens(job: Job) -> int:
+    """Held while the job runs, so that a burst of requests cannot pass before any of them has been charged."""
     asked = job.defaults.max_tokens if job.options.max_tokens is None else job.options.max_tokens
-    answer = USUAL_ANSWER if asked is None or asked < 0 else asked
+    answer = DEFAULT_ANSWER_TOKENS if asked is None or asked < 0 else asked
     choices = job.options.best_of or job.options.n or 1
-    return sum(_length(prompt) + choices * answer for prompt in job.prompts)
+    return sum(_estimated_length(prompt) + choices * answer for prompt in job.prompts)
 
 
-def _length(prompt: Prompt) -> int:
+def _estimated_length(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(_length(message.text) for message in prompt.messages)
-    return len(prompt) if isinstance(prompt, list) else math.ceil(len(prompt) / LETTERS_PER_TOKEN)
+        return sum(_estimated_length(message.text) for message in prompt.messages)
+    return len(prompt) if isinstance(prompt, list) else math.ceil(len(prompt) / CHARACTERS_PER_TOKEN)
 
 
-def _headers(account: Account, most: int) -> dict[str, str]:
+def _headers(account: Account, max_requests: int) -> dict[str, str]:
     fields: dict[str, object] = {}
-    if most:
-        fields |= {"limit-requests": most, "remaining-requests": max(most - len(account.held), 0)}
-    if rate := account.rate:
+    if max_requests:
+        fields |= {"limit-requests": max_requests, "remaining-requests": max(max_requests - len(account.held), 0)}
+    if rate := account.tokens_per_minute:
         used = account.owed() + sum(account.held.values())
         minutes, seconds = divmod(math.ceil(used * 60 / rate), 60)
         fields |= {

@@ -16,8 +16,8 @@ class Settings(Struct, frozen=True):
 
 
 class RequestLog:
-    _file = 1  # a descriptor
-    _torn = False  # a full disk has left half a line
+    _file = 1  # a file descriptor: standard output, until a file is opened
+    _torn = False  # whether the last write left half a line, as on a full disk
 
     @hookimpl
     def settings(self) -> type[Settings]:
@@ -34,11 +34,16 @@ class RequestLog:
     @hookimpl
     def finished(self, record: Record, settings: Settings) -> None:
         fields = structs.asdict(record)
-        for name in ("body",) if settings.request_log_text else ("body", "prompts", "answers"):
-            del fields[name]
+        del fields["body"]
+        if not settings.request_log_text:
+            del fields["prompts"], fields["answers"]
         fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in fields.items()}
         fields["time"] = datetime.fromtimestamp(record.time, UTC)
-        rest = b"\n" * self._torn + to_json(fields) + b"\n"
+        self._write(to_json(fields) + b"\n")
+
+    def _write(self, line: bytes) -> None:
+        rest = b"\n" + line if self._torn else line
         while rest:
-            rest = rest[os.write(self._file, rest) :]
+            written = os.write(self._file, rest)
+            rest = rest[written:]
             self._torn = bool(rest)

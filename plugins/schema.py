@@ -9,7 +9,10 @@ import msgspec
 
 from heddle.api.plugin import Call, Route, hookimpl
 
-KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
+SECURITY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 
 
 @hookimpl
@@ -27,38 +30,40 @@ async def schema(call: Call[None]) -> dict[str, Any]:
     )
     paths: dict[str, Any] = {}
     for index, route in enumerate(listed):
-        paths.setdefault(route.template, {})[route.method.lower()] = _operation(route, *schemas[3 * index :][:3])
+        request, reply, error = schemas[3 * index : 3 * index + 3]
+        paths.setdefault(route.template, {})[route.method.lower()] = _operation(route, request, reply, error)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Heddle", "version": importlib.metadata.version("heddle")},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": KEYS},
-        "security": [{name: []} for name in KEYS if call.guarded],
+        "components": {"schemas": components, "securitySchemes": SECURITY_SCHEMES},
+        "security": [{name: []} for name in SECURITY_SCHEMES if call.guarded],
     }
 
 
 def _operation(route: Route, request: Any, reply: Any, error: Any) -> dict[str, Any]:
-    def json(schema: Any) -> dict[str, Any]:
-        return {"application/json": {"schema": schema}}
-
-    answer = {route.sends: {}} if route.sends else json(reply)
+    handler = getattr(route.handler, "func", route.handler)  # the function inside a functools.partial
+    answer = {route.sends: {}} if route.sends else _json_content(reply)
+    if route.streams:
+        answer[route.streams] = {}
     operation: dict[str, Any] = {
-        "summary": (inspect.getdoc(getattr(route.handler, "func", route.handler)) or "").partition("\n")[0],
+        "summary": (inspect.getdoc(handler) or "").partition("\n")[0],
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", route.template)
         ],
         "responses": {
-            "200": {
-                "description": "The answer",
-                "content": answer | ({route.streams: {}} if route.streams else {}),
-            },
-            "4XX": {"description": "A mistake in the request", "content": json(error)},
-            "5XX": {"description": "The server cannot answer", "content": json(error)},
+            "200": {"description": "The answer", "content": answer},
+            "4XX": {"description": "A mistake in the request", "content": _json_content(error)},
+            "5XX": {"description": "The server cannot answer", "content": _json_content(error)},
         },
     }
     if route.request:
-        operation["requestBody"] = {"required": True, "content": json(request)}
+        operation["requestBody"] = {"required": True, "content": _json_content(request)}
     if route.public:
         operation["security"] = []
     return operation
+
+
+def _json_content(schema: Any) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}

@@ -1,4 +1,4 @@
-"""Prompt templates that --chat-template can name."""
+"""The built-in chat templates, which --chat-template can name."""
 
 from heddle.api.plugin import Chat, Template, TemplateError, Vocabulary, hookimpl
 
@@ -35,21 +35,31 @@ def llama_2(chat: Chat, vocabulary: Vocabulary) -> list[int]:
     """Each exchange is encoded by itself, which gives it a leading space that no Jinja template can."""
     if vocabulary.bos is None or vocabulary.eos is None:
         raise TemplateError("llama-2 needs a tokenizer with BOS and EOS tokens")
-    roles, texts = [message.role for message in chat.messages], [message.text for message in chat.messages]
-    for tag in LLAMA_2_TAGS:
-        if any(tag in text for text in texts):
-            raise TemplateError(f"a message holds {tag}, which llama-2 could not tell from its own")
-    if roles[0] == "system" and len(roles) > 1:
-        roles, texts = roles[1:], [f"<<SYS>>\n{texts[0]}\n<</SYS>>\n\n{texts[1]}", *texts[2:]]
-    last = "assistant" if chat.continue_last else "user"
-    if roles != (["user", "assistant"] * len(roles))[: len(roles)] or roles[-1] != last:
-        raise TemplateError(f"in llama-2, user and assistant take turns after any system message, ending with {last}")
+    texts = _llama_2_turns(chat)
     tokens = []
     for first in range(0, len(texts), 2):
         question, *answer = (text.strip() for text in texts[first : first + 2])
         text = " ".join(["[INST]", question, "[/INST]", *answer])
-        if first + 2 < len(texts):
-            tokens += [vocabulary.bos, *vocabulary.encode(f"{text} "), vocabulary.eos]
-        else:
+        is_last = first + 2 >= len(texts)
+        if is_last:
             tokens += [vocabulary.bos, *vocabulary.encode(text)]
+        else:
+            tokens += [vocabulary.bos, *vocabulary.encode(f"{text} "), vocabulary.eos]
     return tokens
+
+
+def _llama_2_turns(chat: Chat) -> list[str]:
+    """The user's and the assistant's texts in turn. A system message becomes the start of the first."""
+    roles = [message.role for message in chat.messages]
+    texts = [message.text for message in chat.messages]
+    for tag in LLAMA_2_TAGS:
+        if any(tag in text for text in texts):
+            raise TemplateError(f"a message holds {tag}, which llama-2 could not tell from its own")
+    if roles[0] == "system" and len(roles) > 1:
+        roles = roles[1:]
+        texts = [f"<<SYS>>\n{texts[0]}\n<</SYS>>\n\n{texts[1]}", *texts[2:]]
+    last = "assistant" if chat.continue_last else "user"
+    alternates = all(role == ("assistant" if index % 2 else "user") for index, role in enumerate(roles))
+    if not alternates or roles[-1] != last:
+        raise TemplateError(f"in llama-2, user and assistant take turns after any system message, ending with {last}")
+    return texts

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. A model gets the first that its chat template is seen to write."""
+"""The built-in tool-call formats. A model gets the first one that its chat template is seen to write."""
 
 from msgspec.structs import replace
 
@@ -7,6 +7,7 @@ from heddle.api.plugin import ToolFormat, hookimpl
 HEAD = '{"name": "NAME", "arguments": '
 HERMES = ToolFormat(start="<tool_call>", opening="\n", head=HEAD, tail="}\n</tool_call>", between="\n<tool_call>\n")
 MISTRAL = ToolFormat(start="[TOOL_CALLS]", opening="[", head=HEAD, tail="}", between=", ", closing="]")
+# For a model whose chat template knows nothing of tools.
 INSTRUCTIONS = """You can call these tools, whose parameters are given as JSON schemas:
 <tools>
 TOOLS

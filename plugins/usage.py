@@ -11,7 +11,7 @@ from heddle.api.plugin import Call, Record, Route, hookimpl
 class Totals(Struct):
     requests: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # among those
+    cached_tokens: int = 0  # of the prompt tokens
     completion_tokens: int = 0
 
     def add(self, record: Record) -> None:
@@ -33,7 +33,7 @@ class Usage:
     def __init__(self) -> None:
         self._since = int(time.time())
         self._statements: dict[str, Statement] = {}
-        self._followed: set[str] = set()  # a call may have several jobs
+        self._followed: set[str] = set()  # the ids of running requests, since each may have several jobs
 
     @hookimpl
     def routes(self) -> list[Route]:
@@ -41,7 +41,7 @@ class Usage:
 
     @hookimpl
     def admit(self, call: Call[Any]) -> None:
-        """Not `finished`, whose records may come after the client's next request."""
+        """Counts with `at_end`, since the `finished` hook may run only after the client's next request."""
         if call.id not in self._followed:
             self._followed.add(call.id)
             call.at_end(self._count)

@@ -1,4 +1,4 @@
-"""Anthropic's Messages dialect."""
+"""Anthropic's Messages dialect: its routes, replies, stream events and errors."""
 
 from collections.abc import AsyncIterator
 from typing import Any, Literal
@@ -17,11 +17,13 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# For each kind of block: the type of its delta events, and their field that holds the text.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 
 
 class TextBlock(Struct, tag="text"):
@@ -40,7 +42,7 @@ class ToolUseBlock(Struct, tag="tool_use"):
 
 
 class MessageUsage(Struct):
-    input_tokens: int  # without those from the cache
+    input_tokens: int  # without those found in the prefix cache
     cache_read_input_tokens: int
     output_tokens: int
     cache_creation_input_tokens: int = 0
@@ -72,8 +74,8 @@ class AnthropicError(Struct, tag="error"):
 @hookimpl
 def routes() -> list[Route]:
     return [
-        Route("POST", "/v1/messages", create, MessagesRequest, MessageReply, shape, EVENTS),
-        Route("POST", "/v1/messages/count_tokens", count_tokens, MessagesRequest, TokenCount, shape),
+        Route("POST", "/v1/messages", create, MessagesRequest, MessageReply, errors=error_body, streams=EVENTS),
+        Route("POST", "/v1/messages/count_tokens", count_tokens, MessagesRequest, TokenCount, errors=error_body),
     ]
 
 
@@ -81,21 +83,23 @@ async def create(call: Call[MessagesRequest]) -> MessageReply | Stream:
     """Answer a chat, in Anthropic's Messages API."""
     model = call.model(call.body.model)
     generation = await model.generate(call.body.job())
-    head = f"msg_{call.id}", model.name
+    reply_id = f"msg_{call.id}"
     if call.body.stream:
-        events = _events(MessageReply(*head, _usage(generation.usage)), generation)
-        return Stream(events, named=True, keep_alive=b'event: ping\ndata: {"type": "ping"}\n\n')
+        empty_reply = MessageReply(reply_id, model.name, _usage(generation.usage))
+        return Stream(_events(empty_reply, generation), named=True, keep_alive=_PING)
     blocks = await Blocks(generation).fold()
     content = [_content(block) for block in blocks.all]
-    return MessageReply(*head, _usage(generation.usage), content, _stop_reason(blocks), blocks.stop)
+    return MessageReply(reply_id, model.name, _usage(generation.usage), content, _stop_reason(blocks), blocks.stop)
 
 
 async def count_tokens(call: Call[MessagesRequest]) -> TokenCount:
     """Count the tokens of a chat's prompt."""
-    return TokenCount(len(await call.model(call.body.model).tokenize(call.body.chat())))
+    model = call.model(call.body.model)
+    tokens = await model.tokenize(call.body.chat())
+    return TokenCount(len(tokens))
 
 
-def shape(error: ApiError) -> AnthropicError:
+def error_body(error: ApiError) -> AnthropicError:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # Clients know by these words that they should shorten the history.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
@@ -104,7 +108,8 @@ def shape(error: ApiError) -> AnthropicError:
 
 async def _events(message: MessageReply, generation: Generation) -> AsyncIterator[dict[str, Any]]:
     yield dict(type="message_start", message=message)
-    async for stage, block, text in (blocks := Blocks(generation)):
+    blocks = Blocks(generation)
+    async for stage, block, text in blocks:
         if stage == "start":
             yield dict(type="content_block_start", index=block.index, content_block=_content(block))
         elif stage == "add":
@@ -119,7 +124,8 @@ async def _events(message: MessageReply, generation: Generation) -> AsyncIterato
 
 def _content(block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
     if call := block.call:
-        return ToolUseBlock(call.id, call.name, Raw(block.text) if call.complete and block.text else {})
+        arguments = Raw(block.text) if call.complete and block.text else {}
+        return ToolUseBlock(call.id, call.name, arguments)
     return TextBlock(block.text) if block.kind == "text" else ThinkingBlock(block.text)
 
 
@@ -128,4 +134,8 @@ def _stop_reason(blocks: Blocks) -> str:
 
 
 def _usage(usage: Usage) -> MessageUsage:
-    return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
+    return MessageUsage(
+        input_tokens=usage.prompt_tokens - usage.cached_tokens,
+        cache_read_input_tokens=usage.cached_tokens,
+        output_tokens=usage.completion_tokens,
+    )

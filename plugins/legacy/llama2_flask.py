@@ -22,20 +22,24 @@ class FlaskError(Struct):
 @hookimpl
 def routes() -> list[Route]:
     return [
-        Route("POST", path, chat, ChatRequest, Reply[Choice], shape, EVENTS) for path in ("/chat/completions", "/chat")
+        Route("POST", path, chat, ChatRequest, Reply[Choice], errors=error_body, streams=EVENTS)
+        for path in ("/chat/completions", "/chat")
     ]
 
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
     """Answer a chat, as llama2-flask-api does."""
-    request, names = call.body, {model.name for model in call.models()}
+    request = call.body
+    names = {model.name for model in call.models()}
     model = call.model(request.model if request.model in names else None)  # old clients ask for gpt-3.5-turbo
     return await answer(call.id, request, model, DEFAULTS, system=SYSTEM, full_deltas=True)
 
 
-def shape(error: ApiError) -> FlaskError:
-    param = error.param or ""
-    code = (
-        "invalid_message_list" if param == "messages" else "invalid_message" if param.startswith("messages[") else None
-    )
-    return FlaskError(FlaskProblem(error.message, error.code or code))
+def error_body(error: ApiError) -> FlaskError:
+    return FlaskError(FlaskProblem(error.message, error.code or _code_of(error.param or "")))
+
+
+def _code_of(param: str) -> str | None:
+    if param == "messages":
+        return "invalid_message_list"
+    return "invalid_message" if param.startswith("messages[") else None

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field, structs
 from heddle.api.plugin import ApiError, Call, Chat, Job, Message, Options, Route, Stream, hookimpl
 
 DEFAULTS = Options(temperature=1, top_p=1, top_k=-1, max_tokens=16)
-LINES = "application/x-ndjson"
+NDJSON = "application/x-ndjson"
 
 Exchange = Annotated[list[str], Meta(min_length=2, max_length=2)]  # the user's text, and the answer
 
@@ -55,11 +55,10 @@ def settings() -> type[Settings]:
 @hookimpl
 def routes(settings: Settings) -> list[Route]:
     delimiter = b"\0" if settings.generate_delimiter == "nul" else b"\n"
+    handler = functools.partial(generate, delimiter)
     return [
-        Route(
-            "POST", "/generate", functools.partial(generate, delimiter), GenerateRequest, GenerateReply, shape, LINES
-        ),
-        Route("POST", "/api", turn, TurnRequest, TurnReply, shape),
+        Route("POST", "/generate", handler, GenerateRequest, GenerateReply, errors=error_body, streams=NDJSON),
+        Route("POST", "/api", turn, TurnRequest, TurnReply, errors=error_body),
     ]
 
 
@@ -76,13 +75,14 @@ async def generate(delimiter: bytes, call: Call[GenerateRequest]) -> GenerateRep
         async for _ in generation.batches():
             yield GenerateReply([request.prompt + text for text in generation.texts])
 
-    return Stream(growing(), LINES, before=b"", after=delimiter, keep_alive=b" ")  # JSON may start with spaces
+    return Stream(growing(), NDJSON, before=b"", after=delimiter, keep_alive=b" ")  # JSON may start with spaces
 
 
 async def turn(call: Call[TurnRequest]) -> TurnReply:
     """Answer the next turn of a chat."""
     request = call.body
-    system, history = request.system_prompt or "", request.history or []
+    system = request.system_prompt or ""
+    history = request.history or []
     if not request.prompt:
         raise ApiError("Invalid prompt: it is empty.", param="prompt")
     messages = [Message("system", system)] if system else []
@@ -90,8 +90,9 @@ async def turn(call: Call[TurnRequest]) -> TurnReply:
         messages += [Message("user", question), Message("assistant", answer)]
     chat = Chat([*messages, Message("user", request.prompt)])
     generation = await call.model().generate(Job([chat], structs.replace(request, n=1)))
-    return TurnReply(system, history, request.prompt, (await generation.fold())[0].text.strip())
+    choices = await generation.fold()
+    return TurnReply(system, history, request.prompt, choices[0].text.strip())
 
 
-def shape(error: ApiError) -> DemoError:
+def error_body(error: ApiError) -> DemoError:
     return DemoError(error.message)

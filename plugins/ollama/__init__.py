@@ -1,4 +1,6 @@
-"""Ollama's dialect."""
+"""Ollama's dialect: its routes and its errors."""
+
+import functools
 
 from msgspec import Struct
 
@@ -12,19 +14,20 @@ class OllamaError(Struct):
 
 @hookimpl
 def routes() -> list[Route]:
+    route = functools.partial(Route, errors=error_body)
     return [
-        Route("POST", "/api/chat", answers.chat, request.OllamaChat, answers.Line, shape, answers.LINES),
-        Route("POST", "/api/generate", answers.generate, request.OllamaGenerate, answers.Line, shape, answers.LINES),
-        Route("POST", "/api/embed", vectors.embed, vectors.EmbedRequest, vectors.Embedded, shape),
-        Route("POST", "/api/embeddings", vectors.embed_one, vectors.OlderRequest, vectors.OlderEmbedded, shape),
-        Route("GET", "/api/tags", models.tags, reply=models.Listing, errors=shape),
-        Route("GET", "/api/ps", models.running, reply=models.Listing, errors=shape),
-        Route("POST", "/api/show", models.show, models.ShowRequest, models.Shown, shape),
-        Route("POST", "/api/pull", models.pull, models.ShowRequest, models.Pulled, shape),
-        Route("GET", "/api/version", models.version, reply=models.Version, errors=shape),
-        Route("HEAD", "/", models.version, reply=models.Version, errors=shape),  # its command line asks this first
+        route("POST", "/api/chat", answers.chat, request.OllamaChat, answers.Line, streams=answers.NDJSON),
+        route("POST", "/api/generate", answers.generate, request.OllamaGenerate, answers.Line, streams=answers.NDJSON),
+        route("POST", "/api/embed", vectors.embed, vectors.EmbedRequest, vectors.Embedded),
+        route("POST", "/api/embeddings", vectors.embed_one, vectors.OlderRequest, vectors.OlderEmbedded),
+        route("GET", "/api/tags", models.tags, reply=models.Listing),
+        route("GET", "/api/ps", models.running, reply=models.Listing),
+        route("POST", "/api/show", models.show, models.ShowRequest, models.Shown),
+        route("POST", "/api/pull", models.pull, models.ShowRequest, models.Pulled),
+        route("GET", "/api/version", models.version, reply=models.Version),
+        route("HEAD", "/", models.version, reply=models.Version),  # Ollama's command line asks this first
     ]
 
 
-def shape(error: ApiError) -> OllamaError:
+def error_body(error: ApiError) -> OllamaError:
     return OllamaError(error.message)

@@ -1,18 +1,18 @@
-"""`/api/chat` and `/api/generate`."""
+"""`/api/chat` and `/api/generate`: their replies, whole or as lines of JSON."""
 
 import time
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from heddle.api.plugin import Call, CallPiece, Delta, Generation, Stream
-from heddle.plugins.ollama.models import find
+from heddle.plugins.ollama.models import find_model
 from heddle.plugins.ollama.request import OllamaChat, OllamaGenerate
 from heddle.plugins.openai.chat import TokenLogprob, token_logprob
 
-LINES = "application/x-ndjson"
+NDJSON = "application/x-ndjson"
 
 
 class CalledFunction(Struct):
@@ -21,11 +21,13 @@ class CalledFunction(Struct):
     arguments: Any
 
 
+# A tool call.
 class Called(Struct):
     id: str
     function: CalledFunction
 
 
+# The assistant's message, or a piece of it.
 class Said(Struct, omit_defaults=True):
     role: str
     content: str
@@ -63,52 +65,69 @@ async def generate(call: Call[OllamaGenerate]) -> Line | Stream:
 
 
 async def _answer(call: Call[Any], request: OllamaChat | OllamaGenerate) -> Line | Stream:
-    model, began = find(call, request.model), time.monotonic()
-    unfinished: list[str] = []  # pieces of a call's arguments, since Ollama sends each call whole
-
-    def called(piece: CallPiece) -> list[Called]:
-        unfinished.append(piece.arguments)
-        if not piece.complete:
-            return []
-        arguments = Raw("".join(unfinished))
-        unfinished.clear()
-        return [Called(piece.id, CalledFunction(piece.index, piece.name, arguments))]
-
-    def line(delta: Delta) -> Line:
-        line = Line(request.model or model.name, datetime.now(UTC), bool(delta.finish))
-        line.logprobs = [token_logprob(token) for token in delta.scored]
-        if isinstance(request, OllamaChat):
-            calls = [each for piece in delta.calls for each in called(piece)]
-            line.message = Said("assistant", delta.text, delta.reasoning, calls)
-        else:
-            line.response, line.thinking = delta.text, delta.reasoning
-        return line
-
-    if not (prompt := request.prompt_or_none()):  # a request to load the model
-        loaded = line(Delta(0, "", [], "stop"))
+    model = find_model(call, request.model)
+    writer = _LineWriter(request.model or model.name, is_chat=isinstance(request, OllamaChat))
+    prompt = request.prompt_or_none()
+    if not prompt:  # the client only asks that the model be loaded
+        loaded = writer.line(Delta(0, "", [], "stop"))
         loaded.done_reason = "load"
         return loaded
     generation = await model.generate(request.job(prompt))
     if request.stream is False:
         [whole] = await generation.fold()
-        return _closed(line(whole), whole, generation, began)
+        return writer.last_line(whole, generation)
+    # JSON may start with spaces, so a space keeps the connection alive.
+    return Stream(writer.stream(generation), NDJSON, before=b"", after=b"\n", keep_alive=b" ")
 
-    async def lines() -> AsyncIterator[Line]:
+
+class _LineWriter:
+    """Turns the engine's deltas into the lines of one reply."""
+
+    def __init__(self, model_name: str, is_chat: bool) -> None:
+        self._model_name = model_name
+        self._is_chat = is_chat
+        self._began = time.monotonic()
+        self._arguments: list[str] = []  # the pieces of an unfinished tool call, since Ollama sends each call whole
+
+    async def stream(self, generation: Generation) -> AsyncIterator[Line]:
         async for delta in generation:
-            piece = line(Delta(0, delta.text, delta.scored, None, delta.reasoning, delta.calls))
-            if delta.text or delta.reasoning or delta.scored or any(each.complete for each in delta.calls):
-                yield piece
-            if delta.finish:  # on a line of its own, since some clients read no text from the last
-                yield _closed(line(Delta(0, "", [], delta.finish)), delta, generation, began)
+            line = self.line(structs.replace(delta, finish=None))
+            if delta.text or delta.reasoning or delta.scored or any(piece.complete for piece in delta.calls):
+                yield line
+            if delta.finish:  # the end has a line of its own, since some clients read no text from the last line
+                yield self.last_line(Delta(0, "", [], delta.finish), generation)
 
-    return Stream(lines(), LINES, before=b"", after=b"\n", keep_alive=b" ")  # JSON may start with spaces
+    def line(self, delta: Delta) -> Line:
+        line = Line(self._model_name, datetime.now(UTC), done=bool(delta.finish))
+        line.logprobs = [token_logprob(token) for token in delta.scored]
+        if self._is_chat:
+            line.message = Said("assistant", delta.text, delta.reasoning, self._finished_calls(delta.calls))
+        else:
+            line.response = delta.text
+            line.thinking = delta.reasoning
+        return line
 
+    def last_line(self, delta: Delta, generation: Generation) -> Line:
+        """The last line also has the finish reason, the token counts and the times of prefill and decode."""
+        now = time.monotonic()
+        first_token_at = generation.first_token_at or now
+        usage = generation.usage
+        line = self.line(delta)
+        line.done_reason = "length" if delta.finish == "length" else "stop"
+        line.prompt_eval_count = usage.prompt_tokens
+        line.eval_count = usage.completion_tokens
+        line.load_duration = 0
+        line.prompt_eval_duration = round((first_token_at - self._began) * 1e9)
+        line.eval_duration = round((now - first_token_at) * 1e9)
+        line.total_duration = line.prompt_eval_duration + line.eval_duration
+        return line
 
-def _closed(line: Line, last: Delta, generation: Generation, began: float) -> Line:
-    now, usage = time.monotonic(), generation.usage
-    first = generation.first_token_at or now
-    line.done_reason = "length" if last.finish == "length" else "stop"
-    line.prompt_eval_count, line.eval_count, line.load_duration = usage.prompt_tokens, usage.completion_tokens, 0
-    line.prompt_eval_duration, line.eval_duration = round((first - began) * 1e9), round((now - first) * 1e9)
-    line.total_duration = line.prompt_eval_duration + line.eval_duration
-    return line
+    def _finished_calls(self, pieces: list[CallPiece]) -> list[Called]:
+        calls = []
+        for piece in pieces:
+            self._arguments.append(piece.arguments)
+            if piece.complete:
+                arguments = Raw("".join(self._arguments))
+                self._arguments.clear()
+                calls.append(Called(piece.id, CalledFunction(piece.index, piece.name, arguments)))
+        return calls

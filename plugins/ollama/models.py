@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from heddle.api.plugin import Call, Kind, Model
 
-API_VERSION = "0.12.11"  # of Ollama. Clients compare it with the release that brought a feature
-NEVER = datetime(2200, 1, 1, tzinfo=UTC)
+API_VERSION = "0.12.11"  # a release of Ollama, from which clients infer the server's features
+NEVER = datetime(2200, 1, 1, tzinfo=UTC)  # when a loaded model expires
 
 
 class Details(Struct):
@@ -61,10 +61,12 @@ class Version(Struct):
     version: str = API_VERSION
 
 
-def find(call: Call[Any], name: str | None, kind: Kind = "generator") -> Model:
+def find_model(call: Call[Any], name: str | None, kind: Kind = "generator") -> Model:
     """Clients add the tag `latest` to a name that has none."""
-    exact = any(model.name == name for model in call.models())
-    return call.model(name if exact or not name else name.removesuffix(":latest"), kind)
+    is_exact = any(model.name == name for model in call.models())
+    if name and not is_exact:
+        name = name.removesuffix(":latest")
+    return call.model(name, kind)
 
 
 async def tags(call: Call[None]) -> Listing:
@@ -79,16 +81,15 @@ async def running(call: Call[None]) -> Listing:
 
 async def show(call: Call[ShowRequest]) -> Shown:
     """Describe one model, as Ollama does."""
-    model, details = find(call, call.body.model or call.body.name), Details()
-    facts = {"general.architecture": details.family, f"{details.family}.context_length": model.context}
-    capabilities = ["completion", "tools"] + ["thinking"] * model.thinks
-    capabilities = {"generator": capabilities, "embedder": ["embedding"], "reranker": []}[model.kind]
-    return Shown(datetime.fromtimestamp(model.created, UTC), details, facts, capabilities)
+    model = find_model(call, call.body.model or call.body.name)
+    details = Details()
+    model_info = {"general.architecture": details.family, f"{details.family}.context_length": model.context}
+    return Shown(datetime.fromtimestamp(model.created, UTC), details, model_info, _capabilities(model))
 
 
 async def pull(call: Call[ShowRequest]) -> Pulled:
     """Succeed for a model that is served. Nothing is ever downloaded."""
-    find(call, call.body.model or call.body.name)
+    find_model(call, call.body.model or call.body.name)
     return Pulled()
 
 
@@ -97,6 +98,20 @@ async def version(call: Call[None]) -> Version:
     return Version()
 
 
+def _capabilities(model: Model) -> list[str]:
+    if model.kind == "generator":
+        return ["completion", "tools", "thinking"] if model.thinks else ["completion", "tools"]
+    return ["embedding"] if model.kind == "embedder" else []
+
+
 def _listed(model: Model, expires_at: datetime | None) -> Listed:
-    created, digest = datetime.fromtimestamp(model.created, UTC), hashlib.sha256(model.name.encode()).hexdigest()
-    return Listed(model.name, model.name, created, digest, Details(), model.context, 0, expires_at)
+    return Listed(
+        name=model.name,
+        model=model.name,
+        modified_at=datetime.fromtimestamp(model.created, UTC),
+        digest=hashlib.sha256(model.name.encode()).hexdigest(),
+        details=Details(),
+        context_length=model.context,
+        size=0,
+        expires_at=expires_at,
+    )

@@ -1,4 +1,4 @@
-"""Ollama's requests, and their translation."""
+"""Requests to `/api/chat` and `/api/generate`, and their translation into jobs."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,9 @@ from heddle.api.plugin import ApiError, Chat, Job, Message, Options, Prompt, Sha
 from heddle.plugins.openai.common import TopLogprobs
 from heddle.plugins.openai.shapes import ANY_OBJECT
 from heddle.plugins.openai.tools import EarlierCall, FunctionTool
+
+# Samplers that Heddle lacks, each with the value that turns it off.
+_UNSUPPORTED_SAMPLERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 
 
 class OllamaOptions(Options, frozen=True, kw_only=True):
@@ -21,7 +24,7 @@ class OllamaOptions(Options, frozen=True, kw_only=True):
     tfs_z: float | None = None
 
     def translated(self) -> Options:
-        for name, off in (("mirostat", 0), ("typical_p", 1), ("tfs_z", 1)):
+        for name, off in _UNSUPPORTED_SAMPLERS.items():
             if getattr(self, name) not in (None, off):
                 raise ApiError(f"This server does not support options.{name}.", param=f"options.{name}")
         return structs.replace(
@@ -44,16 +47,17 @@ class OllamaRequest(Struct, frozen=True, kw_only=True):
 
     def job(self, prompt: Prompt) -> Job:
         if isinstance(prompt, Chat):
-            switch = {"effort" if isinstance(self.think, str) else "thinking": self.think}
-            prompt = structs.replace(prompt, adapt_system=True, **switch)
+            if isinstance(self.think, str):
+                prompt = structs.replace(prompt, adapt_system=True, effort=self.think)
+            else:
+                prompt = structs.replace(prompt, adapt_system=True, thinking=self.think)
+        schema = ANY_OBJECT if self.format == "json" else self.format
         return Job(
             [prompt],
             (self.options or OllamaOptions()).translated(),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             streamed=self.stream is not False,
-            shape=Shape("json", ANY_OBJECT if self.format == "json" else self.format, "format")
-            if self.format
-            else None,
+            shape=Shape("json", schema, "format") if schema else None,
         )
 
 
@@ -78,9 +82,11 @@ class OllamaChat(OllamaRequest, frozen=True, kw_only=True):
     tools: list[FunctionTool] | None = None
 
     def prompt_or_none(self) -> Prompt | None:
-        if not (messages := [message.message() for message in self.messages or ()]):
+        if not self.messages:
             return None
-        continued = messages[-1].role == "assistant" and bool(messages[-1].content) and not messages[-1].tool_calls
+        messages = [message.message() for message in self.messages]
+        last = messages[-1]
+        continued = last.role == "assistant" and bool(last.text) and not last.tool_calls
         tools = [tool.tool() for tool in self.tools or ()]
         return Chat(messages, open_reply=not continued, continue_last=continued, tools=tools)
 
@@ -98,6 +104,9 @@ class OllamaGenerate(OllamaRequest, frozen=True, kw_only=True):
         for name in ("suffix", "template", "context", "images"):
             if getattr(self, name):
                 raise ApiError(f"This server does not support {name}.", param=name)
-        if self.raw or not self.prompt:
-            return self.prompt or None
-        return Chat([*([Message("system", self.system)] if self.system else []), Message("user", self.prompt)])
+        if not self.prompt:
+            return None
+        if self.raw:
+            return self.prompt
+        system = [Message("system", self.system)] if self.system else []
+        return Chat([*system, Message("user", self.prompt)])

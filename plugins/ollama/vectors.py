@@ -1,12 +1,13 @@
-"""Ollama's two routes for embeddings."""
+"""Ollama's two routes for embeddings: `/api/embed`, and the older `/api/embeddings`."""
 
 import math
 import time
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from heddle.api.plugin import Call
-from heddle.plugins.ollama.models import find
+from heddle.plugins.ollama.models import find_model
 
 
 class EmbedRequest(Struct, frozen=True):
@@ -35,15 +36,24 @@ class OlderEmbedded(Struct):
 
 async def embed(call: Call[EmbedRequest]) -> Embedded:
     """Turn each text into a vector of length 1. No text only loads the model, as in Ollama."""
-    request, model, began = call.body, find(call, call.body.model, "embedder"), time.monotonic_ns()
+    request = call.body
+    model = find_model(call, request.model, "embedder")
+    began = time.monotonic_ns()
     if not request.input:
         return Embedded(model.name, [], 0, 0)
     texts = [request.input] if isinstance(request.input, str) else request.input
-    encoded = await model.embed(texts, truncate=bool(request.truncate), dimensions=request.dimensions or None)
-    vectors = [[x / length for x in own] for own in encoded.vectors for length in [math.hypot(*own) or 1]]
-    return Embedded(model.name, vectors, encoded.tokens, time.monotonic_ns() - began)
+    embedded = await model.embed(texts, truncate=bool(request.truncate), dimensions=request.dimensions or None)
+    vectors = [_normalized(vector) for vector in embedded.vectors]
+    return Embedded(model.name, vectors, embedded.tokens, time.monotonic_ns() - began)
 
 
 async def embed_one(call: Call[OlderRequest]) -> OlderEmbedded:
     """Turn a text into the model's own vector."""
-    return OlderEmbedded((await find(call, call.body.model, "embedder").embed([call.body.prompt])).vectors[0].tolist())
+    model = find_model(call, call.body.model, "embedder")
+    embedded = await model.embed([call.body.prompt])
+    return OlderEmbedded(embedded.vectors[0].tolist())
+
+
+def _normalized(vector: Sequence[float]) -> list[float]:
+    norm = math.hypot(*vector) or 1
+    return [value / norm for value in vector]

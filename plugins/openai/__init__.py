@@ -1,4 +1,4 @@
-"""The OpenAI dialect."""
+"""The OpenAI dialect: completions, chat completions and the list of models."""
 
 from heddle.api.plugin import EVENTS, Route, hookimpl
 from heddle.plugins.openai import chat, completions, models

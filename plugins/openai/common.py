@@ -12,7 +12,7 @@ from heddle.plugins.openai.shapes import Shaped
 C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
-# Values of the fields below that ask for nothing.
+# An unsupported field with one of these values asks for nothing, and is accepted.
 _HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", ["text"])
 
 
@@ -45,6 +45,7 @@ class Request(Unsupported, frozen=True, kw_only=True):
     echo: bool | None = None
 
     def check(self, *others: str) -> None:
+        """Refuse a request that sets an unsupported field, or one of the fields that `others` names."""
         for name in (*Unsupported.__annotations__, *others):
             value = getattr(self, name)
             if value is not False and value not in _HARMLESS:
@@ -68,9 +69,13 @@ class TokenUsage(Struct):
 
     @classmethod
     def of(cls, usage: Usage) -> "TokenUsage":
-        total = usage.prompt_tokens + usage.completion_tokens
-        details = PromptDetails(usage.cached_tokens), CompletionDetails(usage.reasoning_tokens)
-        return cls(usage.prompt_tokens, usage.completion_tokens, total, *details)
+        return cls(
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            total_tokens=usage.prompt_tokens + usage.completion_tokens,
+            prompt_tokens_details=PromptDetails(usage.cached_tokens),
+            completion_tokens_details=CompletionDetails(usage.reasoning_tokens),
+        )
 
 
 class Reply(Struct, Generic[C]):
@@ -83,30 +88,37 @@ class Reply(Struct, Generic[C]):
 
 
 class Envelope:
-    """The id and the time that every piece of one reply carries."""
+    """Wraps a generation's choices in a reply, or in a stream of chunks that all carry the same id and time."""
 
     def __init__(self, reply_id: str, kind: str, model: Model, generation: Generation) -> None:
-        self._head = reply_id, kind, int(time.time()), model.name
+        self._id = reply_id
+        self._kind = kind
+        self._created = int(time.time())
+        self._model_name = model.name
         self._generation = generation
 
     async def whole(self, choice_of: Callable[[Delta], C]) -> Reply[C]:
         choices = [choice_of(delta) for delta in await self._generation.fold()]
-        return Reply(*self._head, choices, TokenUsage.of(self._generation.usage))
+        return self._reply(choices, TokenUsage.of(self._generation.usage))
 
     def stream(self, request: Request, choice_of: Callable[[Delta], C], opening: list[C]) -> Stream:
+        """`opening` is sent before the first delta."""
         with_usage = request.stream_options and request.stream_options.include_usage
-        no_usage = None if with_usage else UNSET
+        no_usage = None if with_usage else UNSET  # OpenAI sends a null until the last chunk, or else no such field
 
         async def events() -> AsyncIterator[Reply[C] | bytes]:
             for choice in opening:
-                yield Reply(*self._head, [choice], no_usage)
+                yield self._reply([choice], no_usage)
             async for delta in self._generation:
-                yield Reply(*self._head, [choice_of(delta)], no_usage)
+                yield self._reply([choice_of(delta)], no_usage)
             if with_usage:
-                yield Reply(*self._head, [], TokenUsage.of(self._generation.usage))
+                yield self._reply([], TokenUsage.of(self._generation.usage))
             yield b"[DONE]"
 
         return Stream(events())
+
+    def _reply(self, choices: list[C], usage: TokenUsage | UnsetType | None) -> Reply[C]:
+        return Reply(self._id, self._kind, self._created, self._model_name, choices, usage)
 
 
 def token_text(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""`/v1/completions`: continues prompts that are given as text or as token ids."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from heddle.api.plugin import ApiError, Call, Delta, Finish, Job, Options, Prompt, ScoredToken, Stream
 from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
+
+DEFAULTS = Options(max_tokens=16)
 
 
 class CompletionRequest(Request, frozen=True, kw_only=True):
@@ -31,12 +33,21 @@ class Choice(Struct):
 
 async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
     """Continue a prompt."""
-    request, model = call.body, call.model(call.body.model)
+    request = call.body
+    model = call.model(request.model)
     request.check("tools", "tool_choice")
     logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
-    prompts, defaults = _prompts(request.prompt), Options(max_tokens=16)
-    job = Job(prompts, request, defaults, bool(request.echo), logprobs, bool(request.stream), request.shape())
-    envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, await model.generate(job))
+    job = Job(
+        _prompts(request.prompt),
+        options=request,
+        defaults=DEFAULTS,
+        echo=bool(request.echo),
+        logprobs=logprobs,
+        streamed=bool(request.stream),
+        shape=request.shape(),
+    )
+    generation = await model.generate(job)
+    envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, generation)
 
     def choice(delta: Delta) -> Choice:
         return Choice(delta.index, delta.text, None if logprobs is None else _logprobs(delta.scored), delta.finish)
@@ -45,8 +56,10 @@ async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
-    kinds = set() if isinstance(prompt, str) else set(map(type, prompt))
-    if kinds <= {int}:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if kinds <= {int}:  # the token ids of one prompt
         return [prompt]
     if int in kinds:
         raise ApiError("Invalid prompt: it mixes token ids with whole prompts.", param="prompt")
@@ -54,19 +67,20 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
 
 
 def _logprobs(scored: list[ScoredToken]) -> Logprobs:
-    def top(token: ScoredToken) -> dict[str, float] | None:
-        """The token itself is always among them. Of two tokens with one spelling, the likelier is shown."""
-        if token.logprob is None:
-            return None
-        shown: dict[str, float] = {}
-        for other in token.top:
-            shown.setdefault(token_text(other.data), other.logprob)
-        shown.setdefault(token_text(token.data), token.logprob)
-        return shown
-
     return Logprobs(
         tokens=[token_text(token.data) for token in scored],
         token_logprobs=[token.logprob for token in scored],
-        top_logprobs=[top(token) for token in scored],
+        top_logprobs=[_top_logprobs(token) for token in scored],
         text_offset=[token.offset for token in scored],
     )
+
+
+def _top_logprobs(token: ScoredToken) -> dict[str, float] | None:
+    """The token itself is always listed. Of two tokens with one spelling, the likelier is shown."""
+    if token.logprob is None:
+        return None
+    logprobs: dict[str, float] = {}
+    for candidate in token.top:
+        logprobs.setdefault(token_text(candidate.data), candidate.logprob)
+    logprobs.setdefault(token_text(token.data), token.logprob)
+    return logprobs

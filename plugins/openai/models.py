@@ -1,4 +1,4 @@
-"""`/v1/models`."""
+"""`/v1/models`: lists the served models and their LoRA adapters."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from heddle.api.plugin import Call, Model
 class ModelCard(Struct):
     id: str
     created: int
-    max_model_len: int  # the context, under the name that vLLM's clients read
+    max_model_len: int  # the context length, under the name that vLLM's clients read
     object: Literal["model"] = "model"
     owned_by: str = "heddle"
 

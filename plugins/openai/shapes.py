@@ -1,4 +1,4 @@
-"""`response_format`, and vLLM's fields for the same purpose."""
+"""Structured outputs: `response_format`, and vLLM's `structured_outputs` and `guided_*` fields."""
 
 from typing import Any, Literal
 
@@ -17,13 +17,15 @@ class JsonSchema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema: dict[str, Any] | None = None  # where the Responses API and llama.cpp have it
+    schema: dict[str, Any] | None = None  # the Responses API and llama.cpp put the schema here
 
     def shape(self, field: str) -> Shape | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise ApiError(f"Invalid {field}: the type json_schema needs a schema.", param=field)
-        return None if self.type == "text" else Shape("json", ANY_OBJECT if schema is None else schema, field)
+        if self.type == "text":
+            return None
+        return Shape("json", ANY_OBJECT if schema is None else schema, field)
 
 
 class StructuredOutputs(Struct, frozen=True):
@@ -35,6 +37,7 @@ class StructuredOutputs(Struct, frozen=True):
     structural_tag: Any = None
 
 
+# The sampling options, and every field that can constrain the answer.
 class Shaped(Options, frozen=True, kw_only=True):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -44,6 +47,7 @@ class Shaped(Options, frozen=True, kw_only=True):
     guided_grammar: str | None = None
 
     def shape(self) -> Shape | None:
+        """The one constraint that the request sets, if any."""
         outputs = self.structured_outputs or StructuredOutputs()
         if outputs.structural_tag:
             field = "structured_outputs.structural_tag"

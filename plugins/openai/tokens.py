@@ -37,7 +37,8 @@ def routes() -> list[Route]:
 
 async def tokenize(call: Call[TokenizeRequest]) -> Tokens:
     """The tokens that the model would get for a prompt or a chat."""
-    request, model = call.body, call.model(call.body.model)
+    request = call.body
+    model = call.model(request.model)
     if (request.prompt is None) == (request.messages is None):
         raise ApiError("Set exactly one of prompt and messages.", param="prompt")
     prompt = chat_of(request) if request.prompt is None else request.prompt
@@ -47,4 +48,5 @@ async def tokenize(call: Call[TokenizeRequest]) -> Tokens:
 
 async def detokenize(call: Call[DetokenizeRequest]) -> Detokenized:
     """The text of some tokens, control tokens included."""
-    return Detokenized(await call.model(call.body.model).detokenize(call.body.tokens))
+    model = call.model(call.body.model)
+    return Detokenized(await model.detokenize(call.body.tokens))

@@ -1,4 +1,4 @@
-"""OpenAI's spelling of tools, which Ollama shares, and of their calls."""
+"""Tools, `tool_choice` and tool calls in OpenAI's format, parts of which Ollama shares."""
 
 from typing import Any, Literal
 
@@ -37,13 +37,14 @@ ToolChoice = Literal["auto", "none", "required", ""] | NamedChoice
 
 
 def choice_fields(choice: ToolChoice | None, parallel: bool | None) -> dict[str, Any]:
-    """For a Chat. A named function is called exactly once."""
+    """The fields of a `Chat` that say which tools the model may call. A named function is called exactly once."""
     fields: dict[str, Any] = {"parallel_calls": parallel is not False}
     if not isinstance(choice, NamedChoice):
         return fields | {"tool_choice": choice or "auto"}
     if choice.function:
         return {"tool_choice": "required", "allowed_tools": [choice.function.name], "parallel_calls": False}
-    if not (allowed := choice.allowed_tools):
+    allowed = choice.allowed_tools
+    if not allowed:
         raise ApiError("Invalid tool_choice: it needs a function or allowed_tools.", param="tool_choice")
     return fields | {"tool_choice": allowed.mode, "allowed_tools": [tool.function.name for tool in allowed.tools]}
 
@@ -53,11 +54,12 @@ class Invocation(Struct, omit_defaults=True):
     name: str | None = None
 
 
+# A tool call in a reply, or a piece of one in a stream.
 class FunctionCall(Struct, omit_defaults=True):
     function: Invocation
     id: str | None = None
     type: Literal["function"] | None = None
-    index: int | None = None  # in a stream
+    index: int | None = None  # only in a stream
 
     @classmethod
     def of(cls, piece: CallPiece, index: int | None = None) -> "FunctionCall":
@@ -69,6 +71,7 @@ class EarlierInvocation(Struct, frozen=True):
     arguments: str | dict[str, Any] | None = None
 
 
+# A tool call in the history that a request sends.
 class EarlierCall(Struct, frozen=True):
     function: EarlierInvocation
     id: str | None = None

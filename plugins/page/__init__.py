@@ -6,8 +6,9 @@ from importlib.resources import files
 from aiohttp import web
 from msgspec import Struct
 
-from heddle.api.plugin import Call, Kind, Route, hookimpl
+from heddle.api.plugin import Call, Kind, Model, Route, hookimpl
 
+# For each path: the file, and its content type.
 FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
@@ -29,7 +30,7 @@ class ModelState(Struct):
     kind: Kind
     running: int
     waiting: int
-    cache_used: float  # from 0 to 1
+    cache_used: float  # the part of the KV cache, from 0 to 1
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
@@ -37,13 +38,11 @@ class ModelState(Struct):
 
 @hookimpl
 def routes() -> list[Route]:
-    return [
-        *(
-            Route("GET", path, functools.partial(send, name, kind), sends=kind, public=True)
-            for path, (name, kind) in FILES.items()
-        ),
-        Route("GET", "/page/state", state, reply=list[ModelState], polled=True),
+    file_routes = [
+        Route("GET", path, functools.partial(send, name, content_type), sends=content_type, public=True)
+        for path, (name, content_type) in FILES.items()
     ]
+    return [*file_routes, Route("GET", "/page/state", state, reply=list[ModelState], polled=True)]
 
 
 @functools.cache
@@ -51,23 +50,25 @@ def _read(name: str) -> bytes:
     return (files(__name__) / name).read_bytes()
 
 
-async def send(name: str, kind: str, call: Call[None]) -> web.Response:
+async def send(name: str, content_type: str, call: Call[None]) -> web.Response:
     """A file of the web page."""
-    return web.Response(body=_read(name), content_type=kind, charset="utf-8", headers=HEADERS)
+    return web.Response(body=_read(name), content_type=content_type, charset="utf-8", headers=HEADERS)
 
 
 async def state(call: Call[None]) -> list[ModelState]:
     """What the web page shows of each model."""
-    return [
-        ModelState(
-            model.name,
-            model.kind,
-            (figures := model.stats()).running,
-            figures.waiting,
-            figures.pages_in_use / max(figures.pages, 1),
-            figures.totals.prompt_tokens,
-            figures.totals.cached_tokens,
-            figures.totals.generated_tokens,
-        )
-        for model in call.models()
-    ]
+    return [_state_of(model) for model in call.models()]
+
+
+def _state_of(model: Model) -> ModelState:
+    figures = model.stats()
+    return ModelState(
+        name=model.name,
+        kind=model.kind,
+        running=figures.running,
+        waiting=figures.waiting,
+        cache_used=figures.pages_in_use / max(figures.pages, 1),
+        prompt_tokens=figures.totals.prompt_tokens,
+        cached_tokens=figures.totals.cached_tokens,
+        generated_tokens=figures.totals.generated_tokens,
+    )

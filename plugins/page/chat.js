@@ -11,15 +11,15 @@ const [model, turns, notice, composer, message, send, settings, key, system, tog
     .map((id) => document.getElementById(id));
 
 let history = [];
-let answering = null; // stops the answer under way
-let refusedKey = null; // is not tried again, since each refusal is a line in the server's log
+let answering = null; // the AbortController of the answer under way
+let refusedKey = null; // a refused key is not tried again, since each refusal is a line in the server's log
 let pollProblem = null;
 
 function openSettings(open) {
   toggle.setAttribute("aria-expanded", open);
 }
 
-function tell(error) {
+function showError(error) {
   const text = error?.message ?? "";
   if (notice.textContent !== text) notice.textContent = text; // a screen reader speaks each change
   if (error?.status === 401) openSettings(true);
@@ -35,11 +35,11 @@ async function poll() {
       model.replaceChildren(...names.map((name) => new Option(name, name)));
     }
     showState(states.find((state) => state.name === model.value) ?? states[0]);
-    if (notice.textContent === pollProblem) tell(null);
+    if (notice.textContent === pollProblem) showError(null);
     refusedKey = pollProblem = null;
   } catch (error) {
     showState(null);
-    tell(error);
+    showError(error);
     pollProblem = error.message;
     if (error.status === 401) refusedKey = offered;
   }
@@ -86,7 +86,8 @@ class Answer {
     this.#thoughts.textContent = this.reasoning;
     this.#note.textContent = note;
     // Blocks that have not changed stay, and so does a selection in them.
-    const [before, after] = [[...this.#text.children], [...render(this.content).children]];
+    const before = [...this.#text.children];
+    const after = [...render(this.content).children];
     let same = 0;
     while (after[same] && before[same]?.isEqualNode(after[same])) same++;
     for (const block of before.slice(same)) block.remove();
@@ -96,7 +97,9 @@ class Answer {
 }
 
 async function ask(content) {
-  const [question, answer, chat] = [{ role: "user", content }, new Answer(), history];
+  const question = { role: "user", content };
+  const answer = new Answer();
+  const chat = history; // "New chat" may replace the history while the answer is under way
   const asked = element("article", [content], { className: "user" });
   const notes = [];
   let began = 0;
@@ -111,10 +114,10 @@ async function ask(content) {
       if (usage) notes.push(speed(usage.completion_tokens, began));
     }
   } catch (error) {
-    if (error.name !== "AbortError") tell(error);
+    if (error.name !== "AbortError") showError(error);
     notes.push(error.name === "AbortError" ? "Stopped" : "Failed");
     if (!answer.content && !answer.reasoning) {
-      // Nothing came of it, so the question goes back to be sent again.
+      // No text came, so the question goes back into the box to be sent again.
       asked.remove();
       answer.node.remove();
       if (chat === history) message.value ||= content;
@@ -138,10 +141,13 @@ composer.addEventListener("submit", async (event) => {
   if (!content.trim()) return;
   openSettings(!settings.checkValidity());
   if (!settings.reportValidity()) return;
-  [answering, message.value, send.textContent] = [new AbortController(), "", "Stop"];
-  tell(null);
+  answering = new AbortController();
+  message.value = "";
+  send.textContent = "Stop";
+  showError(null);
   await ask(content);
-  [answering, send.textContent] = [null, "Send"];
+  answering = null;
+  send.textContent = "Send";
 });
 
 message.addEventListener("keydown", (event) => {
@@ -158,7 +164,7 @@ clear.addEventListener("click", () => {
   answering?.abort();
   history = [];
   turns.replaceChildren();
-  tell(null);
+  showError(null);
   message.focus();
 });
 

@@ -1,13 +1,16 @@
-// The live view of one model's engine.
+// The live view of one model: its throughput, its queue and its KV cache.
 
 const POINTS = 60;
 let last = null;
 let speeds = [];
 
-// Without a state, it shows that nothing is known.
+// A null state blanks every figure.
 export function showState(state) {
   const now = performance.now() / 1000;
-  if (!state || state.name !== last?.state.name) [last, speeds] = [null, []];
+  if (!state || state.name !== last?.state.name) {
+    last = null;
+    speeds = [];
+  }
   const rate = (field) => (last ? Math.max(state[field] - last.state[field], 0) / (now - last.time) : 0);
   const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
   const figures = state && {

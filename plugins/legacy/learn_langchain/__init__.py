@@ -63,7 +63,7 @@ class LearnLangchain:
 
     @hookimpl
     def routes(self) -> list[Route]:
-        route = functools.partial(Route, "POST", errors=shape, invalid_status=422)
+        route = functools.partial(Route, "POST", errors=error_body, invalid_status=422)
         return [
             route("/prompt", self.prompt, PromptRequest, PromptReply),
             route("/embedding", self.embedding, EmbeddingRequest, EmbeddingReply),
@@ -72,28 +72,33 @@ class LearnLangchain:
     @hookimpl
     def finished(self, record: Record) -> None:
         request = record.body
-        if self._sessions and record.outcome == "ok" and isinstance(request, PromptRequest) and _session(request):
-            self._sessions.write(record.caller, _session(request), request.prompt, record.answers[0])
+        if not self._sessions or record.outcome != "ok" or not isinstance(request, PromptRequest):
+            return
+        if session := _session(request):
+            self._sessions.write(record.caller, session, request.prompt, record.answers[0])
 
     async def prompt(self, call: Call[PromptRequest]) -> PromptReply:
         """Continue a prompt, and answer with the new text alone."""
         request = call.body
-        if _session(request) and not self._sessions:
+        session = _session(request)
+        if session and not self._sessions:
             raise ApiError("logging_session works only if the server has --prompt-log-dir.", param="logging_session")
-        if len(file_name(_session(request)).encode()) > MAX_NAME:
+        if len(file_name(session).encode()) > MAX_NAME:
             message = f"Invalid logging_session: it is longer than {MAX_NAME} bytes."
             raise ApiError(message, status=422, param="logging_session")
         options = structs.replace(request, max_tokens=request.max_new_tokens, n=1)
-        # The original samples by temperature alone, whatever the model suggests.
+        # The original server samples by temperature alone, whatever the model suggests.
         generation = await call.model().generate(Job([request.prompt], options, Options(top_p=1, top_k=0)))
-        return PromptReply((await generation.fold())[0].text)
+        choices = await generation.fold()
+        return PromptReply(choices[0].text)
 
     async def embedding(self, call: Call[EmbeddingRequest]) -> EmbeddingReply:
         """The mean of the prompt's input embeddings, not normalised."""
-        return EmbeddingReply(await call.model(call.body.model).pool(call.body.prompt))
+        model = call.model(call.body.model)
+        return EmbeddingReply(await model.pool(call.body.prompt))
 
 
-def shape(error: ApiError) -> DetailError:
+def error_body(error: ApiError) -> DetailError:
     if error.status != 422:
         return DetailError(error.message)
     return DetailError([Detail(["body", error.param] if error.param else ["body"], error.message)])

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 MAX_NAME = 200  # bytes; file systems allow 255
-MAX_REMEMBERED = 1024
+MAX_REMEMBERED = 1024  # sessions whose next number is kept in memory
 
+# An agent's prompt has its examples before this line, and only what follows is logged.
 _MARKER = re.compile(r"Now begin for real![ \t]*\r?\n")
 
 
 def file_name(text: str) -> str:
-    """One ordinary part of a path, and a different one for each text."""
+    """Escapes the text into one ordinary component of a path. Different texts give different names."""
     return re.sub(r"^\.|[%/\\\x00-\x1f\x7f]", lambda match: f"%{ord(match[0]):02X}", text)
 
 
@@ -24,9 +25,10 @@ class SessionLog:
     def write(self, caller: str, session: str, prompt: str, answer: str) -> None:
         folder = self._root / file_name(caller) / f"session_{file_name(session)}"
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        # Forgotten until both files are written, so that the folder is read again after any failure.
+        # The number is forgotten until both files are written, so that the folder is listed again after any failure.
         number = self._next.pop(folder, None) or _first_unused(folder)
-        for kind, text in ("input", _MARKER.split(prompt, 1)[-1]), ("output", answer):
+        question = _MARKER.split(prompt, 1)[-1]
+        for kind, text in ("input", question), ("output", answer):
             with (folder / f"{kind}_{number}").open("xb") as file:
                 file.write(text.encode())
         if len(self._next) < MAX_REMEMBERED:
