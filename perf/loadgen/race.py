@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.perf.cli.progress import progress
 from heddle.perf.loadgen import load
 from heddle.perf.loadgen.client import Client, Failure, Server
 from heddle.perf.loadgen.pausing import Pauser
+from heddle.perf.loadgen.progress import progress
 from heddle.perf.loadgen.workloads import Prose, Request, Source, Workload
 from heddle.perf.reports.results import Limits, Result, sum_up
 
