@@ -51,20 +51,20 @@ def post(server, path, body):
 
 
 def test_the_same_request_gives_the_same_text_in_all_dialects_streamed_or_not(gpt, claude, llama):
-    how = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "top_k": 30}
-    fields = dict(model=SMOL, messages=[SYSTEM, *USER], max_tokens=12, extra_body=how)
+    sampling = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "top_k": 30}
+    fields = dict(model=SMOL, messages=[SYSTEM, *USER], max_tokens=12, extra_body=sampling)
     texts = [gpt.chat.completions.create(**fields).choices[0].message.content]
     with gpt.chat.completions.stream(**fields) as stream:
         texts.append("".join(event.delta for event in stream if event.type == "content.delta"))
-    fields = dict(model=SMOL, instructions=SYSTEM["content"], input=USER, max_output_tokens=12, extra_body=how)
+    fields = dict(model=SMOL, instructions=SYSTEM["content"], input=USER, max_output_tokens=12, extra_body=sampling)
     texts.append(gpt.responses.create(**fields).output_text)
     with gpt.responses.stream(**fields) as stream:
         texts.append("".join(event.delta for event in stream if event.type == "response.output_text.delta"))
-    fields = dict(model=SMOL, system=SYSTEM["content"], messages=USER, max_tokens=12, extra_body=how)
+    fields = dict(model=SMOL, system=SYSTEM["content"], messages=USER, max_tokens=12, extra_body=sampling)
     texts.append(claude.messages.create(**fields).content[0].text)
     with claude.messages.stream(**fields) as stream:
         texts.append("".join(stream.text_stream))
-    options = how | {"num_predict": 12, "num_ctx": 4096}
+    options = sampling | {"num_predict": 12, "num_ctx": 4096}
     texts.append(llama.chat(SMOL, [SYSTEM, *USER], options=options).message.content)
     texts.append(
         "".join(part.message.content for part in llama.chat(SMOL, [SYSTEM, *USER], options=options, stream=True))
@@ -93,13 +93,14 @@ def test_a_tool_loop_in_chat_completions_reuses_every_page_of_its_first_turn(gpt
     named = {"type": "function", "function": {"name": "weather"}}
     with gpt.chat.completions.stream(messages=USER, tool_choice=named, **fields) as stream:
         first = stream.get_final_completion()
-    [call] = (message := first.choices[0].message).tool_calls
+    message = first.choices[0].message
+    [call] = message.tool_calls
     assert first.choices[0].finish_reason == "tool_calls"
     Place.model_validate_json(call.function.arguments)
     history = [*USER, message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     second = gpt.chat.completions.create(messages=history, max_tokens=30, tool_choice="none", **fields)
     assert "21" in second.choices[0].message.content
-    # The first turn's end token was drawn, but never computed.
+    # The first turn's end token was sampled, but never ran through the model, so the KV cache lacks it.
     assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 32 * 32
 
 
@@ -132,7 +133,7 @@ def test_a_tool_loop_in_messages(claude):
 
 
 def test_a_tool_loop_in_ollama(llama):
-    """It has no tool_choice, so an earlier exchange shows the small model what to do."""
+    """Ollama has no tool_choice, so an earlier exchange shows the small model what to do."""
     earlier = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Oslo"}}}]}
     history = [{"role": "user", "content": "What is the weather in Oslo?"}, earlier, *USER]
     fields = dict(tools=TOOLS, options={"temperature": 0, "num_predict": 40})
@@ -157,12 +158,8 @@ def test_responses_maps_custom_tools_skips_hosted_ones_and_sends_the_documented_
     assert [name for name, _ in frames] == [f"event: {event.type}" for event in events]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     [call] = events[-1].response.output
-    assert (call.type, call.namespace, call.name, call.input) == (
-        "custom_tool_call",
-        "voice",
-        "shout",
-        events[-3].input,
-    )
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "voice", "shout")
+    assert call.input == events[-3].input
     history = [call.model_dump(), {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}]
     assert post(server, "/v1/responses", body | {"input": [*USER, *history], "max_output_tokens": 1})[0] == 200
 
@@ -211,7 +208,8 @@ def test_each_client_raises_its_own_errors(gpt, claude, llama):
 
 
 def test_tokenize_equals_transformers_also_beyond_the_context(server, smol_folder):
-    tokenizer, text = AutoTokenizer.from_pretrained(smol_folder), "Héllo 🙂<|im_end|>" * 300
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    text = "Héllo 🙂<|im_end|>" * 300
     tokens = tokenizer.encode(text)
     assert post(server, "/tokenize", {"prompt": text})[1] == dict(tokens=tokens, count=len(tokens), max_model_len=1024)
     assert post(server, "/detokenize", {"tokens": tokens})[1] == {"prompt": text}

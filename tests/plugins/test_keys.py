@@ -1,3 +1,5 @@
+"""API keys: their sources, the routes that they guard, and the mistakes that stop the start."""
+
 import hashlib
 import json
 import socket
@@ -49,7 +51,7 @@ def test_every_route_but_health_and_the_pages_files_needs_a_key(server):
     assert statuses == dict.fromkeys(routes, 401) | {("GET", path): 200 for path in ["/health", *files]}
 
 
-def test_callers_do_not_share_cached_prefixes(server):
+def test_callers_do_not_share_the_prefix_cache(server):
     def cached(key):
         _, body = fetch(f"{server.url}/v1/completions", {"prompt": "a" * 70}, {"x-api-key": key})
         return body["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -13,7 +13,8 @@ KEY = {"x-api-key": "k"}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("logs")).joinpath("keys").write_text('"../team" = "k"')
+    folder = tmp_path_factory.mktemp("logs")
+    (folder / "keys").write_text('"../team" = "k"')
     return folder
 
 
@@ -33,7 +34,8 @@ def line_of(folder, response):
 
 def test_a_request_has_one_line_with_its_figures_and_no_text(server, folder):
     with send(f"{server.url}/v1/completions", {"prompt": "private", "ignore_eos": True}, KEY) as response:
-        reply, line = json.load(response), line_of(folder, response)
+        reply = json.load(response)
+        line = line_of(folder, response)
     expected = dict(
         caller="../team", dialect="openai", model="toy", outcome="ok", prompt_tokens=7, completion_tokens=16
     )
@@ -60,7 +62,8 @@ def test_refused_failed_and_cancelled_requests_have_a_line_too(server, folder, b
 
 
 def test_text_is_logged_when_asked_for_and_stays_on_its_line(heddle_server):
-    server, prompt = heddle_server("--request-log-text"), 'a\n{"id":"forged"}\u2028\x1b[31m'
+    server = heddle_server("--request-log-text")
+    prompt = 'a\n{"id":"forged"}\u2028\x1b[31m'
     _, body = fetch(f"{server.url}/v1/completions", {"prompt": prompt})
     server.stop()
     [line] = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
@@ -76,7 +79,8 @@ def test_a_full_disk_costs_no_reply_and_is_reported(heddle_server):
 
 
 def test_a_stuck_disk_stalls_no_reply_and_is_reported(heddle_server, tmp_path):
-    os.mkfifo(pipe := tmp_path / "pipe")
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
     with open(pipe, "r+b", buffering=0):
         server = heddle_server("--request-log", pipe)
         assert {fetch(f"{server.url}/v1/models")[0] for _ in range(600)} == {200}

@@ -1,4 +1,4 @@
-"""Several callers on one server: places, limits, usage, metrics, slow readers, and a key file that changes."""
+"""Several callers on one server: fairness, limits, usage, metrics, slow readers, and a key file that changes."""
 
 import http.client
 import json
@@ -43,14 +43,16 @@ concurrent_requests = 0
 
 @pytest.fixture(scope="module")
 def key_file(tmp_path_factory):
-    (file := tmp_path_factory.mktemp("keys") / "keys.toml").write_text(KEYS)
+    file = tmp_path_factory.mktemp("keys") / "keys.toml"
+    file.write_text(KEYS)
     return file
 
 
 @pytest.fixture(scope="module")
 def server(heddle_server, tmp_path_factory, key_file):
     folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
-    random_model(encoder := tmp_path_factory.mktemp("encoder"), "bert", AutoModel, num_key_value_heads=4)
+    encoder = tmp_path_factory.mktemp("encoder")
+    random_model(encoder, "bert", AutoModel, num_key_value_heads=4)
     toy_tokenizer().save_pretrained(encoder)
     flags = ["--max-running=4", "--concurrent-requests=8", "--stall-seconds=4", "--metrics-prefix=vllm:", "--threads=1"]
     names = ["--served-model-name", NAME, "--extra-model", f"vectors={encoder}"]
@@ -62,7 +64,7 @@ def ask(server, key, body=SHORT, path="/v1/completions"):
 
 
 def metrics(server, model=NAME):
-    """By name, and by the value of any further label."""
+    """One model's samples, each under its name and any bucket or finish reason."""
     families = text_string_to_metric_families(ask(server, "light", None, "/metrics").read().decode())
     return {
         " ".join([each.name, *filter(None, map(each.labels.get, ("le", "finished_reason")))]): each.value
@@ -72,7 +74,7 @@ def metrics(server, model=NAME):
     }
 
 
-def becomes(server, **counts):
+def wait_until(server, **counts):
     expected = {f"vllm:num_requests_{state}": count for state, count in counts.items()}
     eventually(lambda: metrics(server).items() >= expected.items())
 
@@ -80,13 +82,13 @@ def becomes(server, **counts):
 @pytest.fixture(autouse=True)
 def nothing_is_left(server):
     yield
-    becomes(server, running=0, waiting=0, paused=0)
+    wait_until(server, running=0, waiting=0, paused=0)
     assert metrics(server)["vllm:kv_cache_usage_perc"] == 0
     assert "Traceback" not in server.log
 
 
-def begin(server, key, body):
-    """With a small buffer, so that the server soon notices when it is not read."""
+def open_request(server, key, body):
+    """The socket's buffer is small, so that the server soon notices when the reply is not read."""
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     connection.sock = socket.socket()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
@@ -97,9 +99,12 @@ def begin(server, key, body):
 
 def test_a_full_server_refuses_its_heaviest_caller_and_serves_a_light_one(server):
     expected = json.load(ask(server, "light", SHORT | {"seed": 1}))["choices"]
-    holders = [begin(server, "heavy", ENDLESS | {"prompt": ["a"] * 8, "n": 128, "stream": False}) for _ in range(4)]
-    becomes(server, running=4, waiting=4092)
-    before, refused = metrics(server), ask(server, "heavy")
+    holders = [
+        open_request(server, "heavy", ENDLESS | {"prompt": ["a"] * 8, "n": 128, "stream": False}) for _ in range(4)
+    ]
+    wait_until(server, running=4, waiting=4092)
+    before = metrics(server)
+    refused = ask(server, "heavy")
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     assert json.load(refused)["error"]["code"] == "overloaded"
     assert json.load(ask(server, "light", SHORT | {"seed": 1}))["choices"] == expected
@@ -112,8 +117,8 @@ def test_a_full_server_refuses_its_heaviest_caller_and_serves_a_light_one(server
 def test_a_slow_reader_is_paused_and_then_gets_the_same_text(server):
     body = ENDLESS | {"max_tokens": 2500, "seed": 5, "logprobs": 10}
     [whole] = json.load(ask(server, "light", body | {"stream": False}))["choices"]
-    connection = begin(server, "light", body)
-    becomes(server, running=0, paused=1)
+    connection = open_request(server, "light", body)
+    wait_until(server, running=0, paused=1)
     assert metrics(server)["vllm:kv_cache_usage_perc"] == 0
     events = connection.getresponse().read().split(b"\n\n")
     pieces = [json.loads(event[6:])["choices"][0] for event in events if event.startswith(b"data: {")]
@@ -123,7 +128,8 @@ def test_a_slow_reader_is_paused_and_then_gets_the_same_text(server):
 
 
 def test_a_client_that_reads_nothing_is_dropped(server):
-    response = (connection := begin(server, "light", ENDLESS | {"logprobs": 10})).getresponse()
+    connection = open_request(server, "light", ENDLESS | {"logprobs": 10})
+    response = connection.getresponse()
     server.wait_for(f'"id":"{response.headers["X-Request-Id"]}".*"outcome":"cancelled"')
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
         response.read()
@@ -131,8 +137,8 @@ def test_a_client_that_reads_nothing_is_dropped(server):
 
 
 def test_concurrent_requests_are_limited_over_all_dialects_and_models(server):
-    holder = begin(server, "single", ENDLESS | {"stream": False})
-    becomes(server, running=1)
+    holder = open_request(server, "single", ENDLESS | {"stream": False})
+    wait_until(server, running=1)
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="single", max_retries=0)
     with pytest.raises(openai.RateLimitError, match="limit of 1 concurrent request") as caught:
         client.embeddings.create(model="vectors", input="a")
@@ -143,22 +149,22 @@ def test_concurrent_requests_are_limited_over_all_dialects_and_models(server):
     assert ask(server, "light").headers["x-ratelimit-remaining-requests"] == "7"
     assert "x-ratelimit-limit-requests" not in ask(server, "free").headers
     holder.close()
-    becomes(server, running=0)
-    for body in [SHORT, SHORT | {"stream": True}, {"prompt": ""}] * 5:  # each gives its place back in time for the next
+    wait_until(server, running=0)
+    for body in [SHORT, SHORT | {"stream": True}, {"prompt": ""}] * 5:  # each is released before the next arrives
         with ask(server, "single", body) as response:
             assert response.status == (200 if body["prompt"] else 400), response.read()
             response.read()
 
 
 def test_tokens_are_held_while_a_request_runs_and_then_charged_as_used(server):
-    holder = begin(server, "held", ENDLESS | {"stream": False})
-    becomes(server, running=1)
+    holder = open_request(server, "held", ENDLESS | {"stream": False})
+    wait_until(server, running=1)
     assert "running requests hold 257" in json.load(ask(server, "held"))["error"]["message"]
     holder.close()
     assert ask(server, "metered", {"prompt": [999], "max_tokens": 5000}).status == 400
     first = ask(server, "metered", {"prompt": [1, 2, 3], "max_tokens": 7, "ignore_eos": True})
-    told = [first.headers[f"x-ratelimit-{name}-tokens"] for name in ("limit", "remaining", "reset")]
-    assert told == ["60", "50", "10s"]
+    reported = [first.headers[f"x-ratelimit-{name}-tokens"] for name in ("limit", "remaining", "reset")]
+    assert reported == ["60", "50", "10s"]
     assert ask(server, "metered", {"model": "vectors", "input": "a" * 150}, "/v1/embeddings").status == 200
     refused = ask(server, "metered")
     assert (refused.status, json.load(refused)["error"]["code"]) == (429, "rate_limit_exceeded")
@@ -167,7 +173,8 @@ def test_tokens_are_held_while_a_request_runs_and_then_charged_as_used(server):
 
 
 def test_usage_and_metrics_count_what_the_replies_say(server):
-    before, long = metrics(server), SHORT | {"prompt": "b" * 70}
+    before = metrics(server)
+    long = SHORT | {"prompt": "b" * 70}
     for body in (long, long | {"stream": True}, {"prompt": ""}):
         ask(server, "counted", body).read()
     ask(server, "counted", {"model": "vectors", "input": ["abc", "de"]}, "/v1/embeddings").read()
@@ -209,6 +216,6 @@ def test_the_key_file_is_read_again_and_a_bad_one_changes_nothing(server, key_fi
 
 
 def test_a_restart_is_counted(server):
-    for engine in psutil.Process(server.process.pid).children()[:1]:
-        engine.kill()
+    worker = psutil.Process(server.process.pid).children()[0]
+    worker.kill()
     eventually(lambda: sum(metrics(server, name)["vllm:engine_restarts_total"] for name in (NAME, "vectors")) == 1)

@@ -22,7 +22,8 @@ def tokens_of(name, folder, turns=TURNS, **options):
 
 @pytest.fixture(scope="module")
 def pieces(tmp_path_factory):
-    write_pieces_tokenizer(folder := tmp_path_factory.mktemp("pieces"))
+    folder = tmp_path_factory.mktemp("pieces")
+    write_pieces_tokenizer(folder)
     return folder
 
 

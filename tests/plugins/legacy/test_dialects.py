@@ -167,9 +167,8 @@ def test_generate_streams_the_whole_object_as_it_grows(heddle_server, server, fl
 def test_the_wizard_chat_returns_its_inputs_and_the_stripped_answer(post):
     _, body = post("/api", system_prompt="Be kind", history=[["a", "b"]], prompt="c", seed=2)
     roles = {"Be kind": "system", "a": "user", "b": "assistant", "c": "user"}
-    answer = chatted(post, messages=[{"role": role, "content": text} for text, role in roles.items()], seed=2)[
-        "content"
-    ]
+    messages = [{"role": role, "content": text} for text, role in roles.items()]
+    answer = chatted(post, messages=messages, seed=2)["content"]
     assert body == {"system_prompt": "Be kind", "history": [["a", "b"]], "USER": "c", "ASSISTANT": answer.strip()}
 
 

@@ -83,9 +83,9 @@ def test_max_completion_tokens_wins_and_completions_default_to_16(server):
     assert fetch(server.url + COMPLETIONS, {"prompt": "a", "ignore_eos": True})[1]["usage"]["completion_tokens"] == 16
 
 
-@pytest.mark.parametrize(("size", "told"), [(256, "256"), (300, "300"), (10**7, "at least")])
-def test_a_prompt_beyond_the_context_is_refused_with_both_sizes(client, size, told):
-    with pytest.raises(openai.BadRequestError, match=f"is 256 tokens.* has {told}") as caught:
+@pytest.mark.parametrize(("size", "reported"), [(256, "256"), (300, "300"), (10**7, "at least")])
+def test_a_prompt_beyond_the_context_is_refused_with_both_sizes(client, size, reported):
+    with pytest.raises(openai.BadRequestError, match=f"is 256 tokens.* has {reported}") as caught:
         client.completions.create(model="org/toy", prompt="a" * size, stream=True)
     assert caught.value.code == "context_length_exceeded"
 
@@ -195,7 +195,7 @@ def test_each_of_n_choices_echoes_the_same_scored_prompt(choices):
         assert other["logprobs"]["token_logprobs"][:100] == alone["logprobs"]["token_logprobs"][:100]
 
 
-def test_usage_tells_of_cached_tokens_which_a_salt_keeps_apart(client):
+def test_usage_counts_prefix_cache_hits_which_a_salt_keeps_apart(client):
     def cached(**extra):
         reply = client.completions.create(model="org/toy", prompt="b" * 100, extra_body=extra)
         return reply.usage.prompt_tokens_details.cached_tokens

@@ -21,9 +21,9 @@ def client(heddle_server, smol_folder):
 
 @pytest.fixture(scope="module")
 def transformers(smol_folder):
-    return AutoTokenizer.from_pretrained(smol_folder), AutoModelForCausalLM.from_pretrained(
-        smol_folder, dtype=torch.float32
-    )
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    model = AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
+    return tokenizer, model
 
 
 def test_a_greedy_chat_says_what_transformers_says(client, transformers):
@@ -41,7 +41,8 @@ def test_a_greedy_chat_says_what_transformers_says(client, transformers):
 
 def test_echo_scores_every_token_of_a_long_prompt_also_when_it_is_cached(client, transformers):
     tokenizer, model = transformers
-    tokens = tokenizer.encode(text := PROSE[:3500])
+    text = PROSE[:3500]
+    tokens = tokenizer.encode(text)
     assert len(tokens) > 600
     expected = expected_logits(model, tokens).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
     cold, warm = (
@@ -54,13 +55,13 @@ def test_echo_scores_every_token_of_a_long_prompt_also_when_it_is_cached(client,
         assert text.startswith(token, offset) or token.startswith("bytes:")
 
 
-def test_a_seed_gives_the_same_text_and_logprobs_cold_cached_and_in_a_crowd(client):
+def test_a_seed_gives_the_same_text_and_logprobs_cold_cached_and_in_a_batch(client):
     def ask(seed, prompt=PROSE[5000:5400]):
         return client.completions.create(model=SMOL, prompt=prompt, seed=seed, max_tokens=24, logprobs=3).choices
 
     cold = ask(7)
     assert ask(7) == cold != ask(8)
     with ThreadPoolExecutor(8) as pool:
-        crowd = [pool.submit(ask, seed, PROSE[seed * 100 : seed * 150]) for seed in range(1, 8)]
+        others = [pool.submit(ask, seed, PROSE[seed * 100 : seed * 150]) for seed in range(1, 8)]
         assert ask(7) == cold
-    assert all(other.result() for other in crowd)
+    assert all(other.result() for other in others)

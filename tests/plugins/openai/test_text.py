@@ -15,7 +15,8 @@ START = "the"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """After the line come a second end token, a word, and the tokenizer's own end token."""
-    tokenizer = write_pieces_tokenizer(folder := tmp_path_factory.mktemp("reciter"))
+    folder = tmp_path_factory.mktemp("reciter")
+    tokenizer = write_pieces_tokenizer(folder)
     ids = tokenizer.convert_tokens_to_ids
     tokens = [
         ids("]"),
@@ -51,7 +52,8 @@ def complete(client):
         request = dict(model="reciter", prompt=prompt, max_tokens=max_tokens, extra_body={"seed": 1} | extra)
         whole = client.completions.create(**request)
         *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
-        [choice], pieces = whole.choices, [chunk.choices[0] for chunk in chunks]
+        [choice] = whole.choices
+        pieces = [chunk.choices[0] for chunk in chunks]
         assert "".join(piece.text for piece in pieces) == choice.text
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [choice.finish_reason]
         assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)

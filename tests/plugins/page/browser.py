@@ -140,7 +140,8 @@ def phone(page):
 with sync_playwright() as playwright:
     expect.set_options(timeout=60_000)
     page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
-    requests, errors = [], []
+    requests = []
+    errors = []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))

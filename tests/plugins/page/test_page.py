@@ -14,7 +14,7 @@ from support import eventually, fetch, send
 pytestmark = pytest.mark.full
 
 KEY = {"x-api-key": "k"}
-SIGNS_OF_LIFE = {
+KEEP_ALIVES = {
     "/v1/chat/completions": b": keep-alive",
     "/v1/messages": b"event: ping",
     "/v1/responses": b": keep-alive",
@@ -32,9 +32,10 @@ http {{
 
 @pytest.fixture(scope="module")
 def server(heddle_server, tmp_path_factory):
-    """It has one place, and its answers never end by themselves."""
+    """It runs one request at a time, and its answers never end by themselves."""
     folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
-    (tokenizer := toy_tokenizer()).eos_token = None
+    tokenizer = toy_tokenizer()
+    tokenizer.eos_token = None
     tokenizer.save_pretrained(folder)
     return heddle_server("--api-key=k", "--served-model-name=toy", "--max-running=1", "--threads=1", model=folder)
 
@@ -46,7 +47,8 @@ def proxy(server, tmp_path_factory):
     assert nginx, "Install nginx."
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    (folder := tmp_path_factory.mktemp("nginx")).joinpath("conf").write_text(NGINX.format(port=port, url=server.url))
+    folder = tmp_path_factory.mktemp("nginx")
+    (folder / "conf").write_text(NGINX.format(port=port, url=server.url))
     with subprocess.Popen([nginx, "-p", folder, "-c", "conf", "-e", "stderr"]) as process:
         try:
             eventually((folder / "nginx.pid").exists)
@@ -62,9 +64,9 @@ def test_the_page_works_in_chromium(proxy, environment, tmp_path, check):
     subprocess.run([python, Path(__file__).with_name("browser.py"), proxy, "k", check, tmp_path], check=True)
 
 
-@pytest.mark.parametrize(("path", "sign"), SIGNS_OF_LIFE.items())
-def test_nginx_passes_a_waiting_streams_few_bytes_on_and_tells_when_a_client_leaves(proxy, path, sign):
-    def becomes(running, waiting):
+@pytest.mark.parametrize(("path", "keep_alive"), KEEP_ALIVES.items())
+def test_nginx_passes_a_waiting_streams_few_bytes_on_and_tells_when_a_client_leaves(proxy, path, keep_alive):
+    def wait_until(running, waiting):
         expected = {"running": running, "waiting": waiting}
         eventually(lambda: fetch(f"{proxy}/page/state", headers=KEY)[1][0].items() >= expected.items())
 
@@ -75,12 +77,14 @@ def test_nginx_passes_a_waiting_streams_few_bytes_on_and_tells_when_a_client_lea
     holder.sendall(
         f"POST /v1/completions HTTP/1.0\r\nx-api-key: k\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
     )
-    becomes(1, 7)
+    wait_until(1, 7)
     with send(proxy + path, body, KEY) as response:
         received = b""
-        while not received.endswith(sign):
-            received += response.read(1) or pytest.fail(f"The stream ended after {received}")
-        becomes(1, 8)
+        while not received.endswith(keep_alive):
+            byte = response.read(1)
+            assert byte, f"The stream ended after {received}"
+            received += byte
+        wait_until(1, 8)
         holder.close()
         assert len(response.read(20_000)) == 20_000
-    becomes(0, 0)
+    wait_until(0, 0)
