@@ -1,5 +1,6 @@
 """The `heddle bench` command. Every start of Heddle imports this, so the subcommands are imported only when used."""
 
+import difflib
 import pkgutil
 
 import click
@@ -9,7 +10,7 @@ from heddle.api.plugin import hookimpl
 SUBCOMMANDS = {
     "run": "heddle.perf.cli.measuring:run",
     "compare": "heddle.perf.cli.measuring:compare",
-    "report": "heddle.perf.reports.report:report",
+    "report": "heddle.perf.cli.report:report",
     "ceiling": "heddle.perf.hardware.ceiling:ceiling",
 }
 
@@ -22,8 +23,19 @@ class _Bench(click.Group):
         return pkgutil.resolve_name(SUBCOMMANDS[cmd_name]) if cmd_name in SUBCOMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_named = not args or args[0] in (*SUBCOMMANDS, "--help")
-        return super().parse_args(ctx, args if is_named else ["run", *args])
+        if args and args[0] not in (*SUBCOMMANDS, "--help"):
+            _refuse_misspelled_subcommand(args[0], ctx)
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+
+def _refuse_misspelled_subcommand(word: str, ctx: click.Context) -> None:
+    """A bare word is also a valid URL, so only one that resembles a subcommand is refused."""
+    if not word.isalnum():
+        return
+    if matches := difflib.get_close_matches(word.lower(), SUBCOMMANDS, n=1):
+        message = f"No such command {word!r}. Did you mean {matches[0]!r}? If it is a server, write http://{word}."
+        raise click.UsageError(message, ctx)
 
 
 @click.group(cls=_Bench)
