@@ -18,20 +18,27 @@ from heddle.perf.loadgen.workloads import WORKLOADS, Span
 class Parsed(click.ParamType):
     """A value that `parse` reads, or refuses with a ValueError. With `several`, a list of them between commas."""
 
-    def __init__(self, name: str, parse: Callable[[str], Any], wanted: str, several: bool = False) -> None:
-        self.name, self._parse, self._wanted, self._several = name, parse, wanted, several
+    def __init__(self, name: str, parse: Callable[[str], Any], expected: str, several: bool = False) -> None:
+        self.name = name
+        self._parse = parse
+        self._expected = expected
+        self._several = several
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not isinstance(value, str):
             return value
         try:
-            return list(dict.fromkeys(map(self._parse, value.split(",")))) if self._several else self._parse(value)
+            if not self._several:
+                return self._parse(value)
+            return list(dict.fromkeys(self._parse(item) for item in value.split(",")))  # without repeats
         except ValueError:
-            self.fail(f"{value!r} is not {self._wanted}.", param, ctx)
+            self.fail(f"{value!r} is not {self._expected}.", param, ctx)
 
 
 def positive(text: str, kind: Callable[[str], Any] = float) -> Any:
-    if not 0 < (number := kind(text)) < math.inf or re.match(r"0\d", text):  # as the end of 1,024 does
+    number = kind(text)
+    has_leading_zero = re.match(r"0\d", text)  # so that 1,024 is not read as the list of 1 and 24
+    if not 0 < number < math.inf or has_leading_zero:
         raise ValueError
     return number
 

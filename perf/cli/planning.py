@@ -16,13 +16,13 @@ from heddle.perf.loadgen.client import Server
 from heddle.perf.loadgen.dialects import DIALECTS
 from heddle.perf.loadgen.prompt_file import PromptFile
 from heddle.perf.loadgen.race import Plan
-from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Span, Workload
+from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Source, Span, Workload
 from heddle.perf.reports.results import Limits
 
-OPEN_SECONDS = 20
+OPEN_LOOP_SECONDS = 20
 
 
-class Wishes(Struct, frozen=True):
+class LoadOptions(Struct, frozen=True):
     """The values of `options.LOAD`."""
 
     names: tuple[str, ...]
@@ -42,29 +42,29 @@ class Wishes(Struct, frozen=True):
     max_latency: float | None
 
 
-def plan_for(wishes: Wishes, rounds: int = 1) -> Plan:
-    _refuse_conflicts(wishes)
-    seed = secrets.randbelow(10**6) if wishes.seed is None else wishes.seed
-    prose, file = Prose(seed, wishes.token_ids), None
-    if wishes.prompts:
-        try:
-            file = PromptFile(wishes.prompts, seed)
-        except (OSError, ValueError) as error:
-            raise ClickException(str(error)) from None
-        bases = [Workload(wishes.prompts.name, 1, len(file), prompt_tokens=(0, 0), new_tokens=(128, 128))]
+def plan_for(load: LoadOptions, rounds: int = 1) -> Plan:
+    _refuse_conflicts(load)
+    seed = secrets.randbelow(10**6) if load.seed is None else load.seed
+    prose = Prose(seed, load.token_ids)
+    source: Source
+    if load.prompts:
+        source = file = _read_prompts(load.prompts, seed)
+        bases = [Workload(load.prompts.name, 1, len(file), prompt_tokens=(0, 0), new_tokens=(128, 128))]
     else:
-        is_sized = wishes.prompt_tokens or wishes.new_tokens or wishes.shared_tokens or wishes.turns or wishes.rates
-        bases = [WORKLOADS[name] for name in wishes.names or (["chat"] if is_sized else WORKLOADS)]
-    workloads = [each for base in bases for sized in _sized(base, wishes) for each in _loaded(sized, wishes)]
-    limits = Limits(wishes.max_first_token, wishes.max_per_token, wishes.max_latency)
-    return Plan(workloads, prose, file or prose, limits, seed, rounds)
+        source = prose
+        bases = _standard_workloads(load)
+    sized = [workload for base in bases for workload in _size_sweep(base, load)]
+    workloads = [workload for base in sized for workload in _load_sweep(base, load)]
+    limits = Limits(load.max_first_token, load.max_per_token, load.max_latency)
+    return Plan(workloads, prose, source, limits, seed, rounds)
 
 
-def server_for(name: str | None, address: str, flags: dict[str, Any], wishes: Wishes, plan: Plan) -> Server:
+def server_for(name: str | None, address: str, flags: dict[str, Any], load: LoadOptions, plan: Plan) -> Server:
     """`flags` has the fields of a Server that the user gave."""
-    url, implied = _split(address)
+    url, dialect_of_route = _split_url(address)
     file = plan.source if isinstance(plan.source, PromptFile) else None
-    chosen = flags.get("dialect") or implied or ("chat" if file and file.first_chat else "completions")
+    default_dialect = "chat" if file and file.first_chat else "completions"
+    chosen = flags.get("dialect") or dialect_of_route or default_dialect
     dialect = DIALECTS[chosen]
     server = replace(Server(name or url, url, chosen, dialect.streams), **flags)
     if server.api_key and not server.api_key.isprintable():
@@ -73,14 +73,14 @@ def server_for(name: str | None, address: str, flags: dict[str, Any], wishes: Wi
         raise UsageError(f"The {chosen} dialect has no streams: leave out --stream.")
     if not server.stream and (plan.limits.first_token or plan.limits.per_token):
         raise UsageError(f"--max-first-token and --max-per-token need a stream, and {server.name} is not streamed.")
-    if wishes.token_ids and chosen != "completions":
+    if load.token_ids and chosen != "completions":
         raise UsageError(f"--token-ids needs the completions dialect, not {chosen}.")
     if file and file.first_chat and not dialect.is_chat:
         raise UsageError(f"{file.path}, line {file.first_chat}: {chosen} takes no messages. Try --dialect chat.")
     return server
 
 
-def _split(address: str) -> tuple[str, str | None]:
+def _split_url(address: str) -> tuple[str, str | None]:
     """The URL without a route, and the dialect of the route that it had."""
     try:
         url = URL(address if "://" in address else f"http://{address}")
@@ -92,49 +92,88 @@ def _split(address: str) -> tuple[str, str | None]:
         raise UsageError(f"{address!r} is not a server's URL, such as http://localhost:8000.")
     text = str(url).rstrip("/")
     for name, dialect in DIALECTS.items():
-        if dialect.route != "/api" and url.path.rstrip("/").endswith(dialect.route):  # many a base ends in /api
+        if dialect.route != "/api" and url.path.rstrip("/").endswith(dialect.route):  # many base URLs end in /api
             return text.removesuffix(dialect.route), name
     return text.removesuffix("/v1"), None
 
 
-def _refuse_conflicts(wishes: Wishes) -> None:
-    shaping = wishes.names or wishes.prompt_tokens or wishes.shared_tokens or wishes.turns or wishes.token_ids
-    if wishes.prompts and shaping:
+def _refuse_conflicts(load: LoadOptions) -> None:
+    shapes_prompts = load.names or load.prompt_tokens or load.shared_tokens or load.turns or load.token_ids
+    if load.prompts and shapes_prompts:
         raise UsageError("--prompts goes with none of -w, --prompt-tokens, --shared-tokens, --turns and --token-ids.")
-    if wishes.clients and wishes.rates:
+    if load.clients and load.rates:
         raise UsageError("Give --clients for a closed loop or --rate for an open one, not both.")
-    if wishes.seconds and (wishes.requests or not wishes.rates):
+    if load.seconds and (load.requests or not load.rates):
         raise UsageError("--seconds goes with --rate, in place of --requests.")
-    if wishes.token_ids and (wishes.turns or 1) > 1:
+    if load.token_ids and (load.turns or 1) > 1:
         raise UsageError("--turns cannot go with --token-ids, since answers come as text.")
 
 
-def _sized(base: Workload, wishes: Wishes) -> Iterator[Workload]:
-    def spelled(span: Span) -> str:
-        return "-".join(map(str, dict.fromkeys(span)))
+def _read_prompts(path: Path, seed: int) -> PromptFile:
+    try:
+        return PromptFile(path, seed)
+    except (OSError, ValueError) as error:
+        raise ClickException(str(error)) from None
 
-    for prompt, new in itertools.product(wishes.prompt_tokens or (None,), wishes.new_tokens or (None,)):
-        words = [
-            wishes.shared_tokens is not None and f"{wishes.shared_tokens} shared",
-            prompt and f"{spelled(prompt)} in",
-            new and f"{spelled(new)} out",
-            wishes.turns and f"{wishes.turns} turns",
-        ]
+
+def _standard_workloads(load: LoadOptions) -> list[Workload]:
+    """Those that are named. Otherwise all of them, or only `chat` if a size or a rate is given."""
+    if load.names:
+        return [WORKLOADS[name] for name in load.names]
+    if load.prompt_tokens or load.new_tokens or load.shared_tokens or load.turns or load.rates:
+        return [WORKLOADS["chat"]]
+    return list(WORKLOADS.values())
+
+
+def _size_sweep(base: Workload, load: LoadOptions) -> Iterator[Workload]:
+    """The workload at each pair of a prompt length and an output length."""
+    for prompt, new in itertools.product(load.prompt_tokens or (None,), load.new_tokens or (None,)):
         yield replace(
             base,
             prompt_tokens=prompt or base.prompt_tokens,
             new_tokens=new or base.new_tokens,
-            shared_tokens=base.shared_tokens if wishes.shared_tokens is None else wishes.shared_tokens,
-            turns=wishes.turns or 1,
-            sizes=", ".join(word for word in words if isinstance(word, str)),
+            shared_tokens=base.shared_tokens if load.shared_tokens is None else load.shared_tokens,
+            turns=load.turns or 1,
+            sizes=_sizes_in_words(load, prompt, new),
         )
 
 
-def _loaded(base: Workload, wishes: Wishes) -> Iterator[Workload]:
-    """More clients, or a higher rate, bring more requests with them. A file is sent once through."""
-    given = wishes.requests or (base.requests if wishes.prompts and not wishes.seconds else 0)
-    for rate in wishes.rates or ():
-        yield replace(base, rate=rate, requests=given or math.ceil(rate * (wishes.seconds or OPEN_SECONDS)))
-    for clients in wishes.clients or ([] if wishes.rates else [base.clients]):
-        own = max(given, clients) if given else base.requests * clients // base.clients
-        yield replace(base, clients=clients, requests=wishes.requests or own)
+def _sizes_in_words(load: LoadOptions, prompt: Span | None, new: Span | None) -> str:
+    def spelled(span: Span) -> str:
+        least, most = span
+        return str(least) if least == most else f"{least}-{most}"
+
+    words = []
+    if load.shared_tokens is not None:
+        words.append(f"{load.shared_tokens} shared")
+    if prompt:
+        words.append(f"{spelled(prompt)} in")
+    if new:
+        words.append(f"{spelled(new)} out")
+    if load.turns:
+        words.append(f"{load.turns} turns")
+    return ", ".join(words)
+
+
+def _load_sweep(base: Workload, load: LoadOptions) -> Iterator[Workload]:
+    """The workload at each arrival rate, or with each number of clients."""
+    if load.rates:
+        for rate in load.rates:
+            yield replace(base, rate=rate, requests=load.requests or _open_loop_requests(base, load, rate))
+    else:
+        for clients in load.clients or [base.clients]:
+            yield replace(base, clients=clients, requests=load.requests or _closed_loop_requests(base, load, clients))
+
+
+def _open_loop_requests(base: Workload, load: LoadOptions, rate: float) -> int:
+    """A file is sent once through, unless --seconds is given."""
+    if load.prompts and not load.seconds:
+        return base.requests
+    return math.ceil(rate * (load.seconds or OPEN_LOOP_SECONDS))
+
+
+def _closed_loop_requests(base: Workload, load: LoadOptions, clients: int) -> int:
+    """A file is sent once through, with at least a request for each client. A workload grows with its clients."""
+    if load.prompts:
+        return max(base.requests, clients)
+    return base.requests * clients // base.clients

@@ -33,26 +33,29 @@ class Server(Struct, frozen=True):
     stream: bool = True
     model: str | None = None
     api_key: str | None = None
-    extra: Json = {}
+    extra: Json = {}  # fields to merge into each request
     timeout: float = 600
-    pid: int | None = None
+    pid: int | None = None  # the process to pause while another server is measured
 
 
 class Timing(Struct, frozen=True):
-    due: float
-    arrivals: list[float]  # of each piece of the first choice; empty when not streamed
+    """One finished request. Times are those of `time.perf_counter`."""
+
+    due: float  # when it should have been sent
+    arrivals: list[float]  # when each chunk of the first choice came; empty when not streamed
     ended: float
     prompt: Prompt
-    answers: list[str]  # of each choice
+    answers: list[str]  # the text of each choice
     prompt_tokens: int
     new_tokens: int
 
 
 class Client:
-    """A context manager, with connections of its own."""
+    """Talks to one server. It is an async context manager, with connections of its own."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self.dialect = server, DIALECTS[server.dialect]
+        self.server = server
+        self.dialect = DIALECTS[server.dialect]
 
     async def __aenter__(self) -> "Client":
         headers = {"Content-Type": "application/json", **self.dialect.headers}
@@ -68,7 +71,7 @@ class Client:
         await self._session.close()
 
     async def find_model(self) -> str | None:
-        """The first that the server lists. Some small servers list none, and need no name."""
+        """The first model that the server lists. Some small servers list none, and need no name."""
         match await self._ask("GET", "/v1/models"):
             case {"data": [{"id": str(name)}, *_]}:
                 return name
@@ -80,20 +83,23 @@ class Client:
 
     async def complete(self, request: Request, due: float | None = None) -> Timing:
         """Times count from `due`, a time of `perf_counter`, or else from now."""
-        url, body = self.server.url + self.dialect.route, msgspec.json.encode(self.body(request))
-        reply, arrivals, due = Reply(), list[float](), due or time.perf_counter()
+        url = self.server.url + self.dialect.route
+        body = msgspec.json.encode(self.body(request))
+        reply = Reply()
+        arrivals: list[float] = []
+        due = due or time.perf_counter()
         if self.dialect.echoes:
             reply.texts[0] = str(request.prompt)
         with self._failures():
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 async for data in self._events(response):
                     self._read(data, reply)
-                    if self.server.stream and reply.pieces > len(arrivals):
+                    if self.server.stream and reply.chunks > len(arrivals):
                         arrivals.append(time.perf_counter())
         ended = time.perf_counter()
         if self.dialect.has_usage and reply.new_tokens is None:
             raise Failure("bad reply", f"{url} ended without reporting its usage, so its tokens cannot be counted")
-        if self.server.stream and not arrivals:  # its tokens spell nothing
+        if self.server.stream and not arrivals:  # the answer's tokens have no text
             arrivals = [ended]
         echo = len(request.prompt) if self.dialect.echoes else 0
         answers = [text[echo:] for _, text in sorted(reply.texts.items())] or [""]
@@ -114,7 +120,7 @@ class Client:
         return 0
 
     async def _ask(self, method: str, route: str, body: Json | None = None) -> Json | None:
-        """For a route that a server need not have."""
+        """Calls a route that a server need not have. Returns None if the reply is no JSON object."""
         with self._failures(), suppress(msgspec.DecodeError):
             data = body and msgspec.json.encode(body)
             async with self._session.request(method, self.server.url + route, data=data) as response:
@@ -123,10 +129,11 @@ class Client:
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         """The JSON texts of a reply: all of it, or server-sent events, or objects that a newline or a NUL ends."""
-        if (status := response.status) >= 300:
-            said = (await response.read())[:300].decode(errors="replace")
+        status = response.status
+        if status >= 300:
+            text = (await response.read())[:300].decode(errors="replace")
             hint = f": {HINTS[status]}" if status in HINTS else ""
-            raise Failure(f"HTTP {status}", f"{response.url} answered {status}, {said!r}{hint}")
+            raise Failure(f"HTTP {status}", f"{response.url} answered {status}, {text!r}{hint}")
         if not self.server.stream or response.content_type == "text/html":
             yield await response.read()
             return
@@ -134,17 +141,19 @@ class Client:
             raise Failure("bad reply", f"{response.url} does not stream: add --no-stream")
         rest = b""
         while (chunk := await response.content.readany()) or rest:
-            *lines, rest = (rest + (chunk or b"\n")).replace(b"\0", b"\n").split(b"\n")
+            unread = rest + (chunk or b"\n")  # the stream's end also ends its last line
+            *lines, rest = unread.replace(b"\0", b"\n").split(b"\n")
             for line in lines:
-                if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
+                data = line.removeprefix(b"data:").strip()
+                if data.startswith(b"{"):
                     yield data
 
     def _read(self, data: bytes, reply: Reply) -> None:
         try:
             event = _decode(data)
             if event.get("error") or event.get("detail") or event.get("type") in ("error", "response.failed"):
-                said = event.get("response", event)
-                raise Failure("error event", f"an answer ended in an error: {said.get('error') or said!r:.300}")
+                failed = event.get("response", event)
+                raise Failure("error event", f"an answer ended in an error: {failed.get('error') or failed!r:.300}")
             self.dialect.read(event, reply)
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"a reply is not in the {self.server.dialect} dialect: {data[:200].decode(errors='replace')!r}"
@@ -152,6 +161,7 @@ class Client:
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
+        """Turns a timeout or a connection's error into a Failure."""
         try:
             yield
         except TimeoutError:

@@ -17,26 +17,28 @@ class Reply:
     """What has been read so far, from a stream's events or from one whole answer."""
 
     def __init__(self) -> None:
-        self.texts: defaultdict[int, str] = defaultdict(str)  # of each choice
-        self.pieces = 0  # of the first choice, thoughts and tool calls included
+        self.texts: defaultdict[int, str] = defaultdict(str)  # by the choice's index
+        self.chunks = 0  # of the first choice, counting those with reasoning or tool calls
         self.prompt_tokens: int | None = None
         self.new_tokens: int | None = None
 
     def add(self, text: str | None, choice: int = 0, other: object = None) -> None:
+        """`other` is any output besides the text: reasoning, or a tool call."""
         self.texts[choice] += text or ""
-        self.pieces += choice == 0 and bool(text or other)
+        if choice == 0 and (text or other):
+            self.chunks += 1
 
 
 class Dialect(Struct, frozen=True):
     route: str
-    body: Callable[[Request, bool], Json]  # for a request, streamed or not
-    read: Callable[[Json, Reply], None]
+    body: Callable[[Request, bool], Json]  # makes a request's body, given whether it streams
+    read: Callable[[Json, Reply], None]  # adds one event, or a whole answer, to the reply
     is_chat: bool
     streams: bool = True
     has_usage: bool = True
-    echoes: bool = False  # the prompt, before each answer
+    echoes: bool = False  # each answer starts with the prompt
     headers: dict[str, str] = {}
-    key_header: str | None = None  # that takes the key, besides Authorization
+    key_header: str | None = None  # a header that takes the API key, besides Authorization
 
     def continued(self, prompt: Prompt, answer: str, words: Prompt) -> Prompt:
         """The next turn's prompt."""
@@ -49,7 +51,7 @@ def as_messages(prompt: Any) -> list[Message]:
     return [Message("user", prompt)] if isinstance(prompt, str) else prompt
 
 
-def _system_apart(prompt: Prompt) -> tuple[str | None, list[Message]]:
+def _split_system(prompt: Prompt) -> tuple[str | None, list[Message]]:
     messages = as_messages(prompt)
     system = "\n\n".join(message.content for message in messages if message.role == "system")
     return system or None, [message for message in messages if message.role != "system"]
@@ -73,11 +75,12 @@ def _chat(request: Request, stream: bool) -> Json:
 
 def _read_openai(event: Json, reply: Reply) -> None:
     for choice in event.get("choices") or ():
-        said = choice.get("delta") or choice.get("message") or {}
-        other = said.get("reasoning_content") or said.get("reasoning") or said.get("tool_calls")
-        reply.add(choice.get("text") or said.get("content"), choice.get("index") or 0, other)
+        message = choice.get("delta") or choice.get("message") or {}
+        other = message.get("reasoning_content") or message.get("reasoning") or message.get("tool_calls")
+        reply.add(choice.get("text") or message.get("content"), choice.get("index") or 0, other)
     if usage := event.get("usage"):
-        reply.prompt_tokens, reply.new_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+        reply.prompt_tokens = int(usage["prompt_tokens"])
+        reply.new_tokens = int(usage["completion_tokens"])
 
 
 def _responses(request: Request, stream: bool) -> Json:
@@ -91,11 +94,12 @@ def _read_responses(event: Json, reply: Reply) -> None:
         if item["type"] == "message":
             reply.add("".join(part.get("text", "") for part in item["content"]))
     if usage := event.get("response", event).get("usage"):
-        reply.prompt_tokens, reply.new_tokens = int(usage["input_tokens"]), int(usage["output_tokens"])
+        reply.prompt_tokens = int(usage["input_tokens"])
+        reply.new_tokens = int(usage["output_tokens"])
 
 
 def _anthropic(request: Request, stream: bool) -> Json:
-    system, messages = _system_apart(request.prompt)
+    system, messages = _split_system(request.prompt)
     return _common(request, stream) | {"system": system, "messages": messages}
 
 
@@ -124,10 +128,12 @@ def _ollama_chat(request: Request, stream: bool) -> Json:
 
 
 def _read_ollama(event: Json, reply: Reply) -> None:
-    said = event.get("message", event)
-    reply.add(said.get("content") or said.get("response"), other=said.get("thinking") or said.get("tool_calls"))
+    message = event.get("message", event)
+    other = message.get("thinking") or message.get("tool_calls")
+    reply.add(message.get("content") or message.get("response"), other=other)
     if event["done"]:  # Ollama leaves out a count of zero
-        reply.prompt_tokens, reply.new_tokens = int(event.get("prompt_eval_count", 0)), int(event.get("eval_count", 0))
+        reply.prompt_tokens = int(event.get("prompt_eval_count", 0))
+        reply.new_tokens = int(event.get("eval_count", 0))
 
 
 def _vllm_demo(request: Request, stream: bool) -> Json:
@@ -135,12 +141,13 @@ def _vllm_demo(request: Request, stream: bool) -> Json:
 
 
 def _read_vllm_demo(event: Json, reply: Reply) -> None:
+    """Each event repeats the whole text so far."""
     for choice, whole in enumerate(event["text"]):
         reply.add(whole[len(reply.texts[choice]) :], choice)
 
 
 def _wizardlm(request: Request, stream: bool) -> Json:
-    system, messages = _system_apart(request.prompt)
+    system, messages = _split_system(request.prompt)
     *earlier, last = (message.content for message in messages)
     history = [earlier[start : start + 2] for start in range(0, len(earlier), 2)]
     return _common(request, stream) | {"system_prompt": system, "history": history, "prompt": last}

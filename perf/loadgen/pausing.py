@@ -1,4 +1,4 @@
-"""Keeps the idle servers of a race off the cores."""
+"""Pauses the idle servers of a race, so that they take no CPU time from the one that is measured."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import psutil
 
 
 def check_pausable(pid: int) -> None:
-    """Raises a ValueError that says why not."""
+    """Raises a ValueError if the process cannot be paused, with the reason."""
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError) as error:
@@ -23,12 +23,12 @@ class Pauser:
         self._roots = [psutil.Process(pid) for pid in pids]  # a Process knows when its id has been reused
         self._paused: list[psutil.Process] = []
 
-    def only(self, pid: int | None) -> None:
-        """Let one server run. Trees are listed anew each time, since servers start and end workers."""
+    def pause_all_but(self, pid: int | None) -> None:
+        """Process trees are listed anew each time, since servers start and end workers."""
         spared = [process for root in self._roots if root.pid == pid for process in _tree(root)]
         for process in [process for root in self._roots for process in _tree(root)]:
             if process not in spared and process not in self._paused:
-                self._paused.append(process)  # first, so that an interruption cannot lose it
+                self._paused.append(process)  # before suspending it, so that an interruption cannot lose it
                 with suppress(psutil.Error):
                     process.suspend()
         self._resume(spared)
@@ -37,7 +37,7 @@ class Pauser:
         self._resume(list(self._paused))
 
     def _resume(self, processes: list[psutil.Process]) -> None:
-        for process in reversed(processes):  # children first, so that no parent finds them silent
+        for process in reversed(processes):  # children first, so that no parent takes them for hung
             if process in self._paused:
                 with suppress(psutil.Error):
                     process.resume()
@@ -46,19 +46,22 @@ class Pauser:
 
 @contextmanager
 def pausing(pids: list[int]) -> Iterator[Pauser]:
-    """Resumes them all on the way out. Meanwhile the signals that would skip that act as Ctrl-C does."""
+    """Resumes every process on exit. Until then, the signals that would skip that cleanup act as Ctrl-C does."""
     pauser = Pauser(pids)
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if pids and signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+                previous = signal.signal(number, _interrupt)
+                stack.callback(signal.signal, number, previous)
         stack.callback(pauser.resume_all)
         yield pauser
 
 
 def _interrupt(*_signal: object) -> None:
     handler = signal.getsignal(signal.SIGINT)  # the event loop's, which cancels its work in good order
-    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+    if not callable(handler):
+        handler = signal.default_int_handler
+    handler(signal.SIGINT, None)
 
 
 def _tree(root: psutil.Process) -> list[psutil.Process]:

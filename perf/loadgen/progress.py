@@ -15,7 +15,7 @@ from heddle.perf.loadgen.workloads import Workload
 
 @contextmanager
 def progress(label: str, workload: Workload) -> Iterator[Watcher]:
-    """It hears of whole requests and draws twice a second, since the client may share its cores with the server."""
+    """It counts whole requests and redraws only twice a second, since the server may share these cores."""
     if not sys.stderr.isatty():
         yield lambda _ended: None
         return
@@ -23,7 +23,9 @@ def progress(label: str, workload: Workload) -> Iterator[Watcher]:
     figures = TextColumn("{task.fields[speed]:,.0f} tokens/s, {task.fields[failed]} failed")
     display = Progress(*columns, figures, console=Console(stderr=True), refresh_per_second=2, transient=True)
     task = display.add_task(label, total=workload.requests * workload.turns, speed=0, failed=0)
-    began, tokens, failed = time.perf_counter(), 0, 0
+    began = time.perf_counter()
+    tokens = 0
+    failed = 0
 
     def watch(ended: Timing | Failure) -> None:
         nonlocal tokens, failed

@@ -19,18 +19,18 @@ class _Part(Struct, frozen=True):
     text: str
 
 
-class _Said(Struct, frozen=True):
+class _Message(Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
 
-    def message(self) -> Message:
+    def flattened(self) -> Message:
         text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         return Message("system" if self.role == "developer" else self.role, text)
 
 
 class _Line(Struct, frozen=True):
     prompt: str | None = None
-    messages: list[_Said] | None = None
+    messages: list[_Message] | None = None
     max_tokens: Limit = None
     max_completion_tokens: Limit = None
     max_new_tokens: Limit = None
@@ -42,17 +42,19 @@ class _Line(Struct, frozen=True):
             raise ValueError("Its last message is not the user's, so there is nothing to answer")
 
     def tagged(self, tag: str) -> Prompt:
+        """The prompt, with the tag at its very start."""
         if not self.messages:
             return f"{tag}{self.prompt}"
-        first, *rest = (said.message() for said in self.messages)
+        first, *rest = (message.flattened() for message in self.messages)
         return [Message(first.role, tag + first.content), *rest]
 
 
 class PromptFile:
     def __init__(self, path: Path, seed: int) -> None:
         """Raises a ValueError that names the first bad line."""
-        self.path, self._seed = path, seed
-        self._lines: dict[int, _Line] = {}
+        self.path = path
+        self._seed = seed
+        self._lines: dict[int, _Line] = {}  # by line number
         data = path.read_bytes()
         try:
             text = data.decode(json.detect_encoding(data))
@@ -60,7 +62,7 @@ class PromptFile:
             number = error.object.count(b"\n", 0, error.start) + 1
             raise ValueError(f"{path}, line {number}: it is not Unicode. Save the file as UTF-8.") from None
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
-            if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
+            if line := line.lstrip("\ufeff").strip():  # concatenated files keep their byte order marks
                 try:
                     self._lines[number] = msgspec.json.decode(line, type=_Line, strict=False)
                 except msgspec.DecodeError as error:
@@ -78,12 +80,19 @@ class PromptFile:
         return next((number for number, line in self._lines.items() if line.messages), None)
 
     def requests(self, workload: Workload, step: int) -> tuple[Prompt, list[Request]]:
-        """The lines in order, over and over. On each pass but the first they start with that pass's own number."""
-        lines, sizes, requests = list(self._lines.values()), random.Random(workload.name), []
+        """The lines in order, over and over.
+
+        On each pass but the very first, they start with that pass's own number, so that they miss the prefix cache.
+        """
+        lines = list(self._lines.values())
+        size_rng = random.Random(workload.name)
+        requests = []
         for index in range(workload.requests):
-            lap, line = index // len(lines), lines[index % len(lines)]
-            number = random.Random(f"{self._seed} {step} {lap}").randrange(10**5, 10**6)
+            pass_index, line_index = divmod(index, len(lines))
+            line = lines[line_index]
+            number = random.Random(f"{self._seed} {step} {pass_index}").randrange(10**5, 10**6)
+            prompt = line.tagged(f"[{number}] " if step or pass_index else "")
             limit = line.max_completion_tokens or line.max_tokens or line.max_new_tokens
-            prompt = line.tagged(f"[{number}] " if step or lap else "")
-            requests.append(Request(prompt, limit or sizes.randint(*workload.new_tokens), number + index))
+            max_tokens = limit or size_rng.randint(*workload.new_tokens)
+            requests.append(Request(prompt, max_tokens, seed=number + index))
         return "", requests

@@ -13,13 +13,13 @@ from heddle.perf.loadgen.progress import progress
 from heddle.perf.loadgen.workloads import Prose, Request, Source, Workload
 from heddle.perf.reports.results import Limits, Result, sum_up
 
-SAMPLE_WORDS = 200
+SAMPLE_WORDS = 200  # in the prompt that measures a tokenizer's tokens per word
 
 
 class Plan(Struct, frozen=True):
     workloads: list[Workload]
-    prose: Prose
-    source: Source  # the prose, or a file
+    prose: Prose  # for warm-up requests
+    source: Source  # of the measured requests: the prose, or a file
     limits: Limits
     seed: int
     rounds: int = 1
@@ -35,9 +35,10 @@ async def prepare(servers: list[Server], plan: Plan) -> list[Server]:
     for server in servers:
         async with _connected(server) as client:
             client.server = replace(server, model=server.model or await client.find_model())
-            least = await _warm_up(client, plan.prose)
+            one_word = await _warm_up(client, plan.prose)
             if plan.source is plan.prose:
-                tokens = await _warm_up(client, plan.prose, SAMPLE_WORDS) - least  # which takes a template's off
+                # The difference leaves out the tokens that a chat template adds.
+                tokens = await _warm_up(client, plan.prose, SAMPLE_WORDS) - one_word
                 if not ready and tokens > 0:
                     plan.prose.tokens_per_word = tokens / (SAMPLE_WORDS - 1)
             ready.append(client.server)
@@ -46,25 +47,26 @@ async def prepare(servers: list[Server], plan: Plan) -> list[Server]:
 
 async def race(servers: list[Server], plan: Plan, pauser: Pauser) -> AsyncIterator[Result]:
     """The servers take turns within each workload, so that the machine's drift hits them alike."""
-    for lap in range(plan.rounds):
+    for round_index in range(plan.rounds):
+        first = round_index % len(servers)
+        order = servers[first:] + servers[:first]
         for index, workload in enumerate(plan.workloads):
-            shared, requests = plan.source.requests(workload, lap * len(plan.workloads) + index)
-            first = lap % len(servers)
-            for server in servers[first:] + servers[:first]:
-                pauser.only(server.pid)
+            shared, requests = plan.source.requests(workload, round_index * len(plan.workloads) + index)
+            for server in order:
+                pauser.pause_all_but(server.pid)
                 async with _connected(server) as client:
-                    await _warm_up(client, plan.prose)  # it may have died, or have unloaded its model while idle
-                    if shared:
+                    await _warm_up(client, plan.prose)  # the server may have died, or unloaded its model while idle
+                    if shared:  # fills the server's prefix cache
                         await client.complete(Request(shared, max_tokens=1, seed=0))
-                    label = f"{server.name}, {workload.name}, round {lap + 1} of {plan.rounds}"
+                    label = f"{server.name}, {workload.name}, round {round_index + 1} of {plan.rounds}"
                     with progress(label if len(servers) > 1 else workload.name, workload) as watch:
                         outcome = await load.send(client, workload, requests, watch)
-                yield sum_up(outcome, server, workload, plan.limits, lap + 1)
+                yield sum_up(outcome, server, workload, plan.limits, round_index + 1)
 
 
 @asynccontextmanager
 async def _connected(server: Server) -> AsyncIterator[Client]:
-    """With new connections, since a server that was paused closes its old ones as it wakes."""
+    """A client with new connections, since a server that was paused closes its old ones as it wakes."""
     try:
         async with Client(server) as client:
             yield client
@@ -73,6 +75,6 @@ async def _connected(server: Server) -> AsyncIterator[Client]:
 
 
 async def _warm_up(client: Client, prose: Prose, words: int = 1) -> int:
-    """Returns the tokens that the prompt took."""
+    """Sends a short request, and returns its number of prompt tokens."""
     timing = await client.complete(Request(prose.sample(words), max_tokens=2, seed=0))
     return (await client.counted(timing)).prompt_tokens

@@ -8,7 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-Span = tuple[int, int]  # the least and the most
+Span = tuple[int, int]  # the least and the most tokens
 
 
 class Message(Struct, frozen=True):
@@ -25,13 +25,14 @@ class Workload(Struct, frozen=True):
     requests: int  # or chats, where each has several turns
     prompt_tokens: Span
     new_tokens: Span
-    shared_tokens: int = 0  # before each prompt, and sent once beforehand so that a server can cache them
-    counts_prompt: bool = False
+    shared_tokens: int = 0  # a prefix of every prompt, sent once beforehand to fill the prefix cache
+    counts_prompt: bool = False  # throughput counts prompt tokens, and not new ones
     turns: int = 1
-    rate: float | None = None  # of arrivals a second, in an open loop, which has no number of clients
-    sizes: str = ""  # in words, where they are not the workload's own
+    rate: float | None = None  # arrivals a second in an open loop, which ignores `clients`
+    sizes: str = ""  # for the results' title: any sizes that the user has set
 
     def counted(self, prompt_tokens: int, new_tokens: int) -> int:
+        """The tokens of one request that count towards throughput."""
         return max(prompt_tokens - self.shared_tokens, 0) if self.counts_prompt else new_tokens
 
 
@@ -55,7 +56,7 @@ class Request(Struct, frozen=True):
 
 class Source(Protocol):
     def requests(self, workload: Workload, step: int) -> tuple[Prompt, list[Request]]:
-        """The shared prefix, and the requests. No cache that has seen one step's prompts can answer another's."""
+        """The shared prefix, and the requests. Each step has new prompts, which miss the prefix cache."""
 
 
 class Prose:
@@ -63,41 +64,46 @@ class Prose:
 
     def __init__(self, seed: int, as_ids: bool = False) -> None:
         """`as_ids` is for a model with no tokenizer: each word becomes a token id that any vocabulary has."""
-        self._seed, self._as_ids = seed, as_ids
+        self._seed = seed
+        self._as_ids = as_ids
         text = " ".join(topics[name] for name in sorted(topics))
         self._words = [word for word in text.split() if word.isascii() and word.rstrip(".,").isalpha()]
         self._ordered = sorted(self._words, key=lambda word: (word.isalpha(), len(word), word))
         self.tokens_per_word = 1.0
 
     def sample(self, words: int) -> Prompt:
-        """Picked at even steps by punctuation and length, so that a few words cost what the whole text does."""
+        """Words picked evenly by punctuation and length, so that they take as many tokens each as the whole text's."""
         chosen = [self._ordered[(2 * index + 1) * len(self._ordered) // (2 * words)] for index in range(words)]
         random.Random(f"sample {self._seed}").shuffle(chosen)
         return self._prompt(" ".join(chosen))
 
     def requests(self, workload: Workload, step: int = 0) -> tuple[Prompt, list[Request]]:
         """The seed and the step change the text, but never the sizes."""
-        sizes, text = random.Random(workload.name), random.Random(f"{workload.name} {self._seed} {step}")
+        size_rng = random.Random(workload.name)
+        text_rng = random.Random(f"{workload.name} {self._seed} {step}")
 
         def passage(tokens: int) -> str:
-            return self._passage(text, max(1, round(tokens / self.tokens_per_word)))
+            return self._passage(text_rng, max(1, round(tokens / self.tokens_per_word)))
 
-        def turn(before: str = "") -> Request:
-            prompt = self._prompt(before + passage(sizes.randint(*workload.prompt_tokens)))
-            return Request(prompt, sizes.randint(*workload.new_tokens), text.getrandbits(31))
+        def turn(prefix: str = "") -> Request:
+            prompt = self._prompt(prefix + passage(size_rng.randint(*workload.prompt_tokens)))
+            return Request(prompt, size_rng.randint(*workload.new_tokens), seed=text_rng.getrandbits(31))
 
         shared = passage(workload.shared_tokens) + "\n" if workload.shared_tokens else ""
-        return self._prompt(shared), [
-            replace(turn(shared), later=[turn() for _ in range(workload.turns - 1)]) for _ in range(workload.requests)
-        ]
+        requests = []
+        for _ in range(workload.requests):
+            first = turn(shared)
+            later = [turn() for _ in range(workload.turns - 1)]
+            requests.append(replace(first, later=later))
+        return self._prompt(shared), requests
 
     def _prompt(self, text: str) -> Prompt:
         return [zlib.crc32(word.encode()) % 256 for word in text.split()] if self._as_ids else text
 
-    def _passage(self, source: random.Random, words: int) -> str:
+    def _passage(self, rng: random.Random, words: int) -> str:
         """Short runs from all over the manual, after a word or two that keep any two passages from sharing a prefix."""
-        chosen = source.choices(self._words, k=2)
+        chosen = rng.choices(self._words, k=2)
         while len(chosen) < words:
-            start = source.randrange(len(self._words) - 40)
+            start = rng.randrange(len(self._words) - 40)
             chosen += self._words[start : start + 40]
         return " ".join(chosen[:words])

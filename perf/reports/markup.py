@@ -8,7 +8,8 @@ def tag(name: str, content: str | list[Element] = "", /, **attributes: str | flo
     spelled = {key: f"{value:.1f}" if isinstance(value, float) else str(value) for key, value in attributes.items()}
     element = Element(name, {key.replace("_", "-"): value for key, value in spelled.items()})
     if isinstance(content, str):
-        element.text = "".join(letter if letter.isprintable() else " " for letter in content)  # XML forbids some
+        # XML forbids some of the characters that are not printable.
+        element.text = "".join(letter if letter.isprintable() else " " for letter in content)
     else:
         element.extend(content)
     return element

@@ -1,5 +1,6 @@
 """A run's plots, as SVG that needs no style sheet."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ from heddle.perf.reports.results import Result, Run
 from heddle.perf.reports.standings import grouped, standings
 from heddle.perf.reports.tables import TIMES
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # told apart without red-green
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 64, 440, 44, 270
-LINE = 18  # the height of a line of text
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # safe for colour blindness
+WIDTH = 480
+LEFT, RIGHT = 64, 440  # the edges of the area inside the axes
+TOP, BOTTOM = 44, 270
+LINE_HEIGHT = 18
 
 
 class Point(Struct, frozen=True):
@@ -26,7 +29,7 @@ class Point(Struct, frozen=True):
 
 
 def plots(run: Run) -> Iterator[tuple[str, Element]]:
-    """Each with a name for its file."""
+    """Yields each plot with a name for its file."""
     colours = {server.name: COLOURS[index % len(COLOURS)] for index, server in enumerate(run.servers)}
     if len(run.servers) > 1 and standings(run):
         yield "race", _bars(run, colours)
@@ -40,7 +43,7 @@ def plots(run: Run) -> Iterator[tuple[str, Element]]:
 
 
 def _points(results: list[Result], name: str, unit: str) -> list[Point]:
-    """From the lightest load to the heaviest, as medians over the rounds."""
+    """One server's points, from the lightest load to the heaviest, as medians over the rounds."""
     ordered = sorted(results, key=lambda result: result.rate or result.clients or 0)
     return [
         Point(
@@ -54,18 +57,19 @@ def _points(results: list[Result], name: str, unit: str) -> list[Point]:
 
 
 def _curves(title: str, unit: str, curves: dict[str, list[Point]], colours: dict[str, str]) -> Element:
-    """A dot for the median, and a whisker up to the 99th percentile."""
+    """Latency against throughput, with a dot for the median and a whisker up to the 99th percentile."""
     every = [point for points in curves.values() for point in points]
-    across, up = _ticks(max(point.speed for point in every)), _ticks(max(point.p99 for point in every))
+    x_ticks = _ticks(max(point.speed for point in every))
+    y_ticks = _ticks(max(point.p99 for point in every))
 
     def x(speed: float) -> float:
-        return LEFT + (RIGHT - LEFT) * speed / across[-1]
+        return LEFT + (RIGHT - LEFT) * speed / x_ticks[-1]
 
     def y(time: float) -> float:
-        return BOTTOM - (BOTTOM - TOP) * time / up[-1]
+        return BOTTOM - (BOTTOM - TOP) * time / y_ticks[-1]
 
     parts = [
-        tag("text", f"{unit}/s", x=(LEFT + RIGHT) / 2, y=BOTTOM + 2 * LINE, text_anchor="middle"),
+        tag("text", f"{unit}/s", x=(LEFT + RIGHT) / 2, y=BOTTOM + 2 * LINE_HEIGHT, text_anchor="middle"),
         tag(
             "text",
             "ms, median and p99",
@@ -73,48 +77,50 @@ def _curves(title: str, unit: str, curves: dict[str, list[Point]], colours: dict
             text_anchor="middle",
         ),
     ]
-    for tick in across:
+    for tick in x_ticks:
         parts.append(tag("line", x1=x(tick), x2=x(tick), y1=TOP, y2=BOTTOM, stroke="#e4e4e4"))
-        parts.append(tag("text", f"{tick:,g}", x=x(tick), y=BOTTOM + LINE, text_anchor="middle"))
-    for tick in up:
+        parts.append(tag("text", f"{tick:,g}", x=x(tick), y=BOTTOM + LINE_HEIGHT, text_anchor="middle"))
+    for tick in y_ticks:
         parts.append(tag("line", x1=LEFT, x2=RIGHT, y1=y(tick), y2=y(tick), stroke="#e4e4e4"))
         parts.append(tag("text", f"{tick:,g}", x=LEFT - 6, y=y(tick) + 4, text_anchor="end"))
     for index, (server, points) in enumerate(curves.items()):
         path = " ".join(f"{x(point.speed):.1f},{y(point.p50):.1f}" for point in points)
         own = [tag("polyline", points=path, fill="none", stroke="currentColor", stroke_width=2)]
         for point in points:
-            at, low = x(point.speed), y(point.p50)
-            whisker = f"M{at:.1f} {low:.1f}V{y(point.p99):.1f}m-3 0h6"
+            dot_x, dot_y = x(point.speed), y(point.p50)
+            whisker = f"M{dot_x:.1f} {dot_y:.1f}V{y(point.p99):.1f}m-3 0h6"
             note = f"{point.load}: {point.speed:,.1f} {unit}/s, p50 {point.p50:,.1f} ms, p99 {point.p99:,.1f} ms"
             own.append(tag("path", d=whisker, stroke="currentColor", opacity=0.6))
-            own.append(tag("circle", [tag("title", note)], cx=at, cy=low, r=4))
-            own.append(tag("text", point.load.split()[0], x=at + 6, y=low - 5, font_size=10))
-        own.append(tag("text", f"● {server}", x=LEFT, y=BOTTOM + (3 + index) * LINE))
+            own.append(tag("circle", [tag("title", note)], cx=dot_x, cy=dot_y, r=4))
+            own.append(tag("text", point.load.split()[0], x=dot_x + 6, y=dot_y - 5, font_size=10))
+        own.append(tag("text", f"● {server}", x=LEFT, y=BOTTOM + (3 + index) * LINE_HEIGHT))
         parts.append(tag("g", own, color=colours.get(server, "black"), fill="currentColor"))
-    return _figure(title, BOTTOM + (3 + len(curves)) * LINE, parts)
+    return _figure(title, BOTTOM + (3 + len(curves)) * LINE_HEIGHT, parts)
 
 
 def _bars(run: Run, colours: dict[str, str]) -> Element:
     """Each workload has a scale of its own, on which its fastest server fills the width."""
-    found, parts, y, last = standings(run), [], TOP - LINE, None
-    for each in found:
-        if (group := (each.workload, each.load)) != last:
-            y, last = y + LINE + 6, group
-            parts.append(tag("text", ", ".join(group), x=12, y=y, font_weight="bold"))
-        y += LINE
-        best = max(other.tokens_per_second for other in found if (other.workload, other.load) == group)
-        width = 280 * each.tokens_per_second / best
-        parts.append(tag("text", each.server, x=124, y=y, text_anchor="end"))
-        parts.append(tag("rect", x=130, y=y - 11, width=width, height=14, fill=colours[each.server]))
-        parts.append(tag("text", f"{each.tokens_per_second:,.1f}", x=136 + width, y=y))
-    return _figure("Median tokens/s", y + LINE, parts)
+    parts = []
+    y = TOP - LINE_HEIGHT
+    for heading, members in itertools.groupby(standings(run), lambda standing: (standing.workload, standing.load)):
+        group = list(members)
+        best = max(standing.tokens_per_second for standing in group)
+        y += LINE_HEIGHT + 6
+        parts.append(tag("text", ", ".join(heading), x=12, y=y, font_weight="bold"))
+        for standing in group:
+            y += LINE_HEIGHT
+            width = 280 * standing.tokens_per_second / best
+            parts.append(tag("text", standing.server, x=124, y=y, text_anchor="end"))
+            parts.append(tag("rect", x=130, y=y - 11, width=width, height=14, fill=colours[standing.server]))
+            parts.append(tag("text", f"{standing.tokens_per_second:,.1f}", x=136 + width, y=y))
+    return _figure("Median tokens/s", y + LINE_HEIGHT, parts)
 
 
 def _figure(title: str, height: int, parts: list[Element]) -> Element:
-    paper = tag("rect", width=WIDTH, height=height, fill="white")
+    background = tag("rect", width=WIDTH, height=height, fill="white")
     return tag(
         "svg",
-        [tag("title", title), paper, tag("text", title, x=12, y=22, font_size=14, font_weight="bold"), *parts],
+        [tag("title", title), background, tag("text", title, x=12, y=22, font_size=14, font_weight="bold"), *parts],
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"0 0 {WIDTH} {height}",
         width=WIDTH,

@@ -25,7 +25,7 @@ class Percentiles(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
-    """Milliseconds."""
+    """The service-level objectives that goodput counts against, in milliseconds."""
 
     first_token: float | None = None
     per_token: float | None = None
@@ -40,7 +40,7 @@ class Limits(Struct, frozen=True):
 
 
 class Goodput(Struct, frozen=True):
-    """Of the requests that met every limit."""
+    """The throughput of the requests that met every limit."""
 
     share: float  # of all that were sent, failed ones too
     requests_per_second: float
@@ -48,6 +48,8 @@ class Goodput(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """One measurement: a workload on one server, in one round. Its fields are those of `--json` and the file."""
+
     workload: str
     streamed: bool
     clients: int | None  # in a closed loop
@@ -57,10 +59,10 @@ class Result(Struct, frozen=True):
     prompt_tokens: int
     new_tokens: int
     tokens_per_second: float  # of prompt tokens for prefill, and of new tokens otherwise
-    first_token: Percentiles | None
-    gap: Percentiles | None
-    latency: Percentiles | None
-    per_token: Percentiles | None
+    first_token: Percentiles | None  # time to first token (TTFT)
+    gap: Percentiles | None  # inter-token latency (ITL), between a stream's chunks
+    latency: Percentiles | None  # end to end
+    per_token: Percentiles | None  # time per output token (TPOT)
     requests_per_second: float
     goodput: Goodput | None
     failures: dict[str, int]  # by cause
@@ -71,15 +73,17 @@ class Result(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        return f"{self.workload} ({self.sizes})" if self.sizes else self.workload
+        return title_of(self.workload, self.sizes)
 
     @property
     def load(self) -> str:
-        return f"{self.rate:g}/s" if self.rate else f"{self.clients} client{'s' * (self.clients != 1)}"
+        if self.rate:
+            return f"{self.rate:g}/s"
+        return "1 client" if self.clients == 1 else f"{self.clients} clients"
 
 
-class Entrant(Struct, frozen=True):
-    """What a file tells of a server. That leaves out its key."""
+class ServerInfo(Struct, frozen=True):
+    """What a results file records of a server, which leaves out its API key."""
 
     name: str
     url: str
@@ -90,12 +94,14 @@ class Entrant(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True, kw_only=True):
+    """A results file."""
+
     format: int = FORMAT
     began: str
-    machine: str  # the client's
+    machine: str  # that the client ran on
     seed: int
     limits: Limits
-    servers: list[Entrant]
+    servers: list[ServerInfo]
     results: list[Result]
 
 
@@ -103,10 +109,15 @@ class _Versioned(Struct):
     format: int
 
 
+def title_of(workload: str, sizes: str) -> str:
+    return f"{workload} ({sizes})" if sizes else workload
+
+
 def read_run(path: Path) -> Run:
     data = path.read_bytes()
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
+        found = msgspec.json.decode(data, type=_Versioned).format
+        if found == FORMAT:
             return msgspec.json.decode(data, type=Run)
     except ValueError as error:
         raise ValueError(f"{path} is not a file from `heddle bench --output`: {error}.") from None
@@ -114,7 +125,7 @@ def read_run(path: Path) -> Run:
 
 
 def percentiles(seconds: list[float | None]) -> Percentiles | None:
-    """By nearest rank."""
+    """Computed by nearest rank. A None is skipped."""
     ordered = sorted(each for each in seconds if each is not None)
     if not ordered:
         return None
@@ -122,7 +133,9 @@ def percentiles(seconds: list[float | None]) -> Percentiles | None:
 
 
 def sum_up(outcome: Outcome, server: Server, workload: Workload, limits: Limits, round_number: int) -> Result:
-    timings, failures, seconds = outcome.timings, outcome.failures, outcome.seconds
+    timings = outcome.timings
+    failures = outcome.failures
+    seconds = outcome.seconds
 
     def speed(some: list[Timing]) -> float:
         return sum(workload.counted(t.prompt_tokens, t.new_tokens) for t in some) / seconds
@@ -158,8 +171,8 @@ def _first_token(timing: Timing) -> float | None:
 
 
 def _per_token(timing: Timing) -> float | None:
-    """Unlike a gap, it does not depend on how many tokens a server puts in one piece."""
-    tokens = timing.new_tokens / len(timing.answers) or len(timing.arrivals)
+    """Unlike a gap, it does not depend on how many tokens a server puts in one chunk."""
+    tokens = timing.new_tokens / len(timing.answers) if timing.new_tokens else len(timing.arrivals)
     return (timing.ended - timing.arrivals[0]) / (tokens - 1) if timing.arrivals and tokens > 1 else None
 
 

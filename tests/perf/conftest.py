@@ -1,3 +1,5 @@
+"""Fixtures that run `heddle bench`, and mock servers for it to measure."""
+
 import json
 import subprocess
 import sys
@@ -21,6 +23,8 @@ bench()
 
 
 class Mock:
+    """A process of mock_server.py."""
+
     def __init__(self):
         script = Path(__file__).with_name("mock_server.py")
         self.process = subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True)
@@ -85,7 +89,7 @@ def mock(mocks):
 
 
 @pytest.fixture
-def mortal():
+def disposable_mock():
     """A mock that a test may kill."""
     with Mock() as own:
         yield own
@@ -94,7 +98,8 @@ def mortal():
 @pytest.fixture
 def prompts(tmp_path):
     def write(*texts):
-        (file := tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+        file = tmp_path / "prompts.jsonl"
+        file.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         return file
 
     return write

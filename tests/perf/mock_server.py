@@ -17,22 +17,23 @@ seen = []
 
 async def complete(request):
     body = await request.json()
-    how, words = body.get("mock", {}), body["prompt"].split()
+    quirks = body.get("mock", {})
+    words = body["prompt"].split()
     seen.append(body)
-    awaited = how.get("until", {}) if body.get("seed") else {}  # a request that only warms up has the seed 0
+    awaited = quirks.get("until", {}) if body.get("seed") else {}  # a request that only warms up has the seed 0
     while any(psutil.Process(int(pid)).status() != state for pid, state in awaited.items()):
         await asyncio.sleep(0.01)
-    if how.get("key") and request.headers.get("Authorization") != f"Bearer {how['key']}":
+    if quirks.get("key") and request.headers.get("Authorization") != f"Bearer {quirks['key']}":
         return web.json_response({"error": {"message": "Unauthorized"}}, status=401)
     if words[-1] == "REFUSE":
         return web.Response(status=429, text="<script>alert(1)</script> is too much")
-    if body["max_tokens"] == how.get("die_at"):
+    if body["max_tokens"] == quirks.get("die_at"):
         os._exit(1)
-    if words[-1] == "HANG" or body["max_tokens"] == how.get("hang_at"):
+    if words[-1] == "HANG" or body["max_tokens"] == quirks.get("hang_at"):
         await asyncio.Event().wait()
-    count = min(body["max_tokens"], how.get("most", 10**6))
+    count = min(body["max_tokens"], quirks.get("most", 10**6))
     usage = {"prompt_tokens": len(words), "completion_tokens": count}
-    if not body.get("stream") or how.get("whole"):
+    if not body.get("stream") or quirks.get("whole"):
         return web.json_response({"choices": [{"text": " word" * count}], "usage": usage})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
@@ -40,10 +41,11 @@ async def complete(request):
     async def send(**event):
         await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
 
-    began, number = time.monotonic(), body.get("seed")
+    began = time.monotonic()
+    seed = body.get("seed")
     for index in range(count):
-        await asyncio.sleep(began + how.get("first", 0) + index * how.get("gap", 0) - time.monotonic())
-        await send(choices=[{"index": 0, "text": f" word{number}"}])
+        await asyncio.sleep(began + quirks.get("first", 0) + index * quirks.get("gap", 0) - time.monotonic())
+        await send(choices=[{"index": 0, "text": f" word{seed}"}])
     if words[-1] == "DROP":
         request.transport.abort()
     elif words[-1] == "BREAK":
@@ -55,7 +57,8 @@ async def complete(request):
 
 
 async def take_seen(_request):
-    taken, seen[:] = list(seen), []
+    taken = list(seen)
+    seen.clear()
     return web.json_response(taken)
 
 

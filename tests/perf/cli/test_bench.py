@@ -1,4 +1,4 @@
-"""Against a real server, whose own log of requests has the expected counts."""
+"""`heddle bench` against a real server, whose own log of requests has the expected counts."""
 
 import json
 
@@ -21,7 +21,7 @@ def server(heddle_server, log):
 
 
 def logged(log, route, tokens, count):
-    """The records of answers of this length."""
+    """Waits for `count` records of this route whose answers have this many tokens."""
 
     def records():
         every = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
@@ -83,7 +83,8 @@ def test_extra_fields_reach_the_server_and_every_choice_counts(bench, server):
 
 def test_a_file_with_messages_goes_to_chat_and_a_system_message_to_each_chat_dialect(bench, server, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
-    (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages, "max_tokens": 4}))
+    file = tmp_path / "chats.jsonl"
+    file.write_text(json.dumps({"messages": messages, "max_tokens": 4}))
     expected = len("@system\nBe brief.@\n@user\nHello@\n@assistant\n")  # ChatML, with a token for each byte
     for flags in [(), *(("--dialect", name) for name, dialect in DIALECTS.items() if dialect.is_chat)]:
         assert bench.json(server.url, "--prompts", file, *flags)[0]["prompt_tokens"] == expected

@@ -1,3 +1,5 @@
+"""`heddle bench compare`: its rounds, its ratios, and the pausing of idle servers."""
+
 import os
 import signal
 import statistics
@@ -12,8 +14,8 @@ SMALL = "--clients=1", "--requests=2", "--new-tokens=3"
 
 
 @pytest.fixture
-def family():
-    """The ids of a process and its child, to stand for a server and its engine."""
+def process_tree():
+    """The ids of a process and its child, to stand for a server and its worker."""
     script = "sleep 600 & echo $!; wait"
     with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as parent:
         yield [parent.pid, int(parent.stdout.readline())]
@@ -39,30 +41,36 @@ def test_servers_alternate_on_the_same_prompts_which_are_new_in_each_round(bench
     assert b["ratio"] == statistics.median(x / y for x, y in zip(ours, theirs, strict=True))
 
 
-def test_only_the_idle_servers_tree_is_paused(bench, mocks, family):
+def test_only_the_idle_servers_tree_is_paused(bench, mocks, process_tree):
     """Each mock answers only once the processes are in the states that it is given."""
     one, two = mocks
-    first = f"a={one.url}", "--pid", one.process.pid, "--extra", {"mock": {"until": dict.fromkeys(family, "stopped")}}
-    states = dict.fromkeys(family, "sleeping") | {one.process.pid: "stopped"}
-    second = f"b={two.url}", "--pid", family[0], "--extra", {"mock": {"until": states}}
+    first = (
+        f"a={one.url}",
+        "--pid",
+        one.process.pid,
+        "--extra",
+        {"mock": {"until": dict.fromkeys(process_tree, "stopped")}},
+    )
+    states = dict.fromkeys(process_tree, "sleeping") | {one.process.pid: "stopped"}
+    second = f"b={two.url}", "--pid", process_tree[0], "--extra", {"mock": {"until": states}}
     assert "a over it" in bench("compare", *SMALL, "--timeout=20", *first, *second).stdout
-    assert not any(stopped([one.process.pid, *family]))
+    assert not any(stopped([one.process.pid, *process_tree]))
 
 
-def test_paused_servers_are_resumed_when_another_dies(bench, mortal, mock, family):
-    servers = f"a={mortal.url}", "--extra", {"mock": {"die_at": 3}}, f"b={mock.url}", "--pid", family[0]
+def test_paused_servers_are_resumed_when_another_dies(bench, disposable_mock, mock, process_tree):
+    servers = f"a={disposable_mock.url}", "--extra", {"mock": {"die_at": 3}}, f"b={mock.url}", "--pid", process_tree[0]
     assert "Cannot measure a" in bench("compare", *SMALL, *servers, status=1).stderr
-    assert not any(stopped(family))
+    assert not any(stopped(process_tree))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_paused_servers_are_resumed_on_a_signal(bench, mocks, family, number):
-    servers = f"a={mocks[0].url}", "--extra", {"mock": {"hang_at": 3}}, f"b={mocks[1].url}", "--pid", family[0]
+def test_paused_servers_are_resumed_on_a_signal(bench, mocks, process_tree, number):
+    servers = f"a={mocks[0].url}", "--extra", {"mock": {"hang_at": 3}}, f"b={mocks[1].url}", "--pid", process_tree[0]
     with bench.start("compare", *SMALL, *servers, stderr=subprocess.PIPE) as process:
-        eventually(lambda: all(stopped(family)))
+        eventually(lambda: all(stopped(process_tree)))
         process.send_signal(number)
         assert process.stderr.read().strip() == b"Aborted!"
-    assert not any(stopped(family))
+    assert not any(stopped(process_tree))
 
 
 def test_a_race_that_cannot_work_is_refused(bench, mock):
@@ -78,11 +86,11 @@ def test_a_race_that_cannot_work_is_refused(bench, mock):
 
 
 @pytest.mark.full
-def test_heddle_serves_on_with_the_same_engine_after_a_minutes_pause(bench, heddle_server, mock):
+def test_heddle_serves_on_with_the_same_workers_after_a_minutes_pause(bench, heddle_server, mock):
     server = heddle_server()
     servers = f"heddle={server.url}", "--pid", server.process.pid, f"slow={mock.url}", "--extra", {"mock": {"gap": 1}}
-    engine = psutil.Process(server.process.pid).children()
+    workers = psutil.Process(server.process.pid).children()
     results = bench.json("compare", "-w", "solo", "--requests=1", "--new-tokens=31", "--rounds=2", *servers)
     assert [result["server"] for result in results[:4]] == ["heddle", "slow", "slow", "heddle"]
-    assert psutil.Process(server.process.pid).children() == engine
+    assert psutil.Process(server.process.pid).children() == workers
     assert "Restarting" not in server.log

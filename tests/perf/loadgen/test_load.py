@@ -1,4 +1,4 @@
-"""Loops, sweeps and failures, against a mock."""
+"""Open and closed loops, sweeps and failures, against a mock server."""
 
 import asyncio
 import json
@@ -9,7 +9,6 @@ import signal
 import socket
 import statistics
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from itertools import pairwise
@@ -48,7 +47,8 @@ def test_a_sweep_of_rates_sends_more_requests_at_a_higher_rate(bench, mock):
 
 def test_open_arrivals_are_poisson_and_count_from_when_they_were_due(mock):
     """The client stalls after the first answer. That moves no request's due time, and counts against those late."""
-    workload, stalled = replace(WORKLOADS["chat"], rate=2000.0), []
+    workload = replace(WORKLOADS["chat"], rate=2000.0)
+    stalled = []
 
     def stall(_ended):
         if not stalled:
@@ -101,12 +101,12 @@ def test_failures_are_counted_by_cause_and_lower_the_share_of_goodput(bench, moc
     assert result["goodput"]["share"] == 2 / 8
 
 
-def test_a_server_that_dies_leaves_what_had_finished(bench, mortal, tmp_path):
+def test_a_server_that_dies_leaves_what_had_finished(bench, disposable_mock, tmp_path):
     files = "--output", tmp_path / "run.json", "--report", tmp_path / "run.html"
     result = bench(
-        mortal.url, "--clients=1", "--new-tokens=3,4,5", "--extra", {"mock": {"die_at": 4}}, *files, status=1
+        disposable_mock.url, "--clients=1", "--new-tokens=3,4,5", "--extra", {"mock": {"die_at": 4}}, *files, status=1
     )
-    assert f"Cannot measure {mortal.url}: Cannot connect" in result.stderr
+    assert f"Cannot measure {disposable_mock.url}: Cannot connect" in result.stderr
     kept = json.loads((tmp_path / "run.json").read_text())["results"]
     assert [(each["requests"], each["failures"]) for each in kept] == [(3, {}), (0, {"connection": 3})]
     assert "3 out" in (tmp_path / "run.html").read_text()
@@ -145,40 +145,6 @@ def test_a_server_that_cannot_be_measured_is_a_clear_error(bench, mock):
     assert re.search("answered 404.*check the URL", bench(f"{mock.url}/wrong", status=1).stderr)
     assert "not in the completions dialect" in bench(f"{mock.url}/site", status=1).stderr
     assert "add --no-stream" in bench(mock.url, "--extra", {"mock": {"whole": True}}, status=1).stderr
-
-
-@pytest.mark.parametrize(
-    ("flags", "complaint"),
-    [
-        ("--clients=0", "a whole number above 0"),
-        ("--rate=nan", "a number above 0"),
-        ("--prompt-tokens=1,024", "a list such as 100,8000"),
-        ("--new-tokens=9-3", "a range such as"),
-        ("--extra=[1]", "a JSON object"),
-        ("--output=absent/run.json", "a folder that exists"),
-        ("--output=same --report=./same", "a file of its own"),
-        ("--rate=1 --clients=2", "not both"),
-        ("--seconds=3", "goes with --rate"),
-        ("--no-stream --max-first-token=5", "need a stream"),
-        ("--dialect=wizardlm --stream", "has no streams"),
-        ("--dialect=chat --token-ids", "needs the completions dialect"),
-        ("--turns=2 --token-ids", "answers come as text"),
-    ],
-)
-def test_a_bad_option_is_refused_with_its_reason(bench, mock, flags, complaint):
-    assert complaint in bench(mock.url, *flags.split(), status=2).stderr
-
-
-@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "127.0.0.1:port", "http://", "http://[::1"])
-def test_what_is_no_url_is_refused(bench, url):
-    assert "is not a server's URL" in bench(url, status=2).stderr
-
-
-def test_starting_heddle_imports_none_of_the_harness():
-    code = "import sys, heddle.perf.cli.command; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
-    heavy = [name for name in modules if name.startswith(("heddle.perf.", "numba", "llvm"))]
-    assert heavy == ["heddle.perf.cli", "heddle.perf.cli.command"]
 
 
 def test_a_short_open_loop_has_the_rate_that_it_states(bench, mock):

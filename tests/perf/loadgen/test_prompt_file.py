@@ -1,3 +1,5 @@
+"""A user's own prompts, from `--prompts`."""
+
 import pytest
 
 from heddle.perf.loadgen.prompt_file import PromptFile
@@ -10,7 +12,8 @@ LINES = '{"prompt": "Café\u2028au lait", "id": 7}\n\n  {"prompt": "Two", "max_t
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
 def test_a_file_is_read_however_it_was_saved(bench, mock, tmp_path, encoding, newline):
-    (file := tmp_path / "own.jsonl").write_text(LINES, encoding, newline=newline)
+    file = tmp_path / "own.jsonl"
+    file.write_text(LINES, encoding, newline=newline)
     assert bench.json(mock.url, "--prompts", file, "--new-tokens=3")[0]["workload"] == "own.jsonl"
     assert [(body["prompt"], body["max_tokens"]) for body in mock.seen()] == [("Café\u2028au lait", 3), ("Two", 5)]
 
@@ -18,7 +21,8 @@ def test_a_file_is_read_however_it_was_saved(bench, mock, tmp_path, encoding, ne
 def test_messages_may_be_written_as_for_openai(tmp_path):
     parts = '[{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]'
     messages = f'[{{"role": "developer", "content": "Rules"}}, {{"role": "user", "content": {parts}}}]'
-    (file := tmp_path / "own.jsonl").write_text(f'{{"messages": {messages}, "max_completion_tokens": "12"}}')
+    file = tmp_path / "own.jsonl"
+    file.write_text(f'{{"messages": {messages}, "max_completion_tokens": "12"}}')
     request = PromptFile(file, seed=0).requests(WORKLOADS["solo"], step=0)[1][0]
     assert (request.prompt, request.max_tokens) == ([Message("system", "Rules"), Message("user", "One\nTwo")], 12)
 
@@ -45,7 +49,8 @@ def test_prompts_that_come_again_start_differently(bench, mock, prompts):
     ],
 )
 def test_a_bad_line_is_named_before_any_load(bench, mock, tmp_path, line, cause):
-    (file := tmp_path / "own.jsonl").write_bytes(b'{"prompt": "Fine"}\r\n\r\n' + line)
+    file = tmp_path / "own.jsonl"
+    file.write_bytes(b'{"prompt": "Fine"}\r\n\r\n' + line)
     error = bench(mock.url, "--prompts", file, status=1).stderr
     assert f"{file}, line 3: " in error and cause in error
     assert not mock.seen()
@@ -55,6 +60,5 @@ def test_an_empty_file_or_messages_for_a_dialect_without_them_are_refused(bench,
     file = prompts()
     assert "has no prompts" in bench(mock.url, "--prompts", file, status=1).stderr
     file.write_text('{"prompt": "Hi"}\n{"messages": [{"role": "user", "content": "Hi"}]}')
-    assert (
-        "line 2: completions takes no" in bench(mock.url, "--prompts", file, "--dialect=completions", status=2).stderr
-    )
+    error = bench(mock.url, "--prompts", file, "--dialect=completions", status=2).stderr
+    assert "line 2: completions takes no" in error

@@ -1,4 +1,4 @@
-"""The sums, from timings that the tests make up, and the report."""
+"""The statistics, from timings that the tests make up, and the report."""
 
 import json
 from xml.etree import ElementTree
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from heddle.perf.loadgen.client import Failure, Server, Timing
 from heddle.perf.loadgen.load import Outcome
 from heddle.perf.loadgen.workloads import WORKLOADS
-from heddle.perf.reports.results import Entrant, Goodput, Limits, Percentiles, Run, percentiles, sum_up
+from heddle.perf.reports.results import Goodput, Limits, Percentiles, Run, ServerInfo, percentiles, sum_up
 from heddle.perf.reports.standings import standings
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -29,7 +29,7 @@ def test_percentiles_are_by_nearest_rank():
     assert percentiles([number / 1000 for number in range(200, 0, -1)]) == Percentiles(100, 180, 198)
 
 
-def test_a_token_takes_its_time_however_the_pieces_are_cut():
+def test_a_token_takes_its_time_however_the_chunks_are_cut():
     result = summed(Limits())
     assert (result.first_token.p50, result.per_token.p50, result.gap.p50, result.latency.p50) == (1000, 250, 500, 2250)
     assert (result.tokens_per_second, result.requests_per_second, result.goodput) == (9, 1.5, None)
@@ -50,12 +50,13 @@ def test_goodput_counts_the_requests_that_meet_every_limit(limits, expected):
 
 def test_a_ratio_is_the_median_of_the_rounds_in_which_nothing_failed():
     speeds = {"a": [100, 300, 200, 900], "b": [25, 100, 200, 1]}
+    base = summed(Limits())
     results = [
-        replace(summed(Limits()), server=name, round=index, tokens_per_second=speed, errors=["Late"] * (speed == 1))
+        replace(base, server=name, round=index, tokens_per_second=speed, errors=["Late"] if speed == 1 else [])
         for name, own in speeds.items()
         for index, speed in enumerate(own)
     ]
-    servers = [Entrant(name, "", None, "chat", True, {}) for name in speeds]
+    servers = [ServerInfo(name, "", None, "chat", True, {}) for name in speeds]
     a, b = standings(Run(began="", machine="", seed=0, limits=Limits(), servers=servers, results=results))
     assert (a.tokens_per_second, a.ratio) == (250, None)
     assert (b.tokens_per_second, b.ratio, b.ratios) == (100, 3, [4, 3, 1])
@@ -67,7 +68,8 @@ def test_a_report_keeps_text_as_text_and_can_be_made_again_with_its_plots(bench,
     flags = "--prompts", prompts("Fine", "REFUSE"), "--clients=1,2", "--new-tokens=3", "--rounds=1"
     bench("compare", *servers, *flags, *files, status=1)
     bench("report", tmp_path / "run.json", "--plots", tmp_path / "plots")
-    assert (page := (tmp_path / "run.html").read_text()) == (tmp_path / "first.html").read_text()
+    page = (tmp_path / "run.html").read_text()
+    assert page == (tmp_path / "first.html").read_text()
     assert not any(markup in page for markup in ("<b>", "<img", "<script"))
     assert all(text in page for text in ("&lt;b&gt;&amp;one", "&lt;img src=x&gt;", "&lt;script&gt;", "HTTP 429: 1"))
     assert len(list((tmp_path / "plots").iterdir())) == page.count("<svg") == 3
@@ -77,7 +79,8 @@ def test_a_report_keeps_text_as_text_and_can_be_made_again_with_its_plots(bench,
 
 
 def test_a_plot_puts_more_throughput_to_the_right_and_more_latency_higher(bench, mock, tmp_path):
-    bench(mock.url, "--clients=1,2", "--new-tokens=3", "--output", file := tmp_path / "run.json")
+    file = tmp_path / "run.json"
+    bench(mock.url, "--clients=1,2", "--new-tokens=3", "--output", file)
     run = json.loads(file.read_text())
     for result, scale in zip(run["results"], (1, 3), strict=True):
         result |= {"tokens_per_second": 100 * scale, "latency": dict.fromkeys(["p50", "p90", "p99"], 10 * scale)}
@@ -95,5 +98,6 @@ def test_a_plot_puts_more_throughput_to_the_right_and_more_latency_higher(bench,
     [('{"format": 2}', "has format 2"), ('{"format": 1}', "is not a file"), ("", "is not a file")],
 )
 def test_a_file_of_another_format_is_refused(bench, tmp_path, text, complaint):
-    (file := tmp_path / "run.json").write_text(text)
+    file = tmp_path / "run.json"
+    file.write_text(text)
     assert complaint in bench("report", file, status=1).stderr
