@@ -11,7 +11,7 @@ SUBCOMMANDS = {
     "run": "heddle.perf.cli.measuring:run",
     "compare": "heddle.perf.cli.measuring:compare",
     "report": "heddle.perf.cli.report:report",
-    "ceiling": "heddle.perf.hardware.ceiling:ceiling",
+    "ceiling": "heddle.perf.cli.ceiling:ceiling",
 }
 
 

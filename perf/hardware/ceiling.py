@@ -1,7 +1,6 @@
-"""The `ceiling` command: the most that this machine's memory and arithmetic allow."""
+"""Measures the two limits of a roofline: this machine's memory bandwidth, and its arithmetic throughput."""
 
 import itertools
-import mmap
 import os
 import statistics
 import threading
@@ -10,23 +9,25 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import click
-import msgspec
 import numpy as np
-import psutil
 from msgspec import Struct
 
-from heddle.perf.cli import options
+from heddle.core.backends.cpu.memory import Arena
+from heddle.core.machine import free_memory, usable_cores
 from heddle.perf.hardware import loops, machine
-from heddle.perf.hardware.loops import FORMS, LINE, PRODUCTS, Form
+from heddle.perf.hardware.instruction_sets import INSTRUCTION_SETS, InstructionSet
+from heddle.perf.hardware.loops import CACHE_LINE_BYTES, PRODUCTS_PER_LANE
 
-# Which way of reading is fastest differs between processors, so each is tried.
-STREAMS, AHEAD = (1, 2, 4, 8), (0, 1024, 8192)
-LEAST_BYTES, BYTES_A_THREAD = 2**31, 2**27
+# Which way of reading is fastest differs between processors, so each pair of these is tried.
+STREAMS = (1, 2, 4, 8)
+PREFETCH_BYTES = (0, 1024, 8192)
+
+MIN_BYTES = 2**31
+BYTES_PER_THREAD = 2**27
 WEIGHT_BITS = (16, 8, 4)
-TRIALS = 10
+ARITHMETIC_TRIALS = 10
 
-Work = Callable[[int], float]  # does a piece of a thread's work, and returns its size
+Work = Callable[[int], float]  # does a piece of the given thread's work, and returns its bytes or operations
 
 
 class Ceiling(Struct, frozen=True):
@@ -34,91 +35,80 @@ class Ceiling(Struct, frozen=True):
     threads: int
     instructions: str
     bytes_read: int
-    bytes_per_second: float
-    median_bytes_per_second: float  # which is less where other machines share the memory
-    operations_per_second: dict[str, float]  # a multiplication and its addition count as two
-    one_user: dict[str, float]  # tokens/s by the weights' bits, since each token reads them all
-    batched: dict[str, float]  # tokens/s by the arithmetic, at two operations for each parameter
+    bytes_per_second: float  # in the best trial
+    median_bytes_per_second: float  # is lower where other machines share the memory
+    operations_per_second: dict[str, float]  # by dtype. A multiplication and its addition count as two
+    one_user: dict[str, float]  # decode tokens/s by the weights' bits, since each token reads all the weights
+    batched: dict[str, float]  # compute-bound tokens/s by dtype, at two operations for each parameter
 
 
-def _parameters(text: str) -> float:
-    scale = {"M": 1e6, "B": 1e9}.get(text[-1:].upper())
-    return options.positive(text[:-1]) * scale if scale else options.positive(text)
+def measure(instructions: str, threads: int | None, seconds: float, parameters: float | None) -> Ceiling:
+    """By default there is a thread on each core that a CPU quota allows. `parameters` is a model's size."""
+    isa = INSTRUCTION_SETS[instructions]
+    cores = machine.cores()[: threads or usable_cores()]
+    size = min(max(MIN_BYTES, BYTES_PER_THREAD * len(cores)), free_memory() // 4)
+    best, median = bandwidth(isa, cores, size, 0.7 * seconds)  # bandwidth varies most, so it gets most of the time
+    peaks = {dtype: arithmetic(isa, dtype, cores, 0.1 * seconds) for dtype in PRODUCTS_PER_LANE}
+    return Ceiling(
+        processor=machine.processor(),
+        threads=len(cores),
+        instructions=instructions,
+        bytes_read=size,
+        bytes_per_second=best,
+        median_bytes_per_second=median,
+        operations_per_second=peaks,
+        one_user={f"{bits} bits": best / (parameters * bits / 8) for bits in WEIGHT_BITS} if parameters else {},
+        batched={dtype: peak / (2 * parameters) for dtype, peak in peaks.items()} if parameters else {},
+    )
 
 
-@click.command()
-@click.option(
-    "--parameters",
-    type=options.Parsed("count", _parameters, "a count such as 360M or 1.7B"),
-    help="Of a model, such as 360M, to print the tokens/s that are possible.",
-)
-@click.option("--threads", type=click.IntRange(1, len(machine.cores())), help="By default, one on each usable core.")
-@click.option("--instructions", type=click.Choice(loops.usable_forms()), help="By default, the widest.")
-@click.option("--seconds", type=options.POSITIVE, default=10.0, show_default=True, help="Of measuring, in all.")
-@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON.")
-def ceiling(
-    parameters: float | None, threads: int | None, instructions: str | None, seconds: float, as_json: bool
-) -> None:
-    """Measure this machine's memory and arithmetic.
-
-    Each figure is the best of several trials, since other work can only lower it.
-    """
-    cores, name = machine.cores()[:threads], instructions or loops.usable_forms()[0]
-    size = min(max(LEAST_BYTES, BYTES_A_THREAD * len(cores)), psutil.virtual_memory().available // 4)
-    speed, usual = bandwidth(FORMS[name], cores, size, 0.7 * seconds)  # memory varies most
-    peaks = {kind: arithmetic(FORMS[name], kind, cores, 0.1 * seconds) for kind in PRODUCTS}
-    one_user = {f"{bits} bits": speed / (parameters * bits / 8) for bits in WEIGHT_BITS} if parameters else {}
-    batched = {kind: peak / (2 * parameters) for kind, peak in peaks.items()} if parameters else {}
-    found = Ceiling(machine.processor(), len(cores), name, size, speed, usual, peaks, one_user, batched)
-    click.echo(msgspec.json.encode(found) if as_json else _text(found))
-
-
-def bandwidth(form: Form, cores: list[int], size: int, seconds: float) -> tuple[float, float]:
-    """Bytes read a second, at best and as a median. Each thread fills its own part, so that it lies near that core."""
-    lines, parts = size // len(cores) // LINE, dict[int, np.ndarray]()
+def bandwidth(isa: InstructionSet, cores: list[int], size: int, seconds: float) -> tuple[float, float]:
+    """Bytes read a second, at best and as a median."""
+    lines = size // len(cores) // CACHE_LINE_BYTES  # for each thread
+    buffers: dict[int, np.ndarray] = {}
     sums = np.zeros((len(cores), 1024), np.int32)
 
     def fill(thread: int) -> float:
-        region = mmap.mmap(-1, lines * LINE, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only some Linux kernels have them
-            region.madvise(mmap.MADV_HUGEPAGE)
-        parts[thread] = np.frombuffer(region, np.int64)
-        parts[thread].fill(thread + 1)  # pages that were never written are all one page, which the cache would hold
+        """Each thread writes its own buffer first, so that the buffer lies in that core's NUMA node."""
+        buffers[thread] = Arena().zeros((lines, CACHE_LINE_BYTES // 8), np.int64)
+        buffers[thread].fill(thread + 1)  # unwritten memory maps to one page of zeros, which the cache would hold
         return 0
 
-    def reader(streams: int, ahead: int) -> Work:
-        loop, count = loops.reading(form, streams, ahead), (lines // streams - 100) | 1  # streams in different sets
+    def reader(streams: int, prefetch_bytes: int) -> Work:
+        loop = loops.reading(isa, streams, prefetch_bytes)
+        lines_per_stream = (lines // streams - 100) | 1  # an odd count puts the streams in different cache sets
 
         def read(thread: int) -> float:
-            loop.run(sums[thread].ctypes.data, parts[thread].ctypes.data, count)
-            return streams * count * LINE
+            loop.run(sums[thread].ctypes.data, buffers[thread].ctypes.data, lines_per_stream)
+            return streams * lines_per_stream * CACHE_LINE_BYTES
 
         return read
 
-    _speed(fill, cores, 0)
-    trials = {reader(streams, ahead): list[float]() for streams, ahead in itertools.product(STREAMS, AHEAD)}
+    _throughput(fill, cores, 0)
+    trials: dict[Work, list[float]] = {reader(*way): [] for way in itertools.product(STREAMS, PREFETCH_BYTES)}
     end = time.perf_counter() + seconds
     while not all(trials.values()) or time.perf_counter() < end:
         for read, speeds in trials.items():
-            speeds.append(_speed(read, cores, 0))
+            speeds.append(_throughput(read, cores, 0))
     return max(map(max, trials.values())), max(map(statistics.median, trials.values()))
 
 
-def arithmetic(form: Form, kind: str, cores: list[int], seconds: float) -> float:
-    """Operations a second."""
-    loop, count = loops.multiplying(form, kind), 200_000
+def arithmetic(isa: InstructionSet, dtype: str, cores: list[int], seconds: float) -> float:
+    """Operations a second, in the best trial."""
+    loop = loops.multiplying(isa, dtype)
+    iterations = 200_000
     # As floats, the factor is too small to move the sums, so they never reach slow values such as infinities.
     sums = np.random.default_rng(0).uniform(1, 2, (len(cores), 1024)).astype(np.float32)
     factor = sums[0] * np.float32(1e-10)
 
     def multiply(thread: int) -> float:
-        loop.run(sums[thread].ctypes.data, factor.ctypes.data, count)
-        return 2 * PRODUCTS[kind] * form.lanes * form.sums * count
+        loop.run(sums[thread].ctypes.data, factor.ctypes.data, iterations)
+        return 2 * PRODUCTS_PER_LANE[dtype] * isa.form.lanes * isa.form.sums * iterations
 
-    return max(_speed(multiply, cores, seconds / TRIALS) for _ in range(TRIALS))
+    return max(_throughput(multiply, cores, seconds / ARITHMETIC_TRIALS) for _ in range(ARITHMETIC_TRIALS))
 
 
-def _speed(work: Work, cores: list[int], seconds: float) -> float:
+def _throughput(work: Work, cores: list[int], seconds: float) -> float:
     """Repeats the work on all cores at once, and divides it by the time from the first start to the last end."""
     barrier = threading.Barrier(len(cores))
 
@@ -126,7 +116,8 @@ def _speed(work: Work, cores: list[int], seconds: float) -> float:
         with suppress(AttributeError, OSError):
             os.sched_setaffinity(0, {cores[thread]})
         barrier.wait()
-        began, done = time.perf_counter(), work(thread)
+        began = time.perf_counter()
+        done = work(thread)
         while (now := time.perf_counter()) < began + seconds:
             done += work(thread)
         return began, now, done
@@ -134,15 +125,3 @@ def _speed(work: Work, cores: list[int], seconds: float) -> float:
     with ThreadPoolExecutor(len(cores)) as pool:
         starts, ends, amounts = zip(*pool.map(repeat, range(len(cores))), strict=True)
     return sum(amounts) / (max(ends) - min(starts))
-
-
-def _text(found: Ceiling) -> str:
-    rows = [
-        (f"Memory, reading {found.bytes_read / 2**30:.1f} GiB", found.bytes_per_second / 1e9, "GB/s"),
-        ("Memory, the median trial", found.median_bytes_per_second / 1e9, "GB/s"),
-        *((f"Arithmetic in {kind}", peak / 1e9, "GOP/s") for kind, peak in found.operations_per_second.items()),
-        *((f"One user, weights of {bits}", speed, "tokens/s") for bits, speed in found.one_user.items()),
-        *((f"Prompts or a crowd, in {kind}", speed, "tokens/s") for kind, speed in found.batched.items()),
-    ]
-    head = f"{found.processor}, {found.threads} of {len(machine.cores())} cores, {found.instructions}"
-    return "\n".join([head, *(f"{label:<32}{figure:>10,.1f} {unit}" for label, figure, unit in rows)])

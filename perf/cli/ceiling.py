@@ -1,0 +1,46 @@
+"""The `ceiling` command, which prints the most that this machine's memory and arithmetic allow."""
+
+import click
+import msgspec
+
+from heddle.perf.cli import options
+from heddle.perf.hardware import instruction_sets, machine
+from heddle.perf.hardware.ceiling import Ceiling, measure
+
+
+def _parameter_count(text: str) -> float:
+    scale = {"M": 1e6, "B": 1e9}.get(text[-1:].upper())
+    return options.positive(text[:-1]) * scale if scale else options.positive(text)
+
+
+@click.command()
+@click.option(
+    "--parameters",
+    type=options.Parsed("count", _parameter_count, "a count such as 360M or 1.7B"),
+    help="Of a model, such as 360M, to print the tokens/s that are possible.",
+)
+@click.option("--threads", type=click.IntRange(1, len(machine.cores())), help="By default, one on each usable core.")
+@click.option("--instructions", type=click.Choice(instruction_sets.supported()), help="By default, the widest.")
+@click.option("--seconds", type=options.POSITIVE, default=10.0, show_default=True, help="Of measuring, in all.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON.")
+def ceiling(
+    parameters: float | None, threads: int | None, instructions: str | None, seconds: float, as_json: bool
+) -> None:
+    """Measure this machine's memory and arithmetic.
+
+    Each figure is the best of several trials, since other work can only lower it.
+    """
+    found = measure(instructions or instruction_sets.supported()[0], threads, seconds, parameters)
+    click.echo(msgspec.json.encode(found) if as_json else _table(found))
+
+
+def _table(found: Ceiling) -> str:
+    rows = [
+        (f"Memory, reading {found.bytes_read / 2**30:.1f} GiB", found.bytes_per_second / 1e9, "GB/s"),
+        ("Memory, the median trial", found.median_bytes_per_second / 1e9, "GB/s"),
+        *((f"Arithmetic in {kind}", peak / 1e9, "GOP/s") for kind, peak in found.operations_per_second.items()),
+        *((f"One user, weights of {bits}", speed, "tokens/s") for bits, speed in found.one_user.items()),
+        *((f"Prompts or a crowd, in {kind}", speed, "tokens/s") for kind, speed in found.batched.items()),
+    ]
+    head = f"{found.processor}, {found.threads} of {len(machine.cores())} cores, {found.instructions}"
+    return "\n".join([head, *(f"{label:<32}{figure:>10,.1f} {unit}" for label, figure, unit in rows)])
