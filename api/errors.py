@@ -23,7 +23,11 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers = headers
-        self.index: int | None = None  # of the text at fault, if the request has a list of them
+        self.index: int | None = None  # of the prompt or text at fault, in a list of them
+
+
+def cancelled() -> ApiError:
+    return ApiError("The request has ended.", status=CLIENT_LEFT)
 
 
 def shutting_down() -> ApiError:
@@ -37,12 +41,13 @@ def engine_failed(cause: BaseException) -> ApiError:
     return error
 
 
-def invalid(error: msgspec.ValidationError, status: int = 400) -> ApiError:
-    """Names the field, from msgspec's "Expected `int`, got `str` - at `$.n`"."""
+def invalid(error: msgspec.ValidationError, status: int = 400, within: str = "") -> ApiError:
+    """Names the field, from msgspec's "Expected `int`, got `str` - at `$.n`", where `$` stands for `within`."""
     problem, _, place = str(error).partition(" - at ")
-    path = place.rpartition("$")[2].strip("`").removeprefix(".").replace("[...]", "")
+    path = (within + place.rpartition("$")[2].strip("`")).removeprefix(".").replace("[...]", "")
     if missing := re.fullmatch("Object missing required field `(.*)`", problem):
-        path, problem = f"{path}.{missing[1]}".lstrip("."), "this field is required"
+        path = f"{path}.{missing[1]}".lstrip(".")
+        problem = "this field is required"
     problem = problem[0].lower() + problem[1:200].replace("`", "")
     return ApiError(f"Invalid {path or 'request body'}: {problem}.", status=status, param=path or None)
 

@@ -179,6 +179,10 @@ class PoolingJob(Struct, frozen=True):
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
 
     @property
+    def kind(self) -> Kind:
+        return "embedder" if self.query is None else "reranker"
+
+    @property
     def field(self) -> str:
         """The request's field that an error names."""
         return "input" if self.query is None else "documents"
@@ -254,3 +258,7 @@ class Usage(Struct, frozen=True):
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0  # among the completion's
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens

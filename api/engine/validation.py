@@ -48,7 +48,7 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
 
 
 def validate_pooling(model: LoadedModel, job: PoolingJob) -> None:
-    model.check_kind("embedder" if job.query is None else "reranker")
+    model.check_kind(job.kind)
     width = model.info.vector_width
     if job.dimensions not in (None, width):
         message = f"Invalid dimensions: this model's vectors have {width}, got {job.dimensions}."

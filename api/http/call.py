@@ -16,7 +16,7 @@ from heddle.api.engine.metrics import Figures
 from heddle.api.engine.model import ServedModel
 from heddle.api.engine.pooling import Pooling
 from heddle.api.engine.types import Caller, Chat, Embedded, Job, Kind, Options, PoolingJob, Prompt, Text, flattened
-from heddle.api.errors import CLIENT_LEFT, ApiError
+from heddle.api.errors import ApiError, cancelled
 from heddle.api.extensions.records import Record, outcome_of
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Call(Generic[Body]):
             pooling.abort(error)
 
     def end(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
-        self.abort(ApiError("The request has ended.", status=CLIENT_LEFT))
+        self.abort(cancelled())
         record = self._record(dialect, route, status, error_code)
         for function in self._end_callbacks:
             try:

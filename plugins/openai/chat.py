@@ -111,16 +111,11 @@ async def answer(
     call_id: str, request: ChatRequest, model: Model, defaults: Options, *, system: str = "", full_deltas: bool = False
 ) -> Reply[Choice] | Stream:
     """`system` opens a chat that has no system message first. With `full_deltas`, each delta has role and content."""
-    request.check()
-    if request.top_logprobs and not request.logprobs:
-        raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
-    if request.max_completion_tokens is not None:
-        request = structs.replace(request, max_tokens=request.max_completion_tokens)
-    prompt = chat_of(request)
+    job = chat_job(request, defaults)
+    [prompt] = job.prompts
+    assert isinstance(prompt, Chat)
     if system and prompt.messages and prompt.messages[0].role != "system":
         prompt.messages.insert(0, Message("system", system))
-    logprobs = (request.top_logprobs or 0) if request.logprobs else None
-    job = Job([prompt], request, defaults, logprobs=logprobs, streamed=bool(request.stream), shape=request.shape())
     generation = await model.generate(job)
 
     writer = _ChoiceWriter(request, prompt, full_deltas)
@@ -174,6 +169,17 @@ class _ChoiceWriter:
 
     def _logprobs(self, delta: Delta) -> Logprobs | None:
         return Logprobs([token_logprob(token) for token in delta.scored]) if self._with_logprobs else None
+
+
+def chat_job(request: ChatRequest, defaults: Options) -> Job:
+    request.check()
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
+    if request.max_completion_tokens is not None:
+        request = structs.replace(request, max_tokens=request.max_completion_tokens)
+    prompt = chat_of(request)
+    logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    return Job([prompt], request, defaults, logprobs=logprobs, streamed=bool(request.stream), shape=request.shape())
 
 
 def chat_of(request: ChatRequest) -> Chat:

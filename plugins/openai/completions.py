@@ -35,24 +35,27 @@ async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
     """Continue a prompt."""
     request = call.body
     model = call.model(request.model)
-    request.check("tools", "tool_choice")
-    logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
-    job = Job(
-        _prompts(request.prompt),
-        options=request,
-        defaults=DEFAULTS,
-        echo=bool(request.echo),
-        logprobs=logprobs,
-        streamed=bool(request.stream),
-        shape=request.shape(),
-    )
+    job = completion_job(request)
     generation = await model.generate(job)
     envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, generation)
 
     def choice(delta: Delta) -> Choice:
-        return Choice(delta.index, delta.text, None if logprobs is None else _logprobs(delta.scored), delta.finish)
+        return Choice(delta.index, delta.text, None if job.logprobs is None else _logprobs(delta.scored), delta.finish)
 
     return envelope.stream(request, choice, []) if request.stream else await envelope.whole(choice)
+
+
+def completion_job(request: CompletionRequest) -> Job:
+    request.check("tools", "tool_choice")
+    return Job(
+        _prompts(request.prompt),
+        options=request,
+        defaults=DEFAULTS,
+        echo=bool(request.echo),
+        logprobs=None if request.logprobs is None or request.logprobs is False else int(request.logprobs),
+        streamed=bool(request.stream),
+        shape=request.shape(),
+    )
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:

@@ -1,0 +1,132 @@
+"""`Engine`: the server's engine, called from Python."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from heddle import batch, jobs
+from heddle.errors import translated_errors
+from heddle.jobs import Prompts, Texts
+from heddle.loop import EngineLoop
+from heddle.progress import Progress
+from heddle.results import Result
+from heddle.settings import engine_for
+from heddle.streams import Stream
+
+Prompt = str | Sequence[int]  # text, or token ids
+PromptInput = Prompt | Iterable[Prompt]
+Messages = Sequence[Mapping[str, Any]]  # as in OpenAI's API
+ChatInput = Messages | Iterable[Messages]
+
+
+class Engine:
+    """A model in worker processes of its own. Any thread and any event loop may call it, and their calls are batched.
+
+        with Engine("HuggingFaceTB/SmolLM2-360M-Instruct") as engine:
+            results = engine.generate(["The sky is", "Water boils at"], temperature=0, max_tokens=32)
+
+    Every method raises `HeddleError` for bad input, and checks a whole list before any of it runs.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        """Returns when the model has loaded. The settings are the flags of `heddle serve`, such as `max_context`."""
+        with translated_errors():
+            self._engine = engine_for({"model": model, **settings})
+        self._loop = EngineLoop(self._engine)
+        weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
+        try:
+            self._loop.call(self._engine.models.load)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Ends the calls under way, and the worker processes."""
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @overload
+    def generate(self, prompts: PromptInput, *, stream: Literal[False] = ..., **fields: Any) -> list[Result]: ...
+    @overload
+    def generate(self, prompts: PromptInput, *, stream: Literal[True], **fields: Any) -> Stream: ...
+    def generate(self, prompts: Any, *, stream: bool = False, progress: bool = True, **fields: Any) -> Any:
+        """Continues each prompt. The fields are those of /v1/completions, so `max_tokens` is 16 unless it is set."""
+        listed = jobs.for_generate(prompts, fields)
+        return self._stream(listed) if stream else self._generate(listed, progress)
+
+    @overload
+    def chat(self, messages: ChatInput, *, stream: Literal[False] = ..., **fields: Any) -> list[Result]: ...
+    @overload
+    def chat(self, messages: ChatInput, *, stream: Literal[True], **fields: Any) -> Stream: ...
+    def chat(self, messages: Any, *, stream: bool = False, progress: bool = True, **fields: Any) -> Any:
+        """Answers one chat, or each of a list. The fields are those of /v1/chat/completions."""
+        listed = jobs.for_chat(messages, fields)
+        return self._stream(listed) if stream else self._generate(listed, progress)
+
+    def embed(self, texts: PromptInput, *, progress: bool = True, **fields: Any) -> np.ndarray:
+        """A float32 row for each text. The fields are `model`, `truncate` and `dimensions`."""
+        return self._pool(jobs.for_embed(texts, fields), progress)
+
+    def rerank(self, query: str, documents: Iterable[str], *, progress: bool = True, **fields: Any) -> np.ndarray:
+        """A float32 score for each document, in the documents' order. The fields are `model` and `truncate`."""
+        return self._pool(jobs.for_rerank(query, documents, fields), progress)[:, 0]
+
+    @overload
+    async def agenerate(self, prompts: PromptInput, *, stream: Literal[False] = ..., **fields: Any) -> list[Result]: ...
+    @overload
+    async def agenerate(self, prompts: PromptInput, *, stream: Literal[True], **fields: Any) -> Stream: ...
+    async def agenerate(self, prompts: Any, *, stream: bool = False, progress: bool = True, **fields: Any) -> Any:
+        listed = jobs.for_generate(prompts, fields)
+        return self._stream(listed) if stream else await self._generate_async(listed, progress)
+
+    @overload
+    async def achat(self, messages: ChatInput, *, stream: Literal[False] = ..., **fields: Any) -> list[Result]: ...
+    @overload
+    async def achat(self, messages: ChatInput, *, stream: Literal[True], **fields: Any) -> Stream: ...
+    async def achat(self, messages: Any, *, stream: bool = False, progress: bool = True, **fields: Any) -> Any:
+        listed = jobs.for_chat(messages, fields)
+        return self._stream(listed) if stream else await self._generate_async(listed, progress)
+
+    async def aembed(self, texts: PromptInput, *, progress: bool = True, **fields: Any) -> np.ndarray:
+        return await self._pool_async(jobs.for_embed(texts, fields), progress)
+
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, progress: bool = True, **fields: Any
+    ) -> np.ndarray:
+        return (await self._pool_async(jobs.for_rerank(query, documents, fields), progress))[:, 0]
+
+    def _stream(self, prompts: Prompts) -> Stream:
+        return Stream(self._loop, lambda: batch.start_stream(self._engine, prompts))  # which keeps `self` alive
+
+    def _generate(self, prompts: Prompts, visible: bool) -> list[Result]:
+        with Progress(len(prompts.items), "prompt", visible) as progress:
+            return self._loop.call(lambda: batch.generate_all(self._engine, prompts, progress), progress.draw)
+
+    async def _generate_async(self, prompts: Prompts, visible: bool) -> list[Result]:
+        with Progress(len(prompts.items), "prompt", visible) as progress:
+            return await self._loop.call_async(
+                lambda: batch.generate_all(self._engine, prompts, progress), progress.draw
+            )
+
+    def _pool(self, texts: Texts, visible: bool) -> np.ndarray:
+        with Progress(len(texts.items), "text", visible) as progress:
+            return self._loop.call(lambda: batch.pool_all(self._engine, texts, progress), progress.draw)
+
+    async def _pool_async(self, texts: Texts, visible: bool) -> np.ndarray:
+        with Progress(len(texts.items), "text", visible) as progress:
+            return await self._loop.call_async(lambda: batch.pool_all(self._engine, texts, progress), progress.draw)

@@ -1,0 +1,139 @@
+"""From a call's arguments to the engine's jobs.
+
+The arguments take the way of a request to the server: they become JSON, which is decoded into the types of the OpenAI
+dialect. So they have the server's names, defaults and errors.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.api.engine.types import Job, Options, PoolingJob, Text
+from heddle.api.errors import ApiError, invalid
+from heddle.core.errors import one_line, suggestion
+from heddle.errors import translated_errors
+from heddle.plugins.embeddings import EmbeddingRequest, RerankRequest
+from heddle.plugins.openai.chat import ChatMessage, ChatRequest, chat_job
+from heddle.plugins.openai.completions import CompletionRequest, completion_job
+
+R = TypeVar("R", bound=Struct)
+
+_OPENAI_FORMATS = "text", "json_object", "json_schema"  # any other `type` is that of a bare schema
+
+
+class Prompts(Struct, frozen=True):
+    """One call's prompts. Each becomes a job only when it is needed, so a long list is never held twice."""
+
+    items: list[Any]
+    is_list: bool  # the caller gave a list of prompts, and not just one
+    model: str | None
+    choices: int  # that are generated for each prompt
+    pydantic_class: Any
+    job_of: Callable[[Any], Job]
+
+
+class Texts(Struct, frozen=True):
+    """One call's texts for an embedder or a reranker."""
+
+    items: list[Any]
+    model: str | None
+    job: PoolingJob  # with all but the texts
+
+    def job_of(self, start: int, stop: int) -> PoolingJob:
+        texts = [self._text(index) for index in range(start, min(stop, len(self.items)))]
+        return replace(self.job, texts=texts, first_index=start)
+
+    def _text(self, index: int) -> Text:
+        try:
+            return _decode(self.items[index], Text if self.job.query is None else str, f"{self.job.field}[{index}]")
+        except ApiError as error:
+            error.index = index
+            raise
+
+
+@translated_errors()
+def for_generate(prompts: Any, fields: dict[str, Any]) -> Prompts:
+    request, pydantic_class = _request(CompletionRequest, {"prompt": ""}, fields, "generate", ["stream_options"])
+    job = completion_job(request)
+
+    def job_of(prompt: Any) -> Job:
+        return replace(job, prompts=[_decode(prompt, Text, "prompt")])
+
+    items, is_list = _one_or_many(prompts, part=Integral)
+    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, pydantic_class, job_of)
+
+
+@translated_errors()
+def for_chat(messages: Any, fields: dict[str, Any]) -> Prompts:
+    request, pydantic_class = _request(ChatRequest, {"messages": []}, fields, "chat", ["stream_options", "echo"])
+    chat_job(request, Options())  # so that a mistake in the fields is not blamed on the first chat
+
+    def job_of(chat: Any) -> Job:
+        return chat_job(replace(request, messages=_decode(chat, list[ChatMessage], "messages")), Options())
+
+    items, is_list = _one_or_many(messages, part=Mapping)
+    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, pydantic_class, job_of)
+
+
+@translated_errors()
+def for_embed(texts: Any, fields: dict[str, Any]) -> Texts:
+    request, _ = _request(EmbeddingRequest, {"input": ""}, fields, "embed", ["encoding_format", "own_token_ids"])
+    items, _ = _one_or_many(texts, part=Integral)
+    return Texts(items, request.model, PoolingJob([], None, request.truncates, request.dimensions))
+
+
+@translated_errors()
+def for_rerank(query: Any, documents: Any, fields: dict[str, Any]) -> Texts:
+    given = {"query": query, "documents": []}
+    request, _ = _request(RerankRequest, given, fields, "rerank", ["top_n", "return_documents"])
+    items, _ = _one_or_many(documents, part=Integral)
+    return Texts(items, request.model, PoolingJob([], request.query, request.truncates))
+
+
+def _one_or_many(value: Any, part: type) -> tuple[list[Any], bool]:
+    """The prompts in any iterable, and whether it was one. A list of `part`s, such as token ids, is one prompt."""
+    if hasattr(value, "tolist"):  # an array, a tensor or a table's column
+        value = value.tolist()
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        return [value], False
+    items = list(value)
+    return ([items], False) if items and isinstance(items[0], part) else (items, True)
+
+
+def _request(
+    kind: type[R], given: dict[str, Any], fields: dict[str, Any], method: str, absent: list[str]
+) -> tuple[R, Any]:
+    """Also returns the Pydantic class that is its format, if any. Unlike the server, it refuses unknown fields."""
+    known = [field.name for field in msgspec.structs.fields(kind) if field.name not in (*given, *absent)]
+    for name in fields:
+        if name not in known:
+            raise ApiError(f"{method} has no field {name}{suggestion(name, known)}.", param=name)
+    schema = fields.get("response_format")
+    pydantic_class = schema if hasattr(schema, "model_json_schema") else None
+    if pydantic_class:
+        schema = pydantic_class.model_json_schema()
+    if isinstance(schema, Mapping) and schema.get("type") not in _OPENAI_FORMATS:
+        fields = fields | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    return _decode(given | fields, kind), pydantic_class
+
+
+def _decode(value: Any, kind: Any, field: str = "") -> Any:
+    """`field` is the value's place in a request, for an error to name."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+        return msgspec.json.decode(text, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(error, within=field) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ApiError(f"Invalid {field or 'fields'}: {one_line(error)}.", param=field or None) from None
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"expected plain values such as text, numbers, lists and dicts, got {type(value).__name__}")
+    return value.tolist()

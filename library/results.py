@@ -1,0 +1,108 @@
+"""What the library returns for a prompt."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from heddle.api.engine import types
+from heddle.api.engine.types import Finish
+from heddle.api.engine.types import Usage as Usage
+from heddle.errors import HeddleError
+from heddle.plugins.openai.common import token_text
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    token: str
+    logprob: float | None  # None for the first token of an echoed prompt
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON. In a stream, the next piece of it
+    complete: bool  # the arguments end here
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """The next piece of one choice in a stream. Choice `c` of prompt `p` has the index `p * n + c`."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    reasoning: str
+    tool_calls: list[ToolCall]
+    finish_reason: Finish | None
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Delta):
+    """One whole answer. Its index counts among its own prompt's choices."""
+
+    pydantic_class: Any = field(repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The text as an instance of the Pydantic class that was the format, or else as plain JSON values."""
+        try:
+            return self.pydantic_class.model_validate_json(self.text) if self.pydantic_class else json.loads(self.text)
+        except ValueError as error:
+            if self.finish_reason == "length":
+                raise HeddleError("The answer was cut off before its end: raise max_tokens.", "max_tokens") from None
+            raise HeddleError(f"The answer does not fit its format: {error}", "response_format") from error
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Choice):
+    """A prompt's first choice, which is its only one unless `n` asks for more."""
+
+    usage: Usage  # of all its choices
+    later_choices: tuple[Choice, ...] = field(repr=False)
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [self, *self.later_choices]
+
+
+def delta_of(delta: types.Delta) -> Delta:
+    return Delta(**_fields(delta))
+
+
+def result_of(choices: list[types.Delta], usage: Usage, pydantic_class: Any) -> Result:
+    later = tuple(Choice(**_fields(choice), pydantic_class=pydantic_class) for choice in choices[1:])
+    return Result(**_fields(choices[0]), pydantic_class=pydantic_class, usage=usage, later_choices=later)
+
+
+def _fields(delta: types.Delta) -> dict[str, Any]:
+    return {
+        "index": delta.index,
+        "text": delta.text,
+        "token_ids": delta.token_ids,
+        "logprobs": [_logprob(token) for token in delta.scored],
+        "reasoning": delta.reasoning,
+        "tool_calls": [ToolCall(call.id, call.name, call.arguments, call.complete) for call in delta.calls],
+        "finish_reason": delta.finish,
+    }
+
+
+def _logprob(token: types.ScoredToken) -> Logprob:
+    top = tuple(Logprob(other.token_id, token_text(other.data), other.logprob) for other in token.top)
+    return Logprob(token.token_id, token_text(token.data), token.logprob, top)

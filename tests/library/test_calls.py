@@ -1,0 +1,176 @@
+"""Lists, streams, threads and event loops, on a toy model."""
+
+import asyncio
+import pickle
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from heddle import HeddleError, progress
+from support import eventually
+
+SAME = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
+ENDLESS = {"max_tokens": -1, "ignore_eos": True}
+PROMPTS = [f"Prompt {number}" for number in range(40)]  # five times the window of an engine with four slots
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def expected(engine):
+    return [engine.generate(prompt, **SAME)[0].token_ids for prompt in PROMPTS]
+
+
+def ids(results):
+    return [result.token_ids for result in results]
+
+
+def becomes_idle(figures):
+    return eventually(lambda: (figures().running, figures().waiting, figures().pages_in_use) == (0, 0, 0))
+
+
+@pytest.mark.parametrize("kind", [list, tuple, iter, np.array])
+def test_any_iterable_gets_a_result_for_each_prompt_in_order(engine, expected, kind):
+    assert ids(engine.generate(kind(PROMPTS), **SAME)) == expected
+    assert len({tuple(each) for each in expected}) > 1
+    assert engine.generate(kind([])) == []
+
+
+def test_token_ids_may_be_lists_arrays_or_tensors(engine):
+    [one] = engine.generate([5, 6, 7], **SAME)
+    for prompts in (np.array([5, 6, 7]), torch.tensor([[5, 6, 7]]), [np.array([5, 6, 7])], [*np.array([5, 6, 7])]):
+        assert engine.generate(prompts, **SAME | {"seed": np.int64(1)}) == [one]
+    assert pickle.loads(pickle.dumps(one)) == one
+
+
+def test_only_a_window_of_a_long_list_is_in_the_scheduler(engine, figures):
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(engine.generate, ["a"] * 300, max_tokens=20, ignore_eos=True)
+        most = 0
+        while not call.done():
+            most = max(most, figures().running + figures().waiting)
+    assert len(call.result()) == 300 and 0 < most <= 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("bad", "told"),
+    [("", "empty"), ([999], "token ids run"), (None, "got null"), (b"a", "got bytes"), ("\ud800", "surrogate")],
+)
+def test_a_bad_prompt_is_named_by_its_index_before_any_runs(engine, figures, bad, told, stream):
+    before = figures().totals.prompt_tokens
+    with pytest.raises(HeddleError, match=f"Prompt 40: Invalid prompt: .*{told}") as caught:
+        list(engine.generate([*PROMPTS, bad], stream=stream))
+    assert pickle.loads(pickle.dumps(caught.value)).index == 40
+    assert figures().totals.prompt_tokens == before
+
+
+def test_a_bad_chat_is_named_by_its_index_even_if_it_is_the_first(engine):
+    with pytest.raises(HeddleError, match=r"Prompt 0: Invalid messages\[0\].role"):
+        engine.chat([[{"content": "a"}], CHAT])
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({"temprature": 1}, r"no field temprature \(did you mean temperature\?\)"),
+        ({"temperature": float("nan")}, "Out of range float"),
+        ({"min_tokens": 5, "max_tokens": 2}, "^Invalid min_tokens"),
+        ({"response_format": {"type": "no such type"}}, "^Invalid response_format"),
+    ],
+)
+def test_a_bad_field_is_refused_and_no_prompt_is_blamed(engine, fields, told):
+    with pytest.raises(HeddleError, match=told) as caught:
+        engine.generate(PROMPTS, **fields)
+    assert caught.value.index is None
+
+
+def test_a_stream_adds_up_to_the_result_with_for_and_with_async_for(engine):
+    async def read(stream):
+        return [delta async for delta in stream]
+
+    results = engine.chat([CHAT, CHAT + CHAT], n=2, **SAME)
+    whole = [(choice.text, choice.token_ids) for result in results for choice in result.choices]
+    for reader in (list, lambda stream: asyncio.run(read(stream))):
+        stream = engine.chat([CHAT, CHAT + CHAT], n=2, stream=True, **SAME)
+        deltas = reader(stream)
+        by_choice = [[delta for delta in deltas if delta.index == index] for index in range(4)]
+        found = [("".join(d.text for d in own), [t for d in own for t in d.token_ids]) for own in by_choice]
+        assert found == whole and len(deltas) > 4
+        assert stream.usage.completion_tokens == 4 * 8
+    assert len(list(asyncio.run(engine.achat([CHAT, CHAT + CHAT], n=2, stream=True, **SAME)))) == len(deltas)
+
+
+def test_a_stream_stops_when_its_loop_is_left_or_it_is_dropped(engine, figures):
+    stream = engine.generate("a", stream=True, **ENDLESS)
+    for _ in stream:
+        assert eventually(lambda: figures().running)
+        break
+    assert becomes_idle(figures) and list(stream) == []
+    assert next(engine.generate("a", stream=True, **ENDLESS)).token_ids
+    assert becomes_idle(figures)
+
+
+def test_a_stream_that_is_not_read_is_paused(engine, figures):
+    stream = engine.generate("a", stream=True, **ENDLESS)
+    next(stream)
+    assert eventually(lambda: figures().paused)
+    stream.close()
+    assert eventually(lambda: not figures().paused)
+
+
+def test_threads_and_event_loops_share_one_engine(engine, expected):
+    async def in_a_running_loop():
+        blocking = engine.generate(PROMPTS[0], **SAME)  # as in a notebook
+        return [blocking, *await asyncio.gather(*(engine.agenerate(prompt, **SAME) for prompt in PROMPTS[1:]))]
+
+    with ThreadPoolExecutor(8) as pool:
+        loops = [pool.submit(asyncio.run, in_a_running_loop()) for _ in range(2)]
+        threaded = list(pool.map(lambda prompt: engine.generate(prompt, **SAME), PROMPTS))
+    for calls in (threaded, *(loop.result() for loop in loops)):
+        assert ids(result for [result] in calls) == expected
+
+
+def test_more_calls_than_the_server_would_queue_wait_their_turn(engine):
+    async def crowd():
+        return await asyncio.gather(*(engine.achat(CHAT, n=128, max_tokens=1) for _ in range(33)))
+
+    assert sum(len(result.choices) for [result] in asyncio.run(crowd())) == 33 * 128
+
+
+def test_cancelling_a_coroutine_cancels_its_prompts(engine, figures):
+    async def cancel():
+        task = asyncio.create_task(engine.agenerate(PROMPTS, **ENDLESS))
+        await asyncio.to_thread(eventually, lambda: figures().running)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(cancel())
+    assert becomes_idle(figures)
+
+
+def test_ctrl_c_cancels_a_list_that_shows_its_progress_and_the_engine_works_on(engine, figures, expected, monkeypatch):
+    class Terminal(list):
+        write = list.append
+
+        def isatty(self):
+            return True
+
+    def interrupt():
+        eventually(lambda: figures().running and "tokens/s" in "".join(shown))
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("sys.stderr", shown := Terminal())
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS, **ENDLESS)
+    assert "0/40" in "".join(shown)
+    assert becomes_idle(figures)
+    shown.clear()
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    assert ids(asyncio.run(engine.agenerate(PROMPTS, progress=False, **SAME))) == expected
+    assert shown == []
