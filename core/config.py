@@ -1,4 +1,4 @@
-"""All that a process needs to know to load its part of a model."""
+"""All that a worker needs to know to load its shard of a model, and the memory that the weights will take."""
 
 import hashlib
 from pathlib import Path
@@ -16,94 +16,103 @@ BackendName = Literal["cpu", "triton", "reference", "transformers"]
 DeviceName = Literal["cpu", "cuda"]
 Quantize = Literal["int16", "int8", "w8a8", "int4"]
 DraftKind = Literal["off", "lookup", "self"]
-DRAFT_BITS = 5
-GROUP_BITS = 0.5  # for each weight, of its group's step and centre
+
+DRAFT_BITS = 5  # for each weight of a draft model
+GROUP_BITS = 0.5  # each weight's share of its group's scale and offset
+_QUANTIZED_BITS = {"int8": 8.5, "int4": 5.5}  # for each weight, with the scales and offsets
 
 
-def cpu_bits(shape: ModelConfig, quantize: Quantize | None) -> int:
-    """The most that a weight keeps on the CPU's kernels. Generating is bound by memory, and encoding is not.
+def cpu_bits(config: ModelConfig, quantize: Quantize | None) -> int:
+    """The most bits that a weight keeps on the CPU back end. Decode is bound by memory, and an encoder is not.
 
-    Ten bits with a scale for each 32 disturb a product less than rounding its inputs to bfloat16 does.
+    Ten bits with a scale for each 32 weights disturb a product less than rounding its inputs to bfloat16 does.
     """
-    return 8 if quantize == "w8a8" else 16 if shape.pooler or quantize == "int16" else 10
+    if quantize == "w8a8":
+        return 8
+    return 16 if config.pooler or quantize == "int16" else 10
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
-    """The first four are each host's own."""
-
+    # Each host has its own values of these four.
     folder: str
-    stamp: str = "[]"  # of the weights' files, as they were at the start
-    adapters: list[str] = []  # their folders
+    stamp: str = "[]"  # `stamp_of` the weights, as they were when the server started
+    adapters: list[str] = []  # the folders of the LoRA adapters
     threads: int  # for all of the host's ranks
+
     model: ModelConfig
-    tokenizer_size: int  # tokens that the tokenizer has; the output layer may have spare rows
+    tokenizer_size: int  # tokens that the tokenizer has; the LM head may have spare rows
     backend: BackendName
     device: DeviceName = "cpu"
     max_running: int
     max_context: int | None = None
-    cache_memory: int | None = None
+    cache_memory: int | None = None  # bytes of KV cache, if the user set that
     stored_bits: float = 16  # for each weight of the checkpoint, once loaded
     quantize: Quantize | None = None
-    draft: "DraftKind | WorkerConfig | None" = None  # by default itself, if there is memory to spare
-    memory_kept: int = 0  # for the weights of models that load later
-    memory_share: float = 1  # of the rest, where other models need a cache too
+    draft: "DraftKind | WorkerConfig | None" = None  # None means "self" if there is memory to spare
+    memory_kept: int = 0  # bytes left free for the weights of models that load later
+    memory_share: float = 1  # this model's share of the rest, where other models need a KV cache too
     random_weights: bool = False
-    examine: bool = False  # for `heddle check`
+    examine: bool = False  # run the full self-check, for `heddle check`
 
     @property
     def speculates(self) -> bool:
-        """Only where a row's logits have the same bits in any batch, and a step waits for the one before."""
+        """Speculative decoding needs logits with the same bits in any batch, and steps that never overlap."""
         return self.backend == "cpu" and self.draft != "off" and not self.model.pooler
 
     @property
     def bytes_per_weight(self) -> float:
-        if self.quantize == "w8a8" and self.backend == "cpu":
+        if self.backend not in ("cpu", "triton"):
+            return 2 if self.backend == "transformers" and self.device == "cuda" else 4
+        if self.backend == "cpu" and self.quantize == "w8a8":
             return 1
-        if self.backend in ("cpu", "triton"):
-            most = cpu_bits(self.model, self.quantize) + GROUP_BITS if self.backend == "cpu" else 16
-            return min(self.stored_bits, most, {"int8": 8.5, "int4": 5.5}.get(self.quantize or "", 16)) / 8
-        return 2 if (self.backend, self.device) == ("transformers", "cuda") else 4
+        backend_bits = cpu_bits(self.model, self.quantize) + GROUP_BITS if self.backend == "cpu" else 16
+        return min(self.stored_bits, backend_bits, _QUANTIZED_BITS.get(self.quantize or "", 16)) / 8
 
 
 class RankPlacement(Struct, frozen=True, kw_only=True):
-    """One rank's place among the others."""
+    """One rank's place in the process group."""
 
     rank: int = 0
     ranks: int = 1
-    first_local: int = 0  # of the ranks on this host
-    local_count: int = 1
-    address: str = "127.0.0.1"  # at which the others reach this host
-    store: tuple[str, int] = ("127.0.0.1", 0)  # where they meet
-    store_socket: int | None = None  # rank 0's descriptor for that
+    first_local: int = 0  # the first rank on this host
+    local_count: int = 1  # the number of ranks on this host
+    address: str = "127.0.0.1"  # at which the other ranks reach this host
+    store: tuple[str, int] = ("127.0.0.1", 0)  # the TCPStore for the ranks' rendezvous
+    store_socket: int | None = None  # the descriptor on which rank 0 serves the store
     shared_memory: int | None = None  # a descriptor that all ranks have, if all are on one host
 
     @property
     def local(self) -> range:
+        """The ranks on this host."""
         return range(self.first_local, self.first_local + self.local_count)
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank - self.first_local
 
 
 def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
-    """With a draft that was asked for."""
-    own = int(_parameters(worker_config, ranks, holders) * worker_config.bytes_per_weight)
-    return own + (
-        draft_bytes(worker_config, ranks, holders)
-        if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig)
-        else 0
-    )
+    """The memory for the weights of the ranks in `holders`, with those of a draft model that was asked for."""
+    size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
+    if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
+        size += draft_bytes(worker_config, ranks, holders)
+    return size
 
 
 def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
+    """The memory for the draft model's weights. Unless one is named, it is a coarse copy of the model."""
     draft = worker_config.draft if isinstance(worker_config.draft, WorkerConfig) else worker_config
-    return int(_parameters(draft, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
+    return int(_parameters(draft.model, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
 
 
-def _parameters(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
-    return sum(shard_of(worker_config.model, rank, ranks).shape(worker_config.model).parameters for rank in holders)
+def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:
+    return sum(shard_of(config, rank, ranks).shape(config).parameters for rank in holders)
 
 
 def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> int:
-    """Returns the bytes that the ranks in `holders` will take."""
-    if (size := weight_bytes(worker_config, ranks, holders)) > free:
+    """Returns the bytes that the weights of the ranks in `holders` will take."""
+    size = weight_bytes(worker_config, ranks, holders)
+    if size > free:
         raise too_large(worker_config, f"The model's weights need {size_text(size)} of memory", free)
     return size
 
@@ -131,9 +140,9 @@ def check_unchanged(worker_config: WorkerConfig) -> None:
 
 def digest_of(worker_config: WorkerConfig) -> str:
     """The same on two hosts only if they have the same model, to the last byte of its weights."""
-    # The frequencies may differ in their last bit between processors, and all ranks use the front's.
-    shape = msgspec.structs.replace(worker_config.model, rotary=Rotary(), window_rotary=None)
-    digest = hashlib.sha256(msgspec.json.encode(shape))
+    # RoPE's frequencies may differ in their last bit between processors, and all ranks use the engine's.
+    config = msgspec.structs.replace(worker_config.model, rotary=Rotary(), window_rotary=None)
+    digest = hashlib.sha256(msgspec.json.encode(config))
     for file in _files(worker_config):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
@@ -141,6 +150,6 @@ def digest_of(worker_config: WorkerConfig) -> str:
 
 
 def _files(worker_config: WorkerConfig) -> list[Path]:
-    own = [] if worker_config.random_weights else weight_files(Path(worker_config.folder))
+    weights = [] if worker_config.random_weights else weight_files(Path(worker_config.folder))
     adapters = [file for folder in worker_config.adapters for file in sorted(Path(folder).glob("adapter_*"))]
-    return [file for file in own + adapters if file.exists()]
+    return [file for file in weights + adapters if file.exists()]

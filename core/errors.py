@@ -19,10 +19,13 @@ def one_line(error: BaseException) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Such as " (did you mean port?)", or nothing."""
-    near = difflib.get_close_matches(word.lower(), list(known), 1, 0.5)
+    near = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
     return f" (did you mean {near[0]}?)" if near else ""
 
 
 def size_text(size: float) -> str:
-    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
-    return f"{size / unit:.1f} {name}"
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**10:.1f} KiB"

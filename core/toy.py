@@ -29,21 +29,22 @@ def toy_model(**config: Any) -> LlamaForCausalLM:
 
 
 def randomized(model: Any) -> Any:
-    """Its activations get a size near 1, as a trained model's have, so that each weight matters to the logits."""
-    source, gain = torch.Generator().manual_seed(0), "gemma" not in model.config.model_type  # it adds 1 itself
+    """Sets weights that keep activations near 1, as a trained model's do, so that each one matters to the logits."""
+    generator = torch.Generator().manual_seed(0)
+    norm_mean = 0.0 if "gemma" in model.config.model_type else 1.0  # Gemma's norms add 1 themselves
     for name, weight in model.named_parameters():
-        spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
-        weight.data.normal_(
-            float(gain and "norm" in name.lower() and name.endswith("weight")), spread, generator=source
-        )
+        is_norm_weight = "norm" in name.lower() and name.endswith("weight")
+        std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
+        weight.data.normal_(norm_mean if is_norm_weight else 0.0, std, generator=generator)
     return model.eval()
 
 
 def toy_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for each byte, and ChatML's two."""
+    """A token for each byte, and ChatML's two special tokens."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
 

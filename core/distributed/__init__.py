@@ -1,1 +1,1 @@
-"""Tensor parallelism: the process group and its all-reduce, sharding, and the broadcast of each batch."""
+"""Tensor parallelism: how a model is sharded, the all-reduce, the process group, and the broadcast of each batch."""

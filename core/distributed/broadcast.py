@@ -1,4 +1,4 @@
-"""Keeps the other ranks in step with rank 0, with one message for each step."""
+"""Rank 0 alone schedules and samples. It broadcasts each batch, and the other ranks run the same step."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -12,11 +12,15 @@ from heddle.core.sampling.sampler import SampleRequest
 
 
 class BroadcastingBackend:
-    """Rank 0's back end. Its caller has to ask for all of a batch's `logit_slices`, in order."""
+    """Wraps rank 0's back end. Its caller has to ask for all of a batch's `logit_slices`, in order."""
 
     def __init__(self, backend: Backend, group: ProcessGroup) -> None:
-        self.arithmetic, self._backend, self._group = backend.arithmetic, backend, group
-        self.step_tokens, self.logit_rows, self.runs_ahead = backend.step_tokens, backend.logit_rows, backend.runs_ahead
+        self._backend = backend
+        self._group = group
+        self.arithmetic = backend.arithmetic
+        self.step_tokens = backend.step_tokens
+        self.logit_rows = backend.logit_rows
+        self.runs_ahead = backend.runs_ahead
         self.draft = backend.draft
         self.profiles_memory = backend.profiles_memory
 
@@ -24,22 +28,24 @@ class BroadcastingBackend:
         self._backend.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
-        self._group.announce(msgspec.msgpack.encode(batch))
+        self._group.send_message(msgspec.msgpack.encode(batch))
         self._backend.forward(batch)
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         return self._backend.logits(first, count)
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        return self._backend.sample(draws)
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        return self._backend.sample(requests)
 
     def progress(self) -> int:
         return self._backend.progress()
 
 
 def follow(backend: Backend, group: ProcessGroup) -> NoReturn:
+    """The main loop of every rank but rank 0."""
     decode = msgspec.msgpack.Decoder(Batch).decode
     while True:
-        backend.forward(batch := decode(group.listen()))
+        batch = decode(group.receive_message())
+        backend.forward(batch)
         for first, count in logit_slices(backend, len(batch.logit_indices)):
             backend.logits(first, count)

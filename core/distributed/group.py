@@ -1,4 +1,4 @@
-"""The ranks that step one model together."""
+"""The process group of a model's tensor-parallel ranks, and its collectives. The sum itself is in `all_reduce.py`."""
 
 import ipaddress
 import os
@@ -10,88 +10,96 @@ from torch import distributed
 from torch.nn import functional
 
 from heddle.core.config import RankPlacement
+from heddle.core.distributed.all_reduce import all_reduce_in_rank_order
 from heddle.core.errors import StartError
 
-PACKET = 2048  # bytes; a message that fits, as a decoding step's does, takes one send
-HEADER = 4
+PACKET_BYTES = 2048  # a message that fits in one packet, as a decode step's does, takes one send
+LENGTH_BYTES = 4  # a message begins with its length
 
 
 class ProcessGroup:
-    """Gloo between CPUs, and NCCL between GPUs. One rank alone needs neither."""
+    """Uses Gloo between CPUs, and NCCL between GPUs. One rank alone needs neither."""
 
     def __init__(self, place: RankPlacement, device: str = "cpu") -> None:
-        self.place, self.rank, self.size = place, place.rank, place.ranks
-        self.device = torch.device(f"cuda:{place.rank - place.first_local}" if device == "cuda" else device)
+        self.place = place
+        self.rank = place.rank
+        self.size = place.ranks
+        self.device = torch.device(f"cuda:{place.local_rank}" if device == "cuda" else device)
         if device == "cuda":
             torch.cuda.set_device(self.device)
-        if self.size == 1:
-            return
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if place.local_count == place.ranks or variable not in os.environ:  # one host keeps to loopback
-                os.environ[variable] = _interface_of(place.address)
-        # Given no socket, the store would listen on every address.
-        store = distributed.TCPStore(
-            *place.store, self.size, is_master=self.rank == 0, master_listen_fd=place.store_socket
-        )
-        # An idle rank waits for as long as nobody asks anything. Noticing a hang is the supervisor's job.
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-        distributed.init_process_group(backend, None, timedelta(days=3650), self.size, self.rank, store)
+        if self.size > 1:
+            _init_process_group(place, "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
 
     def all_min(self, number: int) -> int:
-        """The least of every rank's number. No rank returns before all have called."""
-        if self.size > 1:
-            distributed.all_reduce(tensor := torch.tensor([number]), distributed.ReduceOp.MIN)
-            return int(tensor)
-        return number
+        """The least of every rank's number. No rank returns before all have called, so it is a barrier too."""
+        if self.size == 1:
+            return number
+        tensor = torch.tensor([number])
+        distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
+        return int(tensor)
 
     def all_reduce(self, x: torch.Tensor) -> None:
-        """In place, and in rank order. A ring all-reduce adds in an order that depends on the batch."""
+        """Replaces `x` with the sum of every rank's `x`."""
         if self.size > 1 and len(x):
-            first, *others = self._from_all(x.contiguous())
-            x.copy_(sum(others, first))
+            all_reduce_in_rank_order(x, self.size)
 
     def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
-        """Each rank's columns side by side, on rank 0. The others get their own back."""
+        """Gathers each rank's columns side by side on rank 0. The other ranks get their own back."""
         if self.size == 1:
             return x
-        own = functional.pad(x, (0, max(widths) - x.shape[1]))
-        parts = [] if self.rank else [torch.empty_like(own) for _ in widths]
-        distributed.gather(own, parts or None, 0)
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if parts else x
+        padded = functional.pad(x, (0, max(widths) - x.shape[1]))
+        if self.rank != 0:
+            distributed.gather(padded, None, 0)
+            return x
+        parts = [torch.empty_like(padded) for _ in widths]
+        distributed.gather(padded, parts, 0)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def broadcast(self, x: torch.Tensor) -> None:
-        """In place, from rank 0."""
+        """Replaces `x` with rank 0's `x`."""
         if self.size > 1:
             distributed.broadcast(x, 0)
 
-    def announce(self, message: bytes) -> None:
-        """From rank 0 to each of the others."""
-        data = bytearray((len(message).to_bytes(HEADER) + message).ljust(PACKET))
+    def send_message(self, message: bytes) -> None:
+        """Sends from rank 0 to each of the others."""
+        data = bytearray((len(message).to_bytes(LENGTH_BYTES) + message).ljust(PACKET_BYTES))
         tensor = torch.frombuffer(data, dtype=torch.uint8)
         for rank in range(1, self.size):
-            distributed.send(tensor[:PACKET], rank)
-            if len(data) > PACKET:
-                distributed.send(tensor[PACKET:], rank)
+            distributed.send(tensor[:PACKET_BYTES], rank)
+            if len(data) > PACKET_BYTES:
+                distributed.send(tensor[PACKET_BYTES:], rank)
 
-    def listen(self) -> bytes:
-        """Sleeps until rank 0 announces something."""
-        data = self._receive(PACKET)
-        if (end := HEADER + int.from_bytes(data[:HEADER])) > PACKET:
-            data += self._receive(end - PACKET)
-        return data[HEADER:end]
+    def receive_message(self) -> bytes:
+        """Sleeps until rank 0 sends a message."""
+        data = _receive_from_rank_0(PACKET_BYTES)
+        end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES])
+        if end > PACKET_BYTES:
+            data += _receive_from_rank_0(end - PACKET_BYTES)
+        return data[LENGTH_BYTES:end]
 
-    def _receive(self, size: int) -> bytes:
-        distributed.recv(tensor := torch.empty(size, dtype=torch.uint8), 0)
-        return tensor.numpy().tobytes()
 
-    def _from_all(self, x: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        distributed.all_gather(parts, x)
-        return parts
+def _receive_from_rank_0(size: int) -> bytes:
+    tensor = torch.empty(size, dtype=torch.uint8)
+    distributed.recv(tensor, 0)
+    return tensor.numpy().tobytes()
+
+
+def _init_process_group(place: RankPlacement, transport: str) -> None:
+    on_one_host = place.local_count == place.ranks
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if on_one_host or variable not in os.environ:  # one host keeps to loopback, whatever the variable says
+            os.environ[variable] = _interface_of(place.address)
+    # Given no socket, the store would listen on every address.
+    store = distributed.TCPStore(
+        *place.store, place.ranks, is_master=place.rank == 0, master_listen_fd=place.store_socket
+    )
+    # An idle rank waits for as long as no request comes. Noticing a hang is the supervisor's job.
+    timeout = timedelta(days=3650)
+    distributed.init_process_group(transport, timeout=timeout, world_size=place.ranks, rank=place.rank, store=store)
 
 
 def _interface_of(address: str) -> str:
-    """Left to themselves, Gloo and NCCL listen wherever the host's name points."""
+    """The network interface to bind. Without one, Gloo and NCCL listen wherever the host's name points."""
     if ipaddress.ip_address(address).is_loopback:
         address = "127.0.0.1"
     for name, entries in psutil.net_if_addrs().items():
