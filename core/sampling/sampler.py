@@ -1,7 +1,8 @@
-"""The parts of sampling that every back end shares: the noise, and the sparse changes to the logits.
+"""The parts of sampling that every back end shares: the noise, and the sparse edits of the logits.
 
-A draw applies bias, penalties and the mask; then temperature, top-k, top-p and min-p; then takes the largest logit plus
-Gumbel noise. The noise is a hash of the seed, the choice, the position and the token, so no state carries over.
+To sample a token, a back end applies the logit bias, the penalties and the grammar's mask; then temperature, top-k,
+top-p and min-p; and then takes the largest sum of logit and Gumbel noise. The noise is a hash of the seed, the choice,
+the position and the token, so there is no generator whose state would carry over.
 """
 
 import copy
@@ -17,30 +18,34 @@ from heddle.core.sampling.grammar import GrammarMatcher
 
 COLDEST = 1e-5  # a lower temperature is greedy
 
-# logit += bias; then it moves away from likely by the factor `repetition`; then logit -= penalty.
+# The edit of one token's logit: add `bias`; then divide by `repetition`, or multiply if the logit is negative; then
+# subtract `penalty`.
 EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")], align=True)
 
 
 class SampleRequest(Struct, frozen=True):
-    """What to do with one row of logits."""
+    """How to sample from one row of logits."""
 
     sampling: SamplingParams
-    key: tuple[int, int]  # of the noise
+    key: tuple[int, int]  # keys the hash that gives the noise
     edits: np.ndarray  # EDIT, at most one for each token
-    forced: int = -1  # a known token, which is only scored
-    mask: np.ndarray | None = None  # int32 words, with a bit for each token that may be drawn
+    forced: int = -1  # a token that is known already, so that only its logprob is computed
+    mask: np.ndarray | None = None  # int32 words, with a bit for each token that may be sampled
 
     def allows(self, token: int) -> bool:
-        """Whether the sequence could go on after it."""
+        """Whether the token may be sampled, and the sequence would go on after it."""
         if token < 0 or token in self.sampling.stop_tokens:
             return False
-        return self.mask is None or (token // 32 < len(self.mask) and bool(self.mask[token // 32] >> token % 32 & 1))
+        if self.mask is None:
+            return True
+        word, bit = divmod(token, 32)
+        return word < len(self.mask) and bool((self.mask[word] >> bit) & 1)
 
 
 def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
-    """32 even bits for each of `tokens`, a vector of uint32: two rounds of MurmurHash3's finaliser.
+    """32 uniform bits for each of `tokens`, a vector of uint32: two rounds of MurmurHash3's finaliser.
 
-    NumPy, Numba and Triton all run this code, and Triton has no loop over a tuple.
+    NumPy, Numba and Triton all run this code, and Triton has no loop over a tuple, so the rounds are written out.
     """
     x = tokens + key_low
     x = (x ^ (x >> 16)) * 0x85EBCA6B
@@ -55,18 +60,16 @@ class Sampler:
     """One sequence's sampling state. It follows from the tokens alone, so a preempted sequence rebuilds it."""
 
     def __init__(self, sampling: SamplingParams, tokens: list[int], prompt_length: int) -> None:
-        self._sampling, self._prompt_length, self._length = sampling, prompt_length, prompt_length
+        self._sampling = sampling
+        self._prompt_length = prompt_length
+        self._length = prompt_length
         self.constraint = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
-        self._penalised = bool(
+        self._has_penalties = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
-        repeated = set(tokens[:prompt_length]) if sampling.repetition_penalty != 1 else set()
-        self._places = {token: place for place, token in enumerate(repeated | sampling.logit_bias.keys())}
-        self._counts: dict[int, int] = {}
-        self._edits = np.zeros(len(self._places), EDIT)
-        self._edits["token"] = list(self._places)
-        self._edits["bias"] = [sampling.logit_bias.get(token, 0) for token in self._places]
-        self._edits["repetition"] = [sampling.repetition_penalty if token in repeated else 1 for token in self._places]
+        self._counts: dict[int, int] = {}  # how often each token has been generated
+        self._edits = _initial_edits(sampling, tokens, prompt_length)  # grows with spare room at its end
+        self._edit_indices: dict[int, int] = {token: index for index, token in enumerate(self._edits["token"].tolist())}
         if sampling.min_tokens:
             for token in sampling.stop_tokens:
                 self._edit(token)["bias"] = -np.inf
@@ -74,41 +77,59 @@ class Sampler:
             self.accept(token)
 
     def accept(self, token: int) -> None:
-        """Presence and frequency count generated tokens only; repetition counts the prompt's too."""
+        """Presence and frequency penalties count generated tokens only; the repetition penalty, the prompt's too."""
         sampling = self._sampling
         self._length += 1
         if self.constraint:
             self.constraint.accept(token)
-        if self._penalised:
-            count = self._counts[token] = self._counts.get(token, 0) + 1
+        if self._has_penalties:
+            self._counts[token] = self._counts.get(token, 0) + 1
             edit = self._edit(token)
             edit["repetition"] = sampling.repetition_penalty
-            edit["penalty"] = sampling.presence_penalty + count * sampling.frequency_penalty
+            edit["penalty"] = sampling.presence_penalty + self._counts[token] * sampling.frequency_penalty
         if self._length - self._prompt_length == sampling.min_tokens:
-            for stop in sampling.stop_tokens:
-                self._edit(stop)["bias"] = sampling.logit_bias.get(stop, 0)
+            for stop_token in sampling.stop_tokens:
+                self._edit(stop_token)["bias"] = sampling.logit_bias.get(stop_token, 0)
 
     def after(self, token: int) -> "Sampler":
-        """As it would be with that token. This one, and the draws that it gave, stay as they are."""
+        """A copy that has accepted a draft token. This sampler, and the requests that it gave, stay as they are."""
         other = copy.copy(self)
-        other.constraint = self.constraint and self.constraint.copy()
-        other._places, other._counts, other._edits = dict(self._places), dict(self._counts), self._edits.copy()
+        if self.constraint:
+            other.constraint = self.constraint.copy()
+        other._counts = dict(self._counts)
+        other._edits = self._edits.copy()
+        other._edit_indices = dict(self._edit_indices)
         other.accept(token)
         return other
 
     def draw(self) -> SampleRequest:
+        """The request that samples the next token."""
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)
         key = struct.unpack("<2I", hashlib.blake2s(identity, digest_size=8).digest())
         mask = self.constraint.mask() if self.constraint else None
-        return SampleRequest(self._sampling, key, self._edits[: len(self._places)], mask=mask)
+        return SampleRequest(self._sampling, key, self._edits[: len(self._edit_indices)], mask=mask)
 
     def score(self, token: int) -> SampleRequest:
+        """The request for the logprobs of a known token, such as one of the prompt."""
         return SampleRequest(self._sampling, (0, 0), self._edits[:0], token)
 
     def _edit(self, token: int) -> Any:
-        if token not in self._places:
-            if len(self._places) == len(self._edits):
-                self._edits = np.resize(self._edits, 2 * len(self._edits) + 16)
-            self._edits[len(self._places)] = (token, 0, 1, 0)
-            self._places[token] = len(self._places)
-        return self._edits[self._places[token]]
+        """A writable view of the token's edit, which starts as one that changes nothing."""
+        if token not in self._edit_indices:
+            index = len(self._edit_indices)
+            if index == len(self._edits):
+                self._edits = np.resize(self._edits, 2 * index + 16)
+            self._edits[index] = (token, 0, 1, 0)
+            self._edit_indices[token] = index
+        return self._edits[self._edit_indices[token]]
+
+
+def _initial_edits(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> np.ndarray:
+    """The logit bias, and the repetition penalty of the prompt's tokens."""
+    repeated = set(tokens[:prompt_length]) if sampling.repetition_penalty != 1 else set()
+    edited = list(repeated | sampling.logit_bias.keys())
+    edits = np.zeros(len(edited), EDIT)
+    edits["token"] = edited
+    edits["bias"] = [sampling.logit_bias.get(token, 0) for token in edited]
+    edits["repetition"] = [sampling.repetition_penalty if token in repeated else 1 for token in edited]
+    return edits
