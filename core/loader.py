@@ -1,4 +1,4 @@
-"""Sizes the cache to the memory at hand, and loads a model onto a back end."""
+"""Loads a model onto a back end, and sizes its KV cache to the memory at hand."""
 
 import gc
 import pkgutil
@@ -7,28 +7,39 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.base import Backend, Capacity
-from heddle.core.config import WorkerConfig, check_unchanged, check_weights_fit, cpu_bits, draft_bytes, too_large
+from heddle.core.config import (
+    WorkerConfig,
+    check_unchanged,
+    check_weights_fit,
+    cpu_bits,
+    draft_bytes,
+    too_large,
+    weight_bytes,
+)
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import part_of, shard_of
 from heddle.core.errors import StartError, size_text
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE_SIZE, pages_for
-from heddle.core.weights.adapter import Adapter
+from heddle.core.weights.adapter import LoraAdapter
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.random import RandomWeights
-from heddle.core.weights.source import Weights
+from heddle.core.weights.source import Source, Weights
 
-USUAL_CACHE = 4 * 2**30
-COPY_SHARE = 0.3  # of the spare memory, that a model's copy of itself may take unasked
-GPU_SHARE = 0.9  # of its spare memory, that the cache takes unasked
-GPU_RESERVE = 2**28  # for the graphs themselves, which the driver keeps
+# Unless --cache-memory is set, the KV cache takes at most this share of the spare memory.
+CPU_CACHE_SHARE = 0.5
+GPU_CACHE_SHARE = 0.9
+CPU_CACHE_BYTES = 4 * 2**30  # the default size on a CPU, unless one full context needs more
+SELF_DRAFT_SHARE = 0.3  # of the spare memory, that a draft copy of the model may take unless --draft is set
+CUDA_GRAPH_RESERVE = 2**28  # bytes that the driver keeps for the CUDA graphs
 
 OnProgress = Callable[[str, float], None]
 
-# By name, so that a GPU does not wait for Numba, and a CPU needs no Triton.
+# Imported by name, so that a GPU does not wait for Numba, and a CPU needs no Triton.
 _BACKENDS = {
     "cpu": "heddle.core.backends.cpu.backend:CpuBackend",
     "triton": "heddle.core.backends.cuda.backend:TritonBackend",
@@ -37,45 +48,39 @@ _BACKENDS = {
 }
 
 
-def load(worker_config: WorkerConfig, group: ProcessGroup, on_progress: OnProgress) -> tuple[Backend, Capacity]:
-    kind, shape = pkgutil.resolve_name(_BACKENDS[worker_config.backend]), worker_config.model
-    holders, free = memory_of(worker_config, group)
-    size = check_weights_fit(worker_config, group.size, holders, free)
-    shapes = [shape, worker_config.draft.model] if isinstance(worker_config.draft, WorkerConfig) else [shape]
-    page_bytes = sum(kind.page_bytes(shard_of(own, rank, group.size).shape(own)) for own in shapes for rank in holders)
-    # A quantized model was chosen to save memory, and is hardly slower than its copy would be.
-    if (
-        worker_config.draft is None
-        and worker_config.speculates
-        and 8 * worker_config.bytes_per_weight > cpu_bits(shape, None)
-    ):
-        cache = worker_config.cache_memory or pages_for(worker_config.max_context or 0) * page_bytes
-        copy, spare = draft_bytes(worker_config, group.size, holders), free - size - worker_config.memory_kept - cache
-        if group.all_min(copy < COPY_SHARE * spare * worker_config.memory_share):
-            worker_config, size = replace(worker_config, draft="self"), size + copy
+class Memory(Struct, frozen=True):
+    """The memory that a rank loads into: its own GPU's, or its host's."""
 
-    def capacity_with(spare: int) -> Capacity:
-        context = worker_config.max_context or shape.context
-        if shape.pooler:  # each text is read in one step, and nothing is kept
-            rows = max(context, kind.step_tokens + worker_config.max_running)
-            return Capacity(context, worker_config.max_running, rows, pages_for(rows) + worker_config.max_running)
-        pages = group.all_min(_cache_pages(worker_config, page_bytes, spare))
-        context = min(context, pages * PAGE_SIZE)
-        return Capacity(context, worker_config.max_running, kind.step_tokens + worker_config.max_running, pages)
+    holders: range  # the ranks that share it
+    free: int  # bytes
+
+
+def load(worker_config: WorkerConfig, group: ProcessGroup, on_progress: OnProgress) -> tuple[Backend, Capacity]:
+    """Every rank calls this, and all get the same capacity."""
+    memory = measure_memory(worker_config, group)
+    check_weights_fit(worker_config, group.size, memory.holders, memory.free)
+    page_bytes = _page_bytes(worker_config, group, memory)
+    if _should_draft_itself(worker_config, group, memory, page_bytes):
+        worker_config = replace(worker_config, draft="self")
+    weights_size = weight_bytes(worker_config, group.size, memory.holders)
+    spare = memory.free - weights_size
+    capacity = _capacity(worker_config, group, page_bytes, spare)
 
     def on_weights(share: float) -> None:
-        on_progress("Loading weights" if share < 1 else "Preparing kernels (a first start compiles them)", share % 1)
+        if share < 1:
+            on_progress("Loading weights", share)
+        else:
+            on_progress("Preparing kernels (a first start compiles them)", 0.0)
 
-    capacity = capacity_with(free - size)
     try:
         backend = build(worker_config, group, capacity, on_weights)
         if backend.profiles_memory:  # only now is it known what the largest step takes
-            capacity = capacity_with(min(free - size, _free(worker_config) - GPU_RESERVE))
+            spare = min(spare, _free_bytes(worker_config) - CUDA_GRAPH_RESERVE)
+            capacity = _capacity(worker_config, group, page_bytes, spare)
         backend.allocate_cache(capacity.pages)
     except torch.OutOfMemoryError:
-        raise too_large(
-            worker_config, f"The model needs {size_text(size)} for its weights, and more for a step", free
-        ) from None
+        need = f"The model needs {size_text(weights_size)} for its weights, and more for a step"
+        raise too_large(worker_config, need, memory.free) from None
     return backend, capacity
 
 
@@ -84,70 +89,118 @@ def build(
     group: ProcessGroup,
     capacity: Capacity,
     on_progress: Callable[[float], None] = lambda share: None,
-    whole: bool = True,
+    strict: bool = True,
 ) -> Any:
-    """A back end with no KV cache yet. Unless the `whole` model is built, the checkpoint may have more layers."""
-    place, kind = group.place, pkgutil.resolve_name(_BACKENDS[worker_config.backend])
-    threads = max(1, len(part_of(worker_config.threads, place.rank - place.first_local, place.local_count)))
+    """A back end with no KV cache yet. Unless it is `strict`, the checkpoint may have more layers than the config."""
+    backend_class = _backend_class(worker_config)
+    threads = max(1, len(part_of(worker_config.threads, group.place.local_rank, group.place.local_count)))
     check_unchanged(worker_config)
     if worker_config.backend == "transformers":
-        return kind(worker_config, capacity, threads, group.device)
-    weights = _weights(worker_config, group, on_progress, whole)
-    backend = kind(worker_config.model, weights, capacity, worker_config.tokenizer_size, threads, group)
-    if worker_config.draft == "self":
+        return backend_class(worker_config, capacity, threads, group.device)
+    weights = _open_weights(worker_config, group, on_progress, strict)
+    backend = backend_class(worker_config.model, weights, capacity, worker_config.tokenizer_size, threads, group)
+    draft = worker_config.draft
+    if draft == "self":
         backend.draft_itself()
-    elif isinstance(worker_config.draft, WorkerConfig):
-        backend.draft_with(worker_config.draft.model, _weights(worker_config.draft, group, on_progress, True))
+    elif isinstance(draft, WorkerConfig):
+        backend.draft_with(draft.model, _open_weights(draft, group, on_progress, strict=True))
     return backend
 
 
-def _weights(
-    worker_config: WorkerConfig, group: ProcessGroup, on_progress: Callable[[float], None], whole: bool
-) -> Weights:
-    shape = worker_config.model
-    source = (
-        RandomWeights(group.device)
-        if worker_config.random_weights
-        else Checkpoint.of(Path(worker_config.folder), shape, on_progress=on_progress, whole=whole)
-    )
-    return Weights(
-        source, worker_config.quantize, [Adapter(Path(folder), shape, whole) for folder in worker_config.adapters]
-    )
-
-
-def memory_of(worker_config: WorkerConfig, group: ProcessGroup) -> tuple[range, int]:
-    """The ranks that draw on this rank's memory, and the bytes that are free in it once garbage has left."""
+def release_memory() -> None:
+    """Gives back the memory of back ends that are no longer referenced."""
     gc.collect()
     torch.cuda.empty_cache()
-    return range(group.rank, group.rank + 1) if worker_config.device == "cuda" else group.place.local, _free(
-        worker_config
-    )
 
 
-def _free(worker_config: WorkerConfig) -> int:
+def measure_memory(worker_config: WorkerConfig, group: ProcessGroup) -> Memory:
+    release_memory()
+    holders = range(group.rank, group.rank + 1) if worker_config.device == "cuda" else group.place.local
+    return Memory(holders, _free_bytes(worker_config))
+
+
+def _free_bytes(worker_config: WorkerConfig) -> int:
     return torch.cuda.mem_get_info()[0] if worker_config.device == "cuda" else free_memory()
 
 
+def _backend_class(worker_config: WorkerConfig) -> Any:
+    return pkgutil.resolve_name(_BACKENDS[worker_config.backend])
+
+
+def _open_weights(
+    worker_config: WorkerConfig, group: ProcessGroup, on_progress: Callable[[float], None], strict: bool
+) -> Weights:
+    config = worker_config.model
+    source: Source
+    if worker_config.random_weights:
+        source = RandomWeights(group.device)
+    else:
+        source = Checkpoint.of(Path(worker_config.folder), config, on_progress=on_progress, strict=strict)
+    adapters = [LoraAdapter(Path(folder), config, strict) for folder in worker_config.adapters]
+    return Weights(source, worker_config.quantize, adapters)
+
+
+def _page_bytes(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory) -> int:
+    """The size of one page of the KV cache, over the ranks that share the memory. A draft model has pages too."""
+    configs = [worker_config.model]
+    if isinstance(worker_config.draft, WorkerConfig):
+        configs.append(worker_config.draft.model)
+    shards = [shard_of(config, rank, group.size).shape(config) for config in configs for rank in memory.holders]
+    return sum(map(_backend_class(worker_config).page_bytes, shards))
+
+
+def _should_draft_itself(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory, page_bytes: int) -> bool:
+    """Without --draft, a model speculates with a coarse copy of itself if every rank has memory to spare."""
+    if worker_config.draft is not None or not worker_config.speculates:
+        return False
+    if 8 * worker_config.bytes_per_weight <= cpu_bits(worker_config.model, None):
+        return False  # a quantized model was chosen to save memory, and is hardly slower than its copy would be
+    weights_size = weight_bytes(worker_config, group.size, memory.holders)
+    cache_size = worker_config.cache_memory or pages_for(worker_config.max_context or 0) * page_bytes
+    spare = memory.free - weights_size - worker_config.memory_kept - cache_size
+    allowed = SELF_DRAFT_SHARE * spare * worker_config.memory_share
+    return bool(group.all_min(draft_bytes(worker_config, group.size, memory.holders) < allowed))
+
+
+def _capacity(worker_config: WorkerConfig, group: ProcessGroup, page_bytes: int, spare: int) -> Capacity:
+    """`spare` is the bytes that are free beside the weights."""
+    context = worker_config.max_context or worker_config.model.context
+    slots = worker_config.max_running
+    rows = _backend_class(worker_config).step_tokens + slots
+    if worker_config.model.pooler:  # each text is read in one step, and nothing stays in the KV cache
+        rows = max(context, rows)
+        return Capacity(context, slots, rows, pages=pages_for(rows) + slots)
+    pages = group.all_min(_cache_pages(worker_config, page_bytes, spare))
+    return Capacity(min(context, pages * PAGE_SIZE), slots, rows, pages)
+
+
 def _cache_pages(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
-    whole = pages_for(worker_config.max_context or worker_config.model.context) * page_bytes
-    # Unasked, the cache leaves some of the spare memory to others, unless a context that was asked for needs it.
-    share, usual = (
-        (GPU_SHARE, whole * worker_config.max_running) if worker_config.device == "cuda" else (0.5, USUAL_CACHE)
-    )
-    allowed = max(
-        int(max(0, spare - worker_config.memory_kept) * share * worker_config.memory_share),
-        min(spare, whole) if worker_config.max_context else 0,
-    )
-    size = worker_config.cache_memory or min(allowed, max(usual, whole))
+    """The pages of the KV cache. It must hold the context that was asked for, or else at least one page."""
+    size = worker_config.cache_memory or _default_cache_bytes(worker_config, page_bytes, spare)
     if worker_config.cache_memory and size > spare:
         raise StartError(
             f"--cache-memory is {size_text(size)}, but only {size_text(spare)} is free beside the weights."
         )
-    pages = size // page_bytes
-    if not pages or (worker_config.max_context and size < whole):
-        tokens = worker_config.max_context or PAGE_SIZE
-        need = f"A context of {tokens} tokens needs {size_text(pages_for(tokens) * page_bytes)} of cache"
+    min_tokens = worker_config.max_context or PAGE_SIZE
+    min_size = pages_for(min_tokens) * page_bytes
+    if size < min_size:
+        need = f"A context of {min_tokens} tokens needs {size_text(min_size)} of cache"
         if not worker_config.cache_memory:
             raise too_large(worker_config, f"{need} beside the weights", max(spare, 0))
         raise StartError(f"{need}, but the cache has {size_text(size)}: raise --cache-memory, or lower --max-context.")
-    return pages
+    return size // page_bytes
+
+
+def _default_cache_bytes(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
+    """Leaves some of the spare memory to others, unless a context that was asked for needs it."""
+    context_bytes = pages_for(worker_config.max_context or worker_config.model.context) * page_bytes
+    if worker_config.device == "cuda":
+        share = GPU_CACHE_SHARE
+        target = context_bytes * worker_config.max_running
+    else:
+        share = CPU_CACHE_SHARE
+        target = CPU_CACHE_BYTES
+    allowed = int(max(0, spare - worker_config.memory_kept) * share * worker_config.memory_share)
+    if worker_config.max_context:
+        allowed = max(allowed, min(spare, context_bytes))
+    return min(allowed, max(target, context_bytes))

@@ -17,32 +17,26 @@ from heddle.core.plan import SamplingParams, pages_for
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.self_check_report import Comparison, SelfCheckReport, StepTime
 
-SHORT_LAYERS = 2
-CUTS = (
-    0,
-    1,
-    2,
-    15,
-    40,
-    100,
-    210,
-    598,
-    599,
-    600,
-)  # chunks for each kind of tile, that end beyond a stretch of attention
-NEIGHBOUR = 3  # tokens of another sequence, beside each chunk
+STARTUP_LAYERS = 2  # compared at each start on a GPU
+# The test prompt is also prefilled in these chunks. Their lengths reach each kind of matrix tile, and the last ones lie
+# beyond the first partition of attention's keys.
+CHUNK_BOUNDS = (0, 1, 2, 15, 40, 100, 210, 598, 599, 600)
+NEIGHBOUR_TOKENS = 3  # of another sequence, in the batch of each chunk
+REFERENCE_MEMORY_SHARE = 0.7  # of the free memory, for the reference's float32 weights
 TIMED_CONTEXT = 64
+TIMED_SEQUENCES = 16
 
 
 def load_checked(
     worker_config: WorkerConfig, group: ProcessGroup, on_progress: loader.OnProgress
 ) -> tuple[Backend, Capacity]:
-    """GPUs, drivers and compilers differ too much to be trusted unseen, so there a few layers are compared first."""
+    """Loads a model. GPUs, drivers and compilers vary too much to be trusted, so there some layers are tested first."""
     if (worker_config.backend, worker_config.device) != ("triton", "cuda"):
         return loader.load(worker_config, group, on_progress)
-    check_weights_fit(worker_config, group.size, *loader.memory_of(worker_config, group))
+    memory = loader.measure_memory(worker_config, group)
+    check_weights_fit(worker_config, group.size, memory.holders, memory.free)
     on_progress("Checking the kernels (a first start compiles them)", 0)
-    comparison = _compare(worker_config, group, min(SHORT_LAYERS, worker_config.model.layers))
+    comparison = _compare(worker_config, group, min(STARTUP_LAYERS, worker_config.model.layers))
     if group.rank == 0 and not comparison.matches:
         raise StartError(
             f"The GPU's logits are off from plain PyTorch's by {comparison.error:.2g} of their spread, so its answers "
@@ -57,103 +51,158 @@ def load_checked(
 def examine(
     worker_config: WorkerConfig, group: ProcessGroup, on_progress: loader.OnProgress
 ) -> tuple[Backend, Capacity, SelfCheckReport]:
-    shape = worker_config.model
+    """Loads a model with the full self-check of `heddle check`."""
     on_progress("Measuring memory", 0)
-    holders, free = loader.memory_of(worker_config, group)
-    bandwidth = _bandwidth(worker_config, group, min(2**30, free // 4) // len(holders))
+    memory = loader.measure_memory(worker_config, group)
+    bandwidth = _bandwidth(worker_config, group, min(2**30, memory.free // 4) // len(memory.holders))
     on_progress("Comparing with the reference", 0)
-
-    def fits(layers: int) -> bool:
-        wide = replace(worker_config, backend="reference", model=replace(shape, layers=layers))
-        return weight_bytes(wide, group.size, holders) < 0.7 * free
-
-    comparison = _compare(worker_config, group, group.all_min(max(1, sum(map(fits, range(1, shape.layers + 1))))))
+    comparison = _compare(worker_config, group, _reference_layers(worker_config, group, memory))
     backend, capacity = loader.load(worker_config, group, on_progress)
     on_progress("Timing steps", 0)
     steps = _time_steps(backend, capacity, worker_config, group)
-    # Of the input table a step reads only a row.
-    step_bytes = int(
-        replace(shape, tied=True).count_parameters(shape.experts.chosen if shape.experts else 0)
-        * worker_config.bytes_per_weight
-    )
-    return backend, capacity, SelfCheckReport(comparison, steps, step_bytes, bandwidth)
+    return backend, capacity, SelfCheckReport(comparison, steps, _decode_step_bytes(worker_config), bandwidth)
+
+
+def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
+    return replace(worker_config, model=replace(worker_config.model, layers=layers))
+
+
+def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: loader.Memory) -> int:
+    """How many layers the reference back end has room for on every rank, and at least one."""
+    reference = replace(worker_config, backend="reference")
+
+    def fits(layers: int) -> bool:
+        size = weight_bytes(_with_layers(reference, layers), group.size, memory.holders)
+        return size < REFERENCE_MEMORY_SHARE * memory.free
+
+    fitting = [layers for layers in range(1, worker_config.model.layers + 1) if fits(layers)]
+    return group.all_min(max(fitting, default=1))
+
+
+def _decode_step_bytes(worker_config: WorkerConfig) -> int:
+    """One token reads only its top-k experts, and one row of the embedding table, which is not counted."""
+    config = worker_config.model
+    active_experts = config.experts.chosen if config.experts else 0
+    return int(replace(config, tied=True).count_parameters(active_experts) * worker_config.bytes_per_weight)
+
+
+class _TestPrompt:
+    """A random prompt in slot 0, which shares each batch with a few tokens of another sequence in slot 1."""
+
+    def __init__(self, worker_config: WorkerConfig) -> None:
+        config = worker_config.model
+        # An encoder has to see a text whole.
+        self._bounds = (0, min(config.context, CHUNK_BOUNDS[-1])) if config.pooler else CHUNK_BOUNDS
+        length = self._bounds[-1]
+        pages = pages_for(length)
+        self.capacity = Capacity(context=length, slots=2, rows=length + NEIGHBOUR_TOKENS, pages=pages + 1)
+        self._tokens = _random_tokens(worker_config, length)
+        self._logit_positions = sorted({*range(0, length, 16), *(bound - 1 for bound in self._bounds[1:])})
+        self._block_tables = [(0, 0, list(range(pages, 0, -1))), (1, 0, [0])]
+        self._adapter = len(worker_config.adapters) - 1  # the last LoRA adapter, or -1 for none
+
+    def logits_at_once(self, backend: Backend) -> torch.Tensor:
+        return self._prefill(backend, 0, len(self._tokens), neighbours=1)
+
+    def logits_in_chunks(self, backend: Backend) -> torch.Tensor:
+        chunks = itertools.pairwise(self._bounds)
+        return torch.cat([self._prefill(backend, start, stop, NEIGHBOUR_TOKENS) for start, stop in chunks])
+
+    def _prefill(self, backend: Backend, start: int, stop: int, neighbours: int) -> torch.Tensor:
+        rows = [neighbours + position - start for position in self._logit_positions if start <= position < stop]
+        batch = Batch(
+            tokens=self._tokens[-neighbours:] + self._tokens[start:stop],
+            spans=[Span(1, 0, neighbours), Span(0, start, stop - start)],
+            logit_indices=rows,
+            pages=self._block_tables,
+            adapters=[-1] * neighbours + [self._adapter] * (stop - start),
+            places=[*range(neighbours), *range(start, stop)],
+        )
+        backend.forward(batch)
+        return backend.logits(0, len(rows)).to("cpu", copy=True)
 
 
 def _compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> Comparison:
-    worker_config = replace(worker_config, model=(shape := replace(worker_config.model, layers=layers)))
-    cuts = (0, min(shape.context, CUTS[-1])) if shape.pooler else CUTS
-    tokens, end = _tokens(worker_config, cuts[-1]), cuts[-1]
-    wanted = sorted({*range(0, end, 16), *(cut - 1 for cut in cuts[1:])})
-    capacity = Capacity(end, 2, end + NEIGHBOUR, pages_for(end) + 1)
-    tables = [(0, 0, list(range(pages_for(end), 0, -1))), (1, 0, [0])]
+    """Runs the model's first `layers` on the reference back end, and then on its own."""
+    worker_config = _with_layers(worker_config, layers)
+    prompt = _TestPrompt(worker_config)
+    reference = replace(worker_config, backend="reference")
+    expected = _centred(prompt.logits_at_once(_open_backend(reference, group, prompt.capacity)))
+    backend = _open_backend(worker_config, group, prompt.capacity)
+    at_once = prompt.logits_at_once(backend)
+    in_chunks = prompt.logits_in_chunks(backend)
+    is_moe = worker_config.model.experts is not None
+    errors = torch.stack([_relative_error(logits, expected, is_moe) for logits in (at_once, in_chunks)])
+    return Comparison(layers, errors.max().item(), _mean_kl(expected, at_once), torch.equal(at_once, in_chunks))
 
-    def logits(backend: Backend, start: int, stop: int, others: int = 1) -> torch.Tensor:
-        rows = [others + position - start for position in wanted if start <= position < stop]
-        spans, places = [Span(1, 0, others), Span(0, start, stop - start)], [*range(others), *range(start, stop)]
-        adapters = [-1] * others + [len(worker_config.adapters) - 1] * (stop - start)
-        backend.forward(Batch(tokens[-others:] + tokens[start:stop], spans, rows, tables, adapters, places))
-        return backend.logits(0, len(rows)).to("cpu", copy=True)
 
-    def opened(worker_config: WorkerConfig) -> Backend:
-        loader.memory_of(worker_config, group)  # the one before gives its memory back
-        backend = loader.build(worker_config, group, capacity, whole=False)
-        backend.allocate_cache(capacity.pages)
-        return backend
+def _open_backend(worker_config: WorkerConfig, group: ProcessGroup, capacity: Capacity) -> Backend:
+    loader.release_memory()  # of the back end before this one
+    backend = loader.build(worker_config, group, capacity, strict=False)
+    backend.allocate_cache(capacity.pages)
+    return backend
 
-    expected = logits(opened(replace(worker_config, backend="reference")), 0, end)
-    whole = logits(backend := opened(worker_config), 0, end)
-    pieces = torch.cat([logits(backend, start, stop, NEIGHBOUR) for start, stop in itertools.pairwise(cuts)])
-    expected = expected - expected.mean(1, keepdim=True)
-    errors = [
-        (own - own.mean(1, keepdim=True) - expected).norm(dim=1) / expected.norm(dim=1) for own in (whole, pieces)
-    ]
-    # Rounding may swing a token to another expert, which is no fault.
-    errors = [own.quantile(0.75) if shape.experts else own.square().mean().sqrt() for own in errors]
-    truth = expected.double().log_softmax(1)
-    kl = (truth.exp() * (truth - whole.double().log_softmax(1))).sum(1).mean()
-    return Comparison(layers, torch.stack(errors).max().item(), kl.item(), torch.equal(whole, pieces))
+
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    """A shift of all of a row's logits changes no probability, so it is no error."""
+    return logits - logits.mean(1, keepdim=True)
+
+
+def _relative_error(logits: torch.Tensor, centred_expected: torch.Tensor, is_moe: bool) -> torch.Tensor:
+    row_errors = (_centred(logits) - centred_expected).norm(dim=1) / centred_expected.norm(dim=1)
+    if is_moe:  # rounding may route a few tokens to another expert, which is no fault
+        return row_errors.quantile(0.75)
+    return row_errors.square().mean().sqrt()
+
+
+def _mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    expected_logprobs = expected.double().log_softmax(1)
+    actual_logprobs = actual.double().log_softmax(1)
+    return (expected_logprobs.exp() * (expected_logprobs - actual_logprobs)).sum(1).mean().item()
 
 
 def _time_steps(
     backend: Backend, capacity: Capacity, worker_config: WorkerConfig, group: ProcessGroup
 ) -> list[StepTime]:
-    """One sequence and sixteen that each draw a token, and a prompt. Less, if the cache is too small."""
-    length = min(TIMED_CONTEXT, capacity.context)
-    crowd, prompt = (
-        min(16, capacity.slots, capacity.pages // pages_for(length)),
-        min(backend.step_tokens, capacity.context),
-    )
-    tokens, draw = (
-        _tokens(worker_config, max(prompt, length)),
-        Sampler(SamplingParams(temperature=0.8, top_p=0.95), [], 0).draw(),
-    )
+    """Times decode steps of one sequence and of many, and a prefill step. They shrink to fit a small KV cache."""
+    context = min(TIMED_CONTEXT, capacity.context)
+    pages_each = pages_for(context)
+    sequences = min(TIMED_SEQUENCES, capacity.slots, capacity.pages // pages_each)
+    prompt_length = min(backend.step_tokens, capacity.context)
+    tokens = _random_tokens(worker_config, max(prompt_length, context))
+    request = Sampler(SamplingParams(temperature=0.8, top_p=0.95), [], 0).draw()
 
-    def timed(batch: Batch, repeats: int) -> StepTime:
-        def steps() -> None:
+    def time_step(batch: Batch, repeats: int) -> StepTime:
+        def run_steps() -> None:
             for _ in range(repeats):
                 backend.forward(batch)
                 backend.logits(0, len(batch.logit_indices))
                 if group.rank == 0 and not worker_config.model.pooler:
-                    backend.sample([draw] * len(batch.logit_indices))
+                    backend.sample([request] * len(batch.logit_indices))
 
-        return StepTime(len(batch.spans), len(batch.tokens), _median_seconds(steps, group) / repeats)
+        return StepTime(len(batch.spans), len(batch.tokens), _median_seconds(run_steps, group) / repeats)
 
-    for slot in range(crowd):
-        pages = range(slot * pages_for(length), (slot + 1) * pages_for(length))
-        backend.forward(Batch(tokens[:length], [Span(slot, 0, length)], [], [(slot, 0, list(pages))]))
-    spans = [Span(slot, length - 1, 1) for slot in range(crowd)]
-    times = [timed(Batch(tokens[:count], spans[:count], [*range(count)]), 8) for count in sorted({1, crowd})]
-    table = [(0, 0, [*range(pages_for(prompt))])]
-    return [*times, timed(Batch(tokens[:prompt], [Span(0, 0, prompt)], [prompt - 1], table), 1)]
+    for slot in range(sequences):  # fills the KV cache that the decode steps read
+        pages = list(range(slot * pages_each, (slot + 1) * pages_each))
+        backend.forward(Batch(tokens[:context], [Span(slot, 0, context)], [], [(slot, 0, pages)]))
+    times = []
+    for count in sorted({1, sequences}):
+        spans = [Span(slot, context - 1, 1) for slot in range(count)]
+        times.append(time_step(Batch(tokens[:count], spans, list(range(count))), repeats=8))
+    block_table = (0, 0, list(range(pages_for(prompt_length))))
+    prefill = Batch(tokens[:prompt_length], [Span(0, 0, prompt_length)], [prompt_length - 1], [block_table])
+    return [*times, time_step(prefill, repeats=1)]
 
 
 def _bandwidth(worker_config: WorkerConfig, group: ProcessGroup, size: int) -> float:
-    """Bytes a second that all ranks read at once, from memory far larger than any cache."""
+    """Bytes a second that all ranks read at once, from memory far larger than any processor's cache."""
     torch.set_num_threads(max(1, worker_config.threads // group.place.local_count))
-    memory, passes = torch.ones(size // 4, device=group.device), 16 if worker_config.device == "cuda" else 1
-    seconds = _median_seconds(lambda: [memory.sum() for _ in range(passes)], group)
-    group.all_reduce(speed := torch.tensor([passes * size / seconds], device=group.device))
-    return speed.item()
+    data = torch.ones(size // 4, device=group.device)
+    passes = 16 if worker_config.device == "cuda" else 1
+    seconds = _median_seconds(lambda: [data.sum() for _ in range(passes)], group)
+    bandwidth = torch.tensor([passes * size / seconds], device=group.device)
+    group.all_reduce(bandwidth)
+    return bandwidth.item()
 
 
 def _median_seconds(work: Callable[[], object], group: ProcessGroup) -> float:
@@ -167,5 +216,5 @@ def _median_seconds(work: Callable[[], object], group: ProcessGroup) -> float:
     return statistics.median(times)
 
 
-def _tokens(worker_config: WorkerConfig, count: int) -> list[int]:
+def _random_tokens(worker_config: WorkerConfig, count: int) -> list[int]:
     return torch.randint(worker_config.tokenizer_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()

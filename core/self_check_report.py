@@ -1,4 +1,4 @@
-"""What an examination of a back end finds, as plain data that crosses from the engine to the front."""
+"""The results of a back end's self-check, as plain data that a worker sends to the engine."""
 
 from msgspec import Struct
 
@@ -7,9 +7,9 @@ ERROR_LIMIT = 0.1
 
 
 class Comparison(Struct, frozen=True):
-    layers: int  # the first so many, if the reference has no room for all
+    layers: int  # how many of the first layers were compared; the reference may have no room for all
     error: float  # the logits' distance from the reference's, over their spread
-    kl: float
+    kl: float  # the mean KL divergence from the reference
     invariant: bool  # the logits have the same bits in any batch
 
     @property
@@ -25,6 +25,6 @@ class StepTime(Struct, frozen=True):
 
 class SelfCheckReport(Struct, frozen=True):
     comparison: Comparison
-    steps: list[StepTime]  # the first is one sequence's
-    step_bytes: int  # of weights, that a step reads on all ranks
-    bandwidth: float  # bytes a second, of all ranks at once
+    steps: list[StepTime]  # the first is a decode step of one sequence
+    step_bytes: int  # the weights that one token's decode step reads, over all ranks
+    bandwidth: float  # memory bandwidth in bytes a second, of all ranks at once

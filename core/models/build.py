@@ -1,12 +1,17 @@
-"""Which model a shape calls for."""
+"""Builds the model that a config describes, on a back end's operations."""
 
 from heddle.core.backends.base import Ops
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import ModelConfig
 from heddle.core.models.decoder import Decoder
 from heddle.core.models.encoder import Encoder
+from heddle.core.models.layers.context import LoadContext
 from heddle.core.weights.source import Weights
 
 
-def model_of(shape: ModelConfig, weights: Weights, ops: Ops, group: ProcessGroup) -> Decoder | Encoder:
-    return (Encoder if shape.pooler else Decoder)(shape, weights, ops, group.rank, group.size)
+def model_of(config: ModelConfig, weights: Weights, ops: Ops, group: ProcessGroup) -> Decoder | Encoder:
+    """Loads this rank's shard of the weights. A tensor that the model has no place for is an error."""
+    context = LoadContext(config, weights, ops, group.rank, group.size)
+    model = Encoder(context) if config.pooler else Decoder(context)
+    weights.finish()
+    return model

@@ -1,4 +1,4 @@
-"""Reads `config.json` and `generation_config.json`."""
+"""Reads a model's `config.json` into a ModelConfig, and its `generation_config.json`."""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,17 @@ import transformers
 from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
-from heddle.core.models import families, sentence
+from heddle.core.models import rope, sentence
 from heddle.core.models.config import ModelConfig
+from heddle.core.models.families import DECODERS, ENCODERS
+from heddle.core.models.families.base import (
+    DecoderFamily,
+    EncoderFamily,
+    Fields,
+    HFConfig,
+    Unsupported,
+    activation_named,
+)
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
 
@@ -28,34 +37,9 @@ class GenerationConfig(msgspec.Struct, frozen=True):
 
     @property
     def end_tokens(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-
-
-def read_model_config(folder: Path, max_context: int | None = None, foreign: bool = False) -> ModelConfig:
-    """A model of a family that we lack is `foreign` in any case."""
-    fields = read_json(file := folder / "config.json", dict[str, Any])
-    if (family := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
-        raise StartError(
-            f"{file} has the model_type {family!r}, which transformers lacks. No code from a model is run."
-        )
-    packed.check_method(fields.get("quantization_config") or {}, file)
-    try:
-        whole = transformers.CONFIG_MAPPING[family].from_dict(fields)
-        if whole.is_encoder_decoder:
-            raise ValueError("it has both an encoder and a decoder")
-        config = whole.get_text_config()
-        if sentence.is_encoder(folder, config, type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING):
-            return _encoder(folder, config, foreign or config.model_type not in families.ENCODERS)
-        if foreign or config.model_type not in families.DECODERS:
-            shape = _foreign(whole, transformers.AutoModelForCausalLM)
-            return replace(shape, context=families.context_of(config, None))
-        return families.decoder(config, max_context)
-    except StartError:
-        raise
-    except families.Unsupported as error:
-        raise StartError(f"{file} does not fit our kernels, since {error}: try --backend transformers.") from None
-    except Exception as error:  # transformers' validators raise errors of many kinds
-        raise StartError(f"{file} cannot be served: {one_line(error)[:400]}.") from None
+        if isinstance(self.eos_token_id, int):
+            return [self.eos_token_id]
+        return self.eos_token_id or []
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
@@ -64,17 +48,117 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
 
 
-def _encoder(folder: Path, config: Any, foreign: bool) -> ModelConfig:
-    shape = _foreign(config, transformers.AutoModel) if foreign else families.encoder(config)
-    encoding, limit = sentence.read_encoding(folder, config)
-    first = families.ENCODERS.get(config.model_type, lambda config: 0)(config)
-    encoding = replace(encoding, types=getattr(config, "type_vocab_size", 0) or 1, positions=(first, shape.context))
-    return replace(shape, pooler=encoding, context=min(limit, shape.context - first))
+def read_model_config(folder: Path, max_context: int | None = None, foreign: bool = False) -> ModelConfig:
+    """The config is for the transformers back end if `foreign` asks for that, or if the family is not registered."""
+    file = folder / "config.json"
+    fields = read_json(file, dict[str, Any])
+    model_type = str(fields.get("model_type"))
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise StartError(
+            f"{file} has the model_type {model_type!r}, which transformers lacks. No code from a model is run."
+        )
+    packed.check_method(fields.get("quantization_config") or {}, file)
+    try:
+        hf_config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+        return _model_config(folder, hf_config, max_context, foreign)
+    except StartError:
+        raise
+    except Unsupported as error:
+        raise StartError(f"{file} does not fit our kernels, since {error}: try --backend transformers.") from None
+    except Exception as error:  # transformers' validators raise errors of many kinds
+        raise StartError(f"{file} cannot be served: {one_line(error)[:400]}.") from None
 
 
-def _foreign(config: Any, kind: Any) -> ModelConfig:
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"it is quantized, which only these families may be: {', '.join(families.DECODERS)}")
-    fields = families.common_fields(config.get_text_config())
+def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, use_transformers: bool) -> ModelConfig:
+    if hf_config.is_encoder_decoder:
+        raise ValueError("it has both an encoder and a decoder")
+    text_config = hf_config.get_text_config()
+    is_masked_lm = type(text_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked_lm or sentence.has_pooler(folder, text_config):
+        return _pooling_config(folder, text_config, use_transformers)
+    if use_transformers or text_config.model_type not in DECODERS:
+        config = _transformers_config(hf_config, transformers.AutoModelForCausalLM)
+        return replace(config, context=rope.context_length(text_config, None))
+    return _decoder_config(text_config, DECODERS[text_config.model_type], max_context)
+
+
+def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
+    fields = _common_fields(hf_config)
+    context = rope.context_length(hf_config, max_context)
+    rotary, window_rotary = rope.read_rope(hf_config, family, fields["head_dim"], context)
+    fields |= dict(
+        context=context,
+        rotary=rotary,
+        window_rotary=window_rotary,
+        inner=hf_config.intermediate_size,
+        norm_eps=hf_config.rms_norm_eps,
+        tied=hf_config.tie_word_embeddings,
+        activation=activation_named(getattr(hf_config, "hidden_activation", None) or hf_config.hidden_act),
+    )
+    fields |= family.config_fields(hf_config)
+    return ModelConfig(**fields)
+
+
+def _pooling_config(folder: Path, hf_config: HFConfig, use_transformers: bool) -> ModelConfig:
+    """The config of an embedding model or a reranker."""
+    family = ENCODERS.get(hf_config.model_type)
+    if use_transformers or family is None:
+        config = _transformers_config(hf_config, transformers.AutoModel)
+    else:
+        config = _encoder_config(hf_config, family)
+    max_tokens = sentence.read_max_tokens(folder)
+    first_position = family.first_position(hf_config) if family else 0
+    pooler = replace(
+        sentence.read_pooler(folder, hf_config),
+        types=getattr(hf_config, "type_vocab_size", 0) or 1,
+        positions=(first_position, config.context),
+    )
+    return replace(config, pooler=pooler, context=min(max_tokens, config.context - first_position))
+
+
+def _encoder_config(hf_config: HFConfig, family: EncoderFamily) -> ModelConfig:
+    relative_positions = getattr(hf_config, "position_embedding_type", "absolute") != "absolute"
+    if relative_positions or getattr(hf_config, "is_decoder", False):
+        raise Unsupported("its positions are relative, or it is a decoder")
+    return ModelConfig(**_common_fields(hf_config), **family.config_fields(hf_config), tied=True)
+
+
+def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
+    """The transformers back end needs only enough to size the weights and the KV cache."""
+    if getattr(hf_config, "quantization_config", None):
+        raise ValueError(f"it is quantized, which only these families may be: {', '.join(DECODERS)}")
+    fields = _common_fields(hf_config.get_text_config())
     with torch.device("meta"):
-        return ModelConfig(**fields, inner=0, transformers_parameters=kind.from_config(config).num_parameters())
+        parameters = auto_class.from_config(hf_config).num_parameters()
+    return ModelConfig(**fields, inner=0, transformers_parameters=parameters)
+
+
+def _common_fields(hf_config: HFConfig) -> Fields:
+    """The fields that any model with attention has."""
+    layers = hf_config.num_hidden_layers
+    heads = hf_config.num_attention_heads
+    kv_heads = getattr(hf_config, "num_key_value_heads", None) or heads
+    if layers < 1:
+        raise ValueError("it has no layers")
+    if heads % kv_heads:
+        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+    return dict(
+        family=hf_config.model_type,
+        layers=layers,
+        windows=_sliding_windows(hf_config),
+        hidden=hf_config.hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
+        vocab_size=hf_config.vocab_size,
+        context=hf_config.max_position_embeddings,
+    )
+
+
+def _sliding_windows(hf_config: HFConfig) -> dict[int, int]:
+    window = getattr(hf_config, "sliding_window", None)
+    default_type = "sliding_attention" if window else "full_attention"
+    layer_types = getattr(hf_config, "layer_types", None) or [default_type] * hf_config.num_hidden_layers
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"it has layers of the kind {unknown.pop()!r}, and only ordinary attention is served")
+    return {layer: window for layer, kind in enumerate(layer_types) if kind == "sliding_attention" and window}

@@ -1,4 +1,4 @@
-"""Reads how sentence-transformers would pool a model."""
+"""Reads sentence-transformers' files, which say how an embedding model or a reranker is pooled."""
 
 from pathlib import Path
 from typing import Any
@@ -7,73 +7,97 @@ from msgspec import Struct
 
 from heddle.core.errors import StartError
 from heddle.core.models.config import PoolerConfig
-from heddle.core.weights.files import read_json
+from heddle.core.models.families.base import HFConfig
+from heddle.core.weights.files import read_json, read_optional_json
 
-_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
 
 class _Module(Struct):
+    """An entry of `modules.json`."""
+
     path: str
     type: str
 
 
 class Dense(Struct):
+    """The config of a dense layer that follows the pooling."""
+
     in_features: int
     out_features: int
     bias: bool = True
     activation_function: str = "Tanh"
 
 
-def is_encoder(folder: Path, config: Any, masked_only: bool) -> bool:
-    return (folder / "modules.json").exists() or _scores(config) or masked_only
+def has_pooler(folder: Path, hf_config: HFConfig) -> bool:
+    return (folder / "modules.json").exists() or _is_reranker(hf_config)
 
 
-def read_encoding(folder: Path, config: Any) -> tuple[PoolerConfig, int]:
-    """Also returns the most tokens that the authors allow."""
-    settings, suite = (
-        _optional(folder / name) for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
+def read_max_tokens(folder: Path) -> int:
+    """The longest text that the model's authors allow."""
+    limit = read_optional_json(folder / "sentence_bert_config.json").get("max_seq_length")
+    return int(limit or read_optional_json(folder / "tokenizer_config.json").get("model_max_length") or 2**31)
+
+
+def read_pooler(folder: Path, hf_config: HFConfig) -> PoolerConfig:
+    lower_case = bool(read_optional_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+    settings = read_optional_json(folder / "config_sentence_transformers.json")
+    prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+    if _is_reranker(hf_config):
+        sigmoid = _score_activation(folder, hf_config, settings) == "Sigmoid"
+        return PoolerConfig(pooling="score", sigmoid=sigmoid, lower_case=lower_case, prefix=prefix)
+    return _embedding_pooler(folder, hf_config.hidden_size, lower_case, prefix)
+
+
+def _is_reranker(hf_config: HFConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in hf_config.architectures or ())
+
+
+def _score_activation(folder: Path, hf_config: HFConfig, settings: dict[str, Any]) -> str:
+    """Releases of sentence-transformers have stored it in three places."""
+    if hf_config.num_labels != 1:
+        raise StartError(
+            f"The model in {folder} sorts texts into {hf_config.num_labels} classes, and a reranker has one score."
+        )
+    name = (
+        settings.get("activation_fn")
+        or (getattr(hf_config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(hf_config, "sbert_ce_default_activation_function", None)
+        or "Sigmoid"
     )
-    limit = int(
-        settings.get("max_seq_length") or _optional(folder / "tokenizer_config.json").get("model_max_length") or 2**31
-    )
-    prefix = (suite.get("prompts") or {}).get(suite.get("default_prompt_name")) or ""
-    common: dict[str, Any] = dict(lower_case=bool(settings.get("do_lower_case")), prefix=prefix)
-    if _scores(config):
-        if config.num_labels != 1:
-            raise StartError(
-                f"The model in {folder} sorts texts into {config.num_labels} classes, and a reranker has one score."
-            )
-        older = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        name = suite.get("activation_fn") or older or getattr(config, "sbert_ce_default_activation_function", None)
-        if (activation := (name or "Sigmoid").rpartition(".")[2]) not in ("Sigmoid", "Identity"):
-            raise StartError(f"The model in {folder} ends in {name}, and only Sigmoid and Identity are served.")
-        return PoolerConfig(pooling="score", sigmoid=activation == "Sigmoid", **common), limit
-    file, pooling, width, steps = folder / "modules.json", "mean", config.hidden_size, []
-    for module in read_json(file, list[_Module]) if file.exists() else ():
-        kind, own = module.type.rpartition(".")[2], folder / module.path / "config.json"
+    activation = name.rpartition(".")[2]
+    if activation not in ("Sigmoid", "Identity"):
+        raise StartError(f"The model in {folder} ends in {name}, and only Sigmoid and Identity are served.")
+    return activation
+
+
+def _embedding_pooler(folder: Path, width: int, lower_case: bool, prefix: str) -> PoolerConfig:
+    file = folder / "modules.json"
+    modules = read_json(file, list[_Module]) if file.exists() else []
+    pooling: Any = "mean"
+    steps = []
+    for module in modules:
+        kind = module.type.rpartition(".")[2]
+        config_file = folder / module.path / "config.json"
+        dense = read_json(config_file, Dense) if kind == "Dense" else None
         if kind == "Pooling":
-            pooling = _mode(own, prefix)
+            pooling = _pooling_mode(config_file, prefix)
         elif kind == "Normalize":
             steps.append("")
-        elif kind == "Dense" and (dense := read_json(own, Dense)).activation_function.endswith(("Tanh", "Identity")):
-            steps, width = [*steps, module.path], dense.out_features
+        elif dense and dense.activation_function.endswith(("Tanh", "Identity")):
+            steps.append(module.path)
+            width = dense.out_features
         elif kind != "Transformer" or module.path:
             raise StartError(f"{file} has the module {module.type} in {module.path!r}, which is not served.")
-    return PoolerConfig(pooling=pooling, steps=steps, width=width, **common), limit  # type: ignore[arg-type]
+    return PoolerConfig(pooling=pooling, steps=steps, width=width, lower_case=lower_case, prefix=prefix)
 
 
-def _scores(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def _mode(file: Path, prefix: str) -> str:
+def _pooling_mode(file: Path, prefix: str) -> str:
+    """Older files have a flag for each mode, and newer ones name the mode."""
     fields = read_json(file, dict[str, Any])
-    modes = [key.removeprefix("pooling_mode_") for key, on in fields.items() if key.startswith("pooling_mode_") and on]
-    mode = fields.get("pooling_mode") or "+".join(_MODES.get(mode, mode) for mode in modes)
-    if mode not in ("mean", "cls", "max", "lasttoken") or (prefix and not fields.get("include_prompt", True)):
+    flags = [key.removeprefix("pooling_mode_") for key, on in fields.items() if key.startswith("pooling_mode_") and on]
+    mode = fields.get("pooling_mode") or "+".join(_LEGACY_MODES.get(flag, flag) for flag in flags)
+    skips_prefix = prefix and not fields.get("include_prompt", True)
+    if mode not in ("mean", "cls", "max", "lasttoken") or skips_prefix:
         raise StartError(f"{file} pools by {mode!r}, and only mean, cls, max or lasttoken over all tokens is served.")
     return mode
-
-
-def _optional(file: Path) -> dict[str, Any]:
-    return read_json(file, dict[str, Any]) if file.exists() else {}

@@ -1,4 +1,4 @@
-"""A LoRA adapter, as PEFT writes it."""
+"""Reads a LoRA adapter, as PEFT writes it."""
 
 import re
 from pathlib import Path
@@ -11,79 +11,105 @@ from heddle.core.errors import StartError
 from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.checkpoint import Checkpoint
-from heddle.core.weights.files import read_json
+from heddle.core.weights.files import LazyTensor, Tensors, read_json
 from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.grouped import widened
-from heddle.core.weights.source import Axis, extent_of
+from heddle.core.weights.source import Axis, shard_size
 
 CONFIG = "adapter_config.json"
 
 # These only steer training, or say which tensors there are. Any other option that is set changes the arithmetic.
-_IDLE = {
+_IGNORED_OPTIONS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "megatron_core"),
     *("qalora_group_size", "runtime_config", "eva_config", "merge_weights", "ensure_weight_tying"),
 }
-_ALLOWED = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_ALLOWED_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
-class Config(Struct, frozen=True):
+class LoraConfig(Struct, frozen=True):
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool = False
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
 
+    def rank_of(self, module: str) -> float:
+        return _first_match(self.rank_pattern, module, self.r)
 
-def read_config(folder: Path) -> Config:
-    for option, value in read_json(folder / CONFIG, dict[str, Any]).items():
-        if value and option not in (*_IDLE, *Config.__struct_fields__) and value not in _ALLOWED.get(option, ()):
+    def alpha_of(self, module: str) -> float:
+        return _first_match(self.alpha_pattern, module, self.lora_alpha)
+
+
+def read_config(folder: Path) -> LoraConfig:
+    file = folder / CONFIG
+    for option, value in read_json(file, dict[str, Any]).items():
+        if not value or option in _IGNORED_OPTIONS or option in LoraConfig.__struct_fields__:
+            continue
+        if value not in _ALLOWED_VALUES.get(option, ()):
             raise StartError(
-                f"{folder / CONFIG} sets {option} to {value!r:.80}, which is not served: merge the adapter with PEFT."
+                f"{file} sets {option} to {value!r:.80}, which is not served: merge the adapter with PEFT."
             )
-    config = read_json(folder / CONFIG, Config)
-    try:
-        for patterns in config.rank_pattern, config.alpha_pattern:
-            _own(patterns, "", 0)
+    lora_config = read_json(file, LoraConfig)
+    try:  # matching any name compiles the patterns
+        lora_config.rank_of("")
+        lora_config.alpha_of("")
     except re.error as error:
-        raise StartError(f"{folder / CONFIG} has a bad pattern: {error}.") from None
-    return config
+        raise StartError(f"{file} has a bad pattern: {error}.") from None
+    return lora_config
 
 
-class Adapter:
-    def __init__(self, folder: Path, shape: ModelConfig, whole: bool = True) -> None:
-        config, file = read_config(folder), folder / "adapter_model.safetensors"
-        older = file.with_suffix(".bin")
-        tensors = open_tensors(older if older.exists() and not file.exists() else file)
-        if not (tensors := names.renamed(tensors, {r"^base_model\.model\.": ""})):
-            raise StartError(f"The adapter in {folder} has no tensors.")
-        for name, stored in tensors.items():
+class LoraAdapter:
+    def __init__(self, folder: Path, config: ModelConfig, strict: bool = True) -> None:
+        lora_config = read_config(folder)
+        tensors = _open_adapter(folder)
+        for name, tensor in tensors.items():
             if name.endswith(".lora_A.weight"):
-                module = name.removesuffix(".lora_A.weight")
-                rank, alpha = (
-                    _own(config.rank_pattern, module, config.r),
-                    _own(config.alpha_pattern, module, config.lora_alpha),
-                )
-                if len(first := stored.read()) != rank:
-                    raise StartError(f"{name} in {stored.file} has the rank {len(first)}, but {CONFIG} says {rank}.")
-                tensors[name] = stored._replace(
-                    read=(first.float() * alpha / (rank**0.5 if config.use_rslora else rank)).detach
-                )
-        self._tensors = Checkpoint(names.standardized(tensors, shape), f"The adapter in {folder}", whole=whole)
+                tensors[name] = _scaled_lora_a(name, tensor, lora_config)
+        self._checkpoint = Checkpoint(names.standardized(tensors, config), f"The adapter in {folder}", strict=strict)
 
     def take(self, module: str, outputs: Axis, inputs: Axis) -> tuple[torch.Tensor, torch.Tensor]:
-        first, second = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
-        if first not in self._tensors:
-            rows, columns = (part.stop - part.start for part in extent_of((outputs, inputs))[1])
-            return torch.zeros(0, columns), torch.zeros(rows, 0)
-        rank = self._tensors.peek(first).shape[0]
-        return widened(self._tensors.take(first, rank, inputs)), widened(
-            self._tensors.take(second, outputs, rank)
-        ).float()
+        a_name = f"{module}.lora_A.weight"
+        if a_name not in self._checkpoint:
+            return torch.zeros(0, shard_size(inputs)), torch.zeros(shard_size(outputs), 0)
+        lora_rank = self._checkpoint.peek(a_name).shape[0]
+        lora_a = self._checkpoint.take(a_name, lora_rank, inputs)
+        lora_b = self._checkpoint.take(f"{module}.lora_B.weight", outputs, lora_rank)
+        return widened(lora_a), widened(lora_b).float()
 
     def finish(self) -> None:
-        self._tensors.finish()
+        self._checkpoint.finish()
 
 
-def _own(patterns: dict[str, Any] | None, module: str, usual: float) -> float:
-    return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", module)), usual)
+def _open_adapter(folder: Path) -> Tensors:
+    file = folder / "adapter_model.safetensors"
+    if not file.exists() and file.with_suffix(".bin").exists():
+        file = file.with_suffix(".bin")
+    tensors = names.renamed(open_tensors(file), {r"^base_model\.model\.": ""})
+    if not tensors:
+        raise StartError(f"The adapter in {folder} has no tensors.")
+    return tensors
+
+
+def _scaled_lora_a(name: str, tensor: LazyTensor, lora_config: LoraConfig) -> LazyTensor:
+    """Folds LoRA's scale into A, so that the kernels need none."""
+    module = name.removesuffix(".lora_A.weight")
+    lora_rank = lora_config.rank_of(module)
+    lora_a = tensor.read()
+    if len(lora_a) != lora_rank:
+        raise StartError(f"{name} in {tensor.file} has the rank {len(lora_a)}, but {CONFIG} says {lora_rank}.")
+    divisor = lora_rank**0.5 if lora_config.use_rslora else lora_rank
+    scaled = lora_a.float() * lora_config.alpha_of(module) / divisor
+    return LazyTensor(tensor.file, scaled.detach)
+
+
+def _first_match(patterns: dict[str, Any] | None, module: str, default: float) -> float:
+    """As in PEFT, a pattern matches the end of a module's name."""
+    for pattern, value in (patterns or {}).items():
+        if re.match(rf"(.*\.)?({pattern})$", module):
+            return value
+    return default

@@ -1,4 +1,4 @@
-"""Gives a model that lacks one a folder as transformers writes it: a config, a tokenizer, and links to the weights.
+"""Builds a folder as transformers writes it, for a model that lacks one: a config, a tokenizer, links to the weights.
 
 Such folders are small, and are kept in the user's cache under a hash of what they were made from.
 """
@@ -16,84 +16,109 @@ import platformdirs
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.machine import sources_digest
-from heddle.core.tokenization.convert import end_tokens, read_tokenizer
+from heddle.core.tokenization.convert import end_tokens, read_tokenizer, tokenizer_files
 from heddle.core.weights.files import weight_files
 from heddle.core.weights.formats import gguf, meta
 from heddle.core.weights.hub import Source
 
-
-def has_config(source: Source) -> bool:
-    """If not, the config comes from the weights."""
-    return not any(name.endswith((".gguf", ".pth")) for name in source.weights)
-
-
-def folder_for(source: Source, tokenizer: Path | None) -> Path:
-    """The weights have to be there."""
-    if has_config(source) and not source.named and not tokenizer:
-        return source.folder
-    linked = [(source.folder / name).absolute() for name in source.weights]
-    if linked and linked[0].suffix == ".gguf":
-        tokenizer = tokenizer or linked[0]
-    elif linked and linked[0].suffix == ".pth":
-        beside = source.folder / "tokenizer.model", source.folder.resolve().parent / "tokenizer.model"
-        if not (tokenizer := tokenizer or next(filter(Path.exists, beside), None)):
-            raise StartError(f"There is no tokenizer.model in {source.folder} or above it: name one with --tokenizer.")
-        linked.append((source.folder / "params.json").absolute())
-    else:
-        tokenizer, patterns = tokenizer or source.folder, ("config*.json", "[gqs]*_config.json", "modules.json", "?_*")
-        linked += [
-            file.absolute()
-            for pattern in patterns
-            for file in source.folder.glob(pattern)
-            if file.name not in source.weights
-        ]
-    texts = (
-        sorted(tokenizer.iterdir()) if tokenizer.is_dir() else sorted(tokenizer.parent.glob(tokenizer.stem[:9] + "*"))
-    )
-    facts = [
-        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in linked + texts if file.exists()
-    ]
-    identity = repr([sources_digest(), version("transformers"), str(tokenizer.resolve()), facts])
-    return _cached(hashlib.sha256(identity.encode()).hexdigest()[:16], lambda folder: _fill(folder, linked, tokenizer))
+_CONFIG_PATTERNS = (
+    "config*.json",
+    "[gqs]*_config.json",  # generation_config.json, quantize_config.json and sentence_bert_config.json
+    "modules.json",
+    "?_*",  # the folders of sentence-transformers' modules, such as 1_Pooling
+)
 
 
-def _fill(folder: Path, linked: list[Path], path: Path) -> None:
+def has_config(model: Source) -> bool:
+    """GGUF files and Meta's folders have no `config.json`, so their config is derived from the weights."""
+    return not any(name.endswith((".gguf", ".pth")) for name in model.weights)
+
+
+def folder_for(model: Source, tokenizer: Path | None) -> Path:
+    """The folder that workers load from: the model's own if that will do. The weights must have been downloaded."""
+    if has_config(model) and not model.chosen_by_user and not tokenizer:
+        return model.folder
+    tokenizer = tokenizer or _default_tokenizer(model)
+    linked = _files_to_link(model)
+    return _cached(_cache_key(linked, tokenizer), lambda folder: _fill(folder, linked, tokenizer))
+
+
+def _weights_suffix(model: Source) -> str:
+    return Path(next(iter(model.weights), "")).suffix
+
+
+def _default_tokenizer(model: Source) -> Path:
+    suffix = _weights_suffix(model)
+    if suffix == ".gguf":
+        return (model.folder / next(iter(model.weights))).absolute()
+    if suffix != ".pth":
+        return model.folder
+    for folder in model.folder, model.folder.resolve().parent:
+        if (folder / "tokenizer.model").exists():
+            return folder / "tokenizer.model"
+    raise StartError(f"There is no tokenizer.model in {model.folder} or above it: name one with --tokenizer.")
+
+
+def _files_to_link(model: Source) -> list[Path]:
+    """The weights, and then the files that describe them."""
+    files = [model.folder / name for name in model.weights]
+    suffix = _weights_suffix(model)
+    if suffix == ".pth":
+        files.append(model.folder / "params.json")
+    elif suffix != ".gguf":
+        for pattern in _CONFIG_PATTERNS:
+            files += [file for file in model.folder.glob(pattern) if file.name not in model.weights]
+    return [file.absolute() for file in files]
+
+
+def _cache_key(linked: list[Path], tokenizer: Path) -> str:
+    """Changes with any file that the folder is made from, and with the code that makes it."""
+    files = [file for file in linked + tokenizer_files(tokenizer) if file.exists()]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = repr([sources_digest(), version("transformers"), str(tokenizer.resolve()), stamps])
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def _fill(folder: Path, linked: list[Path], tokenizer_path: Path) -> None:
     for file in linked:
         (folder / file.name).symlink_to(file)
-    if not (folder / "config.json").exists():
-        files = [linked[0].with_name(file.name) for file in weight_files(folder)]
-        config, tokenizer = _described(files, path)
-        config["eos_token_id"] = sorted({*config.get("eos_token_id", ()), *end_tokens(tokenizer)})
-        (folder / "config.json").write_text(json.dumps(config))
+    if (folder / "config.json").exists():
+        tokenizer = read_tokenizer(tokenizer_path)
     else:
-        tokenizer = read_tokenizer(path)
+        # The originals are read, not the links, so that errors name the user's files.
+        originals = [linked[0].with_name(file.name) for file in weight_files(folder)]
+        fields, tokenizer = _derive_config_and_tokenizer(originals, tokenizer_path)
+        fields["eos_token_id"] = sorted({*fields.get("eos_token_id", ()), *end_tokens(tokenizer)})
+        (folder / "config.json").write_text(json.dumps(fields))
     tokenizer.save_pretrained(folder)
 
 
-def _described(files: list[Path], path: Path) -> tuple[dict[str, Any], Any]:
+def _derive_config_and_tokenizer(files: list[Path], tokenizer_path: Path) -> tuple[dict[str, Any], Any]:
     if files[0].suffix == ".pth":
-        return meta.config_of(files, len(tokenizer := read_tokenizer(path))), tokenizer
+        tokenizer = read_tokenizer(tokenizer_path)
+        return meta.config_of(files, len(tokenizer)), tokenizer
     try:
-        return gguf.config_of(files), read_tokenizer(path)
+        return gguf.config_of(files), read_tokenizer(tokenizer_path)
     except KeyError as error:
         raise StartError(f"{files[0]} is not a whole language model: it lacks {error}.") from None
 
 
-def _cached(name: str, fill: Callable[[Path], None]) -> Path:
-    folder = platformdirs.user_cache_path("heddle") / "models" / name
+def _cached(key: str, fill: Callable[[Path], None]) -> Path:
+    """The folder is filled under another name and then renamed, so no start sees half of one."""
+    folder = platformdirs.user_cache_path("heddle") / "models" / key
     if folder.exists():
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        staging = Path(tempfile.mkdtemp(dir=folder.parent))
     except OSError as error:
         raise StartError(f"This model needs a cache folder ({one_line(error)}): set XDG_CACHE_HOME.") from None
     try:
-        fill(draft)
-        draft.rename(folder)
+        fill(staging)
+        staging.rename(folder)
     except OSError as error:
         if not folder.exists():  # else another start has made it meanwhile
             raise StartError(f"{folder} cannot be written: {one_line(error)}.") from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return folder

@@ -1,4 +1,4 @@
-"""Which of a model's files hold its weights, and what a reader of them gives."""
+"""Finds which of a model's files hold its weights, and holds what the readers of all formats share."""
 
 import fnmatch
 import re
@@ -10,62 +10,110 @@ import msgspec
 
 from heddle.core.errors import StartError, one_line
 
-# The first that matches counts. An index names its shards.
-_USUAL = (
-    ("model.safetensors",),
+# In order of preference: a file's pattern, and the pattern of its shards if it is an index.
+_STANDARD_NAMES = (
+    ("model.safetensors", None),
     ("model.safetensors.index.json", "model*.safetensors"),
-    ("pytorch_model.bin",),
+    ("pytorch_model.bin", None),
     ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
-    ("consolidated.*.pth",),
+    ("consolidated.*.pth", None),
 )
-_FREELY_NAMED = "*.safetensors", "*.gguf", "*.pt"
-_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_FREE_NAMES = "*.safetensors", "*.gguf", "*.pt"
+_NOT_WEIGHTS = re.compile(r"(^|/)(\.|adapter_)|mmproj")  # hidden files, LoRA adapters and GGUF's vision encoders
+_GGUF_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 
-class Stored(NamedTuple):
+class LazyTensor(NamedTuple):
+    """A tensor in a file, which is read only when it is needed."""
+
     file: Path
-    read: Callable[[], Any]  # gives a Weight
+    read: Callable[[], Any]  # returns a Weight
 
-    def then(self, change: Callable[[Any], Any]) -> "Stored":
-        return Stored(self.file, lambda: change(self.read()))
-
-
-Tensors = dict[str, Stored]
+    def then(self, transform: Callable[[Any], Any]) -> "LazyTensor":
+        return LazyTensor(self.file, lambda: transform(self.read()))
 
 
-def choose(names: Collection[str], place: object, wanted: str | None = None) -> list[str]:
-    """Among the names of a folder or a repository. `wanted` is a file's name, or a part of it such as Q4_K_M."""
-    names = sorted(name for name in names if not re.search(r"(^|/)(\.|adapter_)|mmproj", name))
-    bare_index = []  # its shards were never there, if the folder was made from another
-    for first, *shards in () if wanted else _USUAL:
-        found, more = fnmatch.filter(names, first), [name for each in shards for name in fnmatch.filter(names, each)]
-        if found and (more or not shards):
-            return found + more
-        bare_index += found
-    for pattern in _FREELY_NAMED:
-        found = [name for name in fnmatch.filter(names, pattern) if _answers_to(name, wanted)]
-        kinds = sorted({_SPLIT.sub("", name) for name in found})
-        if len(kinds) > 1:
+Tensors = dict[str, LazyTensor]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def choose(names: Collection[str], location: object, selector: str | None = None) -> list[str]:
+    """Picks the weights among the file names of a folder or a repository, which errors call `location`.
+
+    `selector` is a file's name, or a part of it such as Q4_K_M.
+    """
+    candidates = sorted(name for name in names if not _NOT_WEIGHTS.search(name))
+    if selector:
+        return _choose_selected(candidates, location, selector)
+    return _choose_standard(candidates) or _choose_freely_named(candidates, location) or _lone_index(candidates)
+
+
+def _choose_standard(names: list[str]) -> list[str]:
+    for pattern, shard_pattern in _STANDARD_NAMES:
+        found = fnmatch.filter(names, pattern)
+        shards = fnmatch.filter(names, shard_pattern) if shard_pattern else []
+        if found and (shards or not shard_pattern):
+            return found + shards
+    return []
+
+
+def _choose_freely_named(names: list[str], location: object, selector: str = "") -> list[str]:
+    for pattern in _FREE_NAMES:
+        found = fnmatch.filter(names, pattern)
+        models = sorted({_unsplit(name) for name in found})
+        if len(models) > 1:
             raise StartError(
-                f"{place} has several files of weights: name one, as in {place}/{kinds[0]}. {_list(kinds)}"
+                f"{location} has several files of weights: name one, as in {location}/{models[0]}. {_listing(models)}"
             )
-        if found:  # some repositories have a file both whole and split
-            whole = kinds[0] in found and not _SPLIT.search(wanted or "")
-            return kinds if whole else [name for name in found if name not in kinds]
-    others = [name for pattern in _FREELY_NAMED for name in fnmatch.filter(names, pattern)]
-    if wanted and others:
-        raise StartError(f"{place} has no file of weights for {wanted!r}. {_list(others)}")
-    return bare_index[:1]
+        if found:
+            # Some repositories have a file both whole and split.
+            use_whole = models[0] in found and not _GGUF_SPLIT.search(selector)
+            return models if use_whole else [name for name in found if name not in models]
+    return []
+
+
+def _choose_selected(names: list[str], location: object, selector: str) -> list[str]:
+    available = [name for pattern in _FREE_NAMES for name in fnmatch.filter(names, pattern)]
+    selected = [name for name in available if _is_selected(name, selector)]
+    if available and not selected:
+        raise StartError(f"{location} has no file of weights for {selector!r}. {_listing(available)}")
+    return _choose_freely_named(selected, location, selector)
+
+
+def _lone_index(names: list[str]) -> list[str]:
+    """An index with no shards is the last resort: a folder that was made from another may just have kept it."""
+    indexes = [index for index, shard_pattern in _STANDARD_NAMES if shard_pattern and index in names]
+    return indexes[:1]
+
+
+def _is_selected(name: str, selector: str) -> bool:
+    whole = _unsplit(name)
+    return whole == _unsplit(selector) or bool(re.search(rf"[-._]{re.escape(selector)}\.\w+$", whole, re.I))
+
+
+def _unsplit(name: str) -> str:
+    return _GGUF_SPLIT.sub("", name)
+
+
+def _listing(names: list[str]) -> str:
+    return f"There are: {', '.join(names)}."
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that should be there."""
-    files = [folder / name for name in choose([file.name for file in folder.iterdir()], folder)]
-    if files and files[0].suffix == ".json":
-        return [folder / name for name in sorted(set(read_json(files[0], _Index).weight_map.values()))]
-    if files and (split := _SPLIT.search(files[0].name)):
-        return [folder / _SPLIT.sub(f"-{at:05}-of-{split[1]}", files[0].name) for at in range(1, int(split[1]) + 1)]
-    return files
+    """The files that should hold the weights. A shard is listed even if it is missing, so that an error can name it."""
+    names = choose([file.name for file in folder.iterdir()], folder)
+    if not names:
+        return []
+    first = names[0]
+    if first.endswith(".json"):
+        names = sorted(set(read_json(folder / first, _Index).weight_map.values()))
+    elif split := _GGUF_SPLIT.search(first):
+        count = split[1]
+        names = [_GGUF_SPLIT.sub(f"-{number:05}-of-{count}", first) for number in range(1, int(count) + 1)]
+    return [folder / name for name in names]
 
 
 def read_json(file: Path, kind: Any) -> Any:
@@ -77,25 +125,13 @@ def read_json(file: Path, kind: Any) -> Any:
         raise unreadable(file, error) from None
 
 
+def read_optional_json(file: Path) -> dict[str, Any]:
+    return read_json(file, dict[str, Any]) if file.exists() else {}
+
+
 def unreadable(file: Path, error: Exception) -> StartError:
+    """The error names a link's target, unless that is a blob of the hub's cache, whose name is only a hash."""
     name = file.resolve() if file.is_symlink() and "blobs" not in file.resolve().parts else file
     if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
         return StartError(f"{name} is only a Git LFS pointer: run `git lfs pull` in its folder.")
     return StartError(f"{name} is missing, cut off or damaged ({one_line(error)[:300]}).")
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def _answers_to(name: str, wanted: str | None) -> bool:
-    whole = _SPLIT.sub("", name)
-    return (
-        not wanted
-        or whole == _SPLIT.sub("", wanted)
-        or bool(re.search(rf"[-._]{re.escape(wanted)}\.\w+$", whole, re.I))
-    )
-
-
-def _list(names: list[str]) -> str:
-    return f"There are: {', '.join(names)}."

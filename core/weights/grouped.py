@@ -1,4 +1,4 @@
-"""Quantized weights. Every format becomes 4- or 8-bit codes, with a scale and an offset for each group of inputs."""
+"""Group-wise quantized weights. Every format becomes 4- or 8-bit codes, with a scale and an offset for each group."""
 
 import math
 from collections import Counter
@@ -6,30 +6,34 @@ from collections import Counter
 import torch
 from msgspec import Struct
 
-SMALLEST, LARGEST = 16, 128  # inputs in a group, as kernels take them
-MOST_PADDING = 1.5
+# The kernels take groups of this many inputs.
+MIN_GROUP_SIZE = 16
+MAX_GROUP_SIZE = 128
+MAX_PADDING = 1.5  # a matrix that padding would widen by more than this factor is dequantized instead
 
 
 class Grouped(Struct, frozen=True):
-    """A weight is `scale * code + offset`. It can be cut like a tensor."""
+    """A quantized matrix, whose weights are `scale * code + offset`. It can be sliced like a tensor."""
 
     codes: torch.Tensor  # uint8 [outputs, inputs]
     scales: torch.Tensor  # float32 [outputs, groups]
-    offsets: torch.Tensor
-    groups: torch.Tensor  # each input's, in any order
+    offsets: torch.Tensor  # float32 [outputs, groups]
+    groups: torch.Tensor  # [inputs]: each input's group, in any order, as GPTQ's act-order needs
     bits: int
 
     @classmethod
     def in_order(cls, codes: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, bits: int) -> "Grouped":
+        """A matrix whose groups are equal runs of neighbouring inputs."""
         inputs = codes.shape[1]
-        return cls(codes, scales, offsets, torch.arange(inputs) // (inputs // scales.shape[1]), bits)
+        group_size = inputs // scales.shape[1]
+        return cls(codes, scales, offsets, torch.arange(inputs) // group_size, bits)
 
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
 
-    def __getitem__(self, part: tuple[slice | torch.Tensor, ...]) -> "Grouped":
-        rows, columns = part
+    def __getitem__(self, index: tuple[slice | torch.Tensor, ...]) -> "Grouped":
+        rows, columns = index
         return Grouped(
             self.codes[rows, columns], self.scales[rows], self.offsets[rows], self.groups[columns], self.bits
         )
@@ -39,74 +43,103 @@ Weight = torch.Tensor | Grouped
 
 
 class Layout(Struct, frozen=True):
-    """Parts of one matrix, all in one format. Each `size` neighbouring columns of a grouped part are a group."""
+    """The parts of one fused matrix, all in one format that the kernels take."""
 
     parts: list[Weight]
     bits: int = 16
-    size: int = 0
-    order: torch.Tensor | None = None  # the input that each column takes, or -1 for a zero
+    size: int = 0  # the group size: each run of this many columns is a group
+    order: torch.Tensor | None = None  # the input that each column takes, or -1 for padding
 
 
 def widened(weight: Weight) -> torch.Tensor:
+    """The weight, dequantized if it is quantized."""
     if isinstance(weight, torch.Tensor):
         return weight
     return torch.addcmul(weight.offsets[:, weight.groups], weight.scales[:, weight.groups], weight.codes)
 
 
 def equal(one: Weight, other: Weight) -> bool:
-    parts = ((slice(first, first + 1024), slice(None)) for first in range(0, one.shape[0], 1024))
-    return all(torch.equal(widened(one[part]), widened(other[part])) for part in parts)
+    """Compares some rows at a time, so that neither matrix is dequantized whole."""
+    chunks = ((slice(first, first + 1024), slice(None)) for first in range(0, one.shape[0], 1024))
+    return all(torch.equal(widened(one[chunk]), widened(other[chunk])) for chunk in chunks)
 
 
 def laid_out(parts: list[Weight]) -> Layout:
-    """Sorts the inputs by group, and pads the groups that a rank holds only some of. Parts that differ in their bits or
-    groups get the finer of them. Those with too little in common are widened."""
+    """Sorts the inputs by group, and pads the groups of which a rank holds only some inputs.
+
+    Parts that differ in their bits or groups get the finer of them. Those with too little in common are dequantized.
+    """
     grouped = [part for part in parts if isinstance(part, Grouped)]
     if len(grouped) < len(parts):
         return Layout([widened(part) for part in parts])
-    joint = grouped[0].groups.unique(return_inverse=True)[1]
-    for part in grouped[1:]:
-        if not torch.equal(part.groups, grouped[0].groups):
-            joint = (joint * part.scales.shape[1] + part.groups).unique(return_inverse=True)[1]
-    counts, inputs = joint.bincount(), joint.argsort(stable=True)
-    size = max(SMALLEST, math.gcd(LARGEST, *counts.tolist()))
-    padding = -counts % size
-    if len(joint) + padding.sum() > MOST_PADDING * len(joint):
+    groups = _common_groups(grouped)
+    group_size = max(MIN_GROUP_SIZE, math.gcd(MAX_GROUP_SIZE, *groups.bincount().tolist()))
+    padded_order = _padded_order(groups, group_size)
+    if len(padded_order) > MAX_PADDING * len(groups):
         return Layout([widened(part) for part in parts])
-    order = torch.full((len(joint) + int(padding.sum()),), -1)
-    order[torch.arange(len(joint)) + (padding.cumsum(0) - padding)[joint[inputs]]] = inputs
-    plain, bits = torch.equal(order, torch.arange(len(joint))), 4 if max(part.bits for part in grouped) <= 4 else 8
+    order = None if torch.equal(padded_order, torch.arange(len(groups))) else padded_order
+    bits = 4 if max(part.bits for part in grouped) <= 4 else 8
+    return Layout([_regrouped(part, order, group_size, bits) for part in grouped], bits, group_size, order)
 
-    def in_order(part: Grouped) -> Grouped:
-        groups = part.groups[order[::size]]
-        codes = part.codes if plain else part.codes[:, order]
-        spare = bits - part.bits  # kernels keep a group's range in 16 bits, so the codes should span it
-        return Grouped.in_order(
-            codes << spare if spare else codes, part.scales[:, groups] / 2**spare, part.offsets[:, groups], bits
-        )
 
-    return Layout([*map(in_order, grouped)], bits, size, None if plain else order)
+def _common_groups(parts: list[Grouped]) -> torch.Tensor:
+    """Each input's group, numbered from 0. Two inputs share a group only if they do so in every part."""
+    groups = parts[0].groups.unique(return_inverse=True)[1]
+    for part in parts[1:]:
+        if not torch.equal(part.groups, parts[0].groups):
+            pairs = groups * part.scales.shape[1] + part.groups
+            groups = pairs.unique(return_inverse=True)[1]
+    return groups
+
+
+def _padded_order(groups: torch.Tensor, group_size: int) -> torch.Tensor:
+    """The inputs sorted by group, with each group padded by -1 to a multiple of `group_size`."""
+    sorted_inputs = groups.argsort(stable=True)
+    padding = -groups.bincount() % group_size
+    padding_before = padding.cumsum(0) - padding
+    order = torch.full((len(groups) + int(padding.sum()),), -1)
+    order[torch.arange(len(groups)) + padding_before[groups[sorted_inputs]]] = sorted_inputs
+    return order
+
+
+def _regrouped(part: Grouped, order: torch.Tensor | None, group_size: int, bits: int) -> Grouped:
+    if order is None:
+        codes = part.codes
+        groups = part.groups[::group_size]
+    else:
+        codes = part.codes[:, order]
+        groups = part.groups[order[::group_size]]
+    shift = bits - part.bits  # kernels keep a group's range in 16 bits, so the codes should span it
+    if shift:
+        codes = codes << shift
+    return Grouped.in_order(codes, part.scales[:, groups] / 2**shift, part.offsets[:, groups], bits)
 
 
 def quantized(weight: Weight, bits: int) -> Weight:
-    """Rounds to the nearest of evenly spaced values. One that is coarse enough already, or oddly wide, stays."""
+    """Round-to-nearest quantization. A matrix that is coarse enough already, or that groups do not divide, stays."""
     inputs = weight.shape[1]
-    if (isinstance(weight, Grouped) and weight.bits <= bits) or inputs % SMALLEST:
+    if (isinstance(weight, Grouped) and weight.bits <= bits) or inputs % MIN_GROUP_SIZE:
         return weight
-    size, top = math.gcd(inputs, 32 if bits == 4 else LARGEST), 2**bits - 1
-    wide, pieces = widened(weight), []
-    for rows in wide.split(max(1, (2**26 if wide.is_cuda else 2**18) // inputs)):  # that stay in a processor's cache
-        groups = rows.float().unflatten(1, (-1, size))
-        low = groups.amin(2, keepdim=True)
-        groups, scale = groups - low, (groups.amax(2, keepdim=True) - low).div_(top).clamp_(min=1e-30)
-        pieces.append((groups.div_(scale).round_().to(torch.uint8).flatten(1), scale[..., 0], low[..., 0]))
-    codes, scales, offsets = (torch.cat(each) for each in zip(*pieces, strict=True))
+    group_size = math.gcd(inputs, 32 if bits == 4 else MAX_GROUP_SIZE)
+    floats = widened(weight)
+    chunk_values = 2**26 if floats.is_cuda else 2**18  # few enough to stay in a processor's cache
+    chunks = [_quantize_rows(rows, group_size, bits) for rows in floats.split(max(1, chunk_values // inputs))]
+    codes, scales, offsets = (torch.cat(tensors) for tensors in zip(*chunks, strict=True))
     return Grouped.in_order(codes, scales, offsets, bits)
 
 
-def formats_text(stored: Counter[int]) -> str:
-    """For the log, from the number of weights that have each number of bits."""
-    if not stored.keys() - {16}:
+def _quantize_rows(rows: torch.Tensor, group_size: int, bits: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    groups = rows.float().unflatten(1, (-1, group_size))
+    offsets = groups.amin(2, keepdim=True)
+    scales = (groups.amax(2, keepdim=True) - offsets).div_(2**bits - 1).clamp_(min=1e-30)
+    codes = (groups - offsets).div_(scales).round_().to(torch.uint8)
+    return codes.flatten(1), scales[..., 0], offsets[..., 0]
+
+
+def formats_text(weights_by_bits: Counter[int]) -> str:
+    """For the log: the share of the weights that has each number of bits. Empty if none is quantized."""
+    if weights_by_bits.keys() <= {16}:
         return ""
-    shares = ", ".join(f"{stored[bits] / stored.total():.0%} in {bits} bits" for bits in sorted(stored))
+    total = weights_by_bits.total()
+    shares = ", ".join(f"{count / total:.0%} in {bits} bits" for bits, count in sorted(weights_by_bits.items()))
     return f"; weights {shares}"

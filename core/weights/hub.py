@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder, or a hub repository that is downloaded once and then needs no network."""
+"""Finds a model's files: in a folder, or in a hub repository that is downloaded once and then needs no network."""
 
 import glob
 import re
@@ -11,21 +11,27 @@ from msgspec import Struct
 from heddle.core.errors import StartError, one_line
 from heddle.core.weights import files
 
+# The small files that describe a model: its configs and its tokenizer.
 DESCRIPTION = [
     *("*config*.json", "params.json", "modules.json", "chat_template.jinja"),
     *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
 ]
-_MODULES = "?_*/*"  # the folders of sentence-transformers
+_SENTENCE_MODULES = "?_*/*"  # the folders of sentence-transformers' modules, such as 1_Pooling
+_HUB_ID = re.compile(
+    r"(?:hf\.co/)?(?P<repository>\w[\w.-]*/[\w.-]+)"
+    r"(?::(?P<quantization>[\w.-]+)|/(?P<file>.+\.(?:gguf|safetensors|pt)))?"
+)
+_NOT_CACHED = errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError
 
 
 class Source(Struct, frozen=True):
     folder: Path  # has the config and the tokenizer: enough to tell whether the weights are worth downloading
-    weights: dict[str, int]  # each file's size
+    weights: dict[str, int]  # the size of each file of weights
     repository: str | None = None
-    named: bool = False  # the user chose among the files
+    chosen_by_user: bool = False  # the model's name selects some of the folder's weights
 
     def fetch_weights(self) -> None:
-        """Put them beside the description, from the same commit."""
+        """Downloads the weights into the folder, from the same commit."""
         if self.repository and self.weights:
             _snapshot(self.repository, self.folder.name, [glob.escape(name) for name in self.weights])
 
@@ -33,37 +39,60 @@ class Source(Struct, frozen=True):
 def locate(model: str, revision: str | None = None) -> Source:
     """`model` is a folder, a file, or a hub id, which may end in `/FILE` or in a quantization such as `:Q4_K_M`."""
     path = Path(model).expanduser()
-    if path.exists():
-        if revision:
-            raise StartError(f"--revision applies to hub models, but {model} is on this machine.")
-        folder, wanted = (path, None) if path.is_dir() else (path.parent, path.name)
-        sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
-        repository, wanted = None, wanted if path.suffix in (".gguf", ".safetensors", ".pt") else None
-        if path.is_file() and not wanted and path.suffix not in (".json", ".pth", ".bin"):
-            raise StartError(f"{model} is no model: name a folder, or a file that ends in .gguf or .safetensors.")
-    else:
-        match = re.fullmatch(r"(?:hf\.co/)?(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.(?:gguf|safetensors|pt)))?", model)
-        repository, wanted = (match[1], match[2] or match[3]) if match else (model, None)
-        folder = fetch(repository, revision, DESCRIPTION)
-        sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=folder.name)}
-        sizes = {name: size for name, size in sizes.items() if "/" not in name or name.endswith(".gguf")}
-    if wanted and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", wanted):
-        wanted = None
-    chosen = files.choose(sizes, repository or folder, wanted)
-    if path.suffix in (".pth", ".bin") and path.is_file() and path.name not in chosen:
+    if not path.exists():
+        return _locate_on_hub(model, revision)
+    if revision:
+        raise StartError(f"--revision applies to hub models, but {model} is on this machine.")
+    if path.is_dir():
+        return _locate_in_folder(path)
+    if path.suffix in (".gguf", ".safetensors", ".pt"):
+        return _locate_in_folder(path.parent, path.name)
+    if path.is_file() and path.suffix not in (".json", ".pth", ".bin"):
+        raise StartError(f"{model} is no model: name a folder, or a file that ends in .gguf or .safetensors.")
+    found = _locate_in_folder(path.parent)
+    if path.suffix in (".pth", ".bin") and path.name not in found.weights:
         raise StartError(f"{model} is in no format that Heddle reads. GGML files before GGUF have to be converted.")
-    return Source(folder, {name: sizes[name] for name in chosen}, repository, bool(wanted))
+    return found
+
+
+def _locate_in_folder(folder: Path, selector: str | None = None) -> Source:
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+    return _choose_weights(folder, sizes, None, selector)
+
+
+def _locate_on_hub(model: str, revision: str | None) -> Source:
+    repository = model
+    selector = None
+    if match := _HUB_ID.fullmatch(model):
+        repository = match["repository"]
+        selector = match["quantization"] or match["file"]
+    folder = fetch(repository, revision, DESCRIPTION)
+    tree = get_cached_repo_tree(repository, revision=folder.name)
+    sizes = {file.path: file.size for file in tree if "/" not in file.path or file.path.endswith(".gguf")}
+    return _choose_weights(folder, sizes, repository, selector)
+
+
+def _choose_weights(folder: Path, sizes: dict[str, int], repository: str | None, selector: str | None) -> Source:
+    if selector and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", selector):
+        selector = None  # a file of the standard checkpoint stands for all of it
+    chosen = files.choose(sizes, repository or folder, selector)
+    return Source(folder, {name: sizes[name] for name in chosen}, repository, chosen_by_user=bool(selector))
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """A path on this machine, or else those of a repository's files."""
-    if (path := Path(name).expanduser()).exists():
+    """`name` if it is a path on this machine, or else a folder with the repository's files that match `patterns`."""
+    path = Path(name).expanduser()
+    if path.exists():
         return path
-    folder = _snapshot(name, revision, patterns, "*/*")
-    return _snapshot(name, folder.name, [_MODULES]) if (folder / "modules.json").exists() else folder
+    folder = _snapshot(name, revision, patterns, ignored="*/*")
+    if (folder / "modules.json").exists():
+        return _snapshot(name, folder.name, [_SENTENCE_MODULES])
+    return folder
 
 
 def _snapshot(model: str, revision: str | None, patterns: list[str], ignored: str | None = None) -> Path:
+    """Uses the network only if the hub's cache lacks some of the files."""
+
     def snapshot(local: bool) -> Path:
         found = snapshot_download(
             model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, local_files_only=local
@@ -71,9 +100,7 @@ def _snapshot(model: str, revision: str | None, patterns: list[str], ignored: st
         return Path(str(found))
 
     try:
-        with suppress(
-            errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError
-        ):
+        with suppress(*_NOT_CACHED):
             # Without the list of its files, a copy that another program began would pass for a whole one.
             get_cached_repo_tree(model, revision=revision)
             return snapshot(local=True)

@@ -1,4 +1,4 @@
-"""Brings the tensors of each family to the names that our two models use."""
+"""Renames a checkpoint's tensors to the names that the decoder and the encoder load."""
 
 import operator
 import re
@@ -6,69 +6,72 @@ import re
 import torch
 
 from heddle.core.models.config import ModelConfig
-from heddle.core.weights.files import Stored, Tensors
+from heddle.core.models.families import ENCODERS
+from heddle.core.weights.files import LazyTensor, Tensors
 
-# None drops a tensor: rotary frequencies, which follow from the config; what sees images; heads for pretraining.
-_DECODER = {
-    r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.": None,
+RenameRules = dict[str, str | None]  # patterns and their replacements, applied in order; None drops the tensor
+
+_DECODER_RULES: RenameRules = {
+    r"rotary_emb\.inv_freq$": None,  # RoPE's frequencies follow from the config
+    r"^(model\.)?(vision_tower|multi_modal_projector)\.": None,  # only the text model is served
     r"^language_model\.": "",
     r"^model\.language_model\.": "model.",
 }
-_ENCODER = {
-    r"\.position_ids$|^(cls|lm_head|vocab_\w+)\.": None,
+_ENCODER_RULES: RenameRules = {
+    r"\.position_ids$": None,
+    r"^(cls|lm_head|vocab_\w+)\.": None,  # heads for pretraining
     r"^(bert|roberta|distilbert)\.": "",
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
-    r"^transformer\.": "encoder.",
-    r"\.q_lin\.": ".self.query.",
-    r"\.k_lin\.": ".self.key.",
-    r"\.v_lin\.": ".self.value.",
-    r"\.out_lin\.": ".output.dense.",
-    r"\.sa_layer_norm\.": ".attention.output.LayerNorm.",
-    r"\.ffn\.lin1\.": ".intermediate.dense.",
-    r"\.ffn\.lin2\.": ".output.dense.",
-    r"\.output_layer_norm\.": ".output.LayerNorm.",
 }
 
 
-def renamed(tensors: Tensors, rules: dict[str, str | None]) -> Tensors:
-    for pattern, new in rules.items():
-        found = re.compile(pattern)
-        tensors = {
-            found.sub(new or "", name): each
-            for name, each in tensors.items()
-            if new is not None or not found.search(name)
-        }
+def renamed(tensors: Tensors, rules: RenameRules) -> Tensors:
+    for pattern, replacement in rules.items():
+        regex = re.compile(pattern)
+        if replacement is None:
+            tensors = {name: tensor for name, tensor in tensors.items() if not regex.search(name)}
+        else:
+            tensors = {regex.sub(replacement, name): tensor for name, tensor in tensors.items()}
     return tensors
 
 
-def standardized(tensors: Tensors, shape: ModelConfig) -> Tensors:
-    """For a checkpoint or an adapter. Phi-3 joins matrices that others keep apart."""
-    tensors, keys = renamed(tensors, _ENCODER if shape.pooler else _DECODER), shape.kv_heads * shape.head_dim
-    joined = {
-        "qkv_proj": {"q_proj": shape.heads * shape.head_dim, "k_proj": keys, "v_proj": keys},
-        "gate_up_proj": {"gate_proj": shape.inner, "up_proj": shape.inner},
+def standardized(tensors: Tensors, config: ModelConfig) -> Tensors:
+    """The tensors of a checkpoint or a LoRA adapter, under Llama's or BERT's names."""
+    tensors = renamed(tensors, _ENCODER_RULES if config.pooler else _DECODER_RULES)
+    if family := ENCODERS.get(config.family):
+        tensors = renamed(tensors, family.tensor_names)
+    _split_fused_modules(tensors, config)
+    return tensors
+
+
+def _split_fused_modules(tensors: Tensors, config: ModelConfig) -> None:
+    """Phi-3 fuses matrices that others keep apart, and each of them is sharded on its own."""
+    q_end = config.heads * config.head_dim
+    k_end = q_end + config.kv_heads * config.head_dim
+    fused_modules = {
+        "qkv_proj": {"q_proj": slice(0, q_end), "k_proj": slice(q_end, k_end), "v_proj": slice(k_end, None)},
+        "gate_up_proj": {"gate_proj": slice(0, config.inner), "up_proj": slice(config.inner, None)},
     }
     for name in list(tensors):
-        for whole, parts in joined.items():
-            if f".{whole}." in name:
-                stored, first = tensors.pop(name), 0
-                for number, (part, rows) in enumerate(parts.items(), 1):
-                    cut = operator.itemgetter(
-                        (slice(first, None if number == len(parts) else first + rows), slice(None))
-                    )
-                    tensors[name.replace(whole, part)], first = (
-                        stored if ".lora_A." in name else stored.then(cut),
-                        first + rows,
-                    )
-    return tensors
+        for fused, parts in fused_modules.items():
+            if f".{fused}." not in name:
+                continue
+            tensor = tensors.pop(name)
+            is_shared = ".lora_A." in name  # the parts have the same inputs
+            for part, rows in parts.items():
+                take_rows = operator.itemgetter((rows, slice(None)))
+                tensors[name.replace(fused, part)] = tensor if is_shared else tensor.then(take_rows)
 
 
-def with_halves(stored: Stored, head_dim: int) -> Stored:
-    """Meta and GGUF rotate a head's neighbouring rows, and we rotate its halves."""
+def deinterleave_rope(tensor: LazyTensor, head_dim: int) -> LazyTensor:
+    """Reorders the rows of a query or key projection.
+
+    In Meta's and GGUF's Llama, RoPE pairs a head's neighbouring values. Heddle pairs its two halves, like transformers.
+    """
 
     def reorder(weight: torch.Tensor) -> torch.Tensor:
         rows = torch.arange(weight.shape[0]).view(-1, head_dim // 2, 2).mT.flatten()
         return weight[rows, :] if len(weight.shape) == 2 else weight[rows]
 
-    return stored.then(reorder)
+    return tensor.then(reorder)

@@ -1,10 +1,10 @@
-"""Weights made from nothing, so that a model's shape can be measured without its download."""
+"""Random weights, so that a model's speed can be measured without downloading it."""
 
 import zlib
 
 import torch
 
-from heddle.core.weights.source import Axis, extent_of
+from heddle.core.weights.source import Axis, full_shape, shard_slice
 
 
 class RandomWeights:
@@ -17,11 +17,12 @@ class RandomWeights:
         return name != "lm_head.weight"  # so that a tied model has one table
 
     def take(self, name: str, *axes: Axis) -> torch.Tensor:
-        shape, part = extent_of(axes)
-        source = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        spread = shape[1] ** -0.5 if len(shape) == 2 else 0.2
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        return tensor.normal_(float("norm" in name.lower()), spread, generator=source)[part]
+        shape = full_shape(axes)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        mean = 1.0 if "norm" in name.lower() else 0.0
+        std = shape[1] ** -0.5 if len(shape) == 2 else 0.2
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, std, generator=generator)
+        return tensor[tuple(map(shard_slice, axes))]
 
     def finish(self) -> None:
         pass

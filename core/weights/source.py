@@ -1,74 +1,97 @@
-"""What a model takes its weights from: a checkpoint, quantized if that was asked for, and any adapters."""
+"""What a model loads its weights from: a checkpoint, quantized at load if that was asked for, and any LoRA adapters."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from msgspec import Struct
+from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
 from heddle.core.weights.grouped import Weight, quantized, widened
 
+# The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
+_QUANTIZE_BITS = {"int8": 8, "int4": 4}
 
-class Cut(Struct, frozen=True):
-    """An axis of `count` pieces, each `width` wide, of which a rank takes some."""
+
+class ShardedAxis(Struct, frozen=True):
+    """An axis that tensor parallelism splits. It has `count` units, such as heads, each `width` wide."""
 
     count: int
-    taken: range
+    shard: range  # the units that this rank holds
     width: int = 1
 
 
-Axis = int | Cut
+Axis = int | ShardedAxis  # every rank holds the whole of an axis that is given as its size
 
 
-def extent_of(axes: tuple[Axis, ...]) -> tuple[tuple[int, ...], tuple[slice, ...]]:
-    """A tensor's whole shape, and the part that is taken."""
-    cuts = [axis if isinstance(axis, Cut) else Cut(axis, range(axis)) for axis in axes]
-    part = tuple(slice(cut.taken.start * cut.width, cut.taken.stop * cut.width) for cut in cuts)
-    return tuple(cut.count * cut.width for cut in cuts), part
+def full_shape(axes: Sequence[Axis]) -> tuple[int, ...]:
+    return tuple(axis.count * axis.width if isinstance(axis, ShardedAxis) else axis for axis in axes)
+
+
+def shard_slice(axis: Axis) -> slice:
+    if isinstance(axis, ShardedAxis):
+        return slice(axis.shard.start * axis.width, axis.shard.stop * axis.width)
+    return slice(0, axis)
+
+
+def shard_size(axis: Axis) -> int:
+    return len(axis.shard) * axis.width if isinstance(axis, ShardedAxis) else axis
 
 
 class Source(Protocol):
+    """A checkpoint, or random weights."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *axes: Axis) -> Weight:
-        """A rank's part of a tensor. Each may be taken once."""
+        """This rank's shard of a tensor. Each tensor may be taken once."""
 
     def finish(self) -> None:
-        """All that the model needs has been taken."""
+        """Called when the model has taken all that it needs."""
 
 
-class LowRank(Protocol):
+class LoraSource(Protocol):
     def take(self, module: str, outputs: Axis, inputs: Axis) -> tuple[torch.Tensor, torch.Tensor]:
-        """A [rank, inputs] and B [outputs, rank], whose product is the module's change. The rank may be 0."""
+        """A [LoRA rank, inputs] and B [outputs, LoRA rank], where B @ A adds to the weight. The LoRA rank may be 0."""
 
     def finish(self) -> None: ...
 
 
 class Weights:
-    def __init__(self, source: Source, quantize: Quantize | None = None, adapters: Sequence[LowRank] = ()) -> None:
-        self.source, self.adapters, self._bits = source, adapters, {"int8": 8, "int4": 4}.get(quantize or "")
-        self.quantize = quantize  # the other kinds are the back end's own business
+    def __init__(self, source: Source, quantize: Quantize | None = None, adapters: Sequence[LoraSource] = ()) -> None:
+        self.source = source
+        self.quantize = quantize
+        self.adapters = adapters
 
     def exact(self, name: str, *axes: Axis) -> torch.Tensor:
+        """A tensor that is never quantized at load, such as a bias or a norm's weights."""
         return widened(self.source.take(name, *axes))
 
-    def matrix(self, module: str, outputs: Axis, inputs: Axis, least_bits: int = 4) -> Weight:
+    def matrix(self, module: str, outputs: Axis, inputs: Axis, min_bits: int = 4) -> Weight:
         weight = self.source.take(f"{module}.weight", outputs, inputs)
-        return quantized(weight, max(self._bits, least_bits)) if self._bits else weight
+        bits = _QUANTIZE_BITS.get(self.quantize or "")
+        return quantized(weight, max(bits, min_bits)) if bits else weight
 
-    def changes(self, outputs: dict[str, Axis], inputs: Axis) -> tuple[list[Weight], list[Weight]] | None:
-        """For modules that are stacked as one matrix: each adapter's A and B, padded to one rank."""
-        pairs = []
-        for adapter in self.adapters:
-            firsts, seconds = zip(*(adapter.take(name, axis, inputs) for name, axis in outputs.items()), strict=True)
-            pairs.append((torch.cat(firsts), torch.block_diag(*seconds)))
-        if not (rank := max((len(first) for first, _ in pairs), default=0)):
+    def lora_stacks(self, outputs: dict[str, Axis], inputs: Axis) -> tuple[list[Weight], list[Weight]] | None:
+        """Each adapter's A, and each adapter's B, for modules that are fused into one matrix.
+
+        They are padded with zeros to the largest LoRA rank. The result is None if no adapter targets the modules.
+        """
+        pairs = [_fused_lora(adapter, outputs, inputs) for adapter in self.adapters]
+        max_rank = max((len(a) for a, _ in pairs), default=0)
+        if not max_rank:
             return None
-        pad = torch.nn.functional.pad
-        return [pad(a, (0, 0, 0, rank - len(a))) for a, _ in pairs], [pad(b, (0, rank - len(a))) for a, b in pairs]
+        lora_a: list[Weight] = [pad(a, (0, 0, 0, max_rank - len(a))) for a, _ in pairs]
+        lora_b: list[Weight] = [pad(b, (0, max_rank - len(a))) for a, b in pairs]
+        return lora_a, lora_b
 
     def finish(self) -> None:
         self.source.finish()
         for adapter in self.adapters:
             adapter.finish()
+
+
+def _fused_lora(adapter: LoraSource, outputs: dict[str, Axis], inputs: Axis) -> tuple[torch.Tensor, torch.Tensor]:
+    pairs = [adapter.take(module, axis, inputs) for module, axis in outputs.items()]
+    return torch.cat([a for a, _ in pairs]), torch.block_diag(*(b for _, b in pairs))

@@ -1,42 +1,60 @@
-"""Takes in one rank's matrices. A block's first is cut by outputs and its last by inputs, so one sum ends the block."""
+"""Tensor-parallel linear layers, with their LoRA adapters.
 
-from typing import NamedTuple
+Attention and the MLP each begin with a column-parallel layer and end with a row-parallel one, so each needs only one
+all-reduce.
+"""
 
 import torch
 
-from heddle.core.backends.base import Matrix, MatrixStacks, Ops
-from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import Activation, ModelConfig
-from heddle.core.weights.source import Axis, Cut, Weights
+from heddle.core.backends.base import MatrixStacks, Rows
+from heddle.core.models.config import Activation
+from heddle.core.models.layers.context import LoadContext
+from heddle.core.weights.source import Axis, ShardedAxis
 
 
-class Linear(NamedTuple):
-    matrix: Matrix
-    adapters: MatrixStacks | None
+class ColumnParallelLinear:
+    """Each rank computes some of the outputs, from the whole hidden state.
+
+    The modules in `outputs` are fused into one matrix. With an activation, two modules are a gate and what it gates.
+    """
+
+    def __init__(
+        self, context: LoadContext, outputs: dict[str, Axis], has_bias: bool, activation: Activation | None = None
+    ) -> None:
+        weights = context.weights
+        hidden = context.config.hidden
+        bias = None
+        if has_bias:
+            bias = torch.cat([weights.exact(f"{module}.bias", axis) for module, axis in outputs.items()])
+        parts = [weights.matrix(module, axis, hidden) for module, axis in outputs.items()]
+        self._ops = context.ops
+        self._matrix = context.ops.matrix(parts, bias, activation)
+        self._lora = _load_lora(context, outputs, hidden)
+
+    def __call__(self, x: Rows) -> Rows:
+        return self._ops.linear(x, self._matrix, self._lora)
 
 
-class ParallelLayers:
-    def __init__(self, shape: ModelConfig, weights: Weights, ops: Ops, rank: int, ranks: int) -> None:
-        self._weights, self._ops, self._rank, self._hidden = weights, ops, rank, shape.hidden
-        shard = shard_of(shape, rank, ranks)
-        self.queries = Cut(shape.heads, shard.heads, shape.head_dim)
-        self.keys = Cut(shape.kv_heads, shard.kv_heads, shape.head_dim)
-        self.inner, self.expert_inner = Cut(shape.inner, shard.inner), Cut(shape.expert_inner, shard.expert_inner)
-        self.tokens = Cut(shape.vocab_size, shard.vocab_size)
+class RowParallelLinear:
+    """Each rank multiplies some of the inputs, and an all-reduce sums the partial results into the hidden state."""
 
-    def first(self, outputs: dict[str, Axis], biased: bool, activation: Activation | None = None) -> Linear:
-        biases = [self._weights.exact(f"{module}.bias", axis) for module, axis in outputs.items() if biased]
-        return self._linear(outputs, self._hidden, torch.cat(biases) if biased else None, activation)
+    def __init__(self, context: LoadContext, module: str, inputs: ShardedAxis, has_bias: bool) -> None:
+        weights = context.weights
+        hidden = context.config.hidden
+        bias = weights.exact(f"{module}.bias", hidden) if has_bias else None
+        if context.rank != 0:
+            bias = None  # the all-reduce must add it only once
+        self._ops = context.ops
+        self._matrix = context.ops.matrix([weights.matrix(module, hidden, inputs)], bias)
+        self._lora = _load_lora(context, {module: hidden}, inputs)
 
-    def last(self, module: str, inputs: Cut, biased: bool) -> Linear:
-        bias = self._weights.exact(f"{module}.bias", self._hidden) if biased else None
-        return self._linear({module: self._hidden}, inputs, None if self._rank else bias, None)
+    def __call__(self, x: Rows) -> Rows:
+        return self._ops.all_reduce(self._ops.linear(x, self._matrix, self._lora))
 
-    def _linear(
-        self, outputs: dict[str, Axis], inputs: Axis, bias: torch.Tensor | None, activation: Activation | None
-    ) -> Linear:
-        ops, parts = self._ops, [self._weights.matrix(module, axis, inputs) for module, axis in outputs.items()]
-        matrix = ops.matrix(parts, bias, activation)
-        if not (changes := self._weights.changes(outputs, inputs)):
-            return Linear(matrix, None)
-        return Linear(matrix, MatrixStacks(*(ops.matrix(stack, count=len(stack)) for stack in changes)))
+
+def _load_lora(context: LoadContext, outputs: dict[str, Axis], inputs: Axis) -> MatrixStacks | None:
+    stacks = context.weights.lora_stacks(outputs, inputs)
+    if stacks is None:
+        return None
+    lora_a, lora_b = stacks
+    return MatrixStacks(context.ops.matrix(lora_a, count=len(lora_a)), context.ops.matrix(lora_b, count=len(lora_b)))

@@ -9,22 +9,22 @@ import torch
 from safetensors import safe_open
 
 from heddle.core.errors import StartError
-from heddle.core.weights.files import Stored, Tensors, unreadable
+from heddle.core.weights.files import LazyTensor, Tensors, unreadable
 
 
 def open_tensors(file: Path) -> Tensors:
     try:
         if file.suffix == ".safetensors":
             names = safe_open(file, framework="pt").keys()
-            return {name: Stored(file, functools.partial(_mapped, file, name)) for name in names}
+            return {name: LazyTensor(file, functools.partial(_map_tensor, file, name)) for name in names}
         tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-        return {name: Stored(file, tensor.detach) for name, tensor in tensors.items()}
+        return {name: LazyTensor(file, tensor.detach) for name, tensor in tensors.items()}
     except Exception as error:  # an unpickler may raise anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise StartError(f"{file} holds more than tensors, and loading it could run code.") from None
         raise unreadable(file, error) from None
 
 
-def _mapped(file: Path, name: str) -> torch.Tensor:
-    """Mapped anew each time, so that its memory leaves with the view."""
+def _map_tensor(file: Path, name: str) -> torch.Tensor:
+    """Maps the file anew for each tensor, so that the memory is released with the tensor."""
     return safe_open(file, framework="pt").get_tensor(name)

@@ -1,79 +1,117 @@
-"""Unpacks the blocks of GGUF's types that are a scale and an offset for each group. The layouts are ggml's."""
+"""Unpacks those of GGUF's quantized types that have a scale and an offset for each group. The layouts are ggml's.
+
+Each function takes uint8 [blocks, bytes of a block].
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from heddle.core.weights.grouped import Grouped
 
-Block = tuple[Tensor, Tensor, Tensor]  # for each block: its codes, and its groups' scales and offsets
+Unpacked = tuple[Tensor, Tensor, Tensor]  # for each block: its codes, and its groups' scales and offsets
 
 
-def _half(blocks: Tensor, at: int) -> Tensor:
-    return blocks[:, at : at + 2].contiguous().view(torch.float16).float()
+def _float16_at(blocks: Tensor, start: int) -> Tensor:
+    return blocks[:, start : start + 2].contiguous().view(torch.float16).float()
 
 
-def _fields(octets: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes give their lowest fields, then their next, and so on."""
-    runs = octets.unflatten(1, (-1, run))
-    return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
+def _bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
+    """Splits bytes into fields of `bits`. Each `run` bytes give their lowest fields, then their next, and so on."""
+    runs = data.unflatten(1, (-1, run))
+    mask = 2**bits - 1
+    return torch.stack([(runs >> shift) & mask for shift in range(0, 8, bits)], 2).flatten(1)
 
 
-def _centred(codes: Tensor, scales: Tensor, zero: int) -> Block:
-    return codes, scales, scales * -zero
+def _symmetric(codes: Tensor, scales: Tensor, zero_point: int) -> Unpacked:
+    return codes, scales, scales * -zero_point
 
 
-def _five(blocks: Tensor) -> Tensor:
-    return _fields(blocks[:, -16:], 4, 16) | _fields(blocks[:, -20:-16], 1, 1) << 4
+def _five_bit_codes(blocks: Tensor) -> Tensor:
+    low_bits = _bit_fields(blocks[:, -16:], 4, 16)
+    high_bits = _bit_fields(blocks[:, -20:-16], 1, 1)
+    return low_bits | (high_bits << 4)
 
 
-def _q2_k(blocks: Tensor) -> Block:
-    both = blocks[:, :16]
-    return _fields(blocks[:, 16:80], 2, 32), _half(blocks, 80) * (both & 15), -_half(blocks, 82) * (both >> 4)
+def _q4_0(blocks: Tensor) -> Unpacked:
+    return _symmetric(_bit_fields(blocks[:, 2:], 4, 16), _float16_at(blocks, 0), 8)
 
 
-def _q3_k(blocks: Tensor) -> Block:
-    steps = (_fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4).float() - 32
-    return _centred(
-        _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2, _half(blocks, 108) * steps, 4
-    )
+def _q4_1(blocks: Tensor) -> Unpacked:
+    return _bit_fields(blocks[:, 4:], 4, 16), _float16_at(blocks, 0), _float16_at(blocks, 2)
 
 
-def _q4_k(blocks: Tensor) -> Block:
-    steps, lows, rest = blocks[:, 4:16].split(4, 1)
-    steps = torch.cat([steps & 63, rest & 15 | steps >> 6 << 4], 1)
-    lows = torch.cat([lows & 63, rest >> 4 | lows >> 6 << 4], 1)
-    return _fields(blocks[:, -128:], 4, 32), _half(blocks, 0) * steps, -_half(blocks, 2) * lows
+def _q5_0(blocks: Tensor) -> Unpacked:
+    return _symmetric(_five_bit_codes(blocks), _float16_at(blocks, 0), 16)
 
 
-def _q5_k(blocks: Tensor) -> Block:
-    codes, scales, offsets = _q4_k(blocks)
-    return codes | _fields(blocks[:, 16:48], 1, 32) << 4, scales, offsets
+def _q5_1(blocks: Tensor) -> Unpacked:
+    return _five_bit_codes(blocks), _float16_at(blocks, 0), _float16_at(blocks, 2)
 
 
-def _q6_k(blocks: Tensor) -> Block:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
-    return _centred(codes, _half(blocks, 208) * blocks[:, 192:208].view(torch.int8), 32)
+def _q8_0(blocks: Tensor) -> Unpacked:
+    unsigned_codes = blocks[:, 2:] ^ 128
+    return _symmetric(unsigned_codes, _float16_at(blocks, 0), 128)
 
 
-# By ggml's number: the bytes of a block, the bits of a code, and how it is unpacked.
-TYPES: dict[int, tuple[int, int, Callable[[Tensor], Block]]] = {
-    2: (18, 4, lambda blocks: _centred(_fields(blocks[:, 2:], 4, 16), _half(blocks, 0), 8)),  # Q4_0
-    3: (20, 4, lambda blocks: (_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2))),  # Q4_1
-    6: (22, 5, lambda blocks: _centred(_five(blocks), _half(blocks, 0), 16)),  # Q5_0
-    7: (24, 5, lambda blocks: (_five(blocks), _half(blocks, 0), _half(blocks, 2))),  # Q5_1
-    8: (34, 8, lambda blocks: _centred(blocks[:, 2:] ^ 128, _half(blocks, 0), 128)),  # Q8_0
-    10: (84, 2, _q2_k),
-    11: (110, 3, _q3_k),
-    12: (144, 4, _q4_k),
-    13: (176, 5, _q5_k),
-    14: (210, 6, _q6_k),
+def _q2_k(blocks: Tensor) -> Unpacked:
+    scales = _float16_at(blocks, 80) * (blocks[:, :16] & 15)
+    offsets = -_float16_at(blocks, 82) * (blocks[:, :16] >> 4)
+    return _bit_fields(blocks[:, 16:80], 2, 32), scales, offsets
+
+
+def _q3_k(blocks: Tensor) -> Unpacked:
+    codes = _bit_fields(blocks[:, 32:96], 2, 32) | (_bit_fields(blocks[:, :32], 1, 32) << 2)
+    scale_codes = _bit_fields(blocks[:, 96:104], 4, 8) | (_bit_fields(blocks[:, 104:108], 2, 4) << 4)
+    return _symmetric(codes, _float16_at(blocks, 108) * (scale_codes.float() - 32), 4)
+
+
+def _q4_k(blocks: Tensor) -> Unpacked:
+    """Twelve bytes hold eight scales and eight minimums, of 6 bits each."""
+    scale_bytes, min_bytes, nibbles = blocks[:, 4:16].split(4, 1)
+    scale_codes = torch.cat([scale_bytes & 63, (nibbles & 15) | (scale_bytes >> 6 << 4)], 1)
+    min_codes = torch.cat([min_bytes & 63, (nibbles >> 4) | (min_bytes >> 6 << 4)], 1)
+    codes = _bit_fields(blocks[:, -128:], 4, 32)
+    return codes, _float16_at(blocks, 0) * scale_codes, -_float16_at(blocks, 2) * min_codes
+
+
+def _q5_k(blocks: Tensor) -> Unpacked:
+    low_bits, scales, offsets = _q4_k(blocks)
+    high_bits = _bit_fields(blocks[:, 16:48], 1, 32)
+    return low_bits | (high_bits << 4), scales, offsets
+
+
+def _q6_k(blocks: Tensor) -> Unpacked:
+    codes = _bit_fields(blocks[:, :128], 4, 64) | (_bit_fields(blocks[:, 128:192], 2, 32) << 4)
+    return _symmetric(codes, _float16_at(blocks, 208) * blocks[:, 192:208].view(torch.int8), 32)
+
+
+class BlockFormat(NamedTuple):
+    block_bytes: int
+    bits: int  # of a code
+    unpack: Callable[[Tensor], Unpacked]
+
+
+TYPES = {
+    GGMLQuantizationType.Q4_0: BlockFormat(18, 4, _q4_0),
+    GGMLQuantizationType.Q4_1: BlockFormat(20, 4, _q4_1),
+    GGMLQuantizationType.Q5_0: BlockFormat(22, 5, _q5_0),
+    GGMLQuantizationType.Q5_1: BlockFormat(24, 5, _q5_1),
+    GGMLQuantizationType.Q8_0: BlockFormat(34, 8, _q8_0),
+    GGMLQuantizationType.Q2_K: BlockFormat(84, 2, _q2_k),
+    GGMLQuantizationType.Q3_K: BlockFormat(110, 3, _q3_k),
+    GGMLQuantizationType.Q4_K: BlockFormat(144, 4, _q4_k),
+    GGMLQuantizationType.Q5_K: BlockFormat(176, 5, _q5_k),
+    GGMLQuantizationType.Q6_K: BlockFormat(210, 6, _q6_k),
 }
 
 
-def unpack(rows: Tensor, kind: int) -> Grouped:
-    """`rows` is bytes, [outputs, the blocks of one]."""
-    size, bits, read = TYPES[kind]
-    codes, scales, offsets = (each.reshape(len(rows), -1) for each in read(rows.reshape(-1, size)))
-    return Grouped.in_order(codes, scales, offsets, bits)
+def unpack(rows: Tensor, ggml_type: GGMLQuantizationType) -> Grouped:
+    """`rows` is uint8 [outputs, bytes of a row's blocks]."""
+    block_format = TYPES[ggml_type]
+    unpacked = block_format.unpack(rows.reshape(-1, block_format.block_bytes))
+    codes, scales, offsets = (tensor.reshape(len(rows), -1) for tensor in unpacked)
+    return Grouped.in_order(codes, scales, offsets, block_format.bits)

@@ -1,4 +1,4 @@
-"""A GGUF file's config and tensors."""
+"""Reads a GGUF file's config and tensors, under transformers' names."""
 
 import functools
 import math
@@ -13,22 +13,20 @@ from gguf import GGMLQuantizationType, dequantize
 
 from heddle.core.errors import StartError
 from heddle.core.models.config import ModelConfig
+from heddle.core.models.families import DECODERS
 from heddle.core.weights import names
-from heddle.core.weights.files import Stored, Tensors
+from heddle.core.weights.files import LazyTensor, Tensors
 from heddle.core.weights.formats import ggml
-from heddle.core.weights.formats.gguf_header import Entry, Header
+from heddle.core.weights.formats.gguf_header import TensorInfo, read_header
 from heddle.core.weights.grouped import Weight
 
-_FLOATS = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
-_FAMILIES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3moe": "qwen3_moe",
-    "gemma3": "gemma3_text",
-    "phi3": "phi3",
+_FLOAT_TYPES = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
 }
-_FIELDS = {
+_MODEL_TYPES = {family.gguf_architecture: name for name, family in DECODERS.items() if family.gguf_architecture}
+_CONFIG_FIELDS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "block_count": "num_hidden_layers",
@@ -42,7 +40,7 @@ _FIELDS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_NAMES = {
+_TENSOR_NAMES: names.RenameRules = {
     r"^rope_(freqs|factors)": None,
     r"^token_embd": "model.embed_tokens",
     r"^output_norm": "model.norm",
@@ -61,99 +59,149 @@ _NAMES = {
 
 
 def config_of(files: list[Path]) -> dict[str, Any]:
-    tensors, facts = _stored(files), Header(files[0]).facts
-    if (kind := facts.get("general.architecture")) not in _FAMILIES:
+    """The fields of a `config.json` for the model. A KeyError names what the file lacks."""
+    tensors = _raw_tensors(files)
+    metadata = read_header(files[0]).metadata
+    architecture = metadata.get("general.architecture")
+    if architecture not in _MODEL_TYPES:
         raise StartError(
-            f"{files[0]} has the architecture {kind!r}, and from GGUF only {', '.join(_FAMILIES)} are served."
+            f"{files[0]} has the architecture {architecture!r}, "
+            f"and from GGUF only {', '.join(_MODEL_TYPES)} are served."
         )
-    own = {key.removeprefix(f"{kind}."): value for key, value in facts.items()}
-    config = {field: own[key] for key, field in _FIELDS.items() if own.get(key)}
-    if config.get("num_experts") and kind != "qwen3moe":
-        raise StartError(f"{files[0]} is a {kind} with experts, and from GGUF only qwen3moe is served with them.")
-    for key in ("final_logit_softcapping", "attn_logit_softcapping", "pooling_type"):
-        if own.get(key):
-            raise StartError(f"{files[0]} sets {key}, which is not served from GGUF: serve its source model.")
-    dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    rotary = dict(rope_type=own.get("rope.scaling.type", "none").replace("none", "default"))
-    rotary |= dict(
-        rope_theta=own.get("rope.freq_base", 1e4), partial_rotary_factor=own.get("rope.dimension_count", dim) / dim
-    )
-    trained = own.get("rope.scaling.original_context_length", config["max_position_embeddings"])
-    if rotary["rope_type"] != "default":
-        rotary |= dict(factor=own.get("rope.scaling.factor", 1.0))
-    elif "rope.scale_linear" in own:
-        rotary |= dict(rope_type="linear", factor=own["rope.scale_linear"])
-    if rotary["rope_type"] == "yarn":
-        rotary |= dict(original_max_position_embeddings=trained)
-    if factors := {name: each.read().tolist() for name, each in tensors.items() if name.startswith("rope_")}:
-        both = factors.get("rope_freqs.weight")  # Llama 3's, which hold at any length
-        rotary |= {f"{reach}_factor": both or factors[f"rope_factors_{reach}.weight"] for reach in ("short", "long")}
-        rotary |= dict(rope_type="longrope", attention_factor=own.get("rope.scaling.attn_factor", 1.0))
-        rotary |= dict(original_max_position_embeddings=trained, factor=config["max_position_embeddings"] / trained)
-        config["original_max_position_embeddings"] = trained
-    if kind == "gemma3":
-        largest = config["num_hidden_layers"] == 62  # as llama.cpp tells, since the file does not
-        config["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"] if largest else dim
-        local = dict(rope_type="default", rope_theta=own.get("rope.freq_base_swa", 1e4))
-        rotary = dict(full_attention=rotary, sliding_attention=local)
-    ends = (facts.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
-    return config | dict(
-        model_type=_FAMILIES[kind],
+    metadata = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    _check_features(files[0], architecture, metadata)
+
+    fields = {field: metadata[key] for key, field in _CONFIG_FIELDS.items() if metadata.get(key)}
+    fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+    fields |= _rope_fields(metadata, fields, tensors)
+    if architecture == "gemma3":
+        fields |= _gemma3_fields(metadata, fields)
+    end_tokens = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
+    return fields | dict(
+        model_type=_MODEL_TYPES[architecture],
         vocab_size=tensors["token_embd.weight"].read().shape[0],
-        rope_parameters=rotary,
         tie_word_embeddings="output.weight" not in tensors,
         attention_bias="blk.0.attn_output.bias" in tensors,
         norm_topk_prob=True,
-        eos_token_id=[token for token in ends if token is not None],
+        eos_token_id=[token for token in end_tokens if token is not None],
         bos_token_id=None,
         pad_token_id=None,
     )
 
 
+def _check_features(file: Path, architecture: str, metadata: dict[str, Any]) -> None:
+    if metadata.get("expert_count") and architecture != "qwen3moe":
+        raise StartError(f"{file} is a {architecture} with experts, and from GGUF only qwen3moe is served with them.")
+    for key in ("final_logit_softcapping", "attn_logit_softcapping", "pooling_type"):
+        if metadata.get(key):
+            raise StartError(f"{file} sets {key}, which is not served from GGUF: serve its source model.")
+
+
+def _rope_fields(metadata: dict[str, Any], fields: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    head_dim = fields["head_dim"]
+    context = fields["max_position_embeddings"]
+    original_context = metadata.get("rope.scaling.original_context_length", context)
+    rope = dict(
+        rope_type=metadata.get("rope.scaling.type", "none").replace("none", "default"),
+        rope_theta=metadata.get("rope.freq_base", 1e4),
+        partial_rotary_factor=metadata.get("rope.dimension_count", head_dim) / head_dim,
+    )
+    if rope["rope_type"] != "default":
+        rope |= dict(factor=metadata.get("rope.scaling.factor", 1.0))
+    elif "rope.scale_linear" in metadata:
+        rope |= dict(rope_type="linear", factor=metadata["rope.scale_linear"])
+    if rope["rope_type"] == "yarn":
+        rope |= dict(original_max_position_embeddings=original_context)
+
+    # Llama 3's and Phi-3's scalings are stored as a factor for each frequency, which is what LongRoPE takes.
+    factors = {name: tensor.read().tolist() for name, tensor in tensors.items() if name.startswith("rope_")}
+    if not factors:
+        return dict(rope_parameters=rope)
+    llama3_factors = factors.get("rope_freqs.weight")  # they hold at any length
+    rope |= dict(
+        rope_type="longrope",
+        short_factor=llama3_factors or factors["rope_factors_short.weight"],
+        long_factor=llama3_factors or factors["rope_factors_long.weight"],
+        attention_factor=metadata.get("rope.scaling.attn_factor", 1.0),
+        original_max_position_embeddings=original_context,
+        factor=context / original_context,
+    )
+    return dict(rope_parameters=rope, original_max_position_embeddings=original_context)
+
+
+def _gemma3_fields(metadata: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    # The file lacks the attention scale. Like llama.cpp, this tells the one size that differs by its layers.
+    is_largest = fields["num_hidden_layers"] == 62
+    scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_largest else fields["head_dim"]
+    sliding_rope = dict(rope_type="default", rope_theta=metadata.get("rope.freq_base_swa", 1e4))
+    return dict(
+        query_pre_attn_scalar=scalar,
+        rope_parameters=dict(full_attention=fields["rope_parameters"], sliding_attention=sliding_rope),
+    )
+
+
 def survey(files: list[Path]) -> tuple[float, list[str]]:
-    """The bits that a weight takes once loaded, and the types that are widened since they fit neither layout."""
-    counts = Counter[int]()
-    for info in (info for file in files for info in Header(file).entries):
-        counts[info.kind] += math.prod(info.shape)
-    bits = sum(
-        count * (16 if kind not in ggml.TYPES else 5 if ggml.TYPES[kind][1] <= 4 else 10)
-        for kind, count in counts.items()
-    )
-    return bits / counts.total(), sorted(
-        GGMLQuantizationType(kind).name for kind in counts.keys() - _FLOATS.keys() - ggml.TYPES.keys()
-    )
+    """The mean bits of a weight once loaded, and the types that are dequantized at load since no kernel takes them."""
+    counts = Counter[GGMLQuantizationType]()
+    for file in files:
+        for info in read_header(file).tensors:
+            counts[info.ggml_type] += math.prod(info.shape)
+    total_bits = sum(count * _loaded_bits(ggml_type) for ggml_type, count in counts.items())
+    dequantized = counts.keys() - _FLOAT_TYPES.keys() - ggml.TYPES.keys()
+    return total_bits / counts.total(), sorted(ggml_type.name for ggml_type in dequantized)
 
 
-def open_tensors(files: list[Path], shape: ModelConfig) -> Tensors:
-    rules = _NAMES | {"ffn_norm": "pre_feedforward_layernorm" if shape.post_norms else "post_attention_layernorm"}
-    tensors = names.renamed(_stored(files), rules | ({"up_proj": "gate_up_proj"} if shape.family == "phi3" else {}))
-    for name, stored in tensors.items():
-        if shape.family == "llama" and re.search(r"\.[qk]_proj", name):
-            tensors[name] = names.with_halves(stored, shape.head_dim)
-        elif shape.gain_offset and "norm" in name:  # the file has it added
-            tensors[name] = stored.then(lambda gain: gain.float() - shape.gain_offset)
+def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
+    """Codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
+    if ggml_type not in ggml.TYPES:
+        return 16
+    return 5 if ggml.TYPES[ggml_type].bits <= 4 else 10
+
+
+def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
+    rules = dict(_TENSOR_NAMES)
+    rules["ffn_norm"] = "pre_feedforward_layernorm" if config.post_norms else "post_attention_layernorm"
+    if config.family == "phi3":
+        rules["up_proj"] = "gate_up_proj"
+    tensors = names.renamed(_raw_tensors(files), rules)
+    for name, tensor in tensors.items():
+        if config.family == "llama" and re.search(r"\.[qk]_proj", name):
+            tensors[name] = names.deinterleave_rope(tensor, config.head_dim)
+        elif config.gain_offset and "norm" in name:  # GGUF stores a norm's weights with the offset added
+            tensors[name] = tensor.then(lambda weight: weight.float() - config.gain_offset)
     return tensors
 
 
-def _stored(files: list[Path]) -> Tensors:
-    """Each matrix of a stack is a tensor of its own."""
+def _raw_tensors(files: list[Path]) -> Tensors:
+    """The tensors under GGUF's names."""
     tensors = {}
     for file in files:
-        for entry in Header(file).entries:
-            count = math.prod(entry.shape[:-2])
-            for index in range(count):
-                name = entry.name.replace(".weight", f".{index}.weight") if len(entry.shape) > 2 else entry.name
-                own = Entry(
-                    name, entry.shape[-2:], entry.kind, entry.start + index * entry.size // count, entry.size // count
-                )
-                tensors[name] = Stored(file, functools.partial(_read, file, own))
+        for stored in read_header(file).tensors:
+            for info in _split_experts(stored):
+                tensors[info.name] = LazyTensor(file, functools.partial(_read, file, info))
     return tensors
 
 
-def _read(file: Path, entry: Entry) -> Weight:
-    octets = torch.from_numpy(np.memmap(file, np.uint8, "c", entry.start, entry.size)).view(*entry.shape[:-1], -1)
-    if entry.kind in _FLOATS:
-        return octets.view(_FLOATS[entry.kind])
-    if entry.kind in ggml.TYPES and len(entry.shape) == 2:
-        return ggml.unpack(octets, entry.kind)
-    return torch.from_numpy(dequantize(octets.numpy(), entry.kind))
+def _split_experts(info: TensorInfo) -> list[TensorInfo]:
+    """GGUF stacks a layer's experts in one tensor, and the model loads a matrix for each."""
+    if len(info.shape) <= 2:
+        return [info]
+    count = math.prod(info.shape[:-2])
+    return [
+        info._replace(
+            name=info.name.replace(".weight", f".{index}.weight"),
+            shape=info.shape[-2:],
+            start=info.start + index * info.size // count,
+            size=info.size // count,
+        )
+        for index in range(count)
+    ]
+
+
+def _read(file: Path, info: TensorInfo) -> Weight:
+    data = torch.from_numpy(np.memmap(file, np.uint8, "c", info.start, info.size)).view(*info.shape[:-1], -1)
+    if info.ggml_type in _FLOAT_TYPES:
+        return data.view(_FLOAT_TYPES[info.ggml_type])
+    if info.ggml_type in ggml.TYPES and len(info.shape) == 2:
+        return ggml.unpack(data, info.ggml_type)
+    return torch.from_numpy(dequantize(data.numpy(), info.ggml_type))

@@ -10,57 +10,89 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from heddle.core.weights.files import unreadable
 
-_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+# GGUF's value types. Those that are numbers map to their formats in `struct`.
+_NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    kind: GGMLQuantizationType
-    start: int
-    size: int
+    ggml_type: GGMLQuantizationType
+    start: int  # bytes into the file
+    size: int  # bytes
 
 
-class Header:
-    """Its `facts` leave arrays out."""
+class Header(NamedTuple):
+    metadata: dict[str, Any]  # arrays are skipped, and stand as None
+    tensors: list[TensorInfo]
 
-    def __init__(self, file: Path) -> None:
-        try:
-            with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as self._data:
-                self._parse()
-        except (OSError, ValueError, LookupError, ArithmeticError, struct.error, RecursionError) as error:
-            raise unreadable(file, error) from None
 
-    def _parse(self) -> None:
-        self._at = 0
-        magic, version, tensors, facts = self._take("4sIQQ")
+def read_header(file: Path) -> Header:
+    try:
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(data).header()
+    except (OSError, ValueError, LookupError, ArithmeticError, struct.error, RecursionError) as error:
+        raise unreadable(file, error) from None
+
+
+class _Parser:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._position = 0
+
+    def header(self) -> Header:
+        magic, version, tensor_count, metadata_count = self._unpack("4sIQQ")
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it is not GGUF of version 2 or 3")
-        self.facts: dict[str, Any] = {self._value(_STRING): self._value(*self._take("I")) for _ in range(facts)}
-        table: list[Any] = [
-            (self._value(_STRING), self._take(f"{self._take('I')[0]}Q")[::-1], *self._take("IQ"))
-            for _ in range(tensors)
-        ]
-        first, self.entries = self._at + -self._at % self.facts.get("general.alignment", 32), []
-        for name, shape, number, offset in table:
-            weights, octets = GGML_QUANT_SIZES[kind := GGMLQuantizationType(number)]
-            self.entries.append(entry := Entry(name, shape, kind, first + offset, math.prod(shape) // weights * octets))
-            if entry.start + entry.size > len(self._data):
+        metadata = dict(self._metadata_entry() for _ in range(metadata_count))
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        data_start = self._position + -self._position % metadata.get("general.alignment", 32)
+        tensors = []
+        for name, shape, type_number, offset in entries:
+            ggml_type = GGMLQuantizationType(type_number)
+            block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
+            start = data_start + offset
+            size = math.prod(shape) // block_weights * block_bytes
+            if start + size > len(self._data):
                 raise ValueError(f"it ends before {name} does")
+            tensors.append(TensorInfo(name, shape, ggml_type, start, size))
+        return Header(metadata, tensors)
 
-    def _take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{layout}", self._data, self._at)
-        self._at += struct.calcsize(f"<{layout}")
+    def _metadata_entry(self) -> tuple[str, Any]:
+        key = self._string()
+        (value_type,) = self._unpack("I")
+        return key, self._value(value_type)
+
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        name = self._string()
+        (dimensions,) = self._unpack("I")
+        shape = self._unpack(f"{dimensions}Q")[::-1]  # GGUF lists the innermost axis first
+        type_number, offset = self._unpack("IQ")
+        return name, shape, type_number, offset
+
+    def _value(self, value_type: int) -> Any:
+        if value_type == _STRING:
+            return self._string()
+        if value_type == _ARRAY:
+            self._skip_array()
+            return None
+        return self._unpack(_NUMBER_FORMATS[value_type])[0]
+
+    def _string(self) -> str:
+        (length,) = self._unpack("Q")
+        return self._unpack(f"{length}s")[0].decode(errors="replace")
+
+    def _skip_array(self) -> None:
+        value_type, count = self._unpack("IQ")
+        if value_type in _NUMBER_FORMATS:
+            self._position += count * struct.calcsize(_NUMBER_FORMATS[value_type])
+        else:
+            for _ in range(count):
+                self._value(value_type)
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{layout}", self._data, self._position)
+        self._position += struct.calcsize(f"<{layout}")
         return values
-
-    def _value(self, kind: int) -> Any:
-        if kind == _STRING:
-            return self._take(f"{self._take('Q')[0]}s")[0].decode(errors="replace")
-        if kind != _ARRAY:
-            return self._take(_NUMBERS[kind])[0]
-        kind, count = self._take("IQ")
-        for _ in range(0 if kind in _NUMBERS else count):
-            self._value(kind)
-        self._at += count * struct.calcsize(_NUMBERS.get(kind, ""))
-        return None

@@ -1,4 +1,4 @@
-"""Meta's own Llama folders: `params.json`, and a file for each rank of the original run."""
+"""Reads Meta's own Llama folders: `params.json`, and a shard for each tensor-parallel rank of the original run."""
 
 import functools
 from pathlib import Path
@@ -10,10 +10,10 @@ from msgspec import Struct
 from heddle.core.errors import StartError
 from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
-from heddle.core.weights.files import Stored, Tensors, read_json
+from heddle.core.weights.files import LazyTensor, Tensors, read_json
 from heddle.core.weights.formats import containers
 
-_NAMES = {
+_TENSOR_NAMES: names.RenameRules = {
     r"^rope\.freqs$|\.inner_attention\.": None,
     r"^tok_embeddings": "embed_tokens",
     r"\.attention\.w(?=[qkvo]\.)(.)": r".self_attn.\1_proj",
@@ -28,6 +28,8 @@ _NAMES = {
 
 
 class Params(Struct, frozen=True):
+    """The fields of `params.json`."""
+
     dim: int
     n_layers: int
     n_heads: int
@@ -40,61 +42,87 @@ class Params(Struct, frozen=True):
     use_scaled_rope: bool = False
 
 
-def config_of(files: list[Path], tokens: int) -> dict[str, Any]:
-    """The context is not stored, so it follows from what tells the releases apart. Only Llama 1 came in float16."""
-    folder, first = files[0].parent, _checked_type(files, tokens) == torch.float16
-    params = read_json(folder / "params.json", Params)
-    inner = int((params.ffn_dim_multiplier or 1) * (8 * params.dim // 3))
-    context = {500_000: 8192, 1_000_000: 16384}.get(int(params.rope_theta), 2048 if first else 4096)
-    rotary: dict[str, Any] = dict(rope_type="default", rope_theta=params.rope_theta)
-    if params.use_scaled_rope:
-        context, factor = 131072, 32.0 if params.dim in (2048, 3072) else 8.0
-        rotary |= dict(rope_type="llama3", factor=factor, low_freq_factor=1.0, high_freq_factor=4.0)
-        rotary |= dict(original_max_position_embeddings=8192)
+def config_of(files: list[Path], tokenizer_size: int) -> dict[str, Any]:
+    """The fields of a `config.json` for the model. What Meta does not store follows from the release of Llama."""
+    shards = [containers.open_tensors(file) for file in files]
+    _check_shards(files[0], shards, tokenizer_size)
+    params = read_json(files[0].parent / "params.json", Params)
+    is_llama_1 = shards[0]["output.weight"].read().dtype == torch.float16  # the later ones came in bfloat16
+    is_llama_3_2 = params.use_scaled_rope and params.dim in (2048, 3072)
     return dict(
         model_type="llama",
         hidden_size=params.dim,
-        intermediate_size=inner + -inner % max(params.multiple_of, 1),
+        intermediate_size=_intermediate_size(params),
         num_hidden_layers=params.n_layers,
         num_attention_heads=params.n_heads,
         num_key_value_heads=params.n_kv_heads or params.n_heads,
-        vocab_size=tokens if params.vocab_size < 0 else params.vocab_size,
-        max_position_embeddings=context,
+        vocab_size=tokenizer_size if params.vocab_size < 0 else params.vocab_size,
+        max_position_embeddings=_context_length(params, is_llama_1),
         rms_norm_eps=params.norm_eps,
-        rope_parameters=rotary,
-        tie_word_embeddings=params.use_scaled_rope and params.dim in (2048, 3072),
+        rope_parameters=_rope_parameters(params, is_llama_3_2),
+        tie_word_embeddings=is_llama_3_2,
     )
 
 
-def _checked_type(files: list[Path], tokens: int) -> torch.dtype:
+def _intermediate_size(params: Params) -> int:
+    size = int((params.ffn_dim_multiplier or 1) * (8 * params.dim // 3))
+    padding = -size % max(params.multiple_of, 1)
+    return size + padding
+
+
+def _context_length(params: Params, is_llama_1: bool) -> int:
+    if params.use_scaled_rope:  # Llama 3.1 and later
+        return 131072
+    by_rope_theta = {500_000: 8192, 1_000_000: 16384}  # Llama 3, and Code Llama
+    return by_rope_theta.get(int(params.rope_theta), 2048 if is_llama_1 else 4096)
+
+
+def _rope_parameters(params: Params, is_llama_3_2: bool) -> dict[str, Any]:
+    if not params.use_scaled_rope:
+        return dict(rope_type="default", rope_theta=params.rope_theta)
+    return dict(
+        rope_type="llama3",
+        rope_theta=params.rope_theta,
+        factor=32.0 if is_llama_3_2 else 8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=8192,
+    )
+
+
+def _check_shards(first_file: Path, shards: list[Tensors], tokenizer_size: int) -> None:
     """A missing shard or a wrong tokenizer would otherwise show only as a misshapen tensor."""
-    shards = [containers.open_tensors(file) for file in files]
     if not all("output.weight" in shard and "layers.0.attention.wq.weight" in shard for shard in shards):
-        raise StartError(f"{files[0]} is not a Llama checkpoint of Meta's.")
-    rows, width = shards[0]["layers.0.attention.wq.weight"].read().shape
-    for number in range(width // rows):
-        if not (file := files[0].with_name(f"consolidated.{number:02}.pth")).exists():
-            raise StartError(f"{file} is missing: the model has {width // rows} shards.")
-    if (vocabulary := sum(len(shard["output.weight"].read()) for shard in shards)) != tokens:
+        raise StartError(f"{first_file} is not a Llama checkpoint of Meta's.")
+    rows, columns = shards[0]["layers.0.attention.wq.weight"].read().shape
+    shard_count = columns // rows  # the whole matrix is square
+    for number in range(shard_count):
+        file = first_file.with_name(f"consolidated.{number:02}.pth")
+        if not file.exists():
+            raise StartError(f"{file} is missing: the model has {shard_count} shards.")
+    vocab_size = sum(len(shard["output.weight"].read()) for shard in shards)
+    if vocab_size != tokenizer_size:
         raise StartError(
-            f"{files[0]} has {vocabulary} tokens, but the tokenizer has {tokens}: name its own with --tokenizer."
+            f"{first_file} has {vocab_size} tokens, but the tokenizer has {tokenizer_size}: "
+            "name its own with --tokenizer."
         )
-    return shards[0]["output.weight"].read().dtype
 
 
-def open_tensors(files: list[Path], shape: ModelConfig) -> Tensors:
-    shards = [names.renamed(containers.open_tensors(file), _NAMES) for file in files]
+def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
+    shards = [names.renamed(containers.open_tensors(file), _TENSOR_NAMES) for file in files]
+    tensors = {}
+    for name in shards[0]:
+        tensor = LazyTensor(files[0], functools.partial(_merge_shards, shards, name, config.hidden))
+        if "q_proj" in name or "k_proj" in name:
+            tensor = names.deinterleave_rope(tensor, config.head_dim)
+        tensors[name] = tensor
+    return tensors
 
-    def joined(name: str) -> torch.Tensor:
-        parts = [shard[name].read() for shard in shards]
-        if len(parts) == 1 or parts[0].dim() == 1:
-            return parts[0]
-        # Llama 1 and 2 cut the input table by columns, and Llama 3 by rows.
-        by_columns = "o_proj" in name or "down_proj" in name or parts[0].shape[1] != shape.hidden
-        return torch.cat(parts, int(by_columns))
 
-    tensors = {name: Stored(files[0], functools.partial(joined, name)) for name in shards[0]}
-    return {
-        name: names.with_halves(stored, shape.head_dim) if "q_proj" in name or "k_proj" in name else stored
-        for name, stored in tensors.items()
-    }
+def _merge_shards(shards: list[Tensors], name: str, hidden_size: int) -> torch.Tensor:
+    parts = [shard[name].read() for shard in shards]
+    if len(parts) == 1 or parts[0].dim() == 1:
+        return parts[0]
+    # Llama 1 and 2 split the embedding table by columns, and Llama 3 by rows.
+    by_columns = "o_proj" in name or "down_proj" in name or parts[0].shape[1] != hidden_size
+    return torch.cat(parts, 1 if by_columns else 0)

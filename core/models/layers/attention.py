@@ -1,0 +1,53 @@
+"""Self-attention over the paged KV cache. Each rank holds some of the heads."""
+
+from typing import Self
+
+from heddle.core.backends.base import NormWeight, Rows
+from heddle.core.models.layers.context import LoadContext
+from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from heddle.core.models.layers.norm import load_qk_norm
+from heddle.core.weights.source import Axis
+
+
+class Attention:
+    """A layer calls `attend`, and then `o_proj` on the result."""
+
+    def __init__(
+        self,
+        context: LoadContext,
+        qkv_proj: ColumnParallelLinear,
+        qk_norm: NormWeight | None,
+        o_proj: RowParallelLinear,
+        cache_layer: int,
+    ) -> None:
+        self._ops = context.ops
+        self._qk_norm = qk_norm
+        self._cache_layer = cache_layer
+        self.qkv_proj = qkv_proj
+        self.o_proj = o_proj
+
+    @classmethod
+    def for_decoder(cls, context: LoadContext, name: str, layer: int) -> Self:
+        config = context.config
+        outputs = _qkv_outputs(context, f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
+        qkv_proj = ColumnParallelLinear(context, outputs, config.qkv_bias)
+        qk_norm = load_qk_norm(context, f"{name}.q_norm", f"{name}.k_norm") if config.head_norms else None
+        o_proj = RowParallelLinear(context, f"{name}.o_proj", context.query_axis, config.out_bias)
+        return cls(context, qkv_proj, qk_norm, o_proj, cache_layer=layer)
+
+    @classmethod
+    def for_encoder(cls, context: LoadContext, name: str) -> Self:
+        """An encoder keeps no keys or values between steps, so all its layers reuse one layer of the KV cache."""
+        outputs = _qkv_outputs(context, f"{name}.self.query", f"{name}.self.key", f"{name}.self.value")
+        qkv_proj = ColumnParallelLinear(context, outputs, has_bias=True)
+        o_proj = RowParallelLinear(context, f"{name}.output.dense", context.query_axis, has_bias=True)
+        return cls(context, qkv_proj, None, o_proj, cache_layer=0)
+
+    def attend(self, x: Rows, only_logit_rows: bool = False) -> Rows:
+        """Applies RoPE, writes every row's keys and values to the KV cache, and returns the heads' outputs."""
+        queries = self._ops.rotate_and_store(self.qkv_proj(x), self._cache_layer, self._qk_norm)
+        return self._ops.attend(queries, self._cache_layer, only_logit_rows=only_logit_rows)
+
+
+def _qkv_outputs(context: LoadContext, query: str, key: str, value: str) -> dict[str, Axis]:
+    return {query: context.query_axis, key: context.kv_axis, value: context.kv_axis}

@@ -1,0 +1,56 @@
+"""Reads a config's RoPE parameters: the frequencies, and the context length that RoPE scaling allows."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from heddle.core.models.config import Rotary
+from heddle.core.models.families.base import DecoderFamily, HFConfig, Unsupported
+
+# "dynamic" changes nothing within the model's own context.
+ROPE_TYPES = "default", "linear", "dynamic", "yarn", "llama3", "longrope"
+
+
+def context_length(hf_config: HFConfig, max_context: int | None) -> int:
+    """The model's limit, given the context that the user asked for.
+
+    LongRoPE changes the frequencies of a whole sequence once it outgrows the original context, which would make its KV
+    cache stale. So the original context is the limit, unless a longer one is asked for: then every sequence gets the
+    long frequencies.
+    """
+    parameters = getattr(hf_config, "rope_parameters", None) or {}
+    rope_type = parameters.get("rope_type")
+    stated = hf_config.max_position_embeddings
+    requested = max_context or 0
+    if rope_type == "longrope" and requested <= parameters["original_max_position_embeddings"]:
+        return min(stated, parameters["original_max_position_embeddings"])
+    if rope_type in ("linear", "yarn"):  # many configs state the length from before their scaling
+        original = parameters.get("original_max_position_embeddings") or stated
+        scaled = int((parameters.get("factor") or 1) * original)
+        return max(stated, min(requested, scaled))
+    return stated
+
+
+def read_rope(hf_config: HFConfig, family: DecoderFamily, head_dim: int, context: int) -> tuple[Rotary, Rotary | None]:
+    """The model's RoPE, and that of its sliding-window layers if they have their own."""
+
+    def read(parameters: dict[str, Any], layer_type: str | None) -> Rotary:
+        rope_type = parameters["rope_type"]
+        if rope_type not in ROPE_TYPES:
+            raise ValueError(f"rope_type is {rope_type!r}, and only {', '.join(ROPE_TYPES)} are supported")
+        rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
+        if rotary_dim % 2 or head_dim % 2 or (rotary_dim != head_dim and not family.partial_rope):
+            raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
+        if rope_type == "default":
+            exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
+            return Rotary((1 / parameters["rope_theta"] ** exponents).tolist())
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=context, layer_type=layer_type)
+        return Rotary(frequencies.tolist(), float(scale))
+
+    parameters = hf_config.rope_parameters
+    if "full_attention" not in parameters:
+        return read(parameters, None), None
+    full = read(parameters["full_attention"], "full_attention")
+    sliding = read(parameters["sliding_attention"], "sliding_attention")
+    return full, sliding
