@@ -1,4 +1,4 @@
-"""`rank.py PLACE` is one rank of a group that `support.logits_from_ranks` starts."""
+"""`rank.py PLACEMENT` is one rank of a group that `support.logits_from_ranks` starts."""
 
 import os
 import sys
@@ -11,16 +11,21 @@ from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
 from support import TRITON_DEVICE, logits_of, open_backend
 
-group, results = ProcessGroup(msgspec.json.decode(sys.argv[1], type=RankPlacement)), []
-folders, tokens, kind, settings = torch.load("orders.pt")
+group = ProcessGroup(msgspec.json.decode(sys.argv[1], type=RankPlacement))
+results = []
+folders, tokens, kind, settings = torch.load("inputs.pt")
 if kind == "triton":  # NCCL would want a GPU for each rank, but Gloo lets them share one
     group.device = torch.device(TRITON_DEVICE)
-adapters = [len(settings.get("adapters", ())) - 1]
+adapter = len(settings.get("adapters", ())) - 1  # the last LoRA adapter, or -1 for none
+chunks = [(0, 33), (33, 34), (34, len(tokens))]
 for folder in folders:
-    group.all_min(0)  # the shared memory changes its size
-    backend, cuts = open_backend(Path(folder), kind, 1, group, **settings), [(0, 33), (33, 34), (34, len(tokens))]
-    pieces = [logits_of(backend, (1, 0, [5, 6]), (2, a, tokens[a:b]), adapters=[-1, *adapters])[2:] for a, b in cuts]
-    results.append((logits_of(backend, (0, 0, tokens), adapters=adapters), torch.cat(pieces)))
+    group.all_min(0)  # no rank may still be using the shared memory when the next model resizes it
+    backend = open_backend(Path(folder), kind, 1, group, **settings)
+    chunked = [
+        logits_of(backend, (1, 0, [5, 6]), (2, start, tokens[start:stop]), adapters=[-1, adapter])[2:]
+        for start, stop in chunks
+    ]
+    results.append((logits_of(backend, (0, 0, tokens), adapters=[adapter]), torch.cat(chunked)))
 if group.rank == 0:
     torch.save(results, "logits.pt")
 group.all_min(0)

@@ -46,8 +46,9 @@ PIECES_TEMPLATE = (
 
 
 def downloaded(name):
-    (source := hub.locate(name)).fetch_weights()
-    return source.folder
+    model = hub.locate(name)
+    model.fetch_weights()
+    return model.folder
 
 
 def train_sentencepiece(folder):
@@ -76,31 +77,34 @@ def write_pieces_tokenizer(folder):
 
 
 def write_reciter(folder, tokens, vocabulary):
-    """A model that follows each of `tokens`, which all differ, with the next. It favours its last row everywhere."""
+    """A model that follows each of `tokens`, which all differ, with the next.
+
+    The last row of its LM head always has the highest logit.
+    """
     assert len(set(tokens)) == len(tokens) < 64
     model = toy_model(vocab_size=vocabulary, max_position_embeddings=32768)
     for name, weight in model.named_parameters():
         weight.data.fill_(float("norm" in name))
-    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding = model.model.embed_tokens.weight.data
+    head = model.lm_head.weight.data
     embedding[:, -1] = 1
-    for place, token in enumerate(tokens[:-1]):
-        embedding[token] = torch.eye(64)[place]
-        head[tokens[place + 1], place] = 5
+    for index, token in enumerate(tokens[:-1]):
+        embedding[token] = torch.eye(64)[index]
+        head[tokens[index + 1], index] = 5
     head[-1] = 6
     model.save_pretrained(folder)
 
 
+# Each slot's block table, with the pages scattered.
 PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
 
 
 def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, **settings):
-    """Four slots of 1,280 positions."""
-    threads = os.cpu_count() if kind == "triton" else threads  # they compile
-    shape, group = (
-        read_model_config(folder, foreign=kind == "transformers"),
-        group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu"),
-    )
-    fields = dict(model=shape, tokenizer_size=tokenizer_size or shape.vocab_size, threads=threads, max_running=4)
+    """A back end with four slots of 1,280 positions."""
+    threads = os.cpu_count() if kind == "triton" else threads  # Triton compiles its kernels on them
+    config = read_model_config(folder, foreign=kind == "transformers")
+    group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
+    fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
     worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
@@ -109,30 +113,29 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
 
 
 def logits_of(backend, *spans, adapters=()):
-    """Every row's logits, for spans of (slot, start, tokens), in scattered pages."""
-    tokens = [token for *_, own in spans for token in own]
-    places = [Span(slot, start, len(own)) for slot, start, own in spans]
-    backend.forward(
-        Batch(
-            tokens,
-            places,
-            [*range(len(tokens))],
-            [(slot, 0, PAGES[slot]) for slot, *_ in spans],
-            [each for each, span in zip(adapters, places, strict=False) for _ in range(span.length)],
-        )
+    """Every row's logits, for spans of (slot, start, tokens). `adapters` has each span's LoRA adapter."""
+    tokens = [token for _, _, span_tokens in spans for token in span_tokens]
+    spans = [Span(slot, start, len(span_tokens)) for slot, start, span_tokens in spans]
+    batch = Batch(
+        tokens=tokens,
+        spans=spans,
+        logit_indices=list(range(len(tokens))),
+        pages=[(span.slot, 0, PAGES[span.slot]) for span in spans],
+        adapters=[adapter for adapter, span in zip(adapters, spans, strict=False) for _ in range(span.length)],
     )
+    backend.forward(batch)
     logits = torch.cat([backend.logits(*part).clone() for part in logit_slices(backend, len(tokens))])
     return logits.cpu() if logits.is_cuda else logits
 
 
 def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **settings):
-    """For each model: in one step, and in pieces beside another sequence."""
+    """For each model, its logits from one prefill, and from a chunked prefill beside another sequence."""
     with (
         socket.create_server(("127.0.0.1", 0)) as store,
         open(os.memfd_create("test")) as memory,
         tempfile.TemporaryDirectory() as work,
     ):
-        torch.save(([*map(str, folders)], tokens, kind, settings), Path(work, "orders.pt"))
+        torch.save(([*map(str, folders)], tokens, kind, settings), Path(work, "inputs.pt"))
         common = dict(ranks=ranks, store=store.getsockname(), shared_memory=memory.fileno() if shared else None)
         places = [
             RankPlacement(rank=rank, store_socket=None if rank else store.fileno(), **common) for rank in range(ranks)
@@ -155,7 +158,7 @@ def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **setting
 
 
 def random_model(folder, family="llama", kind=AutoModelForCausalLM, **fields):
-    """As the toy is, of any family."""
+    """Writes a model of any family, as small and as random as the toy."""
     model = randomized(kind.from_config(AutoConfig.for_model(family, **SHAPE | {"pad_token_id": None} | fields)))
     model.save_pretrained(folder)
     return model
@@ -174,10 +177,9 @@ def write_adapter(model, folder, config):
 
 
 def prepared(model, **settings):
-    """The folder that the ranks would be given."""
-    return Path(
-        resolve_model(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None)).folder
-    )
+    """The folder that the workers would load the model from."""
+    worker_config = resolve_model(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None))
+    return Path(worker_config.folder)
 
 
 def random_tokens(count, vocab_size=258, seed=0):
@@ -190,7 +192,8 @@ def expected_logits(model, tokens):
 
 
 def mean_kl(expected, actual):
-    expected, actual = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    expected = expected.double().log_softmax(-1)
+    actual = actual.double().log_softmax(-1)
     return (expected.exp() * (expected - actual)).sum(-1).mean().item()
 
 
@@ -226,7 +229,7 @@ def is_gone(process):
 
 
 def eventually(condition):
-    """For a state that announces itself in no other way."""
+    """Polls for a state that no event announces."""
     deadline = time.monotonic() + 60
     while not (result := condition()):
         assert time.monotonic() < deadline

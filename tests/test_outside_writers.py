@@ -46,7 +46,8 @@ for name in formats:
 
 def assert_matches(folder, model, tokens=TOKENS, limit=1e-4):
     backend = open_backend(folder)
-    print(f"{folder.name}: {(kl := mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens)))):.2g}")
+    kl = mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens)))
+    print(f"{folder.name}: {kl:.2g}")
     assert kl <= limit
     return backend.arithmetic
 
@@ -60,7 +61,7 @@ def llama_cpp(conda):
     ("bits", "symmetric", "formats"),
     [(4, False, ["auto_gptq", "auto_awq", "llm_compressor"]), (4, True, ["auto_gptq", "llm_compressor", "auto_round"])],
 )
-def test_auto_rounds_files_match_its_own_widened_weights(environment, tmp_path, bits, symmetric, formats):
+def test_auto_rounds_files_match_its_own_dequantized_weights(environment, tmp_path, bits, symmetric, formats):
     source = write_toy(tmp_path / "toy", hidden_size=256, intermediate_size=512)
     python = environment("auto-round", "auto-round", "compressed-tensors", borrow=True) / "python"
     subprocess.run(
@@ -72,20 +73,24 @@ def test_auto_rounds_files_match_its_own_widened_weights(environment, tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "Q5_K_M", "Q2_K", "IQ4_NL"])
-def test_llama_quantizes_files_match_the_gguf_packages_widened_weights(llama_cpp, smol_folder, tmp_path, kind):
-    """SmolLM2's widths rule K-quants out for most matrices, so a random model with wider ones goes too."""
+def test_llama_quantizes_files_match_the_gguf_packages_dequantized_weights(llama_cpp, smol_folder, tmp_path, kind):
+    """SmolLM2's widths rule K-quants out for most matrices, so a random model with wider ones is tested too."""
     wide = toy_model(hidden_size=256, intermediate_size=512, vocab_size=258, num_hidden_layers=4)
     sources = [(wide, toy_tokenizer(), TOKENS)]
     if kind == "Q4_K_M":
         tokenizer = AutoTokenizer.from_pretrained(smol_folder)
         sources.append((AutoModelForCausalLM.from_pretrained(smol_folder), tokenizer, tokenizer.encode(PROSE[:500])))
     for model, tokenizer, tokens in sources:
-        whole, file = write_gguf(model, tokenizer, tmp_path / "whole.gguf", "F16"), tmp_path / "small.gguf"
+        whole = write_gguf(model, tokenizer, tmp_path / "whole.gguf", "F16")
+        file = tmp_path / "small.gguf"
         subprocess.run([llama_cpp / "llama-quantize", whole, file, kind], check=True, capture_output=True)
         assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind}"]
         model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
         arithmetic = assert_matches(prepared(file), model, tokens, 3e-4)
-        assert survey([file])[1] == ["IQ4_NL"] if kind == "IQ4_NL" else "in 16 bits" not in arithmetic
+        if kind == "IQ4_NL":
+            assert survey([file])[1] == ["IQ4_NL"]
+        else:
+            assert "in 16 bits" not in arithmetic
 
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)
@@ -116,10 +121,10 @@ def test_llama_cpp_reads_each_family_as_we_do(llama_cpp, smol_folder, tmp_path, 
 
 
 def test_metas_layout_is_what_transformers_converter_takes(environment, tmp_path):
-    """Its wheels had the converter up to this release."""
+    """The wheels of transformers had the converter up to 4.44.2."""
     source = write_meta(toy_model(vocab_size=600, intermediate_size=192), tmp_path / "meta", 2)
     train_sentencepiece(source)
-    shutil.copytree(source, copy := tmp_path / "copy")
+    copy = shutil.copytree(source, tmp_path / "copy")
     (copy / "params.json").write_text(json.dumps(json.loads((copy / "params.json").read_text()) | {"vocab_size": 600}))
     python = environment("converter", "transformers==4.44.2", borrow=True) / "python"
     script = "from transformers.models.llama.convert_llama_weights_to_hf import *; "
@@ -149,10 +154,8 @@ def test_embedders_and_rerankers_match_sentence_transformers(environment, heddle
     names = ["intfloat/e5-small-v2", *(f"sentence-transformers/{name}" for name in names)]
     python = environment("sentence-transformers", "sentence-transformers", borrow=True) / "python"
     subprocess.run([python, "-c", SENTENCE_TRANSFORMERS, json.dumps(texts), *names], cwd=tmp_path, check=True)
-    (vectors, scores), names = (
-        json.loads((tmp_path / "expected.json").read_text()),
-        [*names, str(tmp_path / "embedder")],
-    )
+    vectors, scores = json.loads((tmp_path / "expected.json").read_text())
+    names = [*names, str(tmp_path / "embedder")]
     url = heddle_server(*(f"--extra-model={name}" for name in names), model=tmp_path / "scorer").url
     for name, expected in zip(names, map(torch.tensor, vectors), strict=True):
         data = fetch(f"{url}/v1/embeddings", dict(model=name, input=texts, truncate=True))[1]["data"]

@@ -18,75 +18,95 @@ GGUF_FAMILIES = {
     "gemma3_text": dict(sliding_window=9, num_hidden_layers=6, head_dim=32, query_pre_attn_scalar=32),
     "phi3": dict(original_max_position_embeddings=2048),
 }
+QUANTIZATION_CONFIGS = {  # the GPTQ checkpoints of 2023 have none
+    "gptq_v2": dict(quant_method="gptq", checkpoint_format="gptq_v2"),
+    "awq": dict(quant_method="awq", version="GEMM"),
+    "compressed": dict(quant_method="compressed-tensors", format="pack-quantized"),
+}
 
 
 def _packed(codes, bits):
-    """Along the last axis, lowest bits first."""
+    """Packs codes into int32 along the last axis, lowest bits first."""
     words = (codes.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1)
     return words.int().contiguous()
 
 
+def _quantize(linear, bits, group_size, shuffled, generator):
+    """Returns codes, scales, zero points and each input's group. The layer's weight becomes what they mean."""
+    weight = linear.weight.data
+    outputs, inputs = weight.shape
+    max_code = 2**bits - 1
+    order = torch.randperm(inputs, generator=generator.manual_seed(inputs)) if shuffled else torch.arange(inputs)
+    groups = order // group_size
+    scales = ((1 + torch.rand(outputs, inputs // group_size, generator=generator)) * 4 * weight.std() / max_code).half()
+    zeros = torch.randint(max_code // 2 - 1, max_code // 2 + 3, scales.shape, generator=generator)
+    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, max_code)
+    linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups].float()
+    return codes, scales, zeros, groups
+
+
+def _module_tensors(kind, bits, codes, scales, zeros, groups):
+    """A quantized module's tensors. `groups` is None unless the inputs are shuffled."""
+    if kind == "awq":
+        order = torch.arange(len(codes)).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+        return dict(qweight=_packed(codes[order].T, 4), qzeros=_packed(zeros[order].T, 4), scales=scales.T)
+    if kind == "compressed":
+        tensors = dict(
+            weight_packed=_packed(codes, bits),
+            weight_scale=scales,
+            weight_shape=torch.tensor(codes.shape),
+            weight_zero_point=_packed(zeros.T, bits).T,
+        )
+    else:
+        stored_zeros = zeros - 1 if kind == "gptq" else zeros
+        tensors = dict(
+            qweight=_packed(codes, bits).T,
+            qzeros=_packed(stored_zeros.T, bits),
+            scales=scales.T,
+            bias=torch.zeros(len(codes)),
+        )
+    if groups is not None:
+        tensors["weight_g_idx" if kind == "compressed" else "g_idx"] = groups.int()
+    return tensors
+
+
 def write_quantized(model, folder, kind, bits=4, size=32, shuffled=False, name="model.safetensors"):
     """`kind` is gptq, gptq_v2, awq or compressed. The model's weights become what the file means."""
-    tensors, source = (
-        {key: value.clone() for key, value in model.state_dict().items()},
-        torch.Generator().manual_seed(0),
-    )
+    tensors = {key: value.clone() for key, value in model.state_dict().items()}
+    generator = torch.Generator().manual_seed(0)
     for module, linear in model.named_modules():
         if module.endswith("_proj"):
-            weight, top = tensors.pop(f"{module}.weight"), 2**bits - 1
-            outputs, inputs = weight.shape
-            groups = (
-                torch.randperm(inputs, generator=source.manual_seed(inputs)) if shuffled else torch.arange(inputs)
-            ) // size
-            scales = ((1 + torch.rand(outputs, inputs // size, generator=source)) * 4 * weight.std() / top).half()
-            zeros = torch.randint(top // 2 - 1, top // 2 + 3, scales.shape, generator=source)
-            codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, top)
-            linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups].float()
-            if kind == "compressed":
-                parts = dict(
-                    weight_packed=_packed(codes, bits), weight_scale=scales, weight_shape=torch.tensor(weight.shape)
-                )
-                parts |= dict(
-                    weight_zero_point=_packed(zeros.T, bits).T, **{"weight_g_idx": groups.int()} if shuffled else {}
-                )
-            elif kind == "awq":
-                order = torch.arange(outputs).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
-                parts = dict(qweight=_packed(codes[order].T, 4), qzeros=_packed(zeros[order].T, 4), scales=scales.T)
-            else:
-                parts = dict(
-                    qweight=_packed(codes, bits).T, qzeros=_packed(zeros.T - int(kind == "gptq"), bits), scales=scales.T
-                )
-                parts |= dict(bias=torch.zeros(outputs), **{"g_idx": groups.int()} if shuffled else {})
+            del tensors[f"{module}.weight"]
+            codes, scales, zeros, groups = _quantize(linear, bits, size, shuffled, generator)
+            parts = _module_tensors(kind, bits, codes, scales, zeros, groups if shuffled else None)
             tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in parts.items()}
     folder.mkdir(exist_ok=True)
-    (torch.save if name.endswith(".pt") else save_file)(tensors, folder / name)
-    configs = {
-        "gptq_v2": dict(quant_method="gptq", checkpoint_format="gptq_v2"),
-        "awq": dict(quant_method="awq", version="GEMM"),
-        "compressed": dict(quant_method="compressed-tensors", format="pack-quantized"),
-    }
-    own = {"quantization_config": configs[kind]} if kind in configs else {}
-    (folder / "config.json").write_text(json.dumps(model.config.to_dict() | own))
+    save = torch.save if name.endswith(".pt") else save_file
+    save(tensors, folder / name)
+    fields = model.config.to_dict()
+    if kind in QUANTIZATION_CONFIGS:
+        fields["quantization_config"] = QUANTIZATION_CONFIGS[kind]
+    (folder / "config.json").write_text(json.dumps(fields))
     return folder
 
 
-def _neighbours(weight, dim):
-    return weight.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+def _interleave_rope(weight, head_dim):
+    """Reorders each head's rows, so that RoPE pairs neighbours instead of halves."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def write_meta(model, folder, shards, table_axis=1, **params):
-    config, pieces = model.config, [{} for _ in range(shards)]
+    config = model.config
+    pieces = [{} for _ in range(shards)]
     names = {"self_attn": "attention", "mlp": "feed_forward", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
     names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm", "lm_head": "output"}
     names |= {"embed_tokens": "tok_embeddings", **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"}}
     for name, weight in model.state_dict().items():
         name = ".".join(names.get(word, word) for word in name.removeprefix("model.").split("."))
-        weight = _neighbours(weight, config.head_dim) if re.search(r"\.w[qk]", name) else weight
+        weight = _interleave_rope(weight, config.head_dim) if re.search(r"\.w[qk]", name) else weight
         axis = table_axis if "tok_" in name else int(bool(re.search(r"\.w[o2]", name)))
-        for piece, part in zip(
-            pieces, weight.chunk(shards, axis) if weight.dim() == 2 else [weight] * shards, strict=True
-        ):
+        parts = weight.chunk(shards, axis) if weight.dim() == 2 else [weight] * shards
+        for piece, part in zip(pieces, parts, strict=True):
             piece[name] = part.clone()
     folder.mkdir(exist_ok=True)
     for number, piece in enumerate(pieces):
@@ -99,18 +119,32 @@ def write_meta(model, folder, shards, table_axis=1, **params):
 
 def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None):
     """As llama.cpp's converter lays it out. With `scores`, the tokenizer is SentencePiece's."""
-    config, family = model.config, model.config.model_type.replace("_text", "").replace("_", "")
-    writer, rotary = gguf.GGUFWriter(file, family), config.rope_parameters.get("full_attention", config.rope_parameters)
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    config = model.config
+    family = config.model_type.replace("_text", "").replace("_", "")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer = gguf.GGUFWriter(file, family)
+    _add_gguf_config(writer, model, family, head_dim)
+    _add_gguf_tokenizer(writer, tokenizer, pre, scores)
+    _add_gguf_tensors(writer, model, family, head_dim, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
+
+
+def _add_gguf_config(writer, model, family, head_dim):
+    config = model.config
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(dim)
-    writer.add_value_length(dim)
-    writer.add_rope_freq_base(rotary["rope_theta"])
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     if getattr(config, "sliding_window", None):
         writer.add_sliding_window(config.sliding_window)
@@ -118,11 +152,14 @@ def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None):
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-    if rotary["rope_type"] == "llama3":
-        plain = 1 / rotary["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
+    if rope["rope_type"] == "llama3":
+        plain = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
 
-    tokens, types = tokenizer.convert_ids_to_tokens(range(len(tokenizer))), gguf.TokenType
+
+def _add_gguf_tokenizer(writer, tokenizer, pre, scores):
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    types = gguf.TokenType
     writer.add_token_list(tokens)
     special = {token.content for token in tokenizer.added_tokens_decoder.values()}
     writer.add_token_types(
@@ -141,23 +178,25 @@ def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None):
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
 
+
+def _add_gguf_tensors(writer, model, family, head_dim, kind):
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names, weights = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), {}
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
+    weights = {}
     for name, weight in model.named_parameters():
         if "experts.gate_up" in name:
-            weights |= dict(
-                zip((name.replace("gate_up", part) for part in ("gate", "up")), weight.data.chunk(2, 1), strict=True)
-            )
+            gate, up = weight.data.chunk(2, 1)
+            weights[name.replace("gate_up", "gate")] = gate
+            weights[name.replace("gate_up", "up")] = up
         else:
             weights[name] = weight.data
     for name, weight in weights.items():
-        weight = _neighbours(weight, dim) if family == "llama" and re.search("[qk]_proj", name) else weight
-        weight = weight + 1 if family == "gemma3" and "norm" in name else weight
-        own = gguf.GGMLQuantizationType[kind if weight.dim() > 1 else "F32"]
-        name = names.get_name(name if "." in name[-7:] else f"{name}.weight", try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(name, gguf.quantize(weight.float().contiguous().numpy(), own), raw_dtype=own)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return file
+        if family == "llama" and re.search("[qk]_proj", name):
+            weight = _interleave_rope(weight, head_dim)
+        if family == "gemma3" and "norm" in name:
+            weight = weight + 1
+        if not name.endswith((".weight", ".bias")):  # transformers' stacks of experts have no suffix
+            name += ".weight"
+        ggml_type = gguf.GGMLQuantizationType[kind if weight.dim() > 1 else "F32"]
+        data = gguf.quantize(weight.float().contiguous().numpy(), ggml_type)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=ggml_type)

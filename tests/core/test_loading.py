@@ -1,3 +1,5 @@
+"""Loading a model: bad checkpoints and configs, and the memory that the KV cache and a draft model get."""
+
 import json
 
 import msgspec
@@ -58,8 +60,10 @@ def test_a_cut_off_file_or_a_missing_shard_is_named(folder, tmp_path_factory):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(StartError, match=r"model\.safetensors is missing, cut off"):
         open_backend(folder)
-    toy_model().save_pretrained(sharded := tmp_path_factory.mktemp("sharded"), max_shard_size="100KB")
-    (shard := next(sharded.glob("model-00002-*"))).unlink()
+    sharded = tmp_path_factory.mktemp("sharded")
+    toy_model().save_pretrained(sharded, max_shard_size="100KB")
+    shard = next(sharded.glob("model-00002-*"))
+    shard.unlink()
     with pytest.raises(StartError, match=shard.name):
         open_backend(sharded)
 
@@ -88,7 +92,8 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, fields, cause):
 
 def test_a_config_in_the_old_spelling_and_saved_by_notepad_reads_the_same(folder):
     edit_config(folder, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
-    expected, file = read_model_config(folder), folder / "config.json"
+    expected = read_model_config(folder)
+    file = folder / "config.json"
     fields = json.loads(file.read_text()) | {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 500.0}
     del fields["rope_parameters"]
     file.write_text(json.dumps(fields, indent=2), "utf-8-sig", newline="\r\n")
@@ -107,16 +112,16 @@ def test_a_tied_config_over_two_different_tables_follows_transformers(folder):
 
 
 def capacity_of(folder, **settings):
-    shape = read_model_config(folder)
+    config = read_model_config(folder)
     worker_config = WorkerConfig(
-        folder=str(folder), model=shape, tokenizer_size=258, backend="reference", threads=1, max_running=2
+        folder=str(folder), model=config, tokenizer_size=258, backend="reference", threads=1, max_running=2
     )
     worker_config = msgspec.structs.replace(worker_config, stamp=stamp_of(worker_config), **settings)
     return loader.load(worker_config, ProcessGroup(RankPlacement()), lambda *_: None)[1]
 
 
-def test_the_context_is_the_smaller_of_the_models_and_the_caches(folder):
-    token_bytes = 2 * 2 * 2 * 16 * 4  # layers, key and value, heads, their width, float32
+def test_the_context_is_the_smaller_of_the_models_and_the_kv_caches(folder):
+    token_bytes = 2 * 2 * 2 * 16 * 4  # layers, key and value, KV heads, head_dim, float32
     assert capacity_of(folder).context == 2048
     assert capacity_of(folder, cache_memory=320 * token_bytes).context == 320
     with pytest.raises(StartError, match=r"400 tokens needs 208\.0 KiB of cache, but the cache has 160\.0 KiB"):

@@ -1,4 +1,4 @@
-"""Logits from several ranks."""
+"""Tensor parallelism: logits from several ranks, and the shards that the ranks hold."""
 
 import msgspec
 import pytest
@@ -35,15 +35,16 @@ def smol(smol_folder):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_smollm2_matches_transformers_as_closely_as_on_one_rank(smol, smol_folder, ranks):
     tokens, expected, alone = smol
-    [(whole, pieces)] = logits_from_ranks([smol_folder], tokens, ranks)
+    [(whole, chunked)] = logits_from_ranks([smol_folder], tokens, ranks)
     print(f"Mean KL: {mean_kl(expected, whole):.6f}, and {alone:.6f} on one rank")
     assert mean_kl(expected, whole) <= min(3e-4, 1.5 * alone)
-    assert torch.equal(whole, pieces)
+    assert torch.equal(whole, chunked)
 
 
 def test_an_awkward_model_gets_the_same_bits_through_gloo_as_through_shared_memory(tmp_path):
-    shape = dict(hidden_size=70, num_attention_heads=10, head_dim=12, intermediate_size=101, vocab_size=1001)
-    model, tokens = toy_model(**shape, attention_bias=True, mlp_bias=True), random_tokens(700, 1001)
+    fields = dict(hidden_size=70, num_attention_heads=10, head_dim=12, intermediate_size=101, vocab_size=1001)
+    model = toy_model(**fields, attention_bias=True, mlp_bias=True)
+    tokens = random_tokens(700, 1001)
     model.save_pretrained(tmp_path)
     expected = expected_logits(model, tokens)
     shared, gloo = (logits_from_ranks([tmp_path], tokens, 3, shared=shared)[0] for shared in (True, False))
@@ -54,25 +55,26 @@ def test_an_awkward_model_gets_the_same_bits_through_gloo_as_through_shared_memo
 
 @pytest.mark.triton
 def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
-    model, tokens = toy_model(vocab_size=301, mlp_bias=True, num_hidden_layers=1), random_tokens(40, 301)
+    model = toy_model(vocab_size=301, mlp_bias=True, num_hidden_layers=1)
+    tokens = random_tokens(40, 301)
     model.save_pretrained(tmp_path)
-    [(whole, pieces)] = logits_from_ranks([tmp_path], tokens, 2, "triton")
-    assert max(mean_kl(expected_logits(model, tokens), own) for own in (whole, pieces)) <= TRITON_KL
-    assert TRITON_DEVICE == "cpu" or torch.equal(whole, pieces)
+    [(whole, chunked)] = logits_from_ranks([tmp_path], tokens, 2, "triton")
+    assert max(mean_kl(expected_logits(model, tokens), logits) for logits in (whole, chunked)) <= TRITON_KL
+    assert TRITON_DEVICE == "cpu" or torch.equal(whole, chunked)
 
 
-@given(kv_heads=st.integers(1, 9), share=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
-def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, share, size, data):
-    fields = dict(heads=kv_heads * share, kv_heads=kv_heads, inner=size, vocab_size=size + 1)
-    shape = msgspec.structs.replace(read_model_config(heddle_toy), **fields)
-    ranks = data.draw(st.integers(1, shape.heads))
-    shards = [shard_of(shape, rank, ranks) for rank in range(ranks)]
+@given(kv_heads=st.integers(1, 9), group_size=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
+def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, group_size, size, data):
+    fields = dict(heads=kv_heads * group_size, kv_heads=kv_heads, inner=size, vocab_size=size + 1)
+    config = msgspec.structs.replace(read_model_config(heddle_toy), **fields)
+    ranks = data.draw(st.integers(1, config.heads))
+    shards = [shard_of(config, rank, ranks) for rank in range(ranks)]
     for axis in ("heads", "inner", "vocab_size"):
         parts = [getattr(shard, axis) for shard in shards]
         assert all(parts)
         assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), fields[axis]]
     for shard in shards:
-        assert {head // share for head in shard.heads} == set(shard.kv_heads)
+        assert {head // group_size for head in shard.heads} == set(shard.kv_heads)
         assert len(shard.heads) % len(shard.kv_heads) == 0
 
 

@@ -47,28 +47,35 @@ def adapted(model, folder, configs=CONFIGS):
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "gptq"])
 @pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.triton)])
 def test_different_adapters_in_one_batch_each_match_peft(tmp_path, kind, quantized):
-    model, length = toy_model(), 4 if kind == "triton" else len(TOKENS)
-    write_quantized(model, tmp_path, "gptq", shuffled=True) if quantized else model.save_pretrained(tmp_path)
+    model = toy_model()
+    length = 4 if kind == "triton" else len(TOKENS)
+    if quantized:
+        write_quantized(model, tmp_path, "gptq", shuffled=True)
+    else:
+        model.save_pretrained(tmp_path)
     folders, expected = adapted(model, tmp_path)
-    backend, choices = open_backend(tmp_path, kind, adapters=folders), [1, -1, 0, 2]
-    together = logits_of(backend, *((slot, 0, TOKENS[:length]) for slot in range(4)), adapters=choices).split(length)
-    for choice, own in zip(choices, together, strict=True):
-        assert mean_kl(expected[choice][:length], own) <= {"cpu": 1e-4, "reference": 1e-9, "triton": TRITON_KL}[kind]
-        assert choice < 0 or mean_kl(expected[-1][:length], own) > 0.003
+    backend = open_backend(tmp_path, kind, adapters=folders)
+    adapters = [1, -1, 0, 2]
+    together = logits_of(backend, *((slot, 0, TOKENS[:length]) for slot in range(4)), adapters=adapters).split(length)
+    for adapter, logits in zip(adapters, together, strict=True):
+        assert (
+            mean_kl(expected[adapter][:length], logits) <= {"cpu": 1e-4, "reference": 1e-9, "triton": TRITON_KL}[kind]
+        )
+        assert adapter < 0 or mean_kl(expected[-1][:length], logits) > 0.003
         if kind == "cpu" or (kind, TRITON_DEVICE) == ("triton", "cuda"):
-            assert torch.equal(own, logits_of(backend, (0, 0, TOKENS), adapters=[choice])[:length])
+            assert torch.equal(logits, logits_of(backend, (0, 0, TOKENS), adapters=[adapter])[:length])
 
 
-def test_an_adapter_of_phi3s_joined_matrices_matches_on_two_ranks(tmp_path):
+def test_an_adapter_of_phi3s_fused_matrices_matches_on_two_ranks(tmp_path):
     folders, expected = adapted(random_model(tmp_path, "phi3"), tmp_path, [dict(r=4, target_modules="all-linear")])
-    [(whole, pieces)] = logits_from_ranks([tmp_path], TOKENS, 2, adapters=folders)
+    [(whole, chunked)] = logits_from_ranks([tmp_path], TOKENS, 2, adapters=folders)
     assert mean_kl(expected[0], whole) <= 1e-4
-    assert torch.equal(whole, pieces)
+    assert torch.equal(whole, chunked)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize(
-    ("config", "shape", "cause"),
+    ("lora_config", "model_fields", "cause"),
     [
         (dict(use_dora=True), {}, "sets use_dora"),
         (dict(modules_to_save=["norm"]), {}, "sets modules_to_save"),
@@ -77,8 +84,10 @@ def test_an_adapter_of_phi3s_joined_matrices_matches_on_two_ranks(tmp_path):
         ({}, dict(num_hidden_layers=3), r"no place for, such as model\.layers\.2"),
     ],
 )
-def test_an_option_that_we_lack_or_another_models_adapter_is_refused(heddle_toy, tmp_path, config, shape, cause):
-    write_adapter(toy_model(**shape), tmp_path, config)
+def test_an_option_that_we_lack_or_another_models_adapter_is_refused(
+    heddle_toy, tmp_path, lora_config, model_fields, cause
+):
+    write_adapter(toy_model(**model_fields), tmp_path, lora_config)
     with pytest.raises(StartError, match=cause):
         open_backend(heddle_toy, adapters=[str(tmp_path)])
 

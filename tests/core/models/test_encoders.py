@@ -19,24 +19,30 @@ FAMILIES = {"bert": {}, "roberta": dict(pad_token_id=1, type_vocab_size=1), "dis
 
 
 def embedder_of(folder, kind, monkeypatch):
-    worker_configs, build = [], loader.build
-    monkeypatch.setattr(
-        loader,
-        "build",
-        lambda worker_config, *rest: worker_configs.append(worker_config) or build(worker_config, *rest),
-    )
+    """A function from texts to their vectors or scores."""
+    worker_configs = []
+    build = loader.build
+
+    def recording_build(worker_config, *rest):
+        worker_configs.append(worker_config)
+        return build(worker_config, *rest)
+
+    monkeypatch.setattr(loader, "build", recording_build)
     embedder = Embedder(open_backend(folder, kind), worker_configs[0])
-    return lambda texts: torch.stack(
-        [torch.frombuffer(bytearray(each), dtype=torch.float32) for each in embedder.run(texts)]
-    )
+
+    def embed(texts):
+        return torch.stack([torch.frombuffer(bytearray(data), dtype=torch.float32) for data in embedder.run(texts)])
+
+    return embed
 
 
 def write_modules(folder, **modules):
     listing = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
     for number, (kind, config) in enumerate(modules.items(), 1):
-        (own := folder / f"{number}_{kind}").mkdir()
-        (own / "config.json").write_text(json.dumps(config))
-        listing.append({"path": own.name, "type": f"sentence_transformers.models.{kind}"})
+        module = folder / f"{number}_{kind}"
+        module.mkdir()
+        (module / "config.json").write_text(json.dumps(config))
+        listing.append({"path": module.name, "type": f"sentence_transformers.models.{kind}"})
     (folder / "modules.json").write_text(json.dumps(listing))
 
 
@@ -51,7 +57,8 @@ def write_modules(folder, **modules):
 )
 def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatch, family, kind):
     interpreted = (kind, TRITON_DEVICE) == ("triton", "cpu")
-    texts, fields = TEXTS[: 2 if interpreted else 4], dict(num_key_value_heads=4, **FAMILIES[family])
+    texts = TEXTS[: 2 if interpreted else 4]
+    fields = dict(num_key_value_heads=4, **FAMILIES[family])
     model = random_model(tmp_path / "a", family, AutoModel, **fields)
     scorer = random_model(tmp_path / "b", family, AutoModelForSequenceClassification, num_labels=1, **fields)
     with torch.no_grad():
@@ -59,7 +66,7 @@ def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatc
         types = [
             {"token_type_ids": (torch.arange(len(text))[None] > 0).long()} if family == "bert" else {} for text in texts
         ]
-        scores = torch.cat([scorer(torch.tensor([text]), **own).logits for text, own in zip(texts, types, strict=True)])
+        scores = torch.cat([scorer(torch.tensor([text]), **kw).logits for text, kw in zip(texts, types, strict=True)])
     embed = embedder_of(tmp_path / "a", kind, monkeypatch)
     together = embed([(text, len(text)) for text in texts])
     assert functional.cosine_similarity(together, vectors).min() > (0.9999 if kind == "transformers" else 0.99999)
@@ -77,7 +84,8 @@ def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatc
     ],
 )
 def test_the_models_own_pooling_dense_layer_and_limit_count(tmp_path, monkeypatch, pooling, pool):
-    model, dense = random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4), torch.nn.Linear(64, 9)
+    model = random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4)
+    dense = torch.nn.Linear(64, 9)
     write_modules(tmp_path, Pooling=pooling, Dense={"in_features": 64, "out_features": 9}, Normalize={})
     save_file(
         {f"linear.{name}": tensor for name, tensor in dense.state_dict().items()},
@@ -87,9 +95,8 @@ def test_the_models_own_pooling_dense_layer_and_limit_count(tmp_path, monkeypatc
     with torch.no_grad():
         expected = functional.normalize(dense(pool(model(torch.tensor([TEXTS[1]])).last_hidden_state[0])).tanh(), dim=0)
     assert read_model_config(tmp_path).context == 50
-    torch.testing.assert_close(
-        embedder_of(tmp_path, "cpu", monkeypatch)([(TEXTS[1], 37)])[0], expected, atol=5e-3, rtol=0
-    )
+    [actual] = embedder_of(tmp_path, "cpu", monkeypatch)([(TEXTS[1], 37)])
+    torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each family against transformers, on a small random model."""
 
+import itertools
 import json
 
 import pytest
@@ -23,15 +24,15 @@ from support import (
 )
 
 SLIDING = dict(use_sliding_window=True, sliding_window=20)
-LONG = dict(rope_type="longrope", short_factor=[1, 2, 3, 4, 5, 6], long_factor=[2, 4, 6, 8, 10, 12], rope_theta=1e4)
-LONG["partial_rotary_factor"] = 0.75
+LONGROPE = dict(rope_type="longrope", short_factor=[1, 2, 3, 4, 5, 6], long_factor=[2, 4, 6, 8, 10, 12], rope_theta=1e4)
+LONGROPE["partial_rotary_factor"] = 0.75
 GEMMA = dict(sliding_window=20, sliding_window_pattern=2, head_dim=24, query_pre_attn_scalar=40)
 FAMILIES = {
     "mistral": dict(sliding_window=20),
     "qwen2": dict(max_window_layers=1, **SLIDING),
     "qwen3": dict(head_dim=40, tie_word_embeddings=True),
     "gemma3_text": dict(rope_scaling=dict(rope_type="linear", factor=8.0), **GEMMA),
-    "phi3": dict(sliding_window=550, original_max_position_embeddings=1024, rope_parameters=LONG),
+    "phi3": dict(sliding_window=550, original_max_position_embeddings=1024, rope_parameters=LONGROPE),
     "qwen3_moe": dict(
         num_hidden_layers=3, mlp_only_layers=[1], num_experts=6, num_experts_per_tok=3, moe_intermediate_size=40,
         norm_topk_prob=True, **SLIDING
@@ -39,13 +40,15 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def in_pieces(backend, tokens, cuts):
-    pieces = zip(cuts, [*cuts[1:], len(tokens)], strict=True)
-    return torch.cat([logits_of(backend, (1, 0, [5, 6]), (2, a, tokens[a:b]))[2:] for a, b in pieces])
+def in_chunks(backend, tokens, starts):
+    """The logits of a chunked prefill, with another sequence in each batch."""
+    chunks = itertools.pairwise([*starts, len(tokens)])
+    logits = [logits_of(backend, (1, 0, [5, 6]), (2, start, tokens[start:stop]))[2:] for start, stop in chunks]
+    return torch.cat(logits)
 
 
 def typical_kl(expected, actual):
-    """Rounding swings a few tokens to another expert."""
+    """The 90th percentile over the tokens, since rounding routes a few of them to another expert."""
     return sorted(mean_kl(*pair) for pair in zip(expected, actual, strict=True))[len(actual) * 9 // 10]
 
 
@@ -54,35 +57,36 @@ def test_a_family_matches_transformers_past_its_window_in_any_batch(tmp_path, fa
     tokens = random_tokens(1100 if family == "mistral" else 620)
     expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
     assert mean_kl(expected, logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
-    whole = logits_of(backend := open_backend(tmp_path), (0, 0, tokens))
+    backend = open_backend(tmp_path)
+    whole = logits_of(backend, (0, 0, tokens))
     assert typical_kl(expected, whole) <= 1e-4
-    assert torch.equal(whole, in_pieces(backend, tokens, [0, 1, 19, 20, 21, 60, 511, 512, 530, 531, 532, 600, 601]))
+    assert torch.equal(whole, in_chunks(backend, tokens, [0, 1, 19, 20, 21, 60, 511, 512, 530, 531, 532, 600, 601]))
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe"])
 def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
-    tokens, cuts = (
-        (random_tokens(56), [0, 55]) if TRITON_DEVICE == "cpu" else (random_tokens(900), [0, 55, 300, 301, 899])
-    )
+    tokens = random_tokens(56 if TRITON_DEVICE == "cpu" else 900)
+    starts = [0, 55] if TRITON_DEVICE == "cpu" else [0, 55, 300, 301, 899]
     expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
-    pieces = in_pieces(backend := open_backend(tmp_path, "triton"), tokens, cuts)
-    assert typical_kl(expected, pieces) <= 3 * TRITON_KL
-    assert TRITON_DEVICE == "cpu" or torch.equal(pieces, logits_of(backend, (0, 0, tokens)))
+    backend = open_backend(tmp_path, "triton")
+    chunked = in_chunks(backend, tokens, starts)
+    assert typical_kl(expected, chunked) <= 3 * TRITON_KL
+    assert TRITON_DEVICE == "cpu" or torch.equal(chunked, logits_of(backend, (0, 0, tokens)))
 
 
 def test_each_family_matches_transformers_on_two_ranks(tmp_path):
     tokens = random_tokens(60)
     models = [random_model(tmp_path / family, family, **fields) for family, fields in FAMILIES.items()]
-    for model, (whole, pieces) in zip(
-        models, logits_from_ranks([tmp_path / family for family in FAMILIES], tokens, 2), strict=True
-    ):
+    results = logits_from_ranks([tmp_path / family for family in FAMILIES], tokens, 2)
+    for model, (whole, chunked) in zip(models, results, strict=True):
         assert typical_kl(expected_logits(model, tokens), whole) <= 1e-4
-        assert torch.equal(whole, pieces)
+        assert torch.equal(whole, chunked)
 
 
-def test_longrope_keeps_to_its_first_context_unless_a_longer_one_is_asked_for(tmp_path):
-    model, tokens = random_model(tmp_path, "phi3", **FAMILIES["phi3"]), random_tokens(1100)
+def test_longrope_keeps_to_its_original_context_unless_a_longer_one_is_asked_for(tmp_path):
+    model = random_model(tmp_path, "phi3", **FAMILIES["phi3"])
+    tokens = random_tokens(1100)
     assert read_model_config(tmp_path).context == 1024
     backend = open_backend(tmp_path, "reference", model=read_model_config(tmp_path, 2000))
     assert mean_kl(expected_logits(model, tokens), logits_of(backend, (0, 0, tokens))) <= 1e-9
@@ -94,11 +98,11 @@ def test_a_gemma_that_also_sees_images_serves_its_text(tmp_path):
         hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, image_size=28, patch_size=14
     )
     config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    (model := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path)
     tokens = random_tokens(30)
-    assert (
-        mean_kl(expected_logits(model, tokens), logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
-    )
+    actual = logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))
+    assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
 
 
 @pytest.mark.parametrize(
@@ -109,20 +113,20 @@ def test_a_gemma_that_also_sees_images_serves_its_text(tmp_path):
         ("olmo2", {}),
     ],
 )
-def test_another_family_runs_through_transformers_over_the_paged_cache(tmp_path, family, fields):
-    tokens, model = random_tokens(70), random_model(tmp_path, family, **fields)
+def test_another_family_runs_through_transformers_over_the_paged_kv_cache(tmp_path, family, fields):
+    tokens = random_tokens(70)
+    model = random_model(tmp_path, family, **fields)
     model.set_attn_implementation("eager")
     assert read_model_config(tmp_path).transformers_parameters == model.num_parameters()
-    assert (
-        mean_kl(expected_logits(model, tokens), in_pieces(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69]))
-        <= 1e-9
-    )
+    actual = in_chunks(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69])
+    assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
 
 
 def test_gpt2_matches_transformers():
-    tokens = AutoTokenizer.from_pretrained(folder := downloaded("openai-community/gpt2")).encode(PROSE[:300])
+    folder = downloaded("openai-community/gpt2")
+    tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:300])
     expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder), tokens)
-    assert mean_kl(expected, in_pieces(open_backend(folder, "transformers"), tokens, [0, 33, 34])) <= 1e-8
+    assert mean_kl(expected, in_chunks(open_backend(folder, "transformers"), tokens, [0, 33, 34])) <= 1e-8
 
 
 def test_a_model_whose_state_is_not_only_keys_and_values_is_refused(tmp_path):

@@ -1,3 +1,5 @@
+"""The tokenizer and the detokenizer against transformers."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,8 @@ CHAT = [
 def pair(request, tmp_path_factory, smol_folder):
     folder = smol_folder
     if request.param == "SentencePiece":
-        write_pieces_tokenizer(folder := tmp_path_factory.mktemp("pieces"))
+        folder = tmp_path_factory.mktemp("pieces")
+        write_pieces_tokenizer(folder)
     return Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
 
 
@@ -35,9 +38,8 @@ def test_prompt_plus_completion_is_the_decoding_of_all_ids(pair, text, cut):
     prompt = "".join(map(Detokenizer(ours, True).add, tokens[:cut]))
     rest = Detokenizer(ours, True)
     rest.skip(tokens[:cut])
-    assert prompt + "".join(map(rest.add, tokens[cut:])) + rest.flush() == theirs.decode(
-        tokens, skip_special_tokens=True
-    )
+    completion = "".join(map(rest.add, tokens[cut:])) + rest.flush()
+    assert prompt + completion == theirs.decode(tokens, skip_special_tokens=True)
 
 
 def test_the_tokens_bytes_join_into_the_text(pair):

@@ -55,9 +55,11 @@ def assert_matches(folder, model, tokens=TOKENS, **settings):
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_a_quantized_checkpoint_matches_its_widened_weights_and_stays_packed(tmp_path, name):
-    model, how = toy_model(intermediate_size=256), QUANTIZED[name]
-    assert f"in {max(4, how.get('bits', 4))} bits" in assert_matches(write_quantized(model, tmp_path, **how), model)
+def test_a_quantized_checkpoint_matches_its_dequantized_weights_and_stays_packed(tmp_path, name):
+    model = toy_model(intermediate_size=256)
+    options = QUANTIZED[name]
+    arithmetic = assert_matches(write_quantized(model, tmp_path, **options), model)
+    assert f"in {max(4, options.get('bits', 4))} bits" in arithmetic
 
 
 def test_quantized_checkpoints_and_metas_shards_match_on_three_ranks(tmp_path):
@@ -68,9 +70,9 @@ def test_quantized_checkpoints_and_metas_shards_match_on_three_ranks(tmp_path):
         write_quantized(models[1], tmp_path / "awq", "awq", size=64),
         prepared(write_meta(models[2], tmp_path / "meta", 2)),
     ]
-    for model, (whole, pieces) in zip(models, logits_from_ranks(folders, TOKENS, 3), strict=True):
+    for model, (whole, chunked) in zip(models, logits_from_ranks(folders, TOKENS, 3), strict=True):
         assert mean_kl(expected_logits(model, TOKENS), whole) <= 1e-4
-        assert torch.equal(whole, pieces)
+        assert torch.equal(whole, chunked)
 
 
 @pytest.mark.triton
@@ -87,31 +89,34 @@ def test_quantizing_smollm2_as_it_loads_costs_little_with_8_bits(smol_folder):
     tokens = AutoTokenizer.from_pretrained(smol_folder).encode(PROSE[:1000])[:150]
     expected = expected_logits(AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32), tokens)
     for quantize, limit in ("int8", 0.01), ("int4", 0.5):
-        assert (
-            3e-4 < mean_kl(expected, logits_of(open_backend(smol_folder, quantize=quantize), (0, 0, tokens))) <= limit
-        )
+        actual = logits_of(open_backend(smol_folder, quantize=quantize), (0, 0, tokens))
+        assert 3e-4 < mean_kl(expected, actual) <= limit
 
 
-@pytest.mark.parametrize("kind", ggml.TYPES, ids=lambda kind: gguf.GGMLQuantizationType(kind).name)
+@pytest.mark.parametrize("kind", ggml.TYPES, ids=lambda kind: kind.name)
 def test_each_ggml_type_unpacks_as_the_gguf_package_says(kind):
-    octets = np.random.default_rng(0).integers(256, size=(40, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    data = np.random.default_rng(0).integers(256, size=(40, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     with np.errstate(invalid="ignore"):
-        expected = torch.from_numpy(gguf.dequantize(octets, gguf.GGMLQuantizationType(kind)))
-    weights, finite = ggml.unpack(torch.from_numpy(octets), kind), expected.isfinite().all(1)
+        expected = torch.from_numpy(gguf.dequantize(data, kind))
+    weights = ggml.unpack(torch.from_numpy(data), kind)
+    finite = expected.isfinite().all(1)
     assert weights.codes.max().item() < 2**weights.bits
     assert ((widened(weights) - expected).abs().amax(1) <= 1e-6 * expected.abs().amax(1))[finite].all()
 
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_a_gguf_file_alone_matches_its_source(tmp_path, family):
-    model, tokenizer = random_model(tmp_path / "source", family, **GGUF_FAMILIES[family]), toy_tokenizer()
-    assert_matches(folder := prepared(write_gguf(model, tokenizer, tmp_path / "any name.gguf")), model)
+    model = random_model(tmp_path / "source", family, **GGUF_FAMILIES[family])
+    tokenizer = toy_tokenizer()
+    folder = prepared(write_gguf(model, tokenizer, tmp_path / "any name.gguf"))
+    assert_matches(folder, model)
     assert read_generation_config(folder).end_tokens == [tokenizer.eos_token_id]
     assert Tokenizer(folder).has_template
 
 
 def test_a_quantized_gguf_file_stays_packed_and_a_cut_off_one_is_refused(tmp_path):
-    file = write_gguf(model := toy_model(), toy_tokenizer(), tmp_path / "toy.gguf", "Q4_0")
+    model = toy_model()
+    file = write_gguf(model, toy_tokenizer(), tmp_path / "toy.gguf", "Q4_0")
     for weight in (weight for weight in model.parameters() if weight.dim() == 2):
         kind = gguf.GGMLQuantizationType.Q4_0
         weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind))
@@ -124,33 +129,37 @@ def test_a_quantized_gguf_file_stays_packed_and_a_cut_off_one_is_refused(tmp_pat
 
 @pytest.mark.parametrize("kind", ["smollm", "sentencepiece"])
 def test_a_gguf_files_tokenizer_gives_its_sources_ids(tmp_path, smol_folder, kind):
-    source, scores = AutoTokenizer.from_pretrained(smol_folder), None
+    source = AutoTokenizer.from_pretrained(smol_folder)
+    scores = None
     if kind == "sentencepiece":
-        source, reader = write_pieces_tokenizer(tmp_path), train_sentencepiece(tmp_path)
+        source = write_pieces_tokenizer(tmp_path)
+        reader = train_sentencepiece(tmp_path)
         source.backend_tokenizer.pre_tokenizer.prepend_scheme = "always"
         scores = [reader.get_score(token) for token in range(len(reader))]
-    own = Tokenizer(prepared(write_gguf(toy_model(vocab_size=len(source)), source, tmp_path / "a.gguf", scores=scores)))
+    file = write_gguf(toy_model(vocab_size=len(source)), source, tmp_path / "a.gguf", scores=scores)
+    tokenizer = Tokenizer(prepared(file))
     for text in *TEXTS, f"a{source.eos_token} b{source.eos_token}c":
-        assert own.encode(text) == source.encode(text)
+        assert tokenizer.encode(text) == source.encode(text)
 
 
-def test_a_gguf_files_control_tokens_keep_their_ids_and_its_filler_is_never_drawn(tmp_path):
-    source, user = toy_tokenizer(), "<\uff5cUser\uff5c>"  # as DeepSeek spells them
+def test_a_gguf_files_control_tokens_keep_their_ids_and_its_padding_is_never_sampled(tmp_path):
+    source = toy_tokenizer()
+    user = "<\uff5cUser\uff5c>"  # as DeepSeek spells its special tokens
     source.add_special_tokens(
         {"bos_token": "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "extra_special_tokens": [user, "<|endoftext|>"]}
     )
     size = len(source)
     source.add_tokens([f"[PAD{size}]"])
-    own = Tokenizer(folder := prepared(write_gguf(toy_model(vocab_size=size + 1), source, tmp_path / "a.gguf")))
-    assert (own.size, own.encode(f"{user}hi", bare=True)) == (
-        size,
-        source.encode(f"{user}hi", add_special_tokens=False),
-    )
+    folder = prepared(write_gguf(toy_model(vocab_size=size + 1), source, tmp_path / "a.gguf"))
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.size == size
+    assert tokenizer.encode(f"{user}hi", bare=True) == source.encode(f"{user}hi", add_special_tokens=False)
     assert source.convert_tokens_to_ids("<|endoftext|>") in read_generation_config(folder).end_tokens
 
 
 def test_phi3s_control_tokens_swallow_whitespace_as_in_its_source(tmp_path):
-    source, reader = write_pieces_tokenizer(tmp_path), train_sentencepiece(tmp_path)
+    source = write_pieces_tokenizer(tmp_path)
+    reader = train_sentencepiece(tmp_path)
     source.add_special_tokens({"extra_special_tokens": ["<|user|>"]})
     model = random_model(tmp_path / "source", "phi3", vocab_size=601, **GGUF_FAMILIES["phi3"])
     file = write_gguf(model, source, tmp_path / "a.gguf", scores=[*map(reader.get_score, range(600)), 0.0])
@@ -164,10 +173,20 @@ def test_an_unknown_way_of_splitting_text_needs_the_source_tokenizer(tmp_path, h
     assert Tokenizer(prepared(file, tokenizer=str(heddle_toy))).encode("hello") == toy_tokenizer().encode("hello")
 
 
+def test_a_changed_template_beside_a_named_tokenizer_file_is_noticed(tmp_path, heddle_toy):
+    toy_tokenizer().save_pretrained(tmp_path)
+    tokenizer = str(tmp_path / "tokenizer.json")
+    assert prepared(heddle_toy, tokenizer=tokenizer) == prepared(heddle_toy, tokenizer=tokenizer)
+    (tmp_path / "chat_template.jinja").write_text("changed")
+    assert (prepared(heddle_toy, tokenizer=tokenizer) / "chat_template.jinja").read_text() == "changed"
+
+
 @pytest.mark.parametrize(("shards", "axis"), [(1, 1), (2, 1), (2, 0)])
 def test_metas_folder_matches_with_sentencepieces_own_ids(tmp_path, shards, axis):
-    reader, model = train_sentencepiece(tmp_path), toy_model(vocab_size=600, intermediate_size=192, rms_norm_eps=1e-6)
-    assert_matches(folder := prepared(write_meta(model, tmp_path / "7B", shards, axis)), model)
+    reader = train_sentencepiece(tmp_path)
+    model = toy_model(vocab_size=600, intermediate_size=192, rms_norm_eps=1e-6)
+    folder = prepared(write_meta(model, tmp_path / "7B", shards, axis))
+    assert_matches(folder, model)
     assert (read_model_config(folder).context, read_generation_config(folder).end_tokens) == (4096, [2])
     for text in TEXTS[0], *TEXTS[2:]:
         assert Tokenizer(folder).encode(text) == reader.encode(text, add_bos=True)
@@ -175,9 +194,8 @@ def test_metas_folder_matches_with_sentencepieces_own_ids(tmp_path, shards, axis
 
 def test_metas_folder_with_llama_3s_tokenizer_and_what_can_be_wrong_with_it(tmp_path):
     pieces = [*(bytes([byte]) for byte in range(256)), b"he", b"ll", b"hell", b" w"]
-    (file := tmp_path / "ranks").write_bytes(
-        b"".join(b"%s %d\n" % (base64.b64encode(p), at) for at, p in enumerate(pieces))
-    )
+    file = tmp_path / "ranks"
+    file.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(pieces)))
     source = write_meta(toy_model(vocab_size=516, intermediate_size=192), tmp_path / "8B", 2, 0, rope_theta=5e5)
     with pytest.raises(StartError, match=r"no tokenizer\.model"):
         prepared(source)
@@ -193,19 +211,24 @@ def test_metas_folder_with_llama_3s_tokenizer_and_what_can_be_wrong_with_it(tmp_
 
 
 class Program:
+    """Makes a folder if it is unpickled."""
+
     def __reduce__(self):
         return os.mkdir, (self.folder,)
 
 
 def test_an_old_repository_loads_and_its_pickle_runs_no_code(tmp_path):
-    model, reader = toy_model(vocab_size=600), train_sentencepiece(tmp_path)
+    model = toy_model(vocab_size=600)
+    reader = train_sentencepiece(tmp_path)
     model.config.save_pretrained(tmp_path)
-    torch.save(model.state_dict(), file := tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    file = tmp_path / "pytorch_model.bin"
+    torch.save(model.state_dict(), file, _use_new_zipfile_serialization=False)
     assert_matches(prepared(tmp_path), model)
     for config in {}, {"tokenizer_class": "LLaMATokenizer", "bos_token": "", "eos_token": "", "unk_token": ""}:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
         assert Tokenizer(tmp_path).encode(TEXTS[0]) == reader.encode(TEXTS[0], add_bos=True)
-    (program := Program()).folder = str(tmp_path / "ran")
+    program = Program()
+    program.folder = str(tmp_path / "ran")
     torch.save({"model.norm.weight": program}, file)
     with pytest.raises(StartError, match="could run code"):
         open_backend(tmp_path)

@@ -1,3 +1,5 @@
+"""Downloads from the hub."""
+
 from huggingface_hub import hf_hub_download
 
 from heddle.core.weights import hub
