@@ -139,7 +139,7 @@ def _sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sa
     from heddle.core.backends.cpu.buffers import Buffer, Count
     from heddle.core.backends.cpu.drawing import Drawing
     from heddle.core.backends.cpu.linear import row_words
-    from heddle.core.backends.cpu.team import Team
+    from heddle.core.backends.cpu.thread_pool import Team
 
     floats = torch.zeros(rows, row_words(vocabulary := worker_config.model.vocab_size)).numpy()
     drawing = Drawing(buffer := Buffer(Count(rows), vocabulary, floats, floats), worker_config.tokenizer_size, Team(1))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numba import float32
 
-from heddle.core.backends.cpu.cache import BLOCK, BLOCK_WORDS, FIRST, LENGTH, PAGES, POSITION, WHOLE, cell_words
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
+from heddle.core.backends.cpu.kv_cache import BLOCK, BLOCK_WORDS, FIRST, LENGTH, PAGES, POSITION, WHOLE, cell_words
 from heddle.core.backends.cpu.linear import TILE_ROWS, row_words
 from heddle.core.backends.cpu.primitives import as_ints, as_shorts
 from heddle.core.backends.cpu.tile import PAIRED, PANEL, adding_bfloat16_tile, bfloat16_tile

@@ -3,10 +3,10 @@
 import numpy as np
 
 from heddle.core.backends.base import Sampled
-from heddle.core.backends.cpu import sampler
+from heddle.core.backends.cpu import sampler_kernel
 from heddle.core.backends.cpu.buffers import Buffer
-from heddle.core.backends.cpu.table import Table
-from heddle.core.backends.cpu.team import Team
+from heddle.core.backends.cpu.call_table import Table
+from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.plan import Score
 from heddle.core.sampling.sampler import SampleRequest
 
@@ -14,12 +14,12 @@ from heddle.core.sampling.sampler import SampleRequest
 class Drawing:
     def __init__(self, logits: Buffer, tokenizer_size: int, team: Team) -> None:
         self._tokenizer_size, self._team, self._table, rows = tokenizer_size, team, Table(), logits.count.most
-        self._orders = np.zeros(rows, sampler.ORDER)
-        self._tokens = np.zeros((rows, sampler.RESULT), np.int32)
-        self._logprobs = np.zeros((rows, sampler.RESULT), np.float32)
+        self._orders = np.zeros(rows, sampler_kernel.ORDER)
+        self._tokens = np.zeros((rows, sampler_kernel.RESULT), np.int32)
+        self._logprobs = np.zeros((rows, sampler_kernel.RESULT), np.float32)
         scratch = np.zeros((team.threads, logits.floats.shape[1]), np.float32)
         arguments = self._orders, logits.floats, logits.width, tokenizer_size, scratch, self._tokens, self._logprobs
-        self._table.add(sampler.sample, logits.count.rows, 1, *arguments)
+        self._table.add(sampler_kernel.sample, logits.count.rows, 1, *arguments)
 
     def sample(self, draws: list[SampleRequest]) -> Sampled:
         tops = [
@@ -37,7 +37,7 @@ class Drawing:
 
 
 def _order(draw: SampleRequest, top: int) -> tuple[float, ...]:
-    """A record of sampler.ORDER."""
+    """A record of sampler_kernel.ORDER."""
     how, count = draw.sampling, len(draw.edits)
     edits = draw.edits.ctypes.data if count else 0
     mask = 0 if draw.mask is None else draw.mask.ctypes.data

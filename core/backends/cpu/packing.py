@@ -8,11 +8,11 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.core.backends.cpu import bytewise, grouped, linear, rowwise
+from heddle.core.backends.cpu import grouped, linear, rowwise, w8a8
+from heddle.core.backends.cpu.call_table import Table
 from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.memory import Arena, padded
-from heddle.core.backends.cpu.table import Table
-from heddle.core.backends.cpu.team import Team
+from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.models.config import Activation
 from heddle.core.weights.grouped import Grouped, Layout, Weight, laid_out, widened
@@ -57,7 +57,7 @@ class Packer:
         outputs, inputs = sum(part.shape[0] for part in layout.parts[:each]), layout.parts[0].shape[1]
         length = grouped.grouped_words(inputs, bits, size)
         if self._bits == 8:
-            bits, length = 8, linear.panel_words(bytewise.half_width(inputs))
+            bits, length = 8, linear.panel_words(w8a8.half_width(inputs))
         zeros = np.zeros if bits > self._bits else self._arena.zeros
         words = zeros((count, padded(outputs, PANEL) // PANEL, length), np.uint32)
         for index, panels in enumerate(words):
@@ -91,7 +91,7 @@ class Packer:
     def _pack_plain(self, parts: list[torch.Tensor], outputs: int, inputs: int, bits: int, words: np.ndarray) -> None:
         floats = np.empty((PACK_ROWS, linear.row_words(inputs)), np.float32)
         staged = np.empty((PACK_ROWS, linear.staged_words(inputs)), np.uint32)
-        needs, width = np.array([bits, 1, bytewise.UNSIGNED]), bytewise.half_width(inputs) if bits == 8 else inputs
+        needs, width = np.array([bits, 1, w8a8.UNSIGNED]), w8a8.half_width(inputs) if bits == 8 else inputs
         for first in range(0, outputs, PACK_ROWS):
             start, panels = -first, words[first // PANEL :][: PACK_ROWS // PANEL]
             for part in parts:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
-from heddle.core.backends.cpu import attention, bytewise, cache, exchange, grouped, linear, routing, rowwise
+from heddle.core.backends.cpu import all_reduce, attention, grouped, kv_cache, linear, routing, rowwise, w8a8
+from heddle.core.backends.cpu.batch_layout import AttentionTasks, BatchLayout
 from heddle.core.backends.cpu.buffers import Buffer, Count, Routes
+from heddle.core.backends.cpu.call_table import Table
 from heddle.core.backends.cpu.linear import row_words, staged_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import Packer, Panels
-from heddle.core.backends.cpu.step import AttentionTasks, BatchLayout
-from heddle.core.backends.cpu.table import Table
-from heddle.core.backends.cpu.team import Team
+from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import shard_of
 from heddle.core.models.config import ACTIVATIONS, Activation, ModelConfig
@@ -31,7 +31,7 @@ def shared_memory(whole: ModelConfig, capacity: Capacity, group: ProcessGroup) -
     if group.place.shared_memory is None:
         return None
     side = max(capacity.rows * group.size * row_words(whole.hidden), LOGIT_ROWS * row_words(whole.vocab_size))
-    return exchange.map_memory(group.place.shared_memory, group.size, side), group.rank, group.size, side
+    return all_reduce.map_memory(group.place.shared_memory, group.size, side), group.rank, group.size, side
 
 
 class Recorder:
@@ -57,7 +57,7 @@ class Recorder:
 
     def allocate_cache(self, pages: int) -> None:
         # Attention is no faster on huge pages, and they are slower to fault in.
-        self.cache = Arena(huge_pages=False).zeros((pages, cache.page_words(self._shape)), np.uint32)
+        self.cache = Arena(huge_pages=False).zeros((pages, kv_cache.page_words(self._shape)), np.uint32)
 
     def matrix(
         self,
@@ -78,7 +78,7 @@ class Recorder:
         out, tokens = self.buffer(self.step.all, table.inputs), self.step.places if by_place else self.step.tokens
         arguments = tokens, first, table.words, table.outputs, out.width, _floats(scale), out.floats
         if table.bytewise:
-            self.table.add(bytewise.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
+            self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
         else:
             self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format(table))
         return out
@@ -118,7 +118,7 @@ class Recorder:
         rotary, blocks = self._rotary[layer], self.step.blocks
         arguments = qkv.floats, rotary, rotary.shape[2], gains is not None, gains, _floats(self._shape.norm_eps)
         self.table.add(
-            cache.rotate_and_store, blocks.count, self._shape.kv_heads, *self._cells(blocks, layer), *arguments
+            kv_cache.rotate_and_store, blocks.count, self._shape.kv_heads, *self._cells(blocks, layer), *arguments
         )
         return qkv
 
@@ -133,7 +133,7 @@ class Recorder:
         group, stride = self._group, row_words(x.width)
         if self._shared:
             self._post(x, group.rank * stride, group.size * stride)
-            self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, x.floats, x.width, group.size)
+            self.table.add(all_reduce.add_up, x.count.rows, 1, *self._shared, x.floats, x.width, group.size)
         elif group.size > 1:
             view = x.view()
             self.table.cut(lambda: group.all_reduce(view.tensor()))
@@ -149,7 +149,7 @@ class Recorder:
             return out
         self._post(x, sum(widths[: group.rank]), row_words(sum(widths)))
         if group.rank == 0:
-            self.table.add(exchange.add_up, x.count.rows, 1, *self._shared, out.floats, out.width, 1)
+            self.table.add(all_reduce.add_up, x.count.rows, 1, *self._shared, out.floats, out.width, 1)
         return out
 
     def logit_rows_of(self, x: Buffer) -> Buffer:
@@ -170,7 +170,7 @@ class Recorder:
             self.table.add(
                 linear.reorder, x.count.rows, 1, source.floats, source.width, matrix.order, x.width, x.floats
             )
-        bits, width = (8, bytewise.half_width(x.width)) if matrix.bytewise else (16, x.width)
+        bits, width = (8, w8a8.half_width(x.width)) if matrix.bytewise else (16, x.width)
         if not x.stage_early(bits):
             arguments = x.width, x.floats, x.staged, np.array([bits, 1, 0]), self.packer.scratch(x.width)
             self.table.add(rowwise.stage, x.count.rows, 1, *arguments)
@@ -198,8 +198,8 @@ class Recorder:
 
     def _post(self, x: Buffer, start: int, stride: int) -> None:
         assert self._shared
-        self.table.add(exchange.post, x.count.rows, 1, *self._shared, x.floats, x.width, start, stride)
-        self.table.add(exchange.meet, ONCE, 1, *self._shared[:3])
+        self.table.add(all_reduce.post, x.count.rows, 1, *self._shared, x.floats, x.width, start, stride)
+        self.table.add(all_reduce.meet, ONCE, 1, *self._shared[:3])
 
     def _format(self, matrix: Panels) -> tuple[int, int, np.ndarray]:
         return matrix.bits, matrix.size, self.packer.scratch(matrix.inputs)
@@ -207,7 +207,7 @@ class Recorder:
     def _cells(self, blocks: AttentionTasks, layer: int) -> tuple[np.ndarray | int, ...]:
         """The arguments by which a kernel finds the blocks' keys and values."""
         kv_heads, dim = self._shape.kv_heads, self._shape.head_dim
-        cells, share = self.cache[0, layer * kv_heads * cache.cell_words(dim) :], self._shape.heads // kv_heads
+        cells, share = self.cache[0, layer * kv_heads * kv_cache.cell_words(dim) :], self._shape.heads // kv_heads
         return blocks.fields, self.step.tables.pages, cells, self.cache.shape[1], kv_heads, share, dim
 
     def buffer(self, count: Count, width: int) -> Buffer:

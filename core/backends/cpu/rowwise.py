@@ -8,7 +8,6 @@ from typing import Any
 
 from numba import float32
 
-from heddle.core.backends.cpu.bytewise import half_width, stage_bytes
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline
 from heddle.core.backends.cpu.linear import panel_words, row_words, stage_row, staged_words
 from heddle.core.backends.cpu.vectors import (
@@ -24,6 +23,7 @@ from heddle.core.backends.cpu.vectors import (
     total,
     where,
 )
+from heddle.core.backends.cpu.w8a8 import half_width, stage_bytes
 
 STAGED_BITS, KEEPS_FLOATS, OFFSET, NEEDS = range(4)
 

@@ -194,7 +194,7 @@ class Int16Tile(_Tile):
 
 
 class ByteTile(Int16Tile):
-    """A word is four bytes, as `bytewise.py` lays them out."""
+    """A word is four bytes, as `w8a8.py` lays them out."""
 
     heights, unsigned = _Tile.heights if VNNI else range(0), True
 

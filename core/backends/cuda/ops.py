@@ -8,10 +8,10 @@ import triton
 
 from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
 from heddle.core.backends.cuda import attention, linear, routing, rowwise
+from heddle.core.backends.cuda.batch_layout import MAX_PARTS, BatchLayout
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Graphs
 from heddle.core.backends.cuda.matrix import Matrix, upload
-from heddle.core.backends.cuda.step import MAX_PARTS, BatchLayout
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import Activation, ModelConfig
 from heddle.core.plan import PAGE_SIZE

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from heddle.core.backends.base import Batch, Span
+from heddle.core.backends.cpu.call_table import Table
 from heddle.core.backends.cpu.compiler import Ints, Kernel
 from heddle.core.backends.cpu.primitives import atomic_add, atomic_load
-from heddle.core.backends.cpu.table import Table
-from heddle.core.backends.cpu.team import MAX_ENTRIES, Team
+from heddle.core.backends.cpu.thread_pool import MAX_ENTRIES, Team
 from heddle.core.toy import toy_model
 from support import PAGES, logits_of, open_backend, random_model, random_tokens
 

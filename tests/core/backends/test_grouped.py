@@ -7,7 +7,7 @@ from heddle.core.backends.base import Capacity
 from heddle.core.backends.cpu.buffers import Count
 from heddle.core.backends.cpu.linear import LENGTH
 from heddle.core.backends.cpu.recorder import Recorder
-from heddle.core.backends.cpu.team import Team
+from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.backends.cuda import linear, matrix
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.config import RankPlacement

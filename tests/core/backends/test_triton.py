@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.cuda import linear, step, tiles
+from heddle.core.backends.cuda import batch_layout, linear, tiles
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.toy import toy_model
@@ -34,8 +34,8 @@ def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cach
     limit = 1e-9 if dtype == torch.float32 else TRITON_KL
     backend.ops.cache.fill_(torch.nan)
     assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
-    for parts, (others, start) in itertools.product([step.MAX_PARTS, 0], [(1, 254), (1, 269), (40, 269)]):
-        monkeypatch.setattr(step, "MAX_PARTS", parts)
+    for parts, (others, start) in itertools.product([batch_layout.MAX_PARTS, 0], [(1, 254), (1, 269), (40, 269)]):
+        monkeypatch.setattr(batch_layout, "MAX_PARTS", parts)
         logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
         assert mean_kl(expected[start:], logits[others:]) <= limit
         assert backend.ops.step.counts[3] == (min(14, 270 - start) if parts else 0)  # rows that were folded

@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 
+from heddle.core.backends.cpu.call_table import ADDRESS, COUNT, ENTRY, FIRST_ARGUMENT, MULTIPLIER
 from heddle.core.backends.cpu.compiler import Ints, Kernel, inline, routine
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.primitives import (
@@ -20,7 +21,6 @@ from heddle.core.backends.cpu.primitives import (
     sched_yield,
     usleep,
 )
-from heddle.core.backends.cpu.table import ADDRESS, COUNT, ENTRY, FIRST_ARGUMENT, MULTIPLIER
 
 SPINS, YIELDS = 256, 4096
 NEIGHBOURS = 3  # whose tasks a follower may take; the leader takes anyone's

@@ -6,7 +6,7 @@ import numpy as np
 
 from heddle.core.backends.base import Batch, BlockTables, Capacity
 from heddle.core.backends.cpu.buffers import Count, Routes
-from heddle.core.backends.cpu.cache import BLOCK, BLOCK_WORDS, LENGTH, PAGES
+from heddle.core.backends.cpu.kv_cache import BLOCK, BLOCK_WORDS, LENGTH, PAGES
 from heddle.core.backends.cpu.linear import TILE_ROWS
 
 Block = tuple[int, int, int, int, int]

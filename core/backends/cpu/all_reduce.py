@@ -12,7 +12,7 @@ import numpy as np
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, inline
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.primitives import as_floats, atomic_add, atomic_load
-from heddle.core.backends.cpu.team import WORDS, wait
+from heddle.core.backends.cpu.thread_pool import WORDS, wait
 from heddle.core.backends.cpu.vectors import LANES, lane_numbers, load, store, where
 
 # The memory starts with a cache line for each rank, which counts its exchanges. The two sides follow.
