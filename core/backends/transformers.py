@@ -137,8 +137,8 @@ def _sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sa
             own, logits.contiguous(), draws, worker_config.tokenizer_size, drawn
         )
     from heddle.core.backends.cpu.buffers import Buffer, Count
-    from heddle.core.backends.cpu.drawing import Drawing
     from heddle.core.backends.cpu.linear import row_words
+    from heddle.core.backends.cpu.sampler import Drawing
     from heddle.core.backends.cpu.thread_pool import Team
 
     floats = torch.zeros(rows, row_words(vocabulary := worker_config.model.vocab_size)).numpy()

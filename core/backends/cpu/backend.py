@@ -8,10 +8,10 @@ import torch
 from heddle.core.backends.base import Batch, Capacity, Draft, Sampled
 from heddle.core.backends.cpu.buffers import Count
 from heddle.core.backends.cpu.call_table import Table
-from heddle.core.backends.cpu.drawing import Drawing
 from heddle.core.backends.cpu.form import FORM
 from heddle.core.backends.cpu.kv_cache import page_words
 from heddle.core.backends.cpu.recorder import LOGIT_ROWS, Recorder, shared_memory
+from heddle.core.backends.cpu.sampler import Drawing
 from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.config import DRAFT_BITS, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
