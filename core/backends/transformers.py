@@ -138,11 +138,13 @@ def _sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sa
         )
     from heddle.core.backends.cpu.buffers import Buffer, Count
     from heddle.core.backends.cpu.linear import row_words
-    from heddle.core.backends.cpu.sampler import Drawing
+    from heddle.core.backends.cpu.sampler import CpuSampler
     from heddle.core.backends.cpu.thread_pool import Team
 
     floats = torch.zeros(rows, row_words(vocabulary := worker_config.model.vocab_size)).numpy()
-    drawing = Drawing(buffer := Buffer(Count(rows), vocabulary, floats, floats), worker_config.tokenizer_size, Team(1))
+    drawing = CpuSampler(
+        buffer := Buffer(Count(rows), vocabulary, floats, floats), worker_config.tokenizer_size, Team(1)
+    )
 
     def sample(logits: torch.Tensor, draws: list[SampleRequest]) -> Callable[[], Sampled]:
         buffer.count.set(len(logits))

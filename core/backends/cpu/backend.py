@@ -11,7 +11,7 @@ from heddle.core.backends.cpu.call_table import Table
 from heddle.core.backends.cpu.form import FORM
 from heddle.core.backends.cpu.kv_cache import page_words
 from heddle.core.backends.cpu.recorder import LOGIT_ROWS, Recorder, shared_memory
-from heddle.core.backends.cpu.sampler import Drawing
+from heddle.core.backends.cpu.sampler import CpuSampler
 from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.config import DRAFT_BITS, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
@@ -34,7 +34,7 @@ class _Recording:
         self.head = recorder.table = Table()
         self.logits = model.logits(recorder.gather(self._hidden, self.sources, self.count))
         if isinstance(model, Decoder):
-            self.drawing = Drawing(self.logits, tokenizer_size, team)
+            self.drawing = CpuSampler(self.logits, tokenizer_size, team)
 
 
 class CpuBackend:

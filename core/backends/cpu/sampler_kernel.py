@@ -31,26 +31,15 @@ from heddle.core.backends.cpu.vectors import (
     total,
     where,
 )
-from heddle.core.plan import MAX_TOP_LOGPROBS
+from heddle.core.backends.sampling import RESULT_WIDTH, request_dtype
 from heddle.core.sampling import sampler as sampling
 from heddle.core.sampling.sampler import COLDEST
 
-ORDER = np.dtype(
-    [
-        *(
-            (name, "i8")
-            for name in ("forced", "key_low", "key_high", "edits", "edit_count", "mask", "logprobs", "top_k")
-        ),
-        *((name, "f8") for name in ("temperature", "top_p", "min_p")),
-    ],
-    align=True,
-)
-# A row of results is the drawn token and then the likeliest ones, in one array of ids and one of logprobs.
-RESULT = 1 + MAX_TOP_LOGPROBS
+REQUEST = request_dtype(np.int64, np.float64)
 
 Tokens = Annotated[Any, types.CPointer(types.int32)]
 
-_order_at, _edit_at = record_reader(ORDER), record_reader(sampling.EDIT)
+_order_at, _edit_at = record_reader(REQUEST), record_reader(sampling.EDIT)
 _word_at = record_reader(np.dtype([("bits", "i4")], align=True))
 _noise_bits = inline(sampling.noise_bits)
 
@@ -194,7 +183,7 @@ def sample(
 ) -> None:
     order, raw = _order_at(orders, index), logits + index * row_words(vocabulary)
     row = scratch + thread * row_words(vocabulary)
-    tokens, logprobs = all_tokens + index * RESULT, all_logprobs + index * RESULT
+    tokens, logprobs = all_tokens + index * RESULT_WIDTH, all_logprobs + index * RESULT_WIDTH
     zeros = splat(0.0)
     for i in range(0, vocabulary, LANES):
         store(row + i, load(raw + i))

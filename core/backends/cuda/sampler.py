@@ -14,20 +14,18 @@ import triton.language as tl
 
 from heddle.core.backends.base import Sampled
 from heddle.core.backends.cuda.gpu import Gpu, take_turn
-from heddle.core.plan import MAX_TOP_LOGPROBS, Score
+from heddle.core.backends.sampling import RESULT_WIDTH, pack_requests, request_dtype, unpack_results
 from heddle.core.sampling import sampler as sampling
 from heddle.core.sampling.sampler import EDIT, SampleRequest
 
-ORDER = np.dtype(
-    [
-        *((name, "u4") for name in ("key_low", "key_high")),
-        *((name, "i4") for name in ("forced", "edits", "edit_count", "logprobs", "top_k")),
-        *((name, "f4") for name in ("temperature", "top_p", "min_p")),
-        ("mask", "i4"),  # where it starts, or 0
-    ]
+REQUEST = request_dtype(np.int32, np.float32)
+REQUEST_WORDS = tl.constexpr(REQUEST.itemsize // 4)
+# Every field of a REQUEST is one word, and these are their offsets.
+KEY_LOW, KEY_HIGH, FORCED, EDITS, EDIT_COUNT, LOGPROBS, TOP_K, TEMPERATURE, TOP_P, MIN_P, MASK = map(
+    tl.constexpr, range(REQUEST_WORDS.value)
 )
-ORDER_WORDS, EDIT_WORDS = tl.constexpr(ORDER.itemsize // 4), tl.constexpr(EDIT.itemsize // 4)
-RESULT = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the drawn token and the likeliest; then the bits of as many logprobs
+EDIT_WORDS = tl.constexpr(EDIT.itemsize // 4)
+RESULT = tl.constexpr(RESULT_WIDTH)  # a request's result is this many token ids, then the bits of as many logprobs
 COLDEST = tl.constexpr(sampling.COLDEST)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -38,38 +36,30 @@ _noise_bits = triton.jit(types.FunctionType(sampling.noise_bits.__code__, _GLOBA
 
 
 def sample(
-    gpu: Gpu, logits: torch.Tensor, draws: list[SampleRequest], tokenizer_size: int, drawn: torch.Tensor
+    gpu: Gpu, logits: torch.Tensor, requests: list[SampleRequest], tokenizer_size: int, sampled: torch.Tensor
 ) -> Callable[[], Sampled]:
-    """The tokens go into `drawn` too."""
-    tops = [-1 if draw.sampling.logprobs is None else min(draw.sampling.logprobs, tokenizer_size) for draw in draws]
-    orders, extras, place = [], [], len(draws) * ORDER_WORDS.value
-    for draw, top in zip(draws, tops, strict=True):
-        how, count = draw.sampling, len(draw.edits)
-        order = *draw.key, draw.forced, place, count, top, how.top_k, how.temperature, how.top_p, how.min_p
-        if count:
-            extras.append(draw.edits.view(np.int32))
-            place += count * EDIT_WORDS.value
-        orders.append((*order, 0 if draw.mask is None else place))
-        if draw.mask is not None:
-            extras.append(draw.mask)
-            place += len(draw.mask)
-    words = gpu.upload(np.concatenate([np.array(orders, ORDER).view(np.int32), *extras]))
-    results = gpu.empty(len(draws), 2, RESULT.value, dtype=torch.int32)
+    """Launch the kernel. The tokens also go into `sampled`, where the next step's embedding can read them."""
+    arrays = []  # the edits and masks, which follow the records in one upload
+    end = len(requests) * REQUEST_WORDS.value
+
+    def append(array: np.ndarray) -> int:
+        nonlocal end
+        start = end
+        arrays.append(array.view(np.int32))
+        end += array.nbytes // 4
+        return start
+
+    records = pack_requests(requests, tokenizer_size, REQUEST, append)
+    words = gpu.upload(np.concatenate([records.view(np.int32), *arrays]))
+    results = gpu.empty(len(requests), 2, RESULT.value, dtype=torch.int32)
     block = min(8192, max(32, triton.next_power_of_2(logits.shape[1]) // 4))
-    arguments = words, logits, results, drawn, logits.shape[1], tokenizer_size
-    gpu.launch(_sample, (len(draws),), *arguments, BLOCK=block, num_warps=max(1, block // 256))
+    arguments = words, logits, results, sampled, logits.shape[1], tokenizer_size
+    gpu.launch(_sample, (len(requests),), *arguments, BLOCK=block, num_warps=max(1, block // 256))
     wait = gpu.download(results)
 
     def read() -> Sampled:
-        tokens, bits = wait().swapaxes(0, 1)
-
-        def score(row: int, top: int) -> Score:
-            own, *others = bits[row, : 1 + top].view(np.float32).tolist()
-            return Score(own, list(zip(tokens[row, 1 : 1 + top].tolist(), others, strict=True)))
-
-        return [
-            (token, None if tops[row] < 0 else score(row, tops[row])) for row, token in enumerate(tokens[:, 0].tolist())
-        ]
+        tokens, logprob_bits = wait().swapaxes(0, 1)
+        return unpack_results(records, tokens, logprob_bits.view(np.float32))
 
     return read
 
@@ -140,12 +130,15 @@ def _race(
     top: tl.tensor,
     factor: tl.tensor,
     reach: tl.tensor,
-    order: tl.tensor,
+    request: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The winner among the tokens within reach and min-p, and the weight of all within reach."""
-    key_low, key_high = tl.load(order).to(tl.uint32, bitcast=True), tl.load(order + 1).to(tl.uint32, bitcast=True)
-    min_p = _float_at(order + 9)
+    key_low, key_high = (
+        tl.load(request + KEY_LOW).to(tl.uint32, bitcast=True),
+        tl.load(request + KEY_HIGH).to(tl.uint32, bitcast=True),
+    )
+    min_p = _float_at(request + MIN_P)
     record, holder, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         token = first + tl.arange(0, BLOCK)
@@ -162,19 +155,23 @@ def _race(
 
 @triton.jit
 def _choose(
-    row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, order: tl.tensor, BLOCK: tl.constexpr
+    row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, request: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    top_k, factor, top_p = tl.load(order + 6), LOG2_E / _float_at(order + 7), _float_at(order + 8)
+    top_k, factor, top_p = (
+        tl.load(request + TOP_K),
+        LOG2_E / _float_at(request + TEMPERATURE),
+        _float_at(request + TOP_P),
+    )
     reach = tl.full((), INFINITY_BITS - 1, tl.int32)
     if (top_k > 0) & (top_k < count):
         reach = _reach_of_top(row, count, top, best, top_k, BLOCK)
-    token, mass = _race(row, count, top, factor, reach, order, BLOCK)
+    token, mass = _race(row, count, top, factor, reach, request, BLOCK)
     unsure = top_p < 1
     while unsure:
         reach = _bits(tl.abs(top - tl.load(row + token))) - 1
         unsure = (reach >= 0) & (_within(row, count, top, factor, reach, BLOCK) >= top_p * mass)
         if unsure:
-            token, _mass = _race(row, count, top, factor, reach, order, BLOCK)
+            token, _mass = _race(row, count, top, factor, reach, request, BLOCK)
     return token
 
 
@@ -210,7 +207,7 @@ def _sample(
     words: tl.tensor,
     logits: tl.tensor,
     results: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     vocabulary: tl.tensor,
     tokenizer_size: tl.tensor,
     BLOCK: tl.constexpr,
@@ -218,15 +215,15 @@ def _sample(
 ) -> None:
     take_turn(EARLY)
     index, infinity = tl.program_id(0), tl.full((), float("inf"), tl.float32)
-    order, row, result = words + index * ORDER_WORDS, logits + index * vocabulary, results + index * 2 * RESULT
+    request, row, result = words + index * REQUEST_WORDS, logits + index * vocabulary, results + index * 2 * RESULT
     token, edits, edit_count, logprobs = (
-        tl.load(order + 2),
-        words + tl.load(order + 3),
-        tl.load(order + 4),
-        tl.load(order + 5),
+        tl.load(request + FORCED),
+        words + tl.load(request + EDITS),
+        tl.load(request + EDIT_COUNT),
+        tl.load(request + LOGPROBS),
     )
     likeliest, raw_top, best, flaws = _survey(row, vocabulary, infinity, 0, BLOCK)
-    mask, spread = tl.load(order + 10), tl.zeros((), tl.float32)
+    mask, spread = tl.load(request + MASK), tl.zeros((), tl.float32)
     if (logprobs >= 0) & (flaws == 0):  # first, since a mask overwrites the logits that it rules out
         spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
         other, logit = likeliest, infinity
@@ -244,10 +241,10 @@ def _sample(
             _edit(row, edits, edit_count, False, BLOCK)
             likeliest, top, best, flaws = _survey(row, tokenizer_size, infinity, -1, BLOCK)
         token = tl.where(top > -infinity, likeliest, -1)
-        if (tl.abs(top) < infinity) & (_float_at(order + 7) >= COLDEST):
-            token = _choose(row, tokenizer_size, top, best, order, BLOCK)
+        if (tl.abs(top) < infinity) & (_float_at(request + TEMPERATURE) >= COLDEST):
+            token = _choose(row, tokenizer_size, top, best, request, BLOCK)
         _edit(row, edits, edit_count, True, BLOCK)
     tl.store(result, token)
-    tl.store(drawn + index, token)
+    tl.store(sampled + index, token)
     if (logprobs >= 0) & (token >= 0):
         tl.store(result + RESULT, _bits(tl.load(row + token) - raw_top - spread))
