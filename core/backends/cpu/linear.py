@@ -14,7 +14,7 @@ from typing import Any
 from numba import float32
 
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
-from heddle.core.backends.cpu.form import FORM
+from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS
 from heddle.core.backends.cpu.primitives import as_floats, as_shorts
 from heddle.core.backends.cpu.tile import PANEL, TAIL, byte_tile, int16_tile
 from heddle.core.backends.cpu.vectors import (
@@ -61,6 +61,15 @@ def panel_words(width: int) -> int:
     return (pair_count(width) + TAIL) * PANEL
 
 
+@inline
+def _winograd_correction(row: Words, pairs: int) -> int:
+    """The sum of a0 a1 in `Int16Tile`'s identity, which is used on the first two of every four words."""
+    products = splat(0)
+    for i in range(0, pairs, LANES):
+        products += pair_products(load(row + i), load(row + i + 1))
+    return lane(products, 0) + lane(products, 4) + lane(products, 8) + lane(products, 12)
+
+
 @routine
 def stage_row(row: Floats, width: int, out: Words) -> None:
     """A NaN or an infinity passes into the scale, and from there into every product."""
@@ -78,11 +87,8 @@ def stage_row(row: Floats, width: int, out: Words) -> None:
     inverse = float32(1) / scale
     for i in range(0, 2 * pairs, LANES):
         store(as_shorts(out) + i, bits_of(multiply_add(load(row + i), inverse, ROUNDER)))
-    crossings = splat(0)
-    for i in range(0, pairs, LANES):
-        crossings += pair_products(load(out + i), load(out + i + 1))
     as_floats(out)[pairs] = scale
-    out[pairs + 1] = lane(crossings, 0) + lane(crossings, 4) + lane(crossings, 8) + lane(crossings, 12)
+    out[pairs + 1] = _winograd_correction(out, pairs) if SPARE_ADDERS else 0
 
 
 @Kernel

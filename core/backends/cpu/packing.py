@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from heddle.core.backends.cpu import grouped, linear, rowwise, w8a8
 from heddle.core.backends.cpu.call_table import Table
 from heddle.core.backends.cpu.compiler import Kernel
+from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
 from heddle.core.backends.cpu.thread_pool import Team
 from heddle.core.backends.cpu.tile import PANEL
@@ -66,7 +67,7 @@ class Packer:
                 fields = zip(*((p.codes, p.scales, p.offsets) for p in parts if isinstance(p, Grouped)), strict=True)
                 arrays = (torch.cat(field).numpy() for field in fields)
                 self._run(grouped.pack, outputs, *arrays, inputs, bits, size, panels)
-                self._run(grouped.cross, len(panels), inputs, panels, bits, size, self.scratch(inputs))
+                self._add_corrections(panels, len(panels), inputs, bits, size)
             else:
                 self._pack_plain([*map(widened, parts)], outputs, inputs, bits, panels)
         if bias is not None:
@@ -85,7 +86,7 @@ class Packer:
         words = self._arena.zeros((count, panels, grouped.grouped_words(width, bits, size)), np.uint32)
         source = width, matrix.words, matrix.bits, matrix.size, scratch
         self._run(grouped.narrow, count * panels, *source, words, bits, size)
-        self._run(grouped.cross, count * panels, width, words, bits, size, scratch)
+        self._add_corrections(words, count * panels, width, bits, size)
         return replace(matrix, words=words, bits=bits, size=size)
 
     def _pack_plain(self, parts: list[torch.Tensor], outputs: int, inputs: int, bits: int, words: np.ndarray) -> None:
@@ -101,6 +102,10 @@ class Packer:
             floats[start:] = 0
             self._run(rowwise.stage, len(panels) * PANEL, inputs, floats, staged, needs, self.scratch(inputs))
             self._run(linear.pack, len(panels), staged, width, panels)
+
+    def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, bits: int, size: int) -> None:
+        if SPARE_ADDERS:  # only then does a tile use Winograd's identity, and read them
+            self._run(grouped.cross, panels, inputs, words, bits, size, self.scratch(inputs))
 
     def _run(self, kernel: Kernel, tasks: int, *arguments: np.ndarray | int) -> None:
         (table := Table()).add(kernel, np.array([tasks], np.int64), 1, *arguments)
