@@ -1,7 +1,9 @@
-"""What one order of summing costs: a Llama 3.1 8B layer's four matrix products and its gate, against cuBLAS."""
+"""What batch invariance costs: a Llama 3.1 8B layer's four matmuls and its gate, against cuBLAS."""
 
 import os
 from collections.abc import Callable
+from functools import partial
+from statistics import mean
 
 import torch
 from torch.nn import functional
@@ -47,6 +49,7 @@ with gpu.compiling(os.cpu_count() or 1):
 print(f"{torch.cuda.get_device_name()}\n rows  Heddle, us  cuBLAS, us  ratio")
 for rows in ROWS:
     # They take turns, since a hot GPU slows down.
-    turns = [do_bench_cudagraph(lambda p=p, rows=rows: through_layer(p, rows), 10) for p in (heddle, cublas) * 2]
-    ours, theirs = 500 * sum(turns[0::2]), 500 * sum(turns[1::2])
+    times_ms = [do_bench_cudagraph(partial(through_layer, product, rows), 10) for product in (heddle, cublas) * 2]
+    ours = 1000 * mean(times_ms[0::2])
+    theirs = 1000 * mean(times_ms[1::2])
     print(f"{rows:5}{ours:12.0f}{theirs:12.0f}{ours / theirs:7.2f}")

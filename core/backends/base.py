@@ -1,4 +1,4 @@
-"""The two faces of a back end: the operations that a model is written in, and the calls that a runner makes."""
+"""The two interfaces of a back end: `Ops`, which a model is written in, and `Backend`, which a runner calls."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
@@ -12,9 +12,9 @@ from heddle.core.plan import PAGE_SIZE, Score, pages_for
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
 
-Sampled = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be drawn
-Draft = Literal["itself", "model"]  # the first reads the model's cache, and the second has its own
-NewPages = list[tuple[int, int, list[int]]]  # a slot, a place in its table of pages, and the pages from there on
+Sampled = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be sampled
+Draft = Literal["itself", "model"]  # self-speculation shares the KV cache, and a draft model has its own
+NewPages = list[tuple[int, int, list[int]]]  # a slot, an index into its block table, and the pages from there on
 
 # Each back end has its own types for these, and a model only passes them on.
 Rows = Any  # activations, [rows, width]
@@ -23,14 +23,20 @@ NormWeight = Any
 
 
 class MatrixStacks(NamedTuple):
-    """Two stacks of matrices. A row that picks a place in them goes through the first's matrix, then the second's."""
+    """Two stacks of matrices: the experts of an MoE layer, or the A and B matrices of the LoRA adapters.
+
+    A row picks an index, and goes through that matrix of `first` and then that of `second`.
+    """
 
     first: Matrix
     second: Matrix
 
 
 class Ops(Protocol):
-    """Each back end has the rank's shape, and so knows its epsilon, windows, rotations and number of experts."""
+    """The operations that a model is written in.
+
+    A back end has its rank's `ModelConfig`, so epsilon, sliding windows, RoPE and the number of experts are not passed.
+    """
 
     def matrix(
         self,
@@ -39,54 +45,60 @@ class Ops(Protocol):
         activation: Activation | None = None,
         count: int = 1,
     ) -> Matrix:
-        """Take in weights [outputs, inputs], joined along their outputs. Or a stack of `count` such matrices.
+        """Load weights [outputs, inputs], concatenated along their outputs, or a stack of `count` such matrices.
 
-        With an activation and two parts it is gated: the first part's activated product multiplies the second's.
+        With an activation and two parts the matrix is gated: the first part's activated product multiplies the
+        second's.
         """
 
     def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
-        """Take in an RMS norm's weights, or with a bias a layer norm's."""
+        """Load an RMS norm's weight, or with a bias a layer norm's."""
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> Rows:
-        """A row for each of the step's tokens or places: from the table, which starts at `first`, or else zeros."""
+        """Look up the step's tokens, or `by_place` its `Batch.places`, in an embedding table.
 
-    def norm(self, x: Rows, gain: NormWeight, add: Rows | None = None) -> Rows:
-        """The norm of `x`, after `add` has been added to it in place."""
+        The rank's shard of the table starts at the id `first`. An id outside the shard gets a row of zeros.
+        """
+
+    def norm(self, x: Rows, weight: NormWeight, add: Rows | None = None) -> Rows:
+        """The norm of `x`, after `add` has been added to that residual stream in place."""
 
     def linear(self, x: Rows, matrix: Matrix, adapters: MatrixStacks | None = None) -> Rows:
-        """Each row's adapter adds its change before the activation."""
+        """Multiply by a matrix. Each row's LoRA adapter adds its delta before the activation."""
 
     def experts(self, x: Rows, scores: Rows, experts: MatrixStacks) -> Rows:
-        """The results of each row's likeliest experts, weighted by the softmax of the scores."""
+        """An MoE layer: the outputs of each row's top-k experts, weighted by the softmax of the router's scores."""
 
-    def rotate_and_store(self, qkv: Rows, layer: int, gains: NormWeight | None = None) -> Rows:
-        """Rotate the queries and keys, put the keys and values into the cache, and return the queries.
+    def rotate_and_store(self, qkv: Rows, layer: int, qk_norm: NormWeight | None = None) -> Rows:
+        """Apply RoPE to the queries and keys, write the keys and values to the KV cache, and return the queries.
 
-        With `gains`, a query's and then a key's, each head goes through an RMS norm first.
+        With `qk_norm`, which is the query's weight and then the key's, each head goes through an RMS norm first.
         """
 
     def attend(self, queries: Rows, layer: int, only_logit_rows: bool = False) -> Rows:
-        """Attention over each sequence's pages, for every row or only the wanted ones. Causal, but for an encoder."""
+        """Paged attention for every row, or only for the logit rows. It is causal, except in an encoder."""
 
     def all_reduce(self, x: Rows) -> Rows:
-        """The sum of every rank's `x`."""
+        """The sum of `x` over the tensor-parallel ranks."""
 
     def join(self, x: Rows, widths: list[int]) -> Rows:
-        """On rank 0, every rank's `x` side by side."""
+        """Gather every rank's `x` on rank 0, side by side."""
 
     def logit_rows_of(self, x: Rows) -> Rows:
-        """Only the rows whose logits the step wants."""
+        """Only the logit rows: those that `Batch.logit_indices` names."""
 
 
 class Capacity(Struct, frozen=True):
-    context: int
+    """The limits that a back end is built for."""
+
+    context: int  # positions in a sequence
     slots: int  # sequences in a step
     rows: int  # tokens in a step
-    pages: int
+    pages: int  # of the KV cache
 
 
 class Span(NamedTuple):
-    """Neighbouring positions of one sequence."""
+    """Consecutive positions of one sequence."""
 
     slot: int
     start: int
@@ -96,13 +108,13 @@ class Span(NamedTuple):
 class Batch(Struct, array_like=True):
     """A ragged batch: the spans' tokens, end to end."""
 
-    tokens: list[int] = []  # -n is the token drawn from the last batch's nth wanted row, if the back end runs ahead
+    tokens: list[int] = []  # if the back end runs ahead, -n is the token sampled from the last batch's nth logit row
     spans: list[Span] = []
-    logit_indices: list[int] = []  # rising indices into `tokens`
+    logit_indices: list[int] = []  # the rows that need logits, as rising indices into `tokens`
     pages: NewPages = []
-    adapters: list[int] = []  # for each token, -1 for none. It may be empty.
+    adapters: list[int] = []  # each token's LoRA adapter, or -1 for none. The list may be empty.
     places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
-    draft: bool = False  # it is for the back end's draft, as are the logits and draws that follow
+    draft: bool = False  # whether the draft runs this batch, and the `logits` and `sample` that follow
 
     def add(self, slot: int, start: int, tokens: list[int], adapter: int) -> None:
         self.tokens += tokens
@@ -113,15 +125,15 @@ class Batch(Struct, array_like=True):
 class Backend(Protocol):
     """A back end is built with its weights, is given its KV cache by `allocate_cache`, and then runs steps."""
 
-    arithmetic: str  # for the log
-    step_tokens: int  # of prompts, that make an efficient step
+    arithmetic: str  # describes the kernels and their precision, for the log
+    step_tokens: int  # how many prefill tokens make an efficient step
     logit_rows: int  # logits are made this many rows at a time, so that scoring a long prompt needs little memory
     runs_ahead: bool  # its calls return while the device works, so the next step should be launched meanwhile
     profiles_memory: bool  # it runs its largest step while it is built, so the KV cache is sized from what is left
 
     @property
     def draft(self) -> Draft | None:
-        """That a batch can ask for."""
+        """The kind of draft for speculative decoding that a batch can ask for, if any."""
 
     def allocate_cache(self, pages: int) -> None:
         """Allocate the KV cache, and record whatever holds its address. Each rank calls it once, before any step."""
@@ -129,24 +141,26 @@ class Backend(Protocol):
     def forward(self, batch: Batch) -> None: ...
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        """[count, vocabulary], for up to `logit_rows` of the last batch's wanted rows. Whole only on rank 0.
+        """[count, vocabulary], for up to `logit_rows` of the last batch's logit rows. Complete only on rank 0.
 
-        An encoder gives the rows themselves.
+        An encoder gives the hidden states themselves.
         """
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        """Begin to draw from the last logits. The result waits for the tokens."""
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        """Start sampling from the last logits. Calling the result waits for the tokens."""
 
     def progress(self) -> int:
         """A count that grows while a step advances. Any thread may ask."""
 
 
-def logit_slices(backend: Backend, wanted: int) -> list[tuple[int, int]]:
-    """The arguments of a step's calls of `logits`, which every rank has to make."""
-    return [(first, min(backend.logit_rows, wanted - first)) for first in range(0, wanted, backend.logit_rows)]
+def logit_slices(backend: Backend, rows: int) -> list[tuple[int, int]]:
+    """The (first, count) of each of a step's calls of `logits`, which every rank has to make."""
+    return [(first, min(backend.logit_rows, rows - first)) for first in range(0, rows, backend.logit_rows)]
 
 
 class BlockTables:
+    """Each slot's block table, which maps its positions to pages of the KV cache."""
+
     def __init__(self, capacity: Capacity) -> None:
         self.pages = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
 
@@ -155,13 +169,28 @@ class BlockTables:
             self.pages[slot, first : first + len(pages)] = pages
 
 
-def rotary_tables(shape: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
-    """For each layer, float32 [position, cos and sin, pair]."""
+class FloatNormWeight(NamedTuple):
+    """The `NormWeight` of the back ends that keep it as float32 tensors."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    @classmethod
+    def load(cls, weight: torch.Tensor, bias: torch.Tensor | None, device: torch.device) -> "FloatNormWeight":
+        return cls(float_copy(weight, device), None if bias is None else float_copy(bias, device))
+
+
+def float_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device, torch.float32, copy=True)
+
+
+def rotary_tables(config: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
+    """Each layer's RoPE table: float32 [position, cos and sin, pair]."""
 
     def table(rotary: Rotary) -> torch.Tensor:
         angles = torch.outer(torch.arange(pages_for(context) * PAGE_SIZE).float(), torch.tensor(rotary.frequencies))
         return (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(device)
 
-    usual = table(shape.rotary)
-    windowed = table(shape.window_rotary) if shape.window_rotary else usual
-    return [windowed if layer in shape.windows else usual for layer in range(shape.layers)]
+    full = table(config.rotary)
+    windowed = table(config.window_rotary) if config.window_rotary else full
+    return [windowed if layer in config.windows else full for layer in range(config.layers)]

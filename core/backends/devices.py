@@ -8,13 +8,13 @@ import torch
 from heddle.core.config import BackendName, DeviceName
 from heddle.core.errors import StartError
 
-OLDEST_GPU = 8  # the first generation with bfloat16
+OLDEST_GPU = 8  # the compute capability of Ampere, the first with bfloat16
 
 
 def choose(device: DeviceName | None, backend: BackendName | None, ranks: int) -> tuple[DeviceName, BackendName]:
     """Fills in what the user left open, for a host with this many ranks."""
     if device is None:
-        device = "cuda" if backend == "triton" or (backend != "cpu" and not _obstacle()) else "cpu"
+        device = "cuda" if backend == "triton" or (backend != "cpu" and not _gpu_obstacle()) else "cpu"
     if device == "cpu":
         if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
             raise StartError("--backend triton runs on a CPU only in Triton's interpreter, with TRITON_INTERPRET=1.")
@@ -26,12 +26,13 @@ def choose(device: DeviceName | None, backend: BackendName | None, ranks: int) -
             f"Each rank needs a GPU of its own, but this host has {ranks} ranks and {gpus} GPUs that PyTorch "
             f"{torch.__version__} can use. --device cpu needs none."
         )
-    if backend != "reference" and (obstacle := _obstacle()):
+    if backend != "reference" and (obstacle := _gpu_obstacle()):
         raise StartError(f"The GPU kernels cannot run, since {obstacle}: use --backend reference or --device cpu.")
     return device, backend or "triton"
 
 
-def _obstacle() -> str | None:
+def _gpu_obstacle() -> str | None:
+    """Why the Triton kernels cannot run on this host's GPU, or None if they can."""
     if not torch.cuda.is_available() or torch.version.hip:
         return "there is no NVIDIA GPU"
     if torch.cuda.get_device_capability()[0] < OLDEST_GPU:

@@ -1,4 +1,4 @@
-"""The back end for families that we lack: transformers runs the model, and its attention goes over our paged cache."""
+"""The back end for other model families: transformers runs the model, and attends over our paged KV cache."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,105 +17,121 @@ Sample = Callable[[torch.Tensor, list[SampleRequest]], Callable[[], Sampled]]
 
 
 class TransformersBackend:
-    """A step's tokens pass for one sequence, each with its own position. An encoder takes its texts one by one."""
+    """To a decoder, a step's tokens look like one sequence, in which each token has its own position.
 
-    step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
+    An encoder takes its texts one by one.
+    """
+
+    step_tokens = 512
+    logit_rows = 64
+    runs_ahead = False
+    draft = None
     profiles_memory = False
 
     @staticmethod
-    def page_bytes(shape: ModelConfig) -> int:
-        return 4 * shape.page_values
+    def page_bytes(config: ModelConfig) -> int:
+        return 4 * config.page_values
 
     def __init__(self, worker_config: WorkerConfig, capacity: Capacity, threads: int, device: torch.device) -> None:
         torch.set_num_threads(threads)
-        self._shape, self._device, self._calls = worker_config.model, device, 0
+        self._config = worker_config.model
+        self._device = device
+        self._calls = 0
         dtype = torch.bfloat16 if worker_config.bytes_per_weight == 2 else torch.float32
         self.arithmetic = f"transformers in {str(dtype).removeprefix('torch.')}; a seed's text may vary with the batch"
         self._model = _load(worker_config, dtype).to(device).eval().requires_grad_(False)
-        if not self._shape.pooler:
-            self._paged = PagedAttention(self._shape, capacity, device, dtype)
-            self._sample = _sampler(worker_config, self.logit_rows, device)
-            self._paged.allocate_cache(1)  # enough for the check that follows
+        if not self._config.pooler:
+            self._attention = PagedAttention(self._config, capacity, device, dtype)
+            # Sorting the vocabulary would take longer than a small model's step, so the device's own kernel samples.
+            if device.type == "cuda":
+                self._sample = _gpu_sampler(worker_config, self.logit_rows, device)
+            else:
+                self._sample = _cpu_sampler(worker_config, self.logit_rows)
+            self._attention.allocate_cache(1)  # enough for the check that follows
             self._take_over_attention(worker_config)
 
     def allocate_cache(self, pages: int) -> None:
-        if not self._shape.pooler:  # an encoder keeps the attention of transformers, which needs no cache
-            self._paged.allocate_cache(pages)
+        if not self._config.pooler:  # an encoder keeps the attention of transformers, which needs no cache
+            self._attention.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
         tokens = torch.tensor([batch.tokens], device=self._device)
-        if encoding := self._shape.pooler:
-            lengths, types = (
-                [span.length for span in batch.spans],
-                torch.tensor([batch.places]).to(tokens) % encoding.types,
-            )
+        if pooler := self._config.pooler:
+            lengths = [span.length for span in batch.spans]
+            types = torch.tensor([batch.places]).to(tokens) % pooler.types
             texts = map(self._encode, tokens.split(lengths, 1), types.split(lengths, 1))
             self._rows = torch.cat(list(texts))[batch.logit_indices]
             return
-        self._paged.describe(batch)
-        inputs = dict(input_ids=tokens, position_ids=self._paged.positions[None], use_cache=False)
+        self._attention.prepare(batch)
+        inputs = dict(input_ids=tokens, position_ids=self._attention.positions[None], use_cache=False)
         self._rows = self._model(**inputs, logits_to_keep=torch.tensor(batch.logit_indices).to(tokens)).logits[0]
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         self._logits = self._rows[first : first + count].float()
         return self._logits
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        return self._sample(self._logits, draws)
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        return self._sample(self._logits, requests)
 
     def progress(self) -> int:
         return self._calls
 
     def _encode(self, tokens: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
         self._calls += 1
-        result = self._model(tokens, **({"token_type_ids": types} if types.any() else {}))
+        result = self._model(tokens, token_type_ids=types) if types.any() else self._model(tokens)
         return result.logits.expand(tokens.shape[1], -1) if "logits" in result else result.last_hidden_state[0]
 
     def _attend(
         self, module: Any, *heads: torch.Tensor, scaling: float | None = None, **options: Any
     ) -> tuple[torch.Tensor, None]:
+        """An attention function as transformers calls it. `heads` begins with Q, K and V as [1, head, row, dim]."""
         self._calls += 1
-        (queries, keys, values), layer = (each[0].transpose(0, 1) for each in heads[:3]), module.layer_idx
-        if others := [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]:
-            raise ValueError(f"its attention takes {others[0]}")
-        self._paged.store(layer, keys, values)
-        window, scale = (
-            options.get("sliding_window") or self._shape.windows.get(layer),
-            scaling or queries.shape[2] ** -0.5,
-        )
-        return self._paged.attend(layer, queries, scale, window, options.get("softcap"))[None].contiguous(), None
+        queries, keys, values = (each[0].transpose(0, 1) for each in heads[:3])
+        layer = module.layer_idx
+        if unsupported := [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]:
+            raise ValueError(f"its attention takes {unsupported[0]}")
+        self._attention.store(layer, keys, values)
+        window = options.get("sliding_window") or self._config.windows.get(layer)
+        scale = scaling or queries.shape[2] ** -0.5
+        return self._attention.attend(layer, queries, scale, window, options.get("softcap"))[None].contiguous(), None
 
     def _take_over_attention(self, worker_config: WorkerConfig) -> None:
-        """A model that keeps any other state between steps would give garbage, so it is compared with itself."""
+        """Install the paged attention, and check that the logits stay the same.
+
+        A model that keeps any state between steps other than its keys and values would give garbage.
+        """
         tokens = torch.randint(worker_config.tokenizer_size, (9,), generator=torch.Generator().manual_seed(0)).tolist()
         try:
             expected = self._model(torch.tensor([tokens], device=self._device)).logits[0, -1].float()
-            transformers.AttentionInterface.register(name := f"heddle_{id(self)}", self._attend)
+            name = f"heddle_{id(self)}"
+            transformers.AttentionInterface.register(name, self._attend)
             self._model.set_attn_implementation(name)
             self.forward(Batch(tokens[:7], [Span(0, 0, 7)], [], [(0, 0, [0])]))
             self.forward(Batch(tokens[7:], [Span(0, 7, 2)], [1]))
             error = (self.logits(0, 1)[0] - expected).norm() / (expected - expected.mean()).norm()
-            if not self._calls or not error < (1e-3 if worker_config.bytes_per_weight == 4 else 0.1):
+            tolerance = 1e-3 if worker_config.bytes_per_weight == 4 else 0.1
+            if not self._calls or not error < tolerance:
                 raise ValueError("it does not compute the same over a paged cache")
         except Exception as error:
             raise StartError(
-                f"A model of type {self._shape.family!r} cannot be served: {one_line(error)[:300]}."
+                f"A model of type {self._config.family!r} cannot be served: {one_line(error)[:300]}."
             ) from None
 
 
 def _load(worker_config: WorkerConfig, dtype: torch.dtype) -> Any:
-    encoding, kind = worker_config.model.pooler, transformers.AutoModelForCausalLM
-    if encoding:
-        kind = (
-            transformers.AutoModelForSequenceClassification if encoding.pooling == "score" else transformers.AutoModel
+    pooler = worker_config.model.pooler
+    auto_class = transformers.AutoModelForCausalLM
+    if pooler:
+        auto_class = (
+            transformers.AutoModelForSequenceClassification if pooler.pooling == "score" else transformers.AutoModel
         )
-    options = dict(dtype=dtype, trust_remote_code=False, attn_implementation=None if encoding else "eager")
+    options = dict(dtype=dtype, trust_remote_code=False, attn_implementation=None if pooler else "eager")
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
         if worker_config.random_weights:
-            return kind.from_config(transformers.AutoConfig.from_pretrained(worker_config.folder), **options)
-        model, report = kind.from_pretrained(
+            return auto_class.from_config(transformers.AutoConfig.from_pretrained(worker_config.folder), **options)
+        model, report = auto_class.from_pretrained(
             worker_config.folder, local_files_only=True, output_loading_info=True, **options
         )
     except Exception as error:
@@ -127,29 +143,34 @@ def _load(worker_config: WorkerConfig, dtype: torch.dtype) -> Any:
     return model
 
 
-def _sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sample:
-    """The device's own kernel, since sorting the vocabulary would take longer than a small model's step."""
-    if device.type == "cuda":
-        from heddle.core.backends.cuda import gpu, sampler
+def _gpu_sampler(worker_config: WorkerConfig, rows: int, device: torch.device) -> Sample:
+    from heddle.core.backends.cuda import sampler
+    from heddle.core.backends.cuda.gpu import Gpu
 
-        own, drawn = gpu.Gpu(device), torch.empty(rows, dtype=torch.int32, device=device)
-        return lambda logits, draws: sampler.sample(
-            own, logits.contiguous(), draws, worker_config.tokenizer_size, drawn
-        )
-    from heddle.core.backends.cpu.buffers import Buffer, Count
+    gpu = Gpu(device)
+    sampled = torch.empty(rows, dtype=torch.int32, device=device)
+
+    def sample(logits: torch.Tensor, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        return sampler.sample(gpu, logits.contiguous(), requests, worker_config.tokenizer_size, sampled)
+
+    return sample
+
+
+def _cpu_sampler(worker_config: WorkerConfig, rows: int) -> Sample:
+    from heddle.core.backends.cpu.buffers import Buffer, RowCount
     from heddle.core.backends.cpu.linear import row_words
     from heddle.core.backends.cpu.sampler import CpuSampler
-    from heddle.core.backends.cpu.thread_pool import Team
+    from heddle.core.backends.cpu.thread_pool import ThreadPool
 
-    floats = torch.zeros(rows, row_words(vocabulary := worker_config.model.vocab_size)).numpy()
-    drawing = CpuSampler(
-        buffer := Buffer(Count(rows), vocabulary, floats, floats), worker_config.tokenizer_size, Team(1)
-    )
+    vocab_size = worker_config.model.vocab_size
+    floats = torch.zeros(rows, row_words(vocab_size)).numpy()
+    buffer = Buffer(RowCount(rows), vocab_size, floats, floats)
+    sampler = CpuSampler(buffer, worker_config.tokenizer_size, ThreadPool(1))
 
-    def sample(logits: torch.Tensor, draws: list[SampleRequest]) -> Callable[[], Sampled]:
+    def sample(logits: torch.Tensor, requests: list[SampleRequest]) -> Callable[[], Sampled]:
         buffer.count.set(len(logits))
         buffer.tensor().copy_(logits)
-        tokens = drawing.sample(draws)
-        return lambda: tokens
+        sampled = sampler.sample(requests)
+        return lambda: sampled
 
     return sample

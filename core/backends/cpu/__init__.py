@@ -1,1 +1,1 @@
-"""The CPU back end: Numba kernels, replayed from a table by a team of threads."""
+"""The CPU back end: Numba kernels, recorded in a call table and replayed by a thread pool."""

@@ -1,7 +1,8 @@
-"""Passes activations between the ranks of one host through shared memory, without leaving the table.
+"""The tensor-parallel all-reduce between the ranks of one host, through shared memory and with no Python.
 
-An exchange is three entries: each rank posts its rows, waits until all have, and reads. The memory has two sides, used
-in turn, so no rank can overwrite what a slower one is still reading.
+An exchange is three kernel calls: each rank writes its rows, waits until all have, and sums them. The memory starts
+with a cache line for each rank, which counts its exchanges. Two sides follow and are used in turn, so that no rank can
+overwrite what a slower one is still reading.
 """
 
 import mmap
@@ -12,25 +13,23 @@ import numpy as np
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, inline
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.primitives import as_floats, atomic_add, atomic_load
-from heddle.core.backends.cpu.thread_pool import WORDS, wait
+from heddle.core.backends.cpu.thread_pool import LINE_WORDS, wait
 from heddle.core.backends.cpu.vectors import LANES, lane_numbers, load, store, where
-
-# The memory starts with a cache line for each rank, which counts its exchanges. The two sides follow.
 
 
 def map_memory(descriptor: int, ranks: int, side_words: int) -> np.ndarray:
-    size = 8 * WORDS * ranks + 2 * 4 * side_words
+    size = 8 * LINE_WORDS * ranks + 2 * 4 * side_words
     os.ftruncate(descriptor, size)
     return np.frombuffer(mmap.mmap(descriptor, size), np.int64)
 
 
 @inline
 def _side(memory: Ints, ranks: int, side_words: int, exchange: int) -> Floats:
-    return as_floats(memory + ranks * WORDS) + exchange % 2 * side_words
+    return as_floats(memory + ranks * LINE_WORDS) + exchange % 2 * side_words
 
 
 @Kernel
-def post(
+def write_rows(
     row: int,
     thread: int,
     memory: Ints,
@@ -42,29 +41,34 @@ def post(
     start: int,
     stride: int,
 ) -> None:
-    """Row `row` goes `start + row * stride` words into the side."""
-    source, out = x + row * row_words(width), _side(memory, ranks, side_words, memory[rank * WORDS] + 1) + start
+    """Copy a row of `x` to `start + row * stride` words into the next exchange's side."""
+    source = x + row * row_words(width)
+    out = _side(memory, ranks, side_words, memory[rank * LINE_WORDS] + 1) + start
     for i in range(width):
         out[row * stride + i] = source[i]
 
 
 @Kernel
-def meet(task: int, thread: int, memory: Ints, rank: int, ranks: int) -> None:
-    """If a rank has died this waits until the supervisor ends the rest, and the progress counter stands still."""
-    exchange, turn = atomic_add(memory + rank * WORDS, 1) + 1, 0
+def barrier(task: int, thread: int, memory: Ints, rank: int, ranks: int) -> None:
+    """Wait until every rank has written its rows.
+
+    If a rank has died, this waits until the supervisor ends the rest, and the progress counter stands still.
+    """
+    exchange = atomic_add(memory + rank * LINE_WORDS, 1) + 1
+    attempt = 0
     for other in range(ranks):
-        while atomic_load(memory + other * WORDS) < exchange:
-            wait(turn)
-            turn += 1
+        while atomic_load(memory + other * LINE_WORDS) < exchange:
+            wait(attempt)
+            attempt += 1
 
 
 @Kernel
-def add_up(
+def sum_rows(
     row: int, thread: int, memory: Ints, rank: int, ranks: int, side_words: int, out: Floats, width: int, terms: int
 ) -> None:
-    """Sums the first `terms` of the rows that lie side by side in a row of the side, in order."""
+    """Sum `terms` rows that lie side by side, in rank order, so that every rank gets the same bits."""
     stride = row_words(width)
-    source = _side(memory, ranks, side_words, memory[rank * WORDS]) + row * terms * stride
+    source = _side(memory, ranks, side_words, memory[rank * LINE_WORDS]) + row * terms * stride
     for i in range(0, width, LANES):
         total = load(source + i)
         for term in range(1, terms):

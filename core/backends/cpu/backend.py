@@ -1,18 +1,20 @@
-"""The CPU back end: runs the model once to record its tables, and replays them for each step."""
+"""The CPU back end: runs the model once to record its kernel calls, and replays them for each step."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from heddle.core.backends.base import Batch, Capacity, Draft, Sampled
-from heddle.core.backends.cpu.buffers import Count
-from heddle.core.backends.cpu.call_table import Table
+from heddle.core.backends.cpu.buffers import RowCount
+from heddle.core.backends.cpu.call_table import CallTable
+from heddle.core.backends.cpu.collectives import map_shared_memory
 from heddle.core.backends.cpu.form import FORM
 from heddle.core.backends.cpu.kv_cache import page_words
-from heddle.core.backends.cpu.recorder import LOGIT_ROWS, Recorder, shared_memory
+from heddle.core.backends.cpu.recorder import Recorder
 from heddle.core.backends.cpu.sampler import CpuSampler
-from heddle.core.backends.cpu.thread_pool import Team
+from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.config import DRAFT_BITS, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.build import model_of
@@ -23,89 +25,115 @@ from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
+LOGIT_ROWS = 64
+
+
+class _LoadedModel(NamedTuple):
+    model: Decoder | Encoder
+    recorder: Recorder
+    tokenizer_size: int
+
 
 class _Recording:
-    """A model's two tables: its layers, and its output layer for some of the wanted rows."""
+    """A model's two call tables: one for its layers, and one for its LM head on up to LOGIT_ROWS of the logit rows."""
 
-    def __init__(self, model: Decoder | Encoder, recorder: Recorder, tokenizer_size: int, team: Team) -> None:
-        self.step, self.count, self.sources = recorder.step, Count(LOGIT_ROWS), np.zeros(LOGIT_ROWS, np.int64)
-        self.body = recorder.table = Table()
-        self._hidden = model.hidden()
-        self.head = recorder.table = Table()
-        self.logits = model.logits(recorder.gather(self._hidden, self.sources, self.count))
+    def __init__(self, loaded: _LoadedModel, pool: ThreadPool) -> None:
+        model, recorder, tokenizer_size = loaded
+        self.layout = recorder.layout
+        self._pool = pool
+        self._layers = recorder.table = CallTable()
+        self._hidden = model.hidden()  # held, so that no later recording reuses its memory
+        self._head = recorder.table = CallTable()
+        self._head_count = RowCount(LOGIT_ROWS)
+        self._head_rows = np.zeros(LOGIT_ROWS, np.int64)
+        self._logits = model.logits(recorder.gather(self._hidden, self._head_rows, self._head_count))
         if isinstance(model, Decoder):
-            self.drawing = CpuSampler(self.logits, tokenizer_size, team)
+            self.sampler = CpuSampler(self._logits, tokenizer_size, pool)
+
+    def forward(self, batch: Batch) -> None:
+        self.layout.prepare(batch)
+        self._layers.replay(self._pool.run)
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        self._head_rows[:count] = range(first, first + count)
+        self._head_count.set(count)
+        self._head.replay(self._pool.run)
+        return self._logits.tensor()
 
 
 class CpuBackend:
-    step_tokens, logit_rows = 512, LOGIT_ROWS
-    runs_ahead = False  # planning meanwhile would only take a core from the model
+    step_tokens = 512
+    logit_rows = LOGIT_ROWS
+    runs_ahead = False  # scheduling during a step would only take a core from the model
     profiles_memory = False
     draft: Draft | None = None
 
     @staticmethod
-    def page_bytes(shape: ModelConfig) -> int:
-        return 4 * page_words(shape)
+    def page_bytes(config: ModelConfig) -> int:
+        return 4 * page_words(config)
 
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         weights: Weights,
         capacity: Capacity,
         tokenizer_size: int,
         threads: int,
         group: ProcessGroup,
     ) -> None:
-        torch.set_num_threads(1)  # its idle threads would spin against the team's
-        self._team, self._capacity, self._tokenizer_size, self._group = Team(threads), capacity, tokenizer_size, group
-        self._shared, bits = shared_memory(shape, capacity, group), cpu_bits(shape, weights.quantize)
-        self.recorder = Recorder(shape, capacity, self._team, group, bits, self._shared)
-        self._model = model_of(shape, weights, self.recorder, group)
+        torch.set_num_threads(1)  # torch's idle threads would spin against the pool's
+        self._pool = ThreadPool(threads)
+        self._capacity = capacity
+        self._group = group
+        self._shared_memory = map_shared_memory(config, capacity.rows, LOGIT_ROWS, group)
+        bits = cpu_bits(config, weights.quantize)
+        self._target = self._load(config, weights, bits, tokenizer_size)
+        self.recorder = self._target.recorder
         self.arithmetic = (
             f"{FORM.name} kernels: {'int8' if bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
             f"float32 elsewhere{formats_text(self.recorder.packer.stored)}"
         )
 
     def draft_itself(self) -> None:
-        """The draft is a coarse copy of the weights. It reads the model's own cache, and writes beyond what is used."""
+        """Draft with a low-precision copy of the weights.
+
+        The copy reads the target model's KV cache, and writes to it only beyond the positions in use.
+        """
         self.draft = "itself"
 
-    def draft_with(self, shape: ModelConfig, weights: Weights) -> None:
-        """The draft is another model. Its cache has a page for each of this one's."""
+    def draft_with(self, config: ModelConfig, weights: Weights) -> None:
+        """Draft with another model, whose KV cache has a page for each page of the target model's."""
         self.draft = "model"
-        self._draft_recorder = Recorder(shape, self._capacity, self._team, self._group, DRAFT_BITS, self._shared)
-        self._draft_model = model_of(shape, weights, self._draft_recorder, self._group)
-        self._draft_tokenizer_size = min(self._tokenizer_size, shape.vocab_size)
+        tokenizer_size = min(self._target.tokenizer_size, config.vocab_size)
+        self._draft_model = self._load(config, weights, DRAFT_BITS, tokenizer_size)
 
     def allocate_cache(self, pages: int) -> None:
         """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
         self.recorder.allocate_cache(pages)
-        self._recordings = [_Recording(self._model, self.recorder, self._tokenizer_size, self._team)]
+        self._recordings = [_Recording(self._target, self._pool)]
         if self.draft == "itself":
-            self.recorder.product_bits = DRAFT_BITS
-            self._recordings.append(_Recording(self._model, self.recorder, self._tokenizer_size, self._team))
+            self.recorder.max_weight_bits = DRAFT_BITS
+            self._recordings.append(_Recording(self._target, self._pool))
         elif self.draft == "model":
-            self._draft_recorder.allocate_cache(pages)
-            self._recordings.append(
-                _Recording(self._draft_model, self._draft_recorder, self._draft_tokenizer_size, self._team)
-            )
+            self._draft_model.recorder.allocate_cache(pages)
+            self._recordings.append(_Recording(self._draft_model, self._pool))
 
     def forward(self, batch: Batch) -> None:
-        for step in {recording.step for recording in self._recordings}:  # a copy of the model shares its step
-            step.tables.extend(batch)
-        self._last = self._recordings[batch.draft]
-        self._last.step.describe(batch)
-        self._last.body.replay(self._team.run)
+        for layout in {recording.layout for recording in self._recordings}:  # a copy shares the target's layout
+            layout.block_tables.extend(batch)
+        self._current = self._recordings[1 if batch.draft else 0]
+        self._current.forward(batch)
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        self._last.sources[:count] = range(first, first + count)
-        self._last.count.set(count)
-        self._last.head.replay(self._team.run)
-        return self._last.logits.tensor()
+        return self._current.logits(first, count)
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        drawn = self._last.drawing.sample(draws)
-        return lambda: drawn
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        sampled = self._current.sampler.sample(requests)
+        return lambda: sampled
 
     def progress(self) -> int:
-        return self._team.progress()
+        return self._pool.progress()
+
+    def _load(self, config: ModelConfig, weights: Weights, bits: int, tokenizer_size: int) -> _LoadedModel:
+        recorder = Recorder(config, self._capacity, self._pool, self._group, bits, self._shared_memory)
+        return _LoadedModel(model_of(config, weights, recorder, self._group), recorder, tokenizer_size)

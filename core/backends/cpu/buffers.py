@@ -1,71 +1,110 @@
-"""Where recorded entries find a step's rows, and how many there are."""
+"""The buffers in which recorded kernel calls find a step's activations, row counts and routes."""
+
+import weakref
+from collections import defaultdict
 
 import numpy as np
 import torch
 
-from heddle.core.backends.cpu import linear
-from heddle.core.backends.cpu.memory import padded
-from heddle.core.backends.cpu.rowwise import KEEPS_FLOATS, NEEDS, STAGED_BITS
+from heddle.core.backends.cpu.linear import GROUP_ROWS, GROUP_WORDS, quantized_words, row_words
+from heddle.core.backends.cpu.memory import Arena, padded
+from heddle.core.backends.cpu.rowwise import KEEPS_FLOATS, OPTION_WORDS, QUANTIZED_BITS
 
 
-class Count:
-    """How many rows there are in this step, and their groups, laid out as `linear.multiply` reads them."""
+class RowCount:
+    """How many rows this step has, and how they are cut into row groups, laid out as `linear.locate` reads them."""
 
-    def __init__(self, most: int, matrices: int = 1) -> None:
-        self.most = most
-        self.rows = np.zeros(2 + linear.GROUP_WORDS * (most // linear.GROUP_ROWS + 1 + matrices), np.int64)
-        self.groups = self.rows[1:]
+    def __init__(self, max_rows: int, matrices: int = 1) -> None:
+        self.max_rows = max_rows
+        max_groups = max_rows // GROUP_ROWS + 1 + matrices
+        self.rows = np.zeros(2 + GROUP_WORDS * max_groups, np.int64)  # the number of rows, and then `groups`
+        self.groups = self.rows[1:]  # the number of row groups, and then each one's fields
 
     def set(self, rows: int) -> None:
-        groups = -(-rows // linear.GROUP_ROWS)
-        # An even number lets two threads each multiply the rows that it has just written.
-        groups = groups if groups == 1 else padded(groups, 2)
+        groups = -(-rows // GROUP_ROWS)
+        if groups > 1:  # an even number lets each of two threads multiply the rows that it has just written
+            groups = padded(groups, 2)
         fields = [word for at in range(groups) for word in (rows * at // groups, rows * (at + 1) // groups, 0)]
         self.rows[: 2 + len(fields)] = rows, groups, *fields
 
 
 class Buffer:
-    """Rows of activations. The memory goes back to the recorder when the model lets go of this object."""
+    """Rows of activations, with room for them both as floats and quantized for a matmul.
 
-    def __init__(self, count: Count, width: int, floats: np.ndarray, staged: np.ndarray) -> None:
-        self.count, self.width, self._floats, self.staged = count, width, floats, staged
-        self.staged_bits = 0  # until the staged rows hold these floats
-        self._needs: np.ndarray | None = None  # that the kernel which writes the rows will read
+    Some kernels can write either form or both. Which are needed is known only when the rows' readers are recorded, so
+    the readers note it in the writer's options, which the kernel reads at each replay.
+    """
+
+    def __init__(self, count: RowCount, width: int, floats: np.ndarray, quantized: np.ndarray) -> None:
+        self.count = count
+        self.width = width
+        self.quantized = quantized
+        self.quantized_bits = 0  # 0 until `quantized` holds these rows
+        self._floats = floats
+        self._writer_options: np.ndarray | None = None
 
     @property
     def floats(self) -> np.ndarray:
-        if self._needs is not None:
-            self._needs[KEEPS_FLOATS] = True
+        """The rows as floats. Asking for them tells their writer to keep them."""
+        if self._writer_options is not None:
+            self._writer_options[KEEPS_FLOATS] = True
         return self._floats
 
     def as_output(self) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-        """For a kernel that can stage its rows. It leaves only what later entries ask for."""
-        self._needs = np.zeros(NEEDS, np.int64)
-        return self.width, self._floats, self.staged, self._needs
+        """The output arguments of a kernel that can quantize its rows, and writes only what later calls ask for."""
+        self._writer_options = np.zeros(OPTION_WORDS, np.int64)
+        return self.width, self._floats, self.quantized, self._writer_options
 
-    def stage_early(self, bits: int) -> bool:
-        """Whether the staged rows will be there with no further entry."""
-        if self._needs is not None and not self._needs[STAGED_BITS]:
-            self._needs[STAGED_BITS] = self.staged_bits = bits
-        return self.staged_bits == bits
+    def request_quantized(self, bits: int) -> bool:
+        """Ask the rows' writer to quantize them too. Returns whether they will be there with no further call."""
+        if self._writer_options is not None and not self._writer_options[QUANTIZED_BITS]:
+            self._writer_options[QUANTIZED_BITS] = self.quantized_bits = bits
+        return self.quantized_bits == bits
 
-    def changed(self) -> np.ndarray:
-        """The floats, for an entry that writes them again."""
-        floats, self._needs, self.staged_bits = self.floats, None, 0
+    def for_update(self) -> np.ndarray:
+        """The floats, for a call that changes them in place and so outdates the quantized rows."""
+        floats = self.floats
+        self._writer_options = None
+        self.quantized_bits = 0
         return floats
 
     def view(self) -> "Buffer":
-        """For Python to use between segments. Holding the buffer itself would keep its memory from reuse."""
-        return Buffer(self.count, self.width, self.floats, self.staged)
+        """An alias for Python to use between segments. Holding the buffer itself would keep its memory from reuse."""
+        return Buffer(self.count, self.width, self.floats, self.quantized)
 
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
 
 
-class Routes:
-    """Each row's `chosen` matrices of a stack, and the rows sorted by matrix, as `routing.py` lays them out."""
+class BufferPool:
+    """Hands out buffers while a model is recorded, and reuses a buffer's memory once the model has let go of it."""
 
-    def __init__(self, rows: Count, chosen: int, matrices: int) -> None:
-        self.rows, self.chosen, self.sorted = rows, chosen, Count(rows.most * chosen, matrices)
-        self.choices, self.sources, self.places = np.zeros((3, self.sorted.most), np.int64)
-        self.shares, self.tally = np.ones(self.sorted.most, np.float32), np.zeros(matrices, np.int64)
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._free: defaultdict[tuple[int, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+
+    def take(self, count: RowCount, width: int) -> Buffer:
+        free = self._free[count.max_rows, width]
+        if not free:
+            floats = self._arena.zeros((count.max_rows, row_words(width)), np.float32)
+            quantized = self._arena.zeros((count.max_rows, quantized_words(width)), np.uint32)
+            free.append((floats, quantized))
+        memory = free.pop()
+        buffer = Buffer(count, width, *memory)
+        weakref.finalize(buffer, free.append, memory)
+        return buffer
+
+
+class Routes:
+    """Each row's `top_k` choices from a stack of matrices, and the rows sorted by matrix, as `routing.py` uses them."""
+
+    def __init__(self, count: RowCount, top_k: int, matrices: int) -> None:
+        self.count = count
+        self.top_k = top_k
+        max_choices = count.max_rows * top_k
+        self.sorted_count = RowCount(max_choices, matrices)
+        self.choices = np.zeros(max_choices, np.int64)  # the matrix of each choice, or -1
+        self.weights = np.ones(max_choices, np.float32)  # the routing weight of each choice
+        self.destinations = np.zeros(max_choices, np.int64)  # the sorted row of each choice
+        self.sources = np.zeros(max_choices, np.int64)  # the original row of each sorted row
+        self.tally = np.zeros(matrices, np.int64)  # scratch for the counting sort

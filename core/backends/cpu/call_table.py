@@ -13,31 +13,32 @@ from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.primitives import ARGUMENTS
 
 ADDRESS, COUNT, MULTIPLIER, FIRST_ARGUMENT = range(4)
-ENTRY = FIRST_ARGUMENT + ARGUMENTS
+ENTRY_WORDS = FIRST_ARGUMENT + ARGUMENTS
+ONCE = np.ones(1, np.int64)  # the count of an entry that has a single task
 
 
-class Table:
+class CallTable:
     def __init__(self) -> None:
         self._segments: list[tuple[np.ndarray, Callable[[], object]]] = []
         self._entries: list[list[int]] = []
-        self._arrays: list[np.ndarray] = []  # an entry holds only their addresses
+        self._arrays: list[np.ndarray] = []  # kept alive here, since an entry holds only their addresses
 
     def add(self, kernel: Kernel, count: np.ndarray, multiplier: int, *arguments: np.ndarray | int | None) -> None:
         """`count[0]` is read at each replay. An array is passed as a pointer, and None as a null one."""
         entry = [kernel.compiled.address, *map(self._word, (count, multiplier, *arguments))]
-        self._entries.append(entry + [0] * (ENTRY - len(entry)))
+        self._entries.append(entry + [0] * (ENTRY_WORDS - len(entry)))
 
-    def cut(self, then: Callable[[], object] = lambda: None) -> None:
-        """End a segment. After each replay of it, Python steps in and calls `then`."""
-        self._segments.append((np.array(self._entries, np.int64).reshape(-1, ENTRY), then))
+    def cut(self, callback: Callable[[], object] = lambda: None) -> None:
+        """End a segment. After each replay of the segment, Python steps in and calls `callback`."""
+        self._segments.append((np.array(self._entries, np.int64).reshape(-1, ENTRY_WORDS), callback))
         self._entries = []
 
     def replay(self, run: Callable[[np.ndarray], None]) -> None:
         if self._entries:
             self.cut()
-        for entries, then in self._segments:
+        for entries, callback in self._segments:
             run(entries)
-            then()
+            callback()
 
     def _word(self, argument: np.ndarray | int | None) -> int:
         if isinstance(argument, np.ndarray):

@@ -30,17 +30,17 @@ _INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrap
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """A piece of a kernel."""
+    """Decorates a piece of a kernel that is copied into each caller."""
     return numba.njit(forceinline=True, **_INNER)(function)
 
 
 def shared(function: Callable[..., int]) -> Callable[..., int]:
-    """A size that kernels and plain Python both need."""
+    """Decorates a function that gives a size which both kernels and plain Python need."""
     return register_jitable(forceinline=True, **_INNER)(function)
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """A piece of a kernel that is too large to copy into each caller."""
+    """Decorates a piece of a kernel that is too large to copy into each caller."""
     return numba.njit(**_INNER)(function)
 
 
@@ -52,14 +52,19 @@ class Kernel:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        notes = [parameter.annotation for parameter in inspect.signature(self._function).parameters.values()]
-        signature = types.void(*(types.int64 if note is int else note.__metadata__[0] for note in notes))
+        annotations = [parameter.annotation for parameter in inspect.signature(self._function).parameters.values()]
+        signature = types.void(
+            *(types.int64 if annotation is int else annotation.__metadata__[0] for annotation in annotations)
+        )
         return numba.cfunc(signature, cache=_open_cache(), **_OPTIONS)(self._function)
 
 
 @functools.cache
 def _open_cache() -> bool:
-    """Numba notices a change only in a kernel's own file, so the folder is named for all that a kernel rests on."""
+    """Point Numba at the cache folder, and return whether it can be written.
+
+    Numba notices a change only in a kernel's own file, so the folder is named for all that a kernel depends on.
+    """
     target = f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {SPARE_ADDERS}"
     digest = hashlib.sha256(f"{target} {sources_digest()}".encode())
     folder = platformdirs.user_cache_path("heddle") / "kernels" / digest.hexdigest()[:16]

@@ -1,4 +1,7 @@
-"""Which form of the kernels this processor gets. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can ask for a lesser one."""
+"""Which instruction set the kernels are compiled for, which is called their form.
+
+`NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can ask for a lesser form than the processor allows.
+"""
 
 from llvmlite.binding import get_host_cpu_name
 from msgspec import Struct
@@ -10,8 +13,8 @@ class Form(Struct, frozen=True):
     name: str
     needs: tuple[str, ...]  # LLVM's names of processor features
     lanes: int  # 32-bit lanes in a register
-    sums: int  # registers that a tile may fill with running sums
-    rows: int  # of the tallest tile
+    sums: int  # registers that a tile may fill with accumulators
+    rows: int  # the height of the tallest tile
 
 
 FORMS = (
@@ -23,5 +26,6 @@ FORMS = (
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FORM = next(form for form in FORMS if all(f"+{name}" in FEATURES.split(",") for name in form.needs))
 VNNI = {16: "+avx512vnni", 8: "+avxvnni"}.get(FORM.lanes) in FEATURES.split(",")  # dot products of bytes
-# These have four vector pipes, of which two multiply. Elsewhere an addition would take a product's place.
+# AMD's cores with AVX-512 have four vector pipes, of which two multiply, so Winograd's identity pays in `Int16Tile`.
+# Elsewhere an addition would take a product's place.
 SPARE_ADDERS = FORM.lanes == 16 and (config.CPU_NAME or get_host_cpu_name()).startswith("znver")

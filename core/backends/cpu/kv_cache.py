@@ -1,7 +1,8 @@
-"""The paged cache, and the kernel that writes it. Keys and values are bfloat16 panels for the usual tile.
+"""The layout of the paged KV cache, and the kernel that applies RoPE and writes to it.
 
-A page holds, for each layer and key head, a cell: the keys as one panel [dim / 2][32 positions], then the values as
-panels [dim / 32][16 pairs of positions][32]. A block is up to 16 neighbouring tokens of a sequence.
+Keys and values are stored as bfloat16 panels, so that attention runs on the matmul tile with no repacking. For each
+layer and KV head, a page holds the keys as one panel [dim / 2][32 positions], and then the values as panels [dim /
+32][16 pairs of positions][32]. A query block is up to 16 consecutive tokens of a sequence.
 """
 
 import math
@@ -15,38 +16,43 @@ from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, 
 from heddle.core.models.config import ModelConfig
 from heddle.core.plan import PAGE_SIZE
 
-BLOCK = 16  # a block never crosses a multiple of this, so it lies in one page and no two blocks share a word
+# A query block never crosses a multiple of this, so it lies in one page and no two blocks share a word.
+QUERY_BLOCK = 16
 
-# A block's fields: its first row in the batch, its length, its first position, its slot's place in the page tables, and
-# for an encoder the length of its text.
-FIRST, LENGTH, POSITION, PAGES, WHOLE, BLOCK_WORDS = range(6)
+# A query block's fields: its first row in the batch, its length, its first position, where its slot's block table
+# starts, and for an encoder the length of its text.
+FIRST_ROW, LENGTH, POSITION, TABLE_START, TEXT_LENGTH, BLOCK_WORDS = range(6)
 
 
 @shared
-def cell_words(dim: int) -> int:
+def kv_head_words(dim: int) -> int:
+    """The size of one KV head's keys and values in a page."""
     return 2 * pair_count(dim) * PAGE_SIZE
 
 
-def page_words(shape: ModelConfig) -> int:
-    """An odd number of cells, so that one head's cells in different pages do not compete for the same cache sets."""
-    return (shape.cached_layers * shape.kv_heads | 1) * cell_words(shape.head_dim)
+def page_words(config: ModelConfig) -> int:
+    """A page has room for an odd number of heads, so that a head's pages do not compete for the same CPU cache sets."""
+    return (config.cached_layers * config.kv_heads | 1) * kv_head_words(config.head_dim)
 
 
 @routine
-def _norm(head: Floats, dim: int, gain: Floats, eps: float) -> None:
+def _rms_norm(head: Floats, dim: int, weight: Floats, eps: float) -> None:
     squares = splat(0.0)
     for i in range(0, dim, LANES):
         value = where(lane_numbers() + i < dim, load(head + i), 0.0)
         squares += value * value
     scale = float32(1) / math.sqrt(total(squares) / float32(dim) + eps)
     for i in range(dim):
-        head[i] *= scale * gain[i]
+        head[i] *= scale * weight[i]
 
 
 @inline
 def _rotate(head: Floats, half: int, angles: Floats) -> None:
     for i in range(0, half - half % LANES, LANES):
-        low, high, cos, sin = load(head + i), load(head + half + i), load(angles + i), load(angles + half + i)
+        low = load(head + i)
+        high = load(head + half + i)
+        cos = load(angles + i)
+        sin = load(angles + half + i)
         store(head + i, low * cos - high * sin)
         store(head + half + i, high * cos + low * sin)
     for i in range(half - half % LANES, half):
@@ -59,36 +65,43 @@ def rotate_and_store(
     task: int,
     thread: int,
     blocks: Ints,
-    page_tables: Ints,
-    layer: Words,
+    block_tables: Ints,
+    layer_cache: Words,
     page_words: int,
     kv_heads: int,
-    share: int,
+    queries_per_kv: int,
     dim: int,
     qkv: Floats,
     rotary: Floats,
-    pairs: int,
-    normed: int,
-    gains: Floats,
+    rotary_pairs: int,
+    has_qk_norm: int,
+    qk_norm: Floats,
     eps: Floats,
 ) -> None:
-    index, head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
+    """A task is one KV head of one query block. It rotates its queries in place, and stores its keys and values."""
+    index, kv_head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
     block = blocks + index * BLOCK_WORDS
-    keys = layer + (page_tables[block[PAGES] + block[POSITION] // PAGE_SIZE] * page_words + head * cell_words(dim))
-    values = keys + cell_words(dim) // 2
+    keys = layer_cache + (
+        block_tables[block[TABLE_START] + block[POSITION] // PAGE_SIZE] * page_words + kv_head * kv_head_words(dim)
+    )
+    values = keys + kv_head_words(dim) // 2
     for token in range(block[LENGTH]):
-        row, position = qkv + (block[FIRST] + token) * row_words((share + 2) * kv_heads * dim), block[POSITION] + token
-        key, value = row + (share * kv_heads + head) * dim, row + ((share + 1) * kv_heads + head) * dim
-        for member in range(share + 1):
-            own = key if member == share else row + (head * share + member) * dim
-            if normed:
-                _norm(own, dim, gains + member // share * dim, eps[0])
-            _rotate(own, pairs, rotary + position * 2 * pairs)
-        place = position % PAGE_SIZE
+        row = qkv + (block[FIRST_ROW] + token) * row_words((queries_per_kv + 2) * kv_heads * dim)
+        position = block[POSITION] + token
+        key, value = (
+            row + (queries_per_kv * kv_heads + kv_head) * dim,
+            row + ((queries_per_kv + 1) * kv_heads + kv_head) * dim,
+        )
+        for member in range(queries_per_kv + 1):  # the query heads, and then the key
+            vector = key if member == queries_per_kv else row + (kv_head * queries_per_kv + member) * dim
+            if has_qk_norm:
+                _rms_norm(vector, dim, qk_norm + member // queries_per_kv * dim, eps[0])
+            _rotate(vector, rotary_pairs, rotary + position * 2 * rotary_pairs)
+        offset = position % PAGE_SIZE
         for pair in range(dim // 2):
-            keys[pair * PAGE_SIZE + place] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
+            keys[pair * PAGE_SIZE + offset] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
         for i in range(0, dim, LANES):
-            words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + place // 2 * PANEL + i % PANEL)
+            words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + offset // 2 * PANEL + i % PANEL)
             bits = to_bfloat16(load(value + i))
             # An even position clears its neighbour's half, so nothing that the page held before is ever multiplied.
-            store(words, joined(load(words), bits) if place % 2 else bits)
+            store(words, joined(load(words), bits) if offset % 2 else bits)

@@ -1,4 +1,4 @@
-"""Memory for weights, buffers and the cache."""
+"""Memory for weights, buffers and the KV cache."""
 
 import math
 import mmap
@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import DTypeLike
 
-LINE = 64  # bytes in a cache line
-REGION = 256 * 2**20
+CACHE_LINE_BYTES = 64
+REGION_BYTES = 256 * 2**20
 
 
 def padded(count: int, multiple: int) -> int:
@@ -23,15 +23,16 @@ class Arena:
 
     def __init__(self, huge_pages: bool = True) -> None:
         self._huge_pages = huge_pages
-        self._rest = np.zeros(0, np.uint8)
+        self._unused = np.zeros(0, np.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._rest):
-            region = mmap.mmap(-1, max(size, REGION), flags=mmap.MAP_PRIVATE)
+        if size > len(self._unused):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
             if self._huge_pages:
                 with suppress(AttributeError, OSError):  # only some Linux kernels have them
                     region.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = np.frombuffer(region, np.uint8)
-        array, self._rest = self._rest[:size], self._rest[padded(size, LINE) :]
+            self._unused = np.frombuffer(region, np.uint8)
+        array = self._unused[:size]
+        self._unused = self._unused[padded(size, CACHE_LINE_BYTES) :]
         return array.view(dtype).reshape(shape)

@@ -1,4 +1,4 @@
-"""Lays weights out as panels."""
+"""Packs weights into the panels that the matmul kernels read."""
 
 import math
 from collections import Counter
@@ -9,104 +9,126 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.cpu import grouped, linear, rowwise, w8a8
-from heddle.core.backends.cpu.call_table import Table
+from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
-from heddle.core.backends.cpu.thread_pool import Team
+from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.models.config import Activation
 from heddle.core.weights.grouped import Grouped, Layout, Weight, laid_out, widened
 
-PACK_ROWS = 8 * PANEL  # that are widened to float32 at a time
-NARROW_GROUP = 64  # inputs, of which the even and the odd ones each have a step
+PACK_ROWS = 8 * PANEL  # rows of weights that are converted to float32 at a time
+REQUANTIZED_GROUP = 64  # inputs in a group of our own formats, whose even and odd inputs each have a scale
 
 
-class Panels(Struct, frozen=True):
+class PackedMatrix(Struct, frozen=True):
+    """The CPU back end's `Matrix`."""
+
     words: np.ndarray  # [matrix of the stack, panel, word]
     outputs: int
     inputs: int
     bits: int
-    size: int  # of a group
-    order: np.ndarray | None
+    group_size: int  # inputs in a quantization group, or 0 if there are no groups
+    order: np.ndarray | None  # the input that each column takes, if the groups are shuffled
     activation: Activation | None
     gated: bool
 
     @property
-    def bytewise(self) -> bool:
-        return (self.bits, self.size) == (8, 0)
+    def is_w8a8(self) -> bool:
+        return (self.bits, self.group_size) == (8, 0)
 
 
 class Packer:
-    def __init__(self, team: Team, bits: int) -> None:
-        """Weights that have more than `bits` are rounded to that. With 8, all are, and so are their activations."""
-        self.stored = Counter[int]()  # weights, by their bits
-        self._team, self._bits, self._arena = team, bits, Arena()
+    def __init__(self, pool: ThreadPool, bits: int) -> None:
+        """Weights that have more than `bits` are requantized to that. 8 means W8A8, for all weights."""
+        self.stored = Counter[int]()  # how many weights are stored in each number of bits
+        self._pool = pool
+        self._bits = bits
+        self._arena = Arena()
         self._scratch: dict[int, np.ndarray] = {}
 
     def scratch(self, width: int) -> np.ndarray:
-        """A panel of 16 bits for each thread."""
+        """Room for one int16 panel for each thread."""
         if width not in self._scratch:
-            self._scratch[width] = self._arena.zeros((self._team.threads, linear.panel_words(width)), np.uint32)
+            self._scratch[width] = self._arena.zeros((self._pool.threads, linear.panel_words(width)), np.uint32)
         return self._scratch[width]
 
     def pack(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
-    ) -> Panels:
+    ) -> PackedMatrix:
         layout = Layout(weights) if self._bits == 8 else laid_out(weights)
-        each, bits, size = len(layout.parts) // count, layout.bits, layout.size
-        outputs, inputs = sum(part.shape[0] for part in layout.parts[:each]), layout.parts[0].shape[1]
-        length = grouped.grouped_words(inputs, bits, size)
+        parts_per_matrix = len(layout.parts) // count
+        outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
+        inputs = layout.parts[0].shape[1]
         if self._bits == 8:
-            bits, length = 8, linear.panel_words(w8a8.half_width(inputs))
+            bits = 8
+            panel_words = linear.panel_words(w8a8.half_width(inputs))
+        else:
+            bits = layout.bits
+            panel_words = grouped.grouped_words(inputs, bits, layout.size)
+        # Weights that are requantized below are temporary, and the arena never frees memory.
         zeros = np.zeros if bits > self._bits else self._arena.zeros
-        words = zeros((count, padded(outputs, PANEL) // PANEL, length), np.uint32)
+        words = zeros((count, padded(outputs, PANEL) // PANEL, panel_words), np.uint32)
         for index, panels in enumerate(words):
-            parts = layout.parts[index * each :][:each]
-            if size:
-                fields = zip(*((p.codes, p.scales, p.offsets) for p in parts if isinstance(p, Grouped)), strict=True)
-                arrays = (torch.cat(field).numpy() for field in fields)
-                self._run(grouped.pack, outputs, *arrays, inputs, bits, size, panels)
-                self._add_corrections(panels, len(panels), inputs, bits, size)
+            parts = layout.parts[index * parts_per_matrix :][:parts_per_matrix]
+            if layout.size:
+                self._pack_grouped(parts, outputs, inputs, bits, layout.size, panels)
             else:
-                self._pack_plain([*map(widened, parts)], outputs, inputs, bits, panels)
-        if bias is not None:
+                self._pack_plain([widened(part) for part in parts], outputs, inputs, bits, panels)
+        if bias is not None:  # it is the last line of each panel
             words[0].view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
         order = None if layout.order is None else layout.order.numpy()
-        matrix = Panels(words, outputs, inputs, bits, size, order, activation, bool(activation) and each == 2)
-        matrix = self.narrowed(matrix, self._bits)
+        gated = bool(activation) and parts_per_matrix == 2
+        matrix = PackedMatrix(words, outputs, inputs, bits, layout.size, order, activation, gated)
+        matrix = self.requantized(matrix, self._bits)
         self.stored[matrix.bits] += count * outputs * inputs
         return matrix
 
-    def narrowed(self, matrix: Panels, bits: int) -> Panels:
+    def requantized(self, matrix: PackedMatrix, bits: int) -> PackedMatrix:
+        """A copy of the matrix in `bits`, or the matrix itself if it has no more than that."""
         if matrix.bits <= bits:
             return matrix
-        width, (count, panels, _) = matrix.inputs, matrix.words.shape
-        size, scratch = math.gcd(padded(width, PANEL), NARROW_GROUP), self.scratch(width)
-        words = self._arena.zeros((count, panels, grouped.grouped_words(width, bits, size)), np.uint32)
-        source = width, matrix.words, matrix.bits, matrix.size, scratch
-        self._run(grouped.narrow, count * panels, *source, words, bits, size)
-        self._add_corrections(words, count * panels, width, bits, size)
-        return replace(matrix, words=words, bits=bits, size=size)
+        width = matrix.inputs
+        count, panels, _ = matrix.words.shape
+        group_size = math.gcd(padded(width, PANEL), REQUANTIZED_GROUP)
+        scratch = self.scratch(width)
+        words = self._arena.zeros((count, panels, grouped.grouped_words(width, bits, group_size)), np.uint32)
+        source = width, matrix.words, matrix.bits, matrix.group_size, scratch
+        self._run(grouped.requantize, count * panels, *source, words, bits, group_size)
+        self._add_corrections(words, count * panels, width, bits, group_size)
+        return replace(matrix, words=words, bits=bits, group_size=group_size)
+
+    def _pack_grouped(
+        self, parts: list[Weight], outputs: int, inputs: int, bits: int, group_size: int, panels: np.ndarray
+    ) -> None:
+        fields = [(part.codes, part.scales, part.offsets) for part in parts if isinstance(part, Grouped)]
+        codes, scales, offsets = (torch.cat(field).numpy() for field in zip(*fields, strict=True))
+        self._run(grouped.pack, outputs, codes, scales, offsets, inputs, bits, group_size, panels)
+        self._add_corrections(panels, len(panels), inputs, bits, group_size)
 
     def _pack_plain(self, parts: list[torch.Tensor], outputs: int, inputs: int, bits: int, words: np.ndarray) -> None:
+        """Quantize rows of weights just as rows of activations are, and transpose them into panels."""
         floats = np.empty((PACK_ROWS, linear.row_words(inputs)), np.float32)
-        staged = np.empty((PACK_ROWS, linear.staged_words(inputs)), np.uint32)
-        needs, width = np.array([bits, 1, w8a8.UNSIGNED]), w8a8.half_width(inputs) if bits == 8 else inputs
+        quantized = np.empty((PACK_ROWS, linear.quantized_words(inputs)), np.uint32)
+        options = rowwise.quantize_options(bits, w8a8.UNSIGNED)
+        width = w8a8.half_width(inputs) if bits == 8 else inputs
         for first in range(0, outputs, PACK_ROWS):
-            start, panels = -first, words[first // PANEL :][: PACK_ROWS // PANEL]
+            start = -first
+            panels = words[first // PANEL :][: PACK_ROWS // PANEL]
             for part in parts:
                 piece = part[max(-start, 0) : max(PACK_ROWS - start, 0)]
                 torch.from_numpy(floats[max(start, 0) :][: len(piece), :inputs]).copy_(piece)
                 start += len(part)
             floats[start:] = 0
-            self._run(rowwise.stage, len(panels) * PANEL, inputs, floats, staged, needs, self.scratch(inputs))
-            self._run(linear.pack, len(panels), staged, width, panels)
+            self._run(rowwise.quantize, len(panels) * PANEL, inputs, floats, quantized, options, self.scratch(inputs))
+            self._run(linear.pack, len(panels), quantized, width, panels)
 
-    def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, bits: int, size: int) -> None:
+    def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, bits: int, group_size: int) -> None:
         if SPARE_ADDERS:  # only then does a tile use Winograd's identity, and read them
-            self._run(grouped.cross, panels, inputs, words, bits, size, self.scratch(inputs))
+            self._run(grouped.add_corrections, panels, inputs, words, bits, group_size, self.scratch(inputs))
 
     def _run(self, kernel: Kernel, tasks: int, *arguments: np.ndarray | int) -> None:
-        (table := Table()).add(kernel, np.array([tasks], np.int64), 1, *arguments)
-        table.replay(self._team.run)
+        table = CallTable()
+        table.add(kernel, np.array([tasks], np.int64), 1, *arguments)
+        table.replay(self._pool.run)

@@ -13,7 +13,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-ARGUMENTS = 16  # in a call from the table, after the task and the thread
+ARGUMENTS = 16  # the most that a kernel takes from a call table, after the task and the thread
 
 
 def primitive(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -70,8 +70,10 @@ def _cast(kind: Any, element: Any) -> Any:
 
 
 # Each views a pointer, or an address held in an integer, as a pointer of another type.
-as_floats, as_ints = _cast(types.float32, F32), _cast(types.int64, I64)
-as_words, as_shorts = _cast(types.uint32, I32), _cast(types.uint16, I16)
+as_floats = _cast(types.float32, F32)
+as_ints = _cast(types.int64, I64)
+as_words = _cast(types.uint32, I32)
+as_shorts = _cast(types.uint16, I16)
 as_bytes = _cast(types.uint8, ir.IntType(8))
 
 

@@ -1,6 +1,7 @@
-"""Kernels for products in which each row picks its own matrices from a stack: experts, and adapters.
+"""Kernels for matmuls in which each row chooses its own matrices from a stack: MoE experts, and LoRA adapters.
 
 The rows are copied out in the order of their matrices, so that each matrix is read once. The results are added back.
+`Routes` in `buffers.py` describes the arrays.
 """
 
 import math
@@ -14,25 +15,31 @@ from heddle.core.backends.cpu.vectors import LANES, load, multiply_add, splat, s
 
 
 @Kernel
-def choose(
-    row: int, thread: int, x: Floats, count: int, chosen: int, normalized: int, choices: Ints, shares: Floats
+def select_experts(
+    row: int, thread: int, x: Floats, experts: int, top_k: int, normalized: int, choices: Ints, weights: Floats
 ) -> None:
-    """The likeliest experts, and their probabilities. It overwrites their scores."""
-    scores, own, top, mass, taken = x + row * row_words(count), row * chosen, float32(-np.inf), float32(0), float32(0)
-    for expert in range(count):
-        top = max(top, scores[expert])
-    for expert in range(count):
-        scores[expert] = math.exp(scores[expert] - top)
-        mass += scores[expert]
-    for turn in range(own, own + chosen):
+    """A row's top-k experts, and their probabilities as routing weights. It overwrites the router's scores."""
+    scores = x + row * row_words(experts)
+    first = row * top_k
+    maximum = float32(-np.inf)
+    total = float32(0)
+    chosen_total = float32(0)
+    for expert in range(experts):
+        maximum = max(maximum, scores[expert])
+    for expert in range(experts):
+        scores[expert] = math.exp(scores[expert] - maximum)
+        total += scores[expert]
+    for choice in range(first, first + top_k):
         best = 0
-        for expert in range(count):
+        for expert in range(experts):
             if scores[expert] > scores[best]:
                 best = expert
-        choices[turn], shares[turn], scores[best] = best, scores[best], -1
-        taken += shares[turn]
-    for turn in range(own, own + chosen):
-        shares[turn] /= taken if normalized else mass
+        choices[choice] = best
+        weights[choice] = scores[best]
+        scores[best] = -1
+        chosen_total += weights[choice]
+    for choice in range(first, first + top_k):
+        weights[choice] /= chosen_total if normalized else total
 
 
 @Kernel
@@ -40,50 +47,60 @@ def sort(
     task: int,
     thread: int,
     rows: Ints,
-    chosen: int,
+    top_k: int,
     choices: Ints,
     matrices: int,
     tally: Ints,
     counts: Ints,
     sources: Ints,
-    places: Ints,
+    destinations: Ints,
 ) -> None:
-    """A choice of -1 is no matrix, and gets the place -1."""
+    """A counting sort of the choices by matrix, into row groups. A choice of -1 gets the destination -1."""
     for matrix in range(matrices):
         tally[matrix] = 0
-    for turn in range(rows[0] * chosen):
-        if choices[turn] >= 0:
-            tally[choices[turn]] += 1
+    for choice in range(rows[0] * top_k):
+        if choices[choice] >= 0:
+            tally[choices[choice]] += 1
     counts[0] = counts[1] = 0
     for matrix in range(matrices):
         first, end = counts[0], counts[0] + tally[matrix]
         for start in range(first, end, GROUP_ROWS):
             group = counts + (2 + GROUP_WORDS * counts[1])
-            group[0], group[1], group[2] = start, min(start + GROUP_ROWS, end), matrix
+            group[0] = start
+            group[1] = min(start + GROUP_ROWS, end)
+            group[2] = matrix
             counts[1] += 1
-        tally[matrix], counts[0] = first, end
-    for turn in range(rows[0] * chosen):
-        places[turn] = -1
-        if choices[turn] >= 0:
-            places[turn], sources[tally[choices[turn]]] = tally[choices[turn]], turn // chosen
-            tally[choices[turn]] += 1
+        tally[matrix] = first
+        counts[0] = end
+    for choice in range(rows[0] * top_k):
+        destinations[choice] = -1
+        if choices[choice] >= 0:
+            destinations[choice] = tally[choices[choice]]
+            sources[tally[choices[choice]]] = choice // top_k
+            tally[choices[choice]] += 1
 
 
 @Kernel
 def combine(
     row: int,
     thread: int,
-    chosen: int,
-    places: Ints,
-    shares: Floats,
+    top_k: int,
+    destinations: Ints,
+    weights: Floats,
     results: Floats,
     width: int,
-    adds: int,
+    accumulate: int,
     out: Floats,
 ) -> None:
-    stride, own = row_words(width), out + row * row_words(width)
-    for turn in range(row * chosen, (row + 1) * chosen):
-        if places[turn] >= 0:
-            result, fresh = results + places[turn] * stride, not adds and turn == row * chosen
+    """Sum a row's results, each times its routing weight."""
+    stride = row_words(width)
+    out_row = out + row * row_words(width)
+    for choice in range(row * top_k, (row + 1) * top_k):
+        if destinations[choice] >= 0:
+            result = results + destinations[choice] * stride
+            overwrite = not accumulate and choice == row * top_k
             for i in range(0, width, LANES):
-                store(own + i, multiply_add(load(result + i), shares[turn], splat(0.0) if fresh else load(own + i)))
+                store(
+                    out_row + i,
+                    multiply_add(load(result + i), weights[choice], splat(0.0) if overwrite else load(out_row + i)),
+                )

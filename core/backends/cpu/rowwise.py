@@ -1,15 +1,16 @@
-"""Kernels that take one row at a time. Those that feed a matrix product also stage their row, while it is at hand.
+"""Kernels that take one row at a time. Those that feed a matmul also quantize their row, while it is in the L1 cache.
 
-What becomes of a row is known only when its users are recorded, so they note it in `needs`, which the kernel reads.
+Which forms of a row are needed is known only when its readers are recorded, so they note it in the kernel's `options`.
 """
 
 import math
 from typing import Any
 
+import numpy as np
 from numba import float32
 
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline
-from heddle.core.backends.cpu.linear import panel_words, row_words, stage_row, staged_words
+from heddle.core.backends.cpu.linear import panel_words, quantize_row, quantized_words, row_words
 from heddle.core.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -23,29 +24,37 @@ from heddle.core.backends.cpu.vectors import (
     total,
     where,
 )
-from heddle.core.backends.cpu.w8a8 import half_width, stage_bytes
+from heddle.core.backends.cpu.w8a8 import half_width, quantize_bytes
 
-STAGED_BITS, KEEPS_FLOATS, OFFSET, NEEDS = range(4)
+# The fields of `options`: the bits to quantize to or 0, whether the floats are kept, and what is added to each int8.
+QUANTIZED_BITS, KEEPS_FLOATS, OFFSET, OPTION_WORDS = range(4)
+
+
+def quantize_options(bits: int, offset: int = 0) -> np.ndarray:
+    """The options of the `quantize` kernel."""
+    return np.array([bits, True, offset], np.int64)
 
 
 @inline
-def _place(row: int, thread: int, width: int, out: Floats, needs: Ints, scratch: Floats) -> Any:
-    """Floats that only a product reads need not leave the first-level cache."""
-    return out + row * row_words(width) if needs[KEEPS_FLOATS] else scratch + thread * panel_words(width)
+def _destination(row: int, thread: int, width: int, out: Floats, options: Ints, scratch: Floats) -> Any:
+    """Where a row's floats go. Those that only a matmul reads go to scratch, and need not leave the L1 cache."""
+    return out + row * row_words(width) if options[KEEPS_FLOATS] else scratch + thread * panel_words(width)
 
 
 @inline
-def _stage(row: int, thread: int, floats: Floats, width: int, staged: Words, needs: Ints, scratch: Floats) -> None:
-    if needs[STAGED_BITS] == 16:
-        stage_row(floats, width, staged + row * staged_words(width))
-    elif needs[STAGED_BITS] == 8:
-        out = staged + row * staged_words(half_width(width))
-        stage_bytes(floats, width, out, scratch + thread * panel_words(width), needs[OFFSET])
+def _quantize(
+    row: int, thread: int, floats: Floats, width: int, quantized: Words, options: Ints, scratch: Floats
+) -> None:
+    if options[QUANTIZED_BITS] == 16:
+        quantize_row(floats, width, quantized + row * quantized_words(width))
+    elif options[QUANTIZED_BITS] == 8:
+        out = quantized + row * quantized_words(half_width(width))
+        quantize_bytes(floats, width, out, scratch + thread * panel_words(width), options[OFFSET])
 
 
 @Kernel
-def stage(row: int, thread: int, width: int, x: Floats, staged: Words, needs: Ints, scratch: Floats) -> None:
-    _stage(row, thread, x + row * row_words(width), width, staged, needs, scratch)
+def quantize(row: int, thread: int, width: int, x: Floats, quantized: Words, options: Ints, scratch: Floats) -> None:
+    _quantize(row, thread, x + row * row_words(width), width, quantized, options, scratch)
 
 
 @Kernel
@@ -53,37 +62,41 @@ def norm(
     row: int,
     thread: int,
     x: Floats,
-    adds: int,
-    add: Floats,
-    gain: Floats,
-    centred: int,
+    has_addend: int,
+    addend: Floats,
+    weight: Floats,
+    has_bias: int,
     eps: Floats,
     width: int,
     out: Floats,
-    staged: Words,
-    needs: Ints,
+    quantized: Words,
+    options: Ints,
     scratch: Floats,
 ) -> None:
-    """A layer norm is `centred`, and its bias lies a row below its gain."""
-    start, squares, sums = row * row_words(width), splat(0.0), splat(0.0)
+    """An RMS norm, or with a bias a layer norm, fused with the residual add. The bias is the row after the weight."""
+    start = row * row_words(width)
+    squares = splat(0.0)
+    sums = splat(0.0)
     for i in range(start, start + width, LANES):
         value = load(x + i)
-        if adds:
-            value += load(add + i)
+        if has_addend:
+            value += load(addend + i)
             store(x + i, value)
-        squares, sums = multiply_add(value, value, squares), sums + value
+        squares = multiply_add(value, value, squares)
+        sums = sums + value
     mean = float32(0)
-    if centred:
-        mean, squares = total(sums) / float32(width), splat(0.0)
+    if has_bias:
+        mean = total(sums) / float32(width)
+        squares = splat(0.0)
         for i in range(0, width, LANES):
             value = where(lane_numbers() + i < width, load(x + start + i) - mean, 0.0)
             squares = multiply_add(value, value, squares)
     scale = float32(1) / math.sqrt(total(squares) / float32(width) + eps[0])
-    result = _place(row, thread, width, out, needs, scratch)
+    result = _destination(row, thread, width, out, options, scratch)
     for i in range(0, width, LANES):
-        value = (load(x + start + i) - mean) * scale * load(gain + i)
-        store(result + i, value + load(gain + row_words(width) + i) if centred else value)
-    _stage(row, thread, result, width, staged, needs, scratch)
+        value = (load(x + start + i) - mean) * scale * load(weight + i)
+        store(result + i, value + load(weight + row_words(width) + i) if has_bias else value)
+    _quantize(row, thread, result, width, quantized, options, scratch)
 
 
 @Kernel
@@ -95,24 +108,24 @@ def activate(
     terms: Floats,
     width: int,
     out: Floats,
-    staged: Words,
-    needs: Ints,
+    quantized: Words,
+    options: Ints,
     scratch: Floats,
 ) -> None:
     """A gated row of `x` is twice `width` wide. `terms` is one of the ACTIVATIONS."""
-    source, result = x + row * row_words(width << gated), _place(row, thread, width, out, needs, scratch)
+    source = x + row * row_words(width << gated)
+    result = _destination(row, thread, width, out, options, scratch)
     a, b, c, d, e = terms[0], terms[1], terms[2], terms[3], terms[4]
     for i in range(0, width, LANES):
         value = slope = load(source + i)
         if b:
             square = value * value
-            slope *= multiply_add(
-                multiply_add(multiply_add(multiply_add(square, e, d), square, c), square, b), square, a
-            )
+            high = multiply_add(multiply_add(square, e, d), square, c)
+            slope *= multiply_add(multiply_add(high, square, b), square, a)
         if gated:
             value *= load(source + width + i)
         store(result + i, value / (1.0 + exp2(larger(-126.0, slope * LOG2_E) * -1.0)))
-    _stage(row, thread, result, width, staged, needs, scratch)
+    _quantize(row, thread, result, width, quantized, options, scratch)
 
 
 @Kernel

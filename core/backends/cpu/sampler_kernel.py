@@ -1,8 +1,9 @@
-"""Draws a token from a row of logits in a few passes over it, with no sort.
+"""Samples a token from a row of logits in a few passes over it, with no sort.
 
-The largest logit plus Gumbel noise is the token with the largest weight / wait, where the waits are exponential. So
-the tokens race. If the winner lies outside top-p or min-p, it leaves with all that weigh no more, and the rest race
-again with the same waits. The first winner to lie inside is exactly the winner among those inside.
+The Gumbel-max trick is run as an exponential race: the winner is the token with the largest weight / wait, where a
+weight is an unnormalized probability and the waits are exponential noise. If the winner lies outside top-p or min-p, it
+is dropped with all tokens that weigh no more, and the rest race again with the same waits. The first winner to lie
+inside is exactly the winner among those inside.
 """
 
 import math
@@ -39,51 +40,57 @@ REQUEST = request_dtype(np.int64, np.float64)
 
 Tokens = Annotated[Any, types.CPointer(types.int32)]
 
-_order_at, _edit_at = record_reader(REQUEST), record_reader(sampling.EDIT)
+_request_at = record_reader(REQUEST)
+_edit_at = record_reader(sampling.EDIT)
 _word_at = record_reader(np.dtype([("bits", "i4")], align=True))
 _noise_bits = inline(sampling.noise_bits)
 
 
 @inline
-def _within(row: Floats, i: int, count: int, otherwise: float) -> Any:
+def _load_padded(row: Floats, i: int, count: int, otherwise: float) -> Any:
     return where(lane_numbers() + i < count, load(row + i), otherwise)
 
 
 @routine
-def _peak(row: Floats, count: int) -> float:
-    peak = splat(-np.inf)
+def _maximum(row: Floats, count: int) -> float:
+    maxima = splat(-np.inf)
     for i in range(0, count, LANES):
-        peak = larger(_within(row, i, count, -np.inf), peak)
-    return largest(peak)
+        maxima = larger(_load_padded(row, i, count, -np.inf), maxima)
+    return largest(maxima)
 
 
 @routine
-def _exponentiate(row: Floats, count: int, top: float, temperature: float, out: Floats) -> float:
-    mass, factor = splat(0.0), float32(LOG2_E / temperature)
+def _exponentiate(row: Floats, count: int, maximum: float, temperature: float, out: Floats) -> float:
+    """Write each token's weight, and return their sum."""
+    mass = splat(0.0)
+    factor = float32(LOG2_E / temperature)
     for i in range(0, count, LANES):
-        weight = exp2((_within(row, i, count, -np.inf) - top) * factor)
+        weight = exp2((_load_padded(row, i, count, -np.inf) - maximum) * factor)
         store(out + i, weight)
         mass += weight
     return total(mass)
 
 
 @routine
-def _likeliest(row: Floats, count: int, wanted: int, tokens: Tokens, values: Floats) -> None:
-    for rank in range(wanted):
+def _top_tokens(row: Floats, count: int, k: int, tokens: Tokens, values: Floats) -> None:
+    """The `k` largest logits and their tokens, in falling order."""
+    for rank in range(k):
         values[rank] = -np.inf
-    for i in range(0, count if wanted else 0, LANES):
-        if any_of(load(row + i) > values[wanted - 1]):
+    for i in range(0, count if k else 0, LANES):
+        if any_of(load(row + i) > values[k - 1]):
             for token in range(i, min(i + LANES, count)):
-                rank = wanted
+                rank = k
                 while rank and row[token] > values[rank - 1]:
                     rank -= 1
-                    if rank + 1 < wanted:
-                        tokens[rank + 1], values[rank + 1] = tokens[rank], values[rank]
-                    tokens[rank], values[rank] = token, row[token]
+                    if rank + 1 < k:
+                        tokens[rank + 1] = tokens[rank]
+                        values[rank + 1] = values[rank]
+                    tokens[rank] = token
+                    values[rank] = row[token]
 
 
 @routine
-def _keep(weights: Floats, count: int, least_bits: int) -> float:
+def _drop_below(weights: Floats, count: int, least_bits: int) -> float:
     """Zero the weights below a bound, and return the sum of the rest. Positive floats order as their bits do."""
     mass = splat(0.0)
     for i in range(0, count, LANES):
@@ -94,11 +101,12 @@ def _keep(weights: Floats, count: int, least_bits: int) -> float:
 
 
 @routine
-def _bound_of_top(weights: Floats, count: int, k: int) -> int:
-    """The bits of a bound that the k largest weights reach, with any that tie with the last."""
+def _top_k_bound(weights: Floats, count: int, k: int) -> int:
+    """Bisect for the bits of a bound that only the k largest weights reach, with any that tie with the last."""
     low, high = 0, bits_of(1.0) + 1
     while high - low > 1:
-        middle, found = (low + high) // 2, splat(0)
+        middle = (low + high) // 2
+        found = splat(0)
         for i in range(0, count, LANES):
             found = where(load(as_words(weights) + i) >= middle, found + 1, found)
         above = total(to_floats(found))
@@ -110,20 +118,24 @@ def _bound_of_top(weights: Floats, count: int, k: int) -> int:
 
 @routine
 def _race(weights: Floats, count: int, key_low: int, key_high: int) -> int:
-    """A wait is never less than the even number that it is made from, so most tokens lose without a logarithm."""
-    winner, record, bar = -1, 0.0, float32(0)
+    """A wait is never less than the uniform number that it is made from, so most tokens lose without a logarithm."""
+    winner = -1
+    best_speed = 0.0
+    threshold = float32(0)
     for i in range(0, count, LANES):
         bits = _noise_bits(lane_numbers() + i, key_low, key_high)
-        if any_of(load(weights + i) > to_floats(bits >> 1) * bar):
+        if any_of(load(weights + i) > to_floats(bits >> 1) * threshold):
             for j in range(LANES):
                 speed = weights[i + j] / -math.log1p((lane(bits, j) + 0.5) / -(2.0**32))
-                if speed > record:
-                    winner, record, bar = i + j, speed, float32(speed * 0.999 / 2**31)
+                if speed > best_speed:
+                    winner = i + j
+                    best_speed = speed
+                    threshold = float32(speed * 0.999 / 2**31)
     return winner
 
 
 @routine
-def _rule_out(row: Floats, count: int, mask: int) -> None:
+def _apply_mask(row: Floats, count: int, mask: int) -> None:
     """Most of a mask's words allow all of their tokens or none. A row is padded to whole words."""
     for first in range(0, count, 32):
         bits = _word_at(mask, first // 32).bits
@@ -136,36 +148,42 @@ def _rule_out(row: Floats, count: int, mask: int) -> None:
                     row[first + j] = -np.inf
 
 
-@routine
-def _choose(row: Floats, count: int, order: Any) -> int:
-    """Overwrites the row."""
-    for index in range(order.edit_count):
-        edit = _edit_at(order.edits, index)
-        if edit.token >= count:  # a draft may have fewer tokens than its model
+@inline
+def _apply_edits(row: Floats, count: int, request: Any) -> None:
+    """The logit bias and the penalties."""
+    for index in range(request.edit_count):
+        edit = _edit_at(request.edits, index)
+        if edit.token >= count:  # a draft model may have fewer tokens than its target
             continue
         biased = row[edit.token] + edit.bias
         row[edit.token] = (biased / edit.repetition if biased > 0 else biased * edit.repetition) - edit.penalty
-    if order.mask:
-        _rule_out(row, count, order.mask)
-    top = _peak(row, count)
-    if top == -np.inf:
+
+
+@routine
+def _choose(row: Floats, count: int, request: Any) -> int:
+    """Apply the edits, the mask and the filters, and return a token, or -1 if none is left. Overwrites the row."""
+    _apply_edits(row, count, request)
+    if request.mask:
+        _apply_mask(row, count, request.mask)
+    maximum = _maximum(row, count)
+    if maximum == -np.inf:
         return -1
-    if order.temperature < COLDEST:
+    if request.temperature < COLDEST:
         token = 0
-        while not any_of(load(row + token) == top):
+        while not any_of(load(row + token) == maximum):
             token += LANES
-        while row[token] != top:
+        while row[token] != maximum:
             token += 1
         return token
-    mass = _exponentiate(row, count, top, order.temperature, row)
-    if 0 < order.top_k < count:
-        mass = _keep(row, count, _bound_of_top(row, count, order.top_k))
+    mass = _exponentiate(row, count, maximum, request.temperature, row)
+    if 0 < request.top_k < count:
+        mass = _drop_below(row, count, _top_k_bound(row, count, request.top_k))
     while True:
-        token = _race(row, count, order.key_low, order.key_high)
+        token = _race(row, count, request.key_low, request.key_high)
         weight = row[token]
-        if weight == 1 or (order.top_p == 1 and weight >= order.min_p):
+        if weight == 1 or (request.top_p == 1 and weight >= request.min_p):
             return token
-        if _keep(row, count, bits_of(weight) + 1) < order.top_p * mass and weight >= order.min_p:
+        if _drop_below(row, count, bits_of(weight) + 1) < request.top_p * mass and weight >= request.min_p:
             return token
 
 
@@ -173,29 +191,32 @@ def _choose(row: Floats, count: int, order: Any) -> int:
 def sample(
     index: int,
     thread: int,
-    orders: int,
+    requests: int,
     logits: Floats,
-    vocabulary: int,
+    vocab_size: int,
     tokenizer_size: int,
     scratch: Floats,
     all_tokens: Tokens,
     all_logprobs: Floats,
 ) -> None:
-    order, raw = _order_at(orders, index), logits + index * row_words(vocabulary)
-    row = scratch + thread * row_words(vocabulary)
-    tokens, logprobs = all_tokens + index * RESULT_WIDTH, all_logprobs + index * RESULT_WIDTH
-    zeros = splat(0.0)
-    for i in range(0, vocabulary, LANES):
+    """A task is one row of logits, which it copies to scratch so that logprobs come from the raw ones."""
+    request = _request_at(requests, index)
+    raw = logits + index * row_words(vocab_size)
+    row = scratch + thread * row_words(vocab_size)
+    tokens = all_tokens + index * RESULT_WIDTH
+    logprobs = all_logprobs + index * RESULT_WIDTH
+    nan_check = splat(0.0)
+    for i in range(0, vocab_size, LANES):
         store(row + i, load(raw + i))
-        zeros += load(raw + i) * 0.0
-    if total(zeros) != 0:  # a NaN or an infinity
+        nan_check += load(raw + i) * 0.0
+    if total(nan_check) != 0:  # a NaN or an infinity
         tokens[0] = -1
         return
-    tokens[0] = order.forced if order.forced >= 0 else _choose(row, tokenizer_size, order)
-    if order.logprobs >= 0 and tokens[0] >= 0:
-        top = _peak(raw, vocabulary)
-        spread = math.log(_exponentiate(raw, vocabulary, top, 1.0, row))
+    tokens[0] = request.forced if request.forced >= 0 else _choose(row, tokenizer_size, request)
+    if request.logprobs >= 0 and tokens[0] >= 0:
+        maximum = _maximum(raw, vocab_size)
+        log_mass = math.log(_exponentiate(raw, vocab_size, maximum, 1.0, row))
         logprobs[0] = raw[tokens[0]]
-        _likeliest(raw, tokenizer_size, order.logprobs, tokens + 1, logprobs + 1)
-        for rank in range(1 + order.logprobs):
-            logprobs[rank] = logprobs[rank] - top - spread
+        _top_tokens(raw, tokenizer_size, request.logprobs, tokens + 1, logprobs + 1)
+        for rank in range(1 + request.logprobs):
+            logprobs[rank] = logprobs[rank] - maximum - log_mass

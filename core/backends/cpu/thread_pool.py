@@ -1,15 +1,15 @@
-"""The threads that replay a table, without the GIL.
+"""The thread pool that replays a call table, without the GIL.
 
-Each thread owns a run of an entry's tasks, so it streams neighbouring weights, and then takes what others have left.
-Threads wait for work to be done and never for each other to arrive: one that is asleep, or has lost its core, holds
-nobody up. A wait spins for microseconds, then yields the core, then sleeps.
+Each thread owns a contiguous range of an entry's tasks, so that it streams adjacent weights, and then steals the tasks
+that others have left. Threads wait for work to be done and never for each other to arrive: one that is asleep, or has
+lost its core, holds nobody up. A wait spins for microseconds, then yields the core, then sleeps.
 """
 
 import threading
 
 import numpy as np
 
-from heddle.core.backends.cpu.call_table import ADDRESS, COUNT, ENTRY, FIRST_ARGUMENT, MULTIPLIER
+from heddle.core.backends.cpu.call_table import ADDRESS, COUNT, ENTRY_WORDS, FIRST_ARGUMENT, MULTIPLIER
 from heddle.core.backends.cpu.compiler import Ints, Kernel, inline, routine
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.primitives import (
@@ -22,35 +22,40 @@ from heddle.core.backends.cpu.primitives import (
     usleep,
 )
 
-SPINS, YIELDS = 256, 4096
-NEIGHBOURS = 3  # whose tasks a follower may take; the leader takes anyone's
-WORDS = 8  # in a cache line: counters that different threads write lie this far apart
-MAX_ENTRIES = 1024  # in one run
+SPINS, YIELDS = 256, 4096  # attempts of each kind before a wait sleeps
+NEIGHBOURS = 3  # threads that a follower may steal from; the leader steals from all
+LINE_WORDS = 8  # int64 in a cache line: counters that different threads write lie this far apart
+MAX_ENTRIES = 1024  # entries in one run
 
-# The board, which the threads share. OPEN is the number of the run that followers may join, or 0.
-OPEN, INSIDE, PROGRESS, RUNS, TABLE, ENTRIES, COUNTERS = (WORDS * line for line in range(7))
+# The fields of the state that the threads share. OPEN is the number of the run that followers may join, or 0, and
+# INSIDE counts the followers that have joined.
+OPEN, INSIDE, PROGRESS, RUNS, TABLE, ENTRIES, COUNTERS = (LINE_WORDS * line for line in range(7))
 
 
 @inline
-def wait(turn: int) -> None:
-    if turn < SPINS:
+def wait(attempt: int) -> None:
+    """Back off, for longer as the attempts add up."""
+    if attempt < SPINS:
         pause()
-    elif turn < SPINS + YIELDS:
+    elif attempt < SPINS + YIELDS:
         sched_yield()
     else:
         usleep(50)
 
 
 @routine
-def _replay(board: Ints, thread: int, threads: int) -> None:
-    for index in range(board[ENTRIES]):
-        entry = as_ints(board[TABLE]) + index * ENTRY
+def _replay(state: Ints, thread: int, threads: int) -> None:
+    """Run this thread's tasks of each entry, steal others, and wait for the entry to be done."""
+    for index in range(state[ENTRIES]):
+        entry = as_ints(state[TABLE]) + index * ENTRY_WORDS
         tasks = as_ints(entry[COUNT])[0] * entry[MULTIPLIER]
-        done = board + (COUNTERS + index * (threads + 1) * WORDS)  # then each owner's count of claimed tasks
-        for turn in range(threads if thread == 0 else min(threads, 1 + NEIGHBOURS)):
-            owner = (thread + turn) % threads
+        # An entry's counters: the tasks that are done, and then for each owner the tasks that have been claimed.
+        done = state + (COUNTERS + index * (threads + 1) * LINE_WORDS)
+        for distance in range(threads if thread == 0 else min(threads, 1 + NEIGHBOURS)):
+            owner = (thread + distance) % threads
             first, end = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
-            claimed, finished = done + (1 + owner) * WORDS, 0
+            claimed = done + (1 + owner) * LINE_WORDS
+            finished = 0
             while first + atomic_load(claimed) < end:
                 task = first + atomic_add(claimed, 1)
                 if task >= end:
@@ -58,68 +63,82 @@ def _replay(board: Ints, thread: int, threads: int) -> None:
                 call_kernel(entry[ADDRESS], task, thread, entry + FIRST_ARGUMENT)
                 finished += 1
                 if thread == 0:
-                    board[PROGRESS] += 1
+                    state[PROGRESS] += 1
             if finished and atomic_add(done, finished) + finished == tasks:
                 break
-        turn = 0
+        attempt = 0
         while atomic_load(done) < tasks:
-            wait(turn)
-            turn += 1
+            wait(attempt)
+            attempt += 1
+
+
+@inline
+def _lead(state: Ints, thread: int, threads: int) -> None:
+    """Open a run, take part in it, and wait until the followers have left it."""
+    for line in range(state[ENTRIES] * (threads + 1)):
+        state[COUNTERS + line * LINE_WORDS] = 0
+    state[RUNS] += 1
+    atomic_add(state + OPEN, state[RUNS])
+    _replay(state, thread, threads)
+    atomic_add(state + OPEN, -state[RUNS])
+    attempt = 0
+    while atomic_load(state + INSIDE):
+        wait(attempt)
+        attempt += 1
+
+
+@inline
+def _join_runs(state: Ints, thread: int, threads: int) -> None:
+    """Join each run that opens, and return when none has for a while."""
+    last_run = 0
+    attempt = 0
+    while attempt < SPINS + YIELDS:
+        run = atomic_load(state + OPEN)
+        if run and run != last_run:
+            atomic_add(state + INSIDE, 1)
+            if atomic_load(state + OPEN) == run:  # else the leader has left, and may be rewriting the state
+                _replay(state, thread, threads)
+            atomic_add(state + INSIDE, -1)
+            last_run = run
+            attempt = 0
+        wait(attempt)
+        attempt += 1
 
 
 @Kernel
-def _work(board: Ints, thread: int, threads: int) -> None:
-    """Thread 0 leads one run. The others join each run that opens, and return when none has for a while."""
-    turn = 0
+def _work(state: Ints, thread: int, threads: int) -> None:
     if thread == 0:
-        for line in range(board[ENTRIES] * (threads + 1)):
-            board[COUNTERS + line * WORDS] = 0
-        board[RUNS] += 1
-        atomic_add(board + OPEN, board[RUNS])
-        _replay(board, thread, threads)
-        atomic_add(board + OPEN, -board[RUNS])
-        while atomic_load(board + INSIDE):
-            wait(turn)
-            turn += 1
-        return
-    last = 0
-    while turn < SPINS + YIELDS:
-        run = atomic_load(board + OPEN)
-        if run and run != last:
-            atomic_add(board + INSIDE, 1)
-            if atomic_load(board + OPEN) == run:  # else the leader has left, and may be rewriting the board
-                _replay(board, thread, threads)
-            atomic_add(board + INSIDE, -1)
-            last, turn = run, 0
-        wait(turn)
-        turn += 1
+        _lead(state, thread, threads)
+    else:
+        _join_runs(state, thread, threads)
 
 
-class Team:
-    """The thread that calls `run` is the leader."""
+class ThreadPool:
+    """The thread that calls `run` is the leader, and the pool's own threads are followers."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = Arena(huge_pages=False).zeros((COUNTERS + MAX_ENTRIES * (threads + 1) * WORDS,), np.int64)
+        self._state = Arena(huge_pages=False).zeros((COUNTERS + MAX_ENTRIES * (threads + 1) * LINE_WORDS,), np.int64)
         self._work = _work.compiled.ctypes  # ctypes lets go of the GIL for the call
-        self._pointer = self._board.ctypes.data_as(self._work.argtypes[0])
-        self._alarms = [threading.Event() for _ in range(1, threads)]
-        for thread, alarm in enumerate(self._alarms, 1):
-            threading.Thread(target=self._follow, args=(thread, alarm), name=f"team-{thread}", daemon=True).start()
+        self._pointer = self._state.ctypes.data_as(self._work.argtypes[0])
+        self._wakeups = [threading.Event() for _ in range(1, threads)]
+        for thread, wakeup in enumerate(self._wakeups, 1):
+            threading.Thread(target=self._follow, args=(thread, wakeup), name=f"pool-{thread}", daemon=True).start()
 
     def run(self, entries: np.ndarray) -> None:
-        for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
+        for wakeup in self._wakeups:
+            if not wakeup.is_set():
+                wakeup.set()
         for first in range(0, len(entries), MAX_ENTRIES):
             part = entries[first : first + MAX_ENTRIES]
-            self._board[TABLE], self._board[ENTRIES] = part.ctypes.data, len(part)
+            self._state[TABLE] = part.ctypes.data
+            self._state[ENTRIES] = len(part)
             self._work(self._pointer, 0, self.threads)
 
     def progress(self) -> int:
-        return int(self._board[PROGRESS])
+        return int(self._state[PROGRESS])
 
-    def _follow(self, thread: int, alarm: threading.Event) -> None:
-        while alarm.wait():
-            alarm.clear()
+    def _follow(self, thread: int, wakeup: threading.Event) -> None:
+        while wakeup.wait():
+            wakeup.clear()
             self._work(self._pointer, thread, self.threads)

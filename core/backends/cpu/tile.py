@@ -1,8 +1,8 @@
-"""The register tile that does all the multiplying: C[rows, 32] = A[rows, K] @ W[K, 32], emitted as LLVM IR.
+"""The register tile, or microkernel, of every matmul: C[rows, 32] = A[rows, K] @ W[K, 32], emitted as LLVM IR.
 
-W is a panel of 32-bit words, [K / 2][32], each holding two neighbours along K. The tile streams it once, front to back,
-with every running sum in a register, and fetches memory ahead as it goes. Each output adds its terms in one order
-whatever `rows` is, which is why a row's result does not depend on its batch.
+W is a panel of 32-bit words, [K / 2][32], each holding a pair of neighbours along K. A line is one row of 32 words. The
+tile streams the panel once, front to back, with every accumulator in a register, and prefetches as it goes. Each output
+adds its terms in one order whatever `rows` is, which is why a row's result does not depend on its batch.
 """
 
 from typing import Any
@@ -15,9 +15,9 @@ from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS, VNNI, Form
 from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call, primitive
 from heddle.core.backends.cpu.vectors import broadcast
 
-PANEL = 32
-TAIL = 3  # lines after an int16 panel's weights: scales, crossings and biases
-CROSSED_ROWS = 5  # fewer are bound by memory
+PANEL = 32  # outputs in a panel
+TAIL = 3  # lines after an int16 panel's weights: scales, Winograd corrections and biases
+WINOGRAD_ROWS = 5  # a tile of fewer rows is bound by memory, and gains nothing from Winograd's identity
 PAIRED = FORM.name == "avx512-bf16"  # whether a bfloat16 tile takes A as bfloat16, not float32
 
 
@@ -30,18 +30,20 @@ _BFLOATS = ir.VectorType(_Bfloat(), 32)
 
 
 class _Tile:
-    """The loops. A subclass says how a word is multiplied. Strides and `ahead_step` count 32-bit words."""
+    """The loops of a tile. A subclass says how a word is multiplied. Strides and `prefetch_step` count 32-bit words."""
 
     heights = range(1, 13)
 
     def __init__(self, form: Form, builder: Any, *arguments: Any) -> None:
-        self.form, self.builder = form, builder
-        self.a, self.a_stride, self.w, self.pairs, self.c, self.c_stride, self.ahead, self.ahead_step = arguments
-        self.words, self.floats = ir.VectorType(I32, form.lanes), ir.VectorType(F32, form.lanes)
+        self.form = form
+        self.builder = builder
+        self.a, self.a_stride, self.w, self.pairs, self.c, self.c_stride, self.prefetch, self.prefetch_step = arguments
+        self.words = ir.VectorType(I32, form.lanes)
+        self.floats = ir.VectorType(F32, form.lanes)
 
     @classmethod
     def callable(cls) -> Any:
-        """tile(rows, a, a_stride, w, pairs, c, c_stride, ahead, ahead_step), where pairs is K / 2."""
+        """Make tile(rows, a, a_stride, w, pairs, c, c_stride, prefetch, prefetch_step), where pairs is K / 2."""
 
         @primitive(lambda *kinds: types.void(*(k if isinstance(k, types.CPointer) else types.int64 for k in kinds)))
         def tile(builder: Any, rows: Any, *arguments: Any) -> None:
@@ -50,10 +52,12 @@ class _Tile:
         return tile
 
     def emit(self, rows: Any) -> None:
+        """Emit the code for each height, and a switch on `rows` between them."""
         done = self.builder.append_basic_block()
         switch = self.builder.switch(rows, done)
         for count in (height for height in self.heights if height <= self.form.rows):
-            switch.add_case(I64(count), block := self.builder.append_basic_block())
+            block = self.builder.append_basic_block()
+            switch.add_case(I64(count), block)
             self.builder.position_at_end(block)
             # A short tile has registers to spare, so it takes more of the panel's width in one pass.
             width = next(w for w in (32, 16, 8) if count * w // self.form.lanes <= self.form.sums)
@@ -63,6 +67,7 @@ class _Tile:
         self.builder.position_at_end(done)
 
     def sweep(self, rows: int, columns: range) -> None:
+        """One pass over the panel, for some of its columns."""
         builder = self.builder
         sums = [[cgutils.alloca_once_value(builder, self.zero()) for _ in columns] for _ in range(rows)]
         self.multiply(columns, sums)
@@ -73,18 +78,18 @@ class _Tile:
 
     def multiply(self, columns: range, sums: Any) -> None:
         with cgutils.for_range(self.builder, self.pairs) as loop:
-            self.fetch_ahead(loop.index, columns)
+            self.prefetch_pair(loop.index, columns)
             self.step(loop.index, self.line(loop.index, columns), sums)
 
-    def fetch_ahead(self, pair: Any, columns: range) -> None:
+    def prefetch_pair(self, pair: Any, columns: range) -> None:
         if columns.start == 0:
-            for extra in (I64(0), self.builder.lshr(self.ahead_step, I64(1))):
-                self.fetch(self.ahead, pair, self.ahead_step, extra)
+            for extra in (I64(0), self.builder.lshr(self.prefetch_step, I64(1))):
+                self.prefetch_at(self.prefetch, pair, self.prefetch_step, extra)
 
     def line(self, pair: Any, columns: range) -> list[Any]:
         return [self.load(self.w, self.words, pair, PANEL, at) for at in columns]
 
-    def fetch(self, base: Any, *place: Any) -> None:
+    def prefetch_at(self, base: Any, *place: Any) -> None:
         line = self.at(base, ir.IntType(8), *place)
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
@@ -97,12 +102,13 @@ class _Tile:
     def load(self, base: Any, kind: Any, *place: Any) -> Any:
         return self.builder.load(self.at(base, kind, *place), align=4)
 
-    def of_a(self, kind: Any, row: int, offset: Any) -> Any:
+    def broadcast_a(self, kind: Any, row: int, offset: Any) -> Any:
+        """A value of A, broadcast to every lane."""
         return broadcast(self.builder, self.load(self.a, kind, row, self.a_stride, offset), self.form.lanes)
 
     def accumulate(self, sums: Any, weights: list[Any], kind: Any, offset: Any) -> None:
         for row, row_sums in enumerate(sums):
-            x = self.of_a(kind, row, offset)
+            x = self.broadcast_a(kind, row, offset)
             for variable, weight in zip(row_sums, weights, strict=True):
                 self.builder.store(self.product(self.builder.load(variable), weight, x), variable)
 
@@ -120,34 +126,39 @@ class _Tile:
 
 
 class Int16Tile(_Tile):
-    """A row of A is K int16, a float scale and its crossing. The panel ends in the TAIL. The sums are exact.
+    """A row of A is K int16, a float scale and its correction. The panel ends in the TAIL. The sums are exact.
 
-    Where the processor has adders to spare, two of every four pairs take one product, by Winograd's identity:
-    a0 w0 + a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1. A row's crossing is its sum of those last terms. In integers
-    this gives the same bits.
+    Where the processor has adders to spare, two of every four pairs take one product, by Winograd's identity: a0 w0 +
+    a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1. The correction of a row of A, or of a column of W, is its sum of those
+    last terms. In integers this gives the same bits.
     """
 
-    crossed = unsigned = False
+    winograd = unsigned = False
 
     def multiply(self, columns: range, sums: Any) -> None:
-        builder, self.crossed = self.builder, SPARE_ADDERS and len(sums) >= CROSSED_ROWS
-        if not self.crossed:
-            return super().multiply(columns, sums)
+        self.winograd = SPARE_ADDERS and len(sums) >= WINOGRAD_ROWS
+        if self.winograd:
+            self._multiply_winograd(columns, sums)
+        else:
+            super().multiply(columns, sums)
+
+    def _multiply_winograd(self, columns: range, sums: Any) -> None:
+        builder = self.builder
         further = [self.opaque(builder.mul(self.a_stride, I64(rows))) for rows in (2, 3)]
         with cgutils.for_range_slice(builder, I64(0), self.pairs, I64(4)) as (first, _):
             for line in range(3):  # this many rows are not bound by memory
-                self.fetch(self.ahead, first, self.ahead_step, line * PANEL // 2)
+                self.prefetch_at(self.prefetch, first, self.prefetch_step, line * PANEL // 2)
             # Left to itself, LLVM works out each row's address anew, and this loop has no instruction to spare.
             bases = [self.opaque(self.at(self.a, I32, row, self.a_stride, first)) for row in range(0, len(sums), 4)]
             offsets = [I64(0), self.a_stride, *further]
             rows = [builder.gep(bases[row // 4], [offsets[row % 4]]) for row in range(len(sums))]
-            lines = (self.line(builder.add(first, I64(turn)), columns) for turn in range(4))
-            for turns in (0, 1), (2,), (3,):
-                weights = [next(lines) for _ in turns]
+            lines = (self.line(builder.add(first, I64(pair)), columns) for pair in range(4))
+            for pairs in (0, 1), (2,), (3,):
+                weights = [next(lines) for _ in pairs]
                 for row, row_sums in zip(rows, sums, strict=True):
-                    xs = [broadcast(builder, self.load(row, I32, 0, 0, turn), self.form.lanes) for turn in turns]
+                    xs = [broadcast(builder, self.load(row, I32, 0, 0, pair), self.form.lanes) for pair in pairs]
                     for variable, *words in zip(row_sums, *weights, strict=True):
-                        factors = (*words, *xs) if len(turns) == 1 else map(self.added, words, reversed(xs))
+                        factors = (*words, *xs) if len(pairs) == 1 else map(self.added, words, reversed(xs))
                         builder.store(self.product(builder.load(variable), *factors), variable)
 
     def added(self, *words: Any) -> Any:
@@ -184,19 +195,20 @@ class Int16Tile(_Tile):
         if total.type != self.words:
             halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
             total = builder.add(*(builder.shuffle_vector(total, total, half) for half in halves))
-        if self.crossed:
+        if self.winograd:
             total = builder.sub(total, self.load(self.w, self.words, self.tail(), PANEL, column + PANEL))
-        if self.crossed or self.unsigned:
-            total = builder.sub(total, self.of_a(I32, row, builder.add(self.pairs, I64(1))))
+        if self.winograd or self.unsigned:
+            total = builder.sub(total, self.broadcast_a(I32, row, builder.add(self.pairs, I64(1))))
         scale, bias = (self.load(self.w, self.floats, self.tail(), PANEL, column + line * PANEL) for line in (0, 2))
-        scale = builder.fmul(scale, self.of_a(F32, row, self.pairs))
+        scale = builder.fmul(scale, self.broadcast_a(F32, row, self.pairs))
         return builder.fadd(builder.fmul(builder.sitofp(total, self.floats), scale), bias)
 
 
 class ByteTile(Int16Tile):
-    """A word is four bytes, as `w8a8.py` lays them out."""
+    """The W8A8 tile. A word is four bytes, as `w8a8.py` lays them out."""
 
-    heights, unsigned = _Tile.heights if VNNI else range(0), True
+    heights = _Tile.heights if VNNI else range(0)
+    unsigned = True
 
     def multiply(self, columns: range, sums: Any) -> None:
         _Tile.multiply(self, columns, sums)
@@ -214,7 +226,8 @@ class Bfloat16Tile(_Tile):
     def step(self, pair: Any, words: list[Any], sums: Any) -> None:
         if self.form.name == "avx512-bf16":
             return super().step(pair, words, sums)
-        builder, lanes = self.builder, self.form.lanes
+        builder = self.builder
+        lanes = self.form.lanes
         for half, (widen, operand) in enumerate([(builder.shl, 16), (builder.and_, -65536)]):
             weights = [builder.bitcast(widen(word, self.words([operand] * lanes)), self.floats) for word in words]
             self.accumulate(sums, weights, F32, builder.add(builder.add(pair, pair), I64(half)))
@@ -236,6 +249,7 @@ class AddingBfloat16Tile(Bfloat16Tile):
         return self.builder.fadd(self.builder.load(out, align=4), total)
 
 
-int16_tile, byte_tile, bfloat16_tile, adding_bfloat16_tile = (
-    kind.callable() for kind in (Int16Tile, ByteTile, Bfloat16Tile, AddingBfloat16Tile)
-)
+int16_tile = Int16Tile.callable()
+byte_tile = ByteTile.callable()
+bfloat16_tile = Bfloat16Tile.callable()
+adding_bfloat16_tile = AddingBfloat16Tile.callable()

@@ -22,7 +22,8 @@ ROUNDER = 1.5 * 2**23  # adding it to a small float leaves the nearest integer i
 
 class Vector(types.Type):
     def __init__(self, lane: Any, element: Any) -> None:
-        self.lane, self.llvm = lane, ir.VectorType(element, LANES)
+        self.lane = lane
+        self.llvm = ir.VectorType(element, LANES)
         super().__init__(f"Vector({lane})")
 
 
@@ -32,7 +33,9 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
-FLOATS, WORDS, MASK = Vector(types.float32, F32), Vector(types.uint32, I32), Vector(types.boolean, ir.IntType(1))
+FLOATS = Vector(types.float32, F32)
+WORDS = Vector(types.uint32, I32)
+MASK = Vector(types.boolean, ir.IntType(1))
 _OF_LANE = {types.float32: FLOATS, types.uint32: WORDS}
 
 
@@ -42,19 +45,21 @@ def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
     return builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
 
 
-def _widened(builder: Any, *values: Any) -> list[Any]:
+def _as_vectors(builder: Any, *values: Any) -> list[Any]:
     return [value if isinstance(value.type, ir.VectorType) else broadcast(builder, value) for value in values]
 
 
 def _lanewise(*kinds: Any, result: Any = None) -> Any:
     """The signature of an operation on vectors of one kind, or scalars that stand for them."""
     vector = next((kind for kind in kinds if isinstance(kind, Vector)), None)
-    return vector and (result or vector)(*(kind if isinstance(kind, Vector) else vector.lane for kind in kinds))
+    if vector is None:
+        return None
+    return (result or vector)(*(kind if isinstance(kind, Vector) else vector.lane for kind in kinds))
 
 
 def _operator(name: str, on_floats: str | None, on_words: str | None, comparison: str | None = None) -> None:
     def lower(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        left, right = _widened(builder, *values)
+        left, right = _as_vectors(builder, *values)
         emit = getattr(builder, str(on_floats if left.type == FLOATS.llvm else on_words))
         return emit(comparison, left, right) if comparison else emit(left, right)
 
@@ -117,7 +122,7 @@ def from_bits(builder: Any, x: Any) -> Any:
 
 @primitive(lambda x: FLOATS(WORDS))
 def to_floats(builder: Any, x: Any) -> Any:
-    """Of words below 2**31."""
+    """Convert words below 2**31."""
     return builder.sitofp(x, FLOATS.llvm)
 
 
@@ -129,9 +134,14 @@ def pair_products(builder: Any, x: Any, y: Any) -> Any:
     return builder.add(*(builder.shuffle_vector(both, both, WORDS.llvm([*range(at, 2 * LANES, 2)])) for at in (0, 1)))
 
 
-@primitive(lambda mask, yes, no: (inner := _lanewise(yes, no)).return_type(mask, *inner.args))
+def _where_signature(mask: Any, yes: Any, no: Any) -> Any:
+    branches = _lanewise(yes, no)
+    return branches.return_type(mask, *branches.args)
+
+
+@primitive(_where_signature)
 def where(builder: Any, mask: Any, yes: Any, no: Any) -> Any:
-    return builder.select(mask, *_widened(builder, yes, no))
+    return builder.select(mask, *_as_vectors(builder, yes, no))
 
 
 @primitive(lambda mask: types.boolean(MASK))
@@ -141,16 +151,17 @@ def any_of(builder: Any, mask: Any) -> Any:
 
 @primitive(_lanewise)
 def multiply_add(builder: Any, *terms: Any) -> Any:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, *_widened(builder, *terms))
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, *_as_vectors(builder, *terms))
 
 
 def _partners(builder: Any, vector: Any, distance: int) -> Any:
+    """Swap the lanes that are `distance` apart."""
     return builder.shuffle_vector(vector, vector, WORDS.llvm([index ^ distance for index in range(LANES)]))
 
 
 @primitive(lambda vector: FLOATS(FLOATS))
 def hadamard(builder: Any, vector: Any) -> Any:
-    """Unscaled."""
+    """The Hadamard transform of the lanes, unscaled."""
     for distance in (8, 4, 2, 1):
         signs = FLOATS.llvm([-1.0 if index & distance else 1.0 for index in range(LANES)])
         terms = vector, signs, _partners(builder, vector, distance)
@@ -170,8 +181,8 @@ def _larger(builder: Any, x: Any, y: Any) -> Any:
 
 @primitive(_lanewise)
 def larger(builder: Any, x: Any, y: Any) -> Any:
-    """Where either is NaN, `y`."""
-    return _larger(builder, *_widened(builder, x, y))
+    """The maximum in each lane. Where either is NaN, it is `y`."""
+    return _larger(builder, *_as_vectors(builder, x, y))
 
 
 @primitive(lambda vector: types.float32(FLOATS))
@@ -210,5 +221,5 @@ def joined(low: Any, high: Any) -> Any:
 
 @inline
 def to_bfloat16(x: Any) -> Any:
-    """Of a float or a vector, in the low half of each word."""
+    """Round a float or a vector to bfloat16, in the low half of each word."""
     return (bits_of(x) + 0x8000) >> 16

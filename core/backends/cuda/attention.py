@@ -1,30 +1,36 @@
-"""Attention over a ragged batch and a paged cache.
+"""Paged attention over a ragged batch, for prefill and decode alike.
 
-A layer's cache is [page, key head, key and value, PAGE, dim]. A task is a few neighbouring tokens of one sequence, with
-all the query heads of one key head, so that each key is read once for all of them.
+A layer's KV cache is [page, KV head, key and value, PAGE_SIZE, dim]. A task is a few consecutive tokens of one
+sequence, with all the query heads of one KV head, so that each key is read once for all of them.
 
-The context is cut into stretches at fixed positions. Each is summed from nothing, and the sums are folded in order. One
-task may take all of its tokens' stretches, or each stretch may be a task of its own, so that one long sequence fills
-the GPU; `fold` then ends the work. A warp always takes WARP_LANES lanes through a page at a time, whether its program
-has one warp or four. So every way gives the same bits.
+The context is cut into partitions at fixed positions. Each has its own online softmax, and the results are merged in
+order. One task may take all of its tokens' partitions. Or, as in split-KV decoding, each partition is a task of its
+own, so that one long sequence fills the GPU, and `merge_partitions` ends the work. A warp always takes WARP_LANES lanes
+through a page at a time, whether its program has one warp or four. So every way gives the same bits.
 """
 
 import triton
 import triton.language as tl
 
 from heddle.core import plan
-from heddle.core.backends.cuda.gpu import let_next_start, take_turn
+from heddle.core.backends.cuda.gpu import launch_dependents, wait_for_previous
 
 PAGE_SIZE = tl.constexpr(plan.PAGE_SIZE)
 WARP_LANES = 16  # a lane is one query head of one token
-STRETCH = tl.constexpr(256)
-TASK_WORDS = tl.constexpr(
-    8
-)  # first row, rows, position, page table, begin, end, first part or -1, an encoder's text's length
-FOLD_WORDS = tl.constexpr(4)  # row, first part, step between its parts, how many
-FOLDS = tl.constexpr(3)  # the counts are 0, the wide tasks, all tasks, and the folds
-LOWEST = tl.constexpr(-1e30)  # the peak of no scores
-SPARE = tl.constexpr(4)  # floats after each part's sums: its peak and its mass, padded to 16 bytes
+PARTITION = tl.constexpr(256)
+# A task's fields. It attends from BEGIN to END. FIRST_PARTIAL is -1 unless it is split. Only encoders have TEXT_LENGTH.
+TASK_WORDS = tl.constexpr(8)
+FIRST_ROW, ROWS, POSITION, TABLE_START, BEGIN, END, FIRST_PARTIAL, TEXT_LENGTH = map(tl.constexpr, range(8))
+# A merge's fields are its row, its first partial, the stride between its partials, and their number.
+MERGE_WORDS = tl.constexpr(4)
+# `counts` holds 0, the number of prefill tasks, the number of all tasks, and the number of merges. A task of one token
+# counts as decode. These are indices into it.
+PREFILL_TASKS = 0, 1
+DECODE_TASKS = 1, 2
+ALL_TASKS = 0, 2
+MERGE_COUNT = tl.constexpr(3)
+LOWEST = tl.constexpr(-1e30)  # the running maximum before any score
+PARTIAL_EXTRA = tl.constexpr(4)  # floats after a partial's sums: its maximum and its denominator, padded to 16 bytes
 
 
 @triton.jit
@@ -35,53 +41,71 @@ def rotate_and_store(
     pages: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
-    gains: tl.tensor,
+    qk_norm: tl.tensor,
     eps: tl.tensor,
     PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A row of padding has the page -1. Beyond the PAIRS that turn, values are paired only to be copied."""
-    let_next_start(EARLY)
-    row, pair = tl.program_id(0), tl.arange(0, WIDE_DIM // 2)[None, :]
+    """Apply RoPE to a block of one row's heads, and write the queries out and the keys and values to the KV cache.
+
+    A row of padding has the page -1. Beyond the PAIRS that rotate, values are paired only to be copied.
+    """
+    launch_dependents(PDL)
+    row = tl.program_id(0)
+    pair = tl.arange(0, PADDED_DIM // 2)[None, :]
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    position, page = tl.load(positions + row), tl.load(pages + row).to(tl.int64)
+    position = tl.load(positions + row)
+    page = tl.load(pages + row).to(tl.int64)
     inside = (pair < DIM // 2) & (head < tl.where(page >= 0, HEADS + 2 * KV_HEADS, 0))
-    turns = head < HEADS + KV_HEADS
+    rotates = head < HEADS + KV_HEADS
     first, second = tl.where(pair < PAIRS, pair, PAIRS + pair), tl.where(pair < PAIRS, PAIRS + pair, DIM // 2 + pair)
-    if DIM == 2 * PAIRS:  # so that the compiler sees neighbours
+    if DIM == 2 * PAIRS:  # spelled out, so that the compiler sees that the loads are contiguous
         first, second = pair, PAIRS + pair
     cos = tl.load(rotary + position * 2 * PAIRS + pair, pair < PAIRS, 1.0)
     sin = tl.load(rotary + position * 2 * PAIRS + PAIRS + pair, pair < PAIRS, 0.0)
-    take_turn(EARLY)
+    wait_for_previous(PDL)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)
-    if gains is not None:
-        gain, scale = gains + tl.where(head < HEADS, 0, DIM), tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)
-        low = tl.where(turns, low * scale[:, None] * tl.load(gain + first, inside), low)
-        high = tl.where(turns, high * scale[:, None] * tl.load(gain + second, inside), high)
-    low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+    if qk_norm is not None:
+        norm_weight = qk_norm + tl.where(head < HEADS, 0, DIM)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)
+        low = tl.where(rotates, low * scale[:, None] * tl.load(norm_weight + first, inside), low)
+        high = tl.where(rotates, high * scale[:, None] * tl.load(norm_weight + second, inside), high)
+    low, high = tl.where(rotates, low * cos - high * sin, low), tl.where(rotates, high * cos + low * sin, high)
     query = queries + (row * HEADS + head) * DIM
     tl.store(query + first, low, inside & (head < HEADS))
     tl.store(query + second, high, inside & (head < HEADS))
-    side = tl.where(turns, 2 * (head - HEADS), 2 * (head - HEADS - KV_HEADS) + 1)
-    cell = cache + ((page * 2 * KV_HEADS + side) * PAGE_SIZE + position % PAGE_SIZE) * DIM
-    tl.store(cell + first, low, inside & (head >= HEADS))
-    tl.store(cell + second, high, inside & (head >= HEADS))
+    side = tl.where(rotates, 2 * (head - HEADS), 2 * (head - HEADS - KV_HEADS) + 1)
+    destination = cache + ((page * 2 * KV_HEADS + side) * PAGE_SIZE + position % PAGE_SIZE) * DIM
+    tl.store(destination + first, low, inside & (head >= HEADS))
+    tl.store(destination + second, high, inside & (head >= HEADS))
 
 
 @triton.jit
-def _folded(
-    peak: tl.tensor, mass: tl.tensor, sums: tl.tensor, own_peak: tl.tensor, own_mass: tl.tensor, own_sums: tl.tensor
+def _merged(
+    maximum: tl.tensor,
+    denominator: tl.tensor,
+    sums: tl.tensor,
+    part_maximum: tl.tensor,
+    part_denominator: tl.tensor,
+    part_sums: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The fused multiply-adds are spelled out, so that the compiler cannot round differently in the two kernels."""
-    top = tl.maximum(peak, own_peak)
-    old, new = tl.exp2(peak - top), tl.exp2(own_peak - top)
-    return top, tl.fma(mass, old, own_mass * new), tl.fma(sums, old[:, None], own_sums * new[:, None])
+    """Merge a partition into the softmax so far.
+
+    The fused multiply-adds are spelled out, so that the compiler cannot round differently in the two kernels.
+    """
+    new_maximum = tl.maximum(maximum, part_maximum)
+    old, new = tl.exp2(maximum - new_maximum), tl.exp2(part_maximum - new_maximum)
+    return (
+        new_maximum,
+        tl.fma(denominator, old, part_denominator * new),
+        tl.fma(sums, old[:, None], part_sums * new[:, None]),
+    )
 
 
 @triton.jit(do_not_specialize=["first", "last"])
@@ -90,94 +114,125 @@ def attend(
     first: tl.tensor,
     last: tl.tensor,
     tasks: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE_DIM: tl.constexpr,
-    WIDE_SHARE: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PADDED_QUERIES_PER_KV: tl.constexpr,
     LANES: tl.constexpr,
     WINDOW: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Takes the tasks from `counts[first]` to `counts[last]`. A task's tokens share a page. `scale` is in base 2."""
-    let_next_start(EARLY)
-    kv_head, lane, column = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, WIDE_DIM)[None, :]
-    token, member = lane // WIDE_SHARE, lane % WIDE_SHARE
+    """Run the tasks from `counts[first]` to `counts[last]`. A task's tokens share a page. `scale` is in base 2."""
+    launch_dependents(PDL)
+    kv_head = tl.program_id(0)
+    lane = tl.arange(0, LANES)
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    token = lane // PADDED_QUERIES_PER_KV
+    member = lane % PADDED_QUERIES_PER_KV
     head = kv_head * (HEADS // KV_HEADS) + member
     for index in range(tl.load(counts + first) + tl.program_id(1), tl.load(counts + last), tl.num_programs(1)):
         task = tasks + index * TASK_WORDS
-        row, rows, position, table = tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
-        begin, end, first_part = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6)
-        reach, oldest = tl.maximum(position + token + 1, tl.load(task + 7))[:, None], 0
+        row = tl.load(task + FIRST_ROW)
+        rows = tl.load(task + ROWS)
+        position = tl.load(task + POSITION)
+        table_start = tl.load(task + TABLE_START)
+        begin = tl.load(task + BEGIN)
+        end = tl.load(task + END)
+        first_partial = tl.load(task + FIRST_PARTIAL)
+        context_end = tl.maximum(position + token + 1, tl.load(task + TEXT_LENGTH))[:, None]
+        window_start = 0
         if WINDOW:
-            oldest = tl.maximum(position + 1 - WINDOW, 0) // PAGE_SIZE * PAGE_SIZE
-        take_turn(EARLY)
+            window_start = tl.maximum(position + 1 - WINDOW, 0) // PAGE_SIZE * PAGE_SIZE
+        wait_for_previous(PDL)
         live = (token < rows) & (member < HEADS // KV_HEADS)
-        inside, place = live[:, None] & (column < DIM), ((row + token) * HEADS + head)[:, None] * DIM + column
-        query = tl.load(queries + place, inside, 0.0)
-        peak, mass = tl.full((LANES,), LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
-        sums = tl.zeros((LANES, WIDE_DIM), tl.float32)
-        for stretch in range(begin, end, STRETCH):
-            own_peak, own_mass = tl.full((LANES,), LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
-            own_sums = tl.zeros((LANES, WIDE_DIM), tl.float32)
-            for block in range(tl.maximum(stretch, oldest), tl.minimum(stretch + STRETCH, end), PAGE_SIZE):
-                at, page = block + tl.arange(0, PAGE_SIZE), tl.load(tables + table + block // PAGE_SIZE).to(tl.int64)
-                cells = (
-                    cache
-                    + (page * KV_HEADS + kv_head) * 2 * PAGE_SIZE * DIM
-                    + tl.arange(0, PAGE_SIZE)[:, None] * DIM
-                    + column
+        inside = live[:, None] & (column < DIM)
+        offsets = ((row + token) * HEADS + head)[:, None] * DIM + column
+        query = tl.load(queries + offsets, inside, 0.0)
+        maximum = tl.full((LANES,), LOWEST, tl.float32)
+        denominator = tl.zeros((LANES,), tl.float32)
+        sums = tl.zeros((LANES, PADDED_DIM), tl.float32)
+        for partition in range(begin, end, PARTITION):
+            part_maximum = tl.full((LANES,), LOWEST, tl.float32)
+            part_denominator = tl.zeros((LANES,), tl.float32)
+            part_sums = tl.zeros((LANES, PADDED_DIM), tl.float32)
+            for block in range(tl.maximum(partition, window_start), tl.minimum(partition + PARTITION, end), PAGE_SIZE):
+                key_position = block + tl.arange(0, PAGE_SIZE)
+                page = tl.load(block_tables + table_start + block // PAGE_SIZE).to(tl.int64)
+                kv_head_start = cache + (page * KV_HEADS + kv_head) * 2 * PAGE_SIZE * DIM
+                key_pointers = kv_head_start + tl.arange(0, PAGE_SIZE)[:, None] * DIM + column
+                written = (key_position < end)[:, None] & (column < DIM)  # the rest of a page may hold anything
+                keys, values = (
+                    tl.load(key_pointers, written, 0.0),
+                    tl.load(key_pointers + PAGE_SIZE * DIM, written, 0.0),
                 )
-                written = (at < end)[:, None] & (column < DIM)  # the rest of a page may hold anything
-                keys, values = tl.load(cells, written, 0.0), tl.load(cells + PAGE_SIZE * DIM, written, 0.0)
                 scores = tl.dot(query, keys.T, input_precision="ieee") * scale
-                seen = (at[None, :] < reach) & (at[None, :] >= reach - WINDOW) if WINDOW else at[None, :] < reach
-                scores = tl.where(seen, scores, -float("inf"))
-                top = tl.maximum(own_peak, tl.max(scores, 1))
-                fade, shares = tl.exp2(own_peak - top), tl.exp2(scores - top[:, None])
-                own_peak, own_mass = top, tl.fma(own_mass, fade, tl.sum(shares, 1))
-                own_sums = tl.dot(shares.to(values.dtype), values, own_sums * fade[:, None], input_precision="ieee")
-            peak, mass, sums = _folded(peak, mass, sums, own_peak, own_mass, own_sums)
-        if first_part < 0:
-            tl.store(out + place, sums * (1 / mass)[:, None], inside)
+                visible = (
+                    (key_position[None, :] < context_end) & (key_position[None, :] >= context_end - WINDOW)
+                    if WINDOW
+                    else key_position[None, :] < context_end
+                )
+                scores = tl.where(visible, scores, -float("inf"))
+                new_maximum = tl.maximum(part_maximum, tl.max(scores, 1))
+                rescale = tl.exp2(part_maximum - new_maximum)
+                weights = tl.exp2(scores - new_maximum[:, None])
+                part_maximum = new_maximum
+                part_denominator = tl.fma(part_denominator, rescale, tl.sum(weights, 1))
+                part_sums = tl.dot(
+                    weights.to(values.dtype), values, part_sums * rescale[:, None], input_precision="ieee"
+                )
+            maximum, denominator, sums = _merged(maximum, denominator, sums, part_maximum, part_denominator, part_sums)
+        if first_partial < 0:
+            tl.store(out + offsets, sums * (1 / denominator)[:, None], inside)
         else:
-            part = parts + ((first_part + token) * HEADS + head) * (WIDE_DIM + SPARE)
-            tl.store(part[:, None] + column, sums, live[:, None])
-            tl.store(part + WIDE_DIM, peak, live)
-            tl.store(part + WIDE_DIM + 1, mass, live)
-    take_turn(EARLY)  # even with no task, since the next kernel waits for this one alone
+            partial = partials + ((first_partial + token) * HEADS + head) * (PADDED_DIM + PARTIAL_EXTRA)
+            tl.store(partial[:, None] + column, sums, live[:, None])
+            tl.store(partial + PADDED_DIM, maximum, live)
+            tl.store(partial + PADDED_DIM + 1, denominator, live)
+    wait_for_previous(PDL)  # even with no task, since the next kernel waits for this one alone
 
 
 @triton.jit
-def fold(
+def merge_partitions(
     counts: tl.tensor,
-    folds: tl.tensor,
-    parts: tl.tensor,
+    merges: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    WIDE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(EARLY)
-    head, column = tl.program_id(0) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, WIDE_DIM)[None, :]
-    count = tl.load(counts + FOLDS)
-    take_turn(EARLY)
+    """Merge the partials of each token whose task was split, and write its output."""
+    launch_dependents(PDL)
+    head = tl.program_id(0) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    count = tl.load(counts + MERGE_COUNT)
+    wait_for_previous(PDL)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        order = folds + index * FOLD_WORDS
-        row, first, step, stretches = tl.load(order), tl.load(order + 1), tl.load(order + 2), tl.load(order + 3)
-        peak, mass = tl.full((HEAD_BLOCK,), LOWEST, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
-        sums = tl.zeros((HEAD_BLOCK, WIDE_DIM), tl.float32)
-        for stretch in tl.range(stretches, num_stages=8):
-            part = parts + ((first + stretch * step) * HEADS + tl.minimum(head, HEADS - 1)) * (WIDE_DIM + SPARE)
-            own_peak, own_mass = tl.load(part + WIDE_DIM), tl.load(part + WIDE_DIM + 1)
-            peak, mass, sums = _folded(peak, mass, sums, own_peak, own_mass, tl.load(part[:, None] + column))
-        place = (row * HEADS + head)[:, None] * DIM + column
-        tl.store(out + place, sums * (1 / mass)[:, None], (head < HEADS)[:, None] & (column < DIM))
+        merge = merges + index * MERGE_WORDS
+        row = tl.load(merge)
+        first = tl.load(merge + 1)
+        stride = tl.load(merge + 2)
+        partitions = tl.load(merge + 3)
+        maximum = tl.full((HEAD_BLOCK,), LOWEST, tl.float32)
+        denominator = tl.zeros((HEAD_BLOCK,), tl.float32)
+        sums = tl.zeros((HEAD_BLOCK, PADDED_DIM), tl.float32)
+        for partition in tl.range(partitions, num_stages=8):
+            partial = partials + ((first + partition * stride) * HEADS + tl.minimum(head, HEADS - 1)) * (
+                PADDED_DIM + PARTIAL_EXTRA
+            )
+            part_maximum = tl.load(partial + PADDED_DIM)
+            part_denominator = tl.load(partial + PADDED_DIM + 1)
+            maximum, denominator, sums = _merged(
+                maximum, denominator, sums, part_maximum, part_denominator, tl.load(partial[:, None] + column)
+            )
+        offsets = (row * HEADS + head)[:, None] * DIM + column
+        tl.store(out + offsets, sums * (1 / denominator)[:, None], (head < HEADS)[:, None] & (column < DIM))

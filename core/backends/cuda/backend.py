@@ -1,4 +1,4 @@
-"""The Triton back end: records the model once for each size of step, and replays the smallest that fits."""
+"""The Triton back end: captures the model as a CUDA graph for each batch size, and replays the smallest that fits."""
 
 import bisect
 import functools
@@ -21,50 +21,56 @@ from heddle.core.sampling.sampler import Sampler, SampleRequest
 from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
-OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take room from those at work
+OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take SMs from those that are running
 
 
 class TritonBackend:
-    """No call waits for the GPU. It starts with a cache of one page, on which it profiles its largest step."""
+    """No call waits for the GPU. It is built with a KV cache of one page, on which it profiles its largest step."""
 
-    step_tokens, logit_rows, runs_ahead, draft = 2048, 512, True, None
+    step_tokens = 2048
+    logit_rows = 512
+    runs_ahead = True
+    draft = None
     profiles_memory = True
 
     @staticmethod
-    def page_bytes(shape: ModelConfig) -> int:
-        return 2 * shape.page_values
+    def page_bytes(config: ModelConfig) -> int:
+        return 2 * config.page_values
 
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         weights: Weights,
         capacity: Capacity,
         tokenizer_size: int,
         threads: int,
         group: ProcessGroup,
     ) -> None:
-        torch.set_num_threads(1)  # a step's small copies would wake them all
+        torch.set_num_threads(1)  # a step's small copies would wake all of torch's threads
         self._gpu = gpu = Gpu(group.device)
-        if shape.pooler and gpu.dtype == torch.bfloat16:
-            gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision and not range
+        if config.pooler and gpu.dtype == torch.bfloat16:
+            gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision, not range
         self.arithmetic = (
             f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"
         )
-        self._tokenizer_size, self._group, self._steps = 0 if shape.pooler else tokenizer_size, group, 0
-        self.ops = TritonOps(shard_of(shape, group.rank, group.size).shape(shape), capacity, gpu, group)
-        self._model = model_of(shape, weights, self.ops, group)
+        self._tokenizer_size = 0 if config.pooler else tokenizer_size
+        self._group = group
+        self._steps = 0
+        self.ops = TritonOps(shard_of(config, group.rank, group.size).shape(config), capacity, gpu, group)
+        self._model = model_of(config, weights, self.ops, group)
         self.arithmetic += formats_text(self.ops.stored)
-        self._hidden = gpu.empty(capacity.rows, shape.hidden)
+        self._hidden = gpu.empty(capacity.rows, config.hidden)
         self._sizes = sorted({min(padded(rows), capacity.rows) for rows in range(1, capacity.rows + 1)})
-        self._recordings: list[list[Work]] = [[functools.partial(self._run, size)] for size in self._sizes]
+        # The interpreter keeps these eager calls, and on a GPU `allocate_cache` replaces them with graphs.
+        self._replays: list[list[Work]] = [[functools.partial(self._run, size)] for size in self._sizes]
         if gpu.is_real:
             with gpu.compiling(threads):
-                self.rehearse()
-            self.rehearse()  # torch keeps what the largest step took, so what is free now can go to the cache
+                self.warm_up()
+            self.warm_up()  # torch keeps what the largest step took, so what is free now can go to the KV cache
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Launch every kernel that a step can need, on padding alone."""
-        self.ops.step.describe(Batch())
+        self.ops.layout.prepare(Batch())
         for size in reversed(self._sizes):
             self._run(size)
             self.logits(0, min(size, self.logit_rows))
@@ -75,22 +81,24 @@ class TritonBackend:
         torch.cuda.empty_cache()
         self.ops.allocate_cache(pages)
         if self._gpu.is_real:
-            works: list[Work] = [functools.partial(self._run, size) for size in reversed(self._sizes)]
-            self._recordings = self.ops.graphs.record(works)[::-1]
+            largest_first: list[Work] = [functools.partial(self._run, size) for size in reversed(self._sizes)]
+            self._replays = self.ops.graphs.capture(largest_first)[::-1]
 
     def forward(self, batch: Batch) -> None:
         self._steps += 1
-        self.ops.step.describe(batch)
-        self._group.broadcast(self.ops.step.drawn)
-        for segment in self._recordings[bisect.bisect_left(self._sizes, len(batch.tokens))]:
+        self.ops.layout.prepare(batch)
+        self._group.broadcast(self.ops.layout.sampled)  # only rank 0 samples, and every rank embeds those tokens
+        for segment in self._replays[bisect.bisect_left(self._sizes, len(batch.tokens))]:
             segment()
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        self._first, self._logits = first, self._model.logits(self._hidden[first : first + count])
+        self._first_logit_row = first
+        self._logits = self._model.logits(self._hidden[first : first + count])
         return self._logits
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        return sampler.sample(self._gpu, self._logits, draws, self._tokenizer_size, self.ops.step.drawn[self._first :])
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        sampled = self.ops.layout.sampled[self._first_logit_row :]
+        return sampler.sample(self._gpu, self._logits, requests, self._tokenizer_size, sampled)
 
     def progress(self) -> int:
         return self._steps

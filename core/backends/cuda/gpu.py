@@ -13,36 +13,48 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class Gpu:
-    dtype, processors, generation, shared_bytes = torch.float16, 4, 8, 2**20  # the interpreter has no bfloat16
+    """The class attributes describe the interpreter. `generation` is the major compute capability."""
+
+    dtype = torch.float16  # the interpreter has no bfloat16
+    sm_count = 4
+    generation = 8
+    shared_bytes = 2**20
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.is_real = device, device.type == "cuda"
+        self.device = device
+        self.is_real = device.type == "cuda"
         if self.is_real:
-            facts: Any = torch.cuda.get_device_properties(device)
-            self.dtype, self.processors, self.generation = torch.bfloat16, facts.multi_processor_count, facts.major
-            self.shared_bytes = facts.shared_memory_per_block_optin
-        self.overlaps = self._only_compile = False
+            properties: Any = torch.cuda.get_device_properties(device)
+            self.dtype = torch.bfloat16
+            self.sm_count = properties.multi_processor_count
+            self.generation = properties.major
+            self.shared_bytes = properties.shared_memory_per_block_optin
+        self.overlaps = False
+        self._only_compile = False
 
     @property
-    def copies_tiles(self) -> bool:
-        """Hopper has an engine that brings a matrix's tile into shared memory."""
+    def has_tma(self) -> bool:
+        """Hopper's tensor memory accelerator copies a matrix's tile into shared memory."""
         return self.generation == 9
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """While it `overlaps`, a kernel starts before the one ahead of it ends. So each has to call `take_turn`."""
-        early = self.generation >= 9 and not triton.knobs.runtime.interpret
+        """While `overlaps` is set, a kernel starts before the previous one ends.
+
+        That is programmatic dependent launch (PDL), under which every kernel has to call `wait_for_previous`.
+        """
+        pdl = self.generation >= 9 and not triton.knobs.runtime.interpret
         kernel.run(
             *arguments,
             grid=grid,
             warmup=self._only_compile,
-            EARLY=early,
-            launch_pdl=early and self.overlaps,
+            PDL=pdl,
+            launch_pdl=pdl and self.overlaps,
             **constants,
         )
 
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:
-        """Within this, a launch runs nothing. Its kernel is compiled, side by side with the others."""
+        """Within this context a launch runs nothing, and its kernel is compiled in parallel with the others."""
         self._only_compile = True
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
             yield
@@ -61,7 +73,8 @@ class Gpu:
         """The result waits for the work launched so far, and for nothing that is launched later."""
         if not self.is_real:
             return tensor.numpy
-        copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        copy = tensor.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
 
         def wait() -> np.ndarray:
             copied.synchronize()
@@ -71,13 +84,14 @@ class Gpu:
 
 
 @triton.jit
-def let_next_start(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def launch_dependents(PDL: tl.constexpr) -> None:
+    """Lets the next kernel start while this one runs."""
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def take_turn(EARLY: tl.constexpr) -> None:
+def wait_for_previous(PDL: tl.constexpr) -> None:
     """Waits for all earlier kernels. Before this, a kernel writes nothing, and reads nothing that another writes."""
-    if EARLY:
+    if PDL:
         gdc_wait()

@@ -1,4 +1,4 @@
-"""Records launches as CUDA graphs, so that a step costs Python one call and not hundreds."""
+"""Captures kernel launches as CUDA graphs, so that a step costs Python one call and not hundreds."""
 
 from collections.abc import Callable
 
@@ -8,14 +8,15 @@ Work = Callable[[], object]
 
 
 class Graphs:
-    """All recordings share their memory, so only one may run at a time, and the largest should be made first."""
+    """All graphs share one memory pool, so only one may run at a time, and the largest should be captured first."""
 
     def __init__(self) -> None:
         self._segments: list[Work] | None = None
 
-    def record(self, works: list[Work]) -> list[list[Work]]:
-        """For each work, the calls that repeat it."""
-        self._pool, recordings = torch.cuda.graph_pool_handle(), []
+    def capture(self, works: list[Work]) -> list[list[Work]]:
+        """For each function, the calls that replay it."""
+        self._pool = torch.cuda.graph_pool_handle()
+        replays = []
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for work in works:
@@ -23,12 +24,12 @@ class Graphs:
                 self._begin()
                 work()
                 self._end()
-                recordings.append(self._segments)
+                replays.append(self._segments)
         self._segments = None
-        return recordings
+        return replays
 
     def outside(self, work: Work) -> None:
-        """While recording, this cuts the graph in two, and the work is called between them in each replay."""
+        """Run work that a graph cannot hold. During capture this cuts the graph in two, and replays call it between."""
         if self._segments is None:
             work()
         else:

@@ -1,7 +1,8 @@
-"""Matrix products whose bits do not depend on the batch.
+"""Batch-invariant matmul: a row's bits do not depend on the batch.
 
 Each output has one accumulator, which takes its terms in rising order, 16 to an instruction. So the tile's shape
-changes no bit, and is chosen for speed alone. cuBLAS is not used because it splits the sum for some numbers of rows.
+changes no bit, and is chosen for speed alone. cuBLAS is not used because it splits the sum (split-K) for some numbers
+of rows.
 """
 
 import torch
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from heddle.core.backends.cuda.gpu import Gpu, let_next_start, take_turn
+from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previous
 from heddle.core.backends.cuda.matrix import Matrix, block_of, product, reordered
 from heddle.core.backends.cuda.tiles import Tile, tile_for
 
@@ -18,34 +19,36 @@ def multiply(
     gpu: Gpu,
     x: torch.Tensor,
     matrix: Matrix,
-    changes: torch.Tensor | None = None,
+    lora_deltas: torch.Tensor | None = None,
     adapters: torch.Tensor | None = None,
     tile: Tile | None = None,
 ) -> torch.Tensor:
-    """An activated product has 16 bits, since it only feeds another. Any other is float32.
+    """An activated product has 16 bits, since it only feeds another matmul. Any other is float32.
 
-    `changes` are added to the rows that have one of the `adapters`.
+    `lora_deltas` are added to the rows whose entry in `adapters` is not -1.
     """
-    x, rows, (outputs, inputs) = reordered(x, matrix), len(x), matrix.shape
+    x = reordered(x, matrix)
+    rows = len(x)
+    outputs, inputs = matrix.shape
     out = gpu.empty(rows, outputs >> matrix.gated, dtype=None if matrix.activation else torch.float32)
-    tile = tile or tile_for(gpu, rows, outputs, "quantized" if matrix.size else "plain")
+    tile = tile or tile_for(gpu, rows, outputs, "quantized" if matrix.group_size else "plain")
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-    main = triton.next_power_of_2(tile.outputs + 1) // 2  # Triton's blocks are powers of two
-    copied = gpu.copies_tiles and inputs % 8 == 0 and matrix.bits == 16
-    persistent = tile.persistent and copied and changes is None
+    main = triton.next_power_of_2(tile.outputs + 1) // 2  # the largest power of two in the tile's outputs
+    tma = gpu.has_tma and inputs % 8 == 0 and matrix.bits == 16
+    persistent = tile.persistent and tma and lora_deltas is None
 
     def source(tensor: torch.Tensor, count: int) -> torch.Tensor | TensorDescriptor:
-        return TensorDescriptor.from_tensor(tensor, [count, tile.depth]) if copied and count else tensor
+        return TensorDescriptor.from_tensor(tensor, [count, tile.depth]) if tma and count else tensor
 
     gpu.launch(
         _multiply,
-        (min(tiles, gpu.processors) if persistent else tiles,),
+        (min(tiles, gpu.sm_count) if persistent else tiles,),
         source(x, tile.rows),
         source(matrix.weights, main),
         source(matrix.weights, tile.outputs - main),
         matrix.groups,
         matrix.bias,
-        changes,
+        lora_deltas,
         adapters,
         out,
         rows,
@@ -55,7 +58,7 @@ def multiply(
         MAIN=main,
         REST=tile.outputs - main,
         DEPTH=tile.depth,
-        COPIED=copied,
+        TMA=tma,
         PERSISTENT=persistent,
         **matrix.constants,
         num_warps=tile.warps,
@@ -71,7 +74,7 @@ def _multiply(
     rest_weights: tl.tensor,
     groups: tl.tensor,
     bias: tl.tensor,
-    changes: tl.tensor,
+    lora_deltas: tl.tensor,
     adapters: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -81,40 +84,58 @@ def _multiply(
     MAIN: tl.constexpr,
     REST: tl.constexpr,
     DEPTH: tl.constexpr,
-    COPIED: tl.constexpr,
+    TMA: tl.constexpr,
     PERSISTENT: tl.constexpr,
     BITS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     TERMS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Neighbouring tiles share their weights, so that memory is read once and the cache serves the others."""
-    row_tiles, outputs = tl.cdiv(rows, ROWS), width * (1 + GATED)
-    take_turn(EARLY)
+    """Adjacent tiles share their weights, so that memory is read once and the L2 cache serves the others.
+
+    A tile has MAIN + REST outputs, since each of Triton's blocks is a power of two.
+    """
+    row_tiles = tl.cdiv(rows, ROWS)
+    outputs = width * (1 + GATED)
+    wait_for_previous(PDL)
     tiles = row_tiles * tl.cdiv(outputs, MAIN + REST)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
-        first, output = tile % row_tiles * ROWS, tile // row_tiles * (MAIN + REST)
-        main, rest = tl.zeros((ROWS, MAIN), tl.float32), tl.zeros((ROWS, REST if REST else 1), tl.float32)
+        first = tile % row_tiles * ROWS
+        output = tile // row_tiles * (MAIN + REST)
+        main = tl.zeros((ROWS, MAIN), tl.float32)
+        rest = tl.zeros((ROWS, REST if REST else 1), tl.float32)
         row = first + tl.arange(0, ROWS)[:, None]
         if BITS < 16:
-            own = output + tl.arange(0, MAIN)[:, None]
+            output_rows = output + tl.arange(0, MAIN)[:, None]
             main = product(
-                x, row, row < rows, main_weights, groups, own, own < outputs, outputs, inputs, 0, BITS, SIZE, EVEN
+                x,
+                row,
+                row < rows,
+                main_weights,
+                groups,
+                output_rows,
+                output_rows < outputs,
+                outputs,
+                inputs,
+                0,
+                BITS,
+                GROUP_SIZE,
+                EVEN,
             )
         else:
             for term in range(0, inputs, DEPTH):
-                left = _block(x, first, rows, term, inputs, ROWS, DEPTH, COPIED)
-                right = _block(main_weights, output, outputs, term, inputs, MAIN, DEPTH, COPIED)
+                left = _block(x, first, rows, term, inputs, ROWS, DEPTH, TMA)
+                right = _block(main_weights, output, outputs, term, inputs, MAIN, DEPTH, TMA)
                 main = tl.dot(left, right.T, main, input_precision="ieee")
                 if REST:
-                    more = _block(rest_weights, output + MAIN, outputs, term, inputs, REST, DEPTH, COPIED)
+                    more = _block(rest_weights, output + MAIN, outputs, term, inputs, REST, DEPTH, TMA)
                     rest = tl.dot(left, more.T, rest, input_precision="ieee")
-        let_next_start(EARLY and not PERSISTENT)
-        finish(main, bias, changes, adapters, out, row, row < rows, output, width, GATED, TERMS)
+        launch_dependents(PDL and not PERSISTENT)
+        epilogue(main, bias, lora_deltas, adapters, out, row, row < rows, output, width, GATED, TERMS)
         if REST:
-            finish(rest, bias, changes, adapters, out, row, row < rows, output + MAIN, width, GATED, TERMS)
+            epilogue(rest, bias, lora_deltas, adapters, out, row, row < rows, output + MAIN, width, GATED, TERMS)
 
 
 @triton.jit
@@ -126,9 +147,9 @@ def _block(
     inputs: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    COPIED: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
-    if COPIED:
+    if TMA:
         block = source.load([first, term])
     else:
         row = first + tl.arange(0, ROWS)[:, None]
@@ -137,10 +158,10 @@ def _block(
 
 
 @triton.jit
-def finish(
+def epilogue(
     sums: tl.tensor,
     bias: tl.tensor,
-    changes: tl.tensor,
+    lora_deltas: tl.tensor,
     adapters: tl.tensor,
     out: tl.tensor,
     row: tl.tensor,
@@ -150,20 +171,25 @@ def finish(
     GATED: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
+    """Add the bias and the LoRA deltas, apply the activation and the gate, and store the tile."""
     OUTPUTS: tl.constexpr = sums.shape[1]
-    column, outputs, up = first + tl.arange(0, OUTPUTS)[None, :], width * (1 + GATED), 1.0
+    column = first + tl.arange(0, OUTPUTS)[None, :]
+    outputs = width * (1 + GATED)
+    up = 1.0
     if bias is not None:
         sums += tl.load(bias + column, column < outputs)
     if GATED:
         sums, up = tl.split(tl.reshape(sums, (sums.shape[0], OUTPUTS // 2, 2)))
         column = first // 2 + tl.arange(0, OUTPUTS // 2)[None, :]
-    if changes is not None:
-        own, changed = changes + row * outputs + column, (tl.load(adapters + row, live, -1) >= 0) & (column < width)
-        sums += tl.load(own, changed, 0.0)
+    if lora_deltas is not None:
+        deltas = lora_deltas + row * outputs + column
+        has_adapter = (tl.load(adapters + row, live, -1) >= 0) & (column < width)
+        sums += tl.load(deltas, has_adapter, 0.0)
         if GATED:
-            up += tl.load(own + width, changed, 0.0)
+            up += tl.load(deltas + width, has_adapter, 0.0)
     if TERMS is not None:
-        slope, square = sums, sums * sums
+        slope = sums
+        square = sums * sums
         if TERMS[1] != 0:
             high = tl.fma(tl.fma(square, TERMS[4], TERMS[3]), square, TERMS[2])
             slope *= tl.fma(tl.fma(high, square, TERMS[1]), square, TERMS[0])

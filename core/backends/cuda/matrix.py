@@ -1,8 +1,8 @@
 """Weights on the GPU, and how kernels read them.
 
-Quantized weights are widened in the registers from which they are multiplied. So no code may change its lane: a run of
-int32 words holds several slabs of neighbouring inputs, the first in the words' lowest bits. Each group has a word with
-its range and its centre in float16, and those words lie [group, output].
+Quantized weights are dequantized in the registers from which they are multiplied, so no code may change its lane. A run
+of int32 words therefore holds several slabs of adjacent inputs, the first in the words' lowest bits. Each group has a
+word with its range and its centre in float16, and those words lie [group, output].
 """
 
 from typing import NamedTuple
@@ -10,28 +10,28 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch.nn.functional import pad
 
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.models.config import ACTIVATIONS, Activation
 from heddle.core.weights.grouped import Grouped, Layout
 
-SLAB = tl.constexpr(32)  # or a group, if that is narrower
+SLAB = tl.constexpr(32)  # inputs in a slab, unless a group has fewer
 BOOST = tl.constexpr(256.0)  # keeps small ranges clear of float16's subnormal numbers
 
 
 class Matrix(NamedTuple):
-    weights: (
-        torch.Tensor
-    )  # [outputs, inputs], a stack's end to end. If gated, each gate precedes the row that it gates.
+    # [outputs, inputs], with a stack's matrices end to end. If gated, each gate precedes the row that it gates.
+    weights: torch.Tensor
     bias: torch.Tensor | None = None
     activation: Activation | None = None
     gated: bool = False
-    stacked: int = 1
+    stacked: int = 1  # the number of matrices
     inputs: int = 0  # if quantized
     groups: torch.Tensor | None = None
     bits: int = 16
-    size: int = 0  # of a group
-    order: torch.Tensor | None = None
+    group_size: int = 0
+    order: torch.Tensor | None = None  # the input that each column takes, if the groups are shuffled
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,17 +41,22 @@ class Matrix(NamedTuple):
     def constants(self) -> dict[str, object]:
         terms = ACTIVATIONS[self.activation] if self.activation else None
         return dict(
-            BITS=self.bits, SIZE=self.size, EVEN=self.inputs % (8 * SLAB.value) == 0, GATED=self.gated, TERMS=terms
+            BITS=self.bits,
+            GROUP_SIZE=self.group_size,
+            EVEN=self.inputs % (8 * SLAB.value) == 0,
+            GATED=self.gated,
+            TERMS=terms,
         )
 
 
 def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Activation | None, count: int) -> Matrix:
+    """Copy weights to the GPU as one matrix, or as a stack of `count`."""
     gated = bool(activation) and len(layout.parts) == 2 * count
 
     def joined(parts: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor:
         whole = gpu.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
         if gated:
-            places = [side for own in whole.chunk(count) for side in (own[0::2], own[1::2])]
+            places = [side for matrix in whole.chunk(count) for side in (matrix[0::2], matrix[1::2])]
         else:
             places = [*whole.split([len(part) for part in parts])]
         for place, part in zip(places, parts, strict=True):
@@ -63,12 +68,17 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     if not layout.size:
         weights = joined([part for part in layout.parts if isinstance(part, torch.Tensor)], None)
         return Matrix(weights, bias, activation, gated, count)
-    parts, levels = [part for part in layout.parts if isinstance(part, Grouped)], 2**layout.bits
+    parts = [part for part in layout.parts if isinstance(part, Grouped)]
+    levels = 2**layout.bits
     codes = joined([part.codes for part in parts], torch.uint8)
-    inputs, slab, each = codes.shape[1], min(SLAB.value, layout.size), 32 // layout.bits
-    padding, pad = -inputs % (slab * each), torch.nn.functional.pad
-    codes = pad(codes, (0, padding)).unflatten(1, (-1, each, slab)).mT.flatten(1)
-    words = (codes[:, 0::2] | codes[:, 1::2] << 4 if layout.bits == 4 else codes).view(torch.int32)
+    inputs = codes.shape[1]
+    slab = min(SLAB.value, layout.size)
+    codes_per_word = 32 // layout.bits
+    padding = -inputs % (slab * codes_per_word)
+    codes = pad(codes, (0, padding)).unflatten(1, (-1, codes_per_word, slab)).mT.flatten(1)
+    if layout.bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    words = codes.view(torch.int32)
     pairs = [torch.stack([p.scales * levels, p.offsets + p.scales * (levels // 2)], 2) * BOOST.value for p in parts]
     groups = pad(joined(pairs, torch.float16).flatten(1).view(torch.int32), (0, padding // layout.size)).T.contiguous()
     order = None if layout.order is None else layout.order.to(gpu.device)
@@ -76,6 +86,7 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
 
 
 def reordered(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """`x` with its columns in the order of the matrix's groups."""
     return x if matrix.order is None else torch.where(matrix.order < 0, 0, x[:, matrix.order])
 
 
@@ -89,13 +100,12 @@ def block_of(
 
 
 @triton.jit
-def _widened(words: tl.tensor, slab: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Times BOOST. A code at the top of a mantissa makes a number from 1 to 2, which is faster than converting it."""
+def _dequantized(words: tl.tensor, slab: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The weights times BOOST. A code at the top of a mantissa makes a number from 1 to 2, faster than a conversion."""
     span = group.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     centre = (group >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    number = (words >> slab * BITS << 23 - BITS & (1 << 23) - (1 << 23 - BITS) | 0x3F800000).to(
-        tl.float32, bitcast=True
-    )
+    mantissa = words >> slab * BITS << 23 - BITS & (1 << 23) - (1 << 23 - BITS)
+    number = (mantissa | 0x3F800000).to(tl.float32, bitcast=True)
     return tl.fma(number, span, tl.fma(span, -1.5, centre))
 
 
@@ -109,19 +119,19 @@ def row_of(
     height: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
+    """One row of the weights, in float32."""
     if BITS == 16:
         values = tl.load(weights + row.to(tl.int64) * INPUTS + term, live, 0.0).to(tl.float32)
     else:
-        WIDE: tl.constexpr = min(SLAB, SIZE)
-        RUN: tl.constexpr = WIDE * 32 // BITS
-        words = tl.load(
-            weights + (row.to(tl.int64) * ((INPUTS + RUN - 1) // RUN) + term // RUN) * WIDE + term % WIDE, live, 0
-        )
-        values = (
-            _widened(words, term % RUN // WIDE, tl.load(groups + term // SIZE * height + row, live, 0), BITS) / BOOST
-        )
+        SLAB_INPUTS: tl.constexpr = min(SLAB, GROUP_SIZE)
+        RUN: tl.constexpr = SLAB_INPUTS * 32 // BITS
+        run = row.to(tl.int64) * ((INPUTS + RUN - 1) // RUN) + term // RUN
+        words = tl.load(weights + run * SLAB_INPUTS + term % SLAB_INPUTS, live, 0)
+        slab = term % RUN // SLAB_INPUTS
+        group = tl.load(groups + term // GROUP_SIZE * height + row, live, 0)
+        values = _dequantized(words, slab, group, BITS) / BOOST
     return values
 
 
@@ -138,33 +148,34 @@ def product(
     inputs: tl.tensor,
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """Any column of the rows of `x`, by a column of the `height` rows of the weights."""
+    """The product of any rows of `x` and any of the `height` rows of the weights. `row` and `output` are columns."""
     if BITS == 16:
         sums = tl.zeros((row.shape[0], output.shape[0]), tl.float32)
         for term in range(0, inputs, DEPTH):
-            left, right = (
-                block_of(x, row, live_row, term, inputs, DEPTH),
-                block_of(weights, output, live_output, term, inputs, DEPTH),
-            )
+            left = block_of(x, row, live_row, term, inputs, DEPTH)
+            right = block_of(weights, output, live_output, term, inputs, DEPTH)
             sums = tl.dot(left, right.T, sums, input_precision="ieee")
     else:  # the weights go first, since only a first operand can stay in registers
-        WIDE: tl.constexpr = min(SLAB, SIZE)
-        RUN: tl.constexpr = WIDE * 32 // BITS
-        turned, runs = tl.zeros((output.shape[0], row.shape[0]), tl.float32), tl.cdiv(inputs, RUN)
+        SLAB_INPUTS: tl.constexpr = min(SLAB, GROUP_SIZE)
+        RUN: tl.constexpr = SLAB_INPUTS * 32 // BITS
+        transposed = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
+        runs = tl.cdiv(inputs, RUN)
         # Masks would cost as much as the widening, so the weights are padded to whole runs.
-        output, column = tl.where(live_output, output, 0), tl.arange(0, WIDE)[None, :]
-        own_words, own_x = weights + output.to(tl.int64) * runs * WIDE + column, x + row * inputs + column
+        output = tl.where(live_output, output, 0)
+        column = tl.arange(0, SLAB_INPUTS)[None, :]
+        word_pointers = weights + output.to(tl.int64) * runs * SLAB_INPUTS + column
+        x_pointers = x + row * inputs + column
         for run in range(runs):
-            words = tl.load(own_words + run * WIDE)
+            words = tl.load(word_pointers + run * SLAB_INPUTS)
             for slab in tl.static_range(32 // BITS):
-                term = run * RUN + slab * WIDE
-                if slab * WIDE % SIZE == 0:
-                    group = tl.load(groups + term // SIZE * height + output)
-                own = tl.load(own_x + term, live_row if EVEN else live_row & (term + column < inputs), 0.0)
-                wide = _widened(words, slab, group, BITS).to(own.dtype)
-                turned = tl.dot(wide, own.T, turned, input_precision="ieee")
-        sums = turned.T / BOOST
+                term = run * RUN + slab * SLAB_INPUTS
+                if slab * SLAB_INPUTS % GROUP_SIZE == 0:
+                    group = tl.load(groups + term // GROUP_SIZE * height + output)
+                x_block = tl.load(x_pointers + term, live_row if EVEN else live_row & (term + column < inputs), 0.0)
+                dequantized = _dequantized(words, slab, group, BITS).to(x_block.dtype)
+                transposed = tl.dot(dequantized, x_block.T, transposed, input_precision="ieee")
+        sums = transposed.T / BOOST
     return sums

@@ -1,4 +1,4 @@
-"""The model's operations on a GPU. Each launches kernels for `rows` rows, of which the last may be padding."""
+"""The model's `Ops` on a GPU. Each launches kernels for a padded number of rows."""
 
 import math
 from collections import Counter
@@ -6,9 +6,10 @@ from collections import Counter
 import torch
 import triton
 
-from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
+from heddle.core.backends.base import Capacity, FloatNormWeight, MatrixStacks, rotary_tables
 from heddle.core.backends.cuda import attention, linear, routing, rowwise
-from heddle.core.backends.cuda.batch_layout import MAX_PARTS, BatchLayout
+from heddle.core.backends.cuda.attention import ALL_TASKS, DECODE_TASKS, PREFILL_TASKS
+from heddle.core.backends.cuda.batch_layout import MAX_PARTIALS, BatchLayout
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Graphs
 from heddle.core.backends.cuda.matrix import Matrix, upload
@@ -17,32 +18,32 @@ from heddle.core.models.config import Activation, ModelConfig
 from heddle.core.plan import PAGE_SIZE
 from heddle.core.weights.grouped import Weight, laid_out
 
-NormWeight = tuple[torch.Tensor, torch.Tensor | None]
-CROWD = 64  # rows, from which on decoding has attention programs of its own
+DECODE_LAUNCH_ROWS = 64  # from this many rows on, the decode tasks of attention get a launch of their own
 
 
 class TritonOps:
-    def __init__(self, shape: ModelConfig, capacity: Capacity, gpu: Gpu, group: ProcessGroup) -> None:
-        """`shape` is this rank's."""
-        self._shape, self._gpu, self._group = shape, gpu, group
-        self._wide_dim = max(16, triton.next_power_of_2(shape.head_dim))
-        self._heads = dict(HEADS=shape.heads, DIM=shape.head_dim, WIDE_DIM=self._wide_dim)
-        self._wide_share = triton.next_power_of_2(shape.heads // shape.kv_heads)
-        self._task_tokens = min(PAGE_SIZE, max(1, 4 * attention.WARP_LANES // self._wide_share))
-        self._full = triton.cdiv(2 * gpu.processors, shape.kv_heads)  # tasks that the GPU holds at once
-        self.graphs, self.step = (
-            Graphs(),
-            BatchLayout(gpu, capacity, self._task_tokens, self._full // 2, not shape.pooler),
-        )
-        self.stored = Counter[int]()
-        self._rotary = rotary_tables(shape, capacity.context, gpu.device)
-        self._parts = gpu.empty(MAX_PARTS, shape.heads, self._wide_dim + attention.SPARE.value, dtype=torch.float32)
-        self._exchange = gpu.empty(capacity.rows if group.size > 1 else 0, shape.hidden, dtype=torch.float32)
+    def __init__(self, config: ModelConfig, capacity: Capacity, gpu: Gpu, group: ProcessGroup) -> None:
+        """`config` describes this rank's shard."""
+        self._config = config
+        self._gpu = gpu
+        self._group = group
+        self._padded_dim = max(16, triton.next_power_of_2(config.head_dim))
+        self._head_constants = dict(HEADS=config.heads, DIM=config.head_dim, PADDED_DIM=self._padded_dim)
+        self._padded_queries_per_kv = triton.next_power_of_2(config.heads // config.kv_heads)
+        self._task_tokens = min(PAGE_SIZE, max(1, 4 * attention.WARP_LANES // self._padded_queries_per_kv))
+        self._resident_tasks = triton.cdiv(2 * gpu.sm_count, config.kv_heads)  # as many as the GPU holds at once
+        self.graphs = Graphs()
+        self.layout = BatchLayout(gpu, capacity, self._task_tokens, self._resident_tasks // 2, causal=not config.pooler)
+        self.stored = Counter[int]()  # how many weights are stored in each number of bits
+        self._rotary = rotary_tables(config, capacity.context, gpu.device)
+        partial_width = self._padded_dim + attention.PARTIAL_EXTRA.value
+        self._partials = gpu.empty(MAX_PARTIALS, config.heads, partial_width, dtype=torch.float32)
+        self._all_reduce_buffer = gpu.empty(capacity.rows if group.size > 1 else 0, config.hidden, dtype=torch.float32)
         self.allocate_cache(1)
 
     def allocate_cache(self, pages: int) -> None:
         self.cache = self._gpu.empty(
-            self._shape.cached_layers, pages, self._shape.kv_heads, 2, PAGE_SIZE, self._shape.head_dim
+            self._config.cached_layers, pages, self._config.kv_heads, 2, PAGE_SIZE, self._config.head_dim
         )
 
     def matrix(
@@ -56,108 +57,138 @@ class TritonOps:
         self.stored[matrix.bits] += count * math.prod(matrix.shape)
         return matrix
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
-        weight = weight.to(self._gpu.device, torch.float32, copy=True)
-        return weight, None if bias is None else bias.to(weight, copy=True)
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
+        return FloatNormWeight.load(weight, bias, self._gpu.device)
 
     def begin(self, rows: int) -> None:
-        self._rows, self._choices = rows, self.step.adapters[:rows]
-        self._routes: routing.Routes | None = None
+        """Start a pass through the model with this many rows."""
+        self._rows = rows
+        self._adapters = self.layout.adapters[:rows]
+        self._adapter_routes: routing.Routes | None = None
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> torch.Tensor:
-        (count, width), step = table.shape, self.step
-        out, tokens = self._gpu.empty(self._rows, width, dtype=torch.float32), step.places if by_place else step.tokens
-        arguments = tokens, step.drawn, table.weights, table.groups, out, first, count, scale, table.bits, table.size
+        count, width = table.shape
+        layout = self.layout
+        out = self._gpu.empty(self._rows, width, dtype=torch.float32)
+        tokens = layout.places if by_place else layout.tokens
+        inputs = tokens, layout.sampled, table.weights, table.groups
+        arguments = *inputs, out, first, count, scale, table.bits, table.group_size
         self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
         return out
 
-    def norm(self, x: torch.Tensor, gain: NormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, weight: FloatNormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
         out = self._gpu.empty(*x.shape)
-        self._gpu.launch(rowwise.norm, (len(x),), x, add, *gain, out, self._shape.norm_eps, **_whole_row(x.shape[1]))
+        self._gpu.launch(rowwise.norm, (len(x),), x, add, *weight, out, self._config.norm_eps, **_whole_row(x.shape[1]))
         return out
 
     def linear(self, x: torch.Tensor, matrix: Matrix, adapters: MatrixStacks | None = None) -> torch.Tensor:
         if not adapters:
             return linear.multiply(self._gpu, x, matrix)
-        self._routes = self._routes or routing.sort(self._gpu, self._choices, adapters.first.stacked)
-        return linear.multiply(self._gpu, x, matrix, self._mix(x, adapters, self._routes), self._choices)
+        if self._adapter_routes is None:  # a row has the same LoRA adapter in every layer, so one sort serves them all
+            self._adapter_routes = routing.sort(self._gpu, self._adapters, adapters.first.stacked)
+        lora_deltas = self._multiply_routed(x, adapters, self._adapter_routes)
+        return linear.multiply(self._gpu, x, matrix, lora_deltas, self._adapters)
 
     def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: MatrixStacks) -> torch.Tensor:
-        gpu, how = self._gpu, self._shape.experts
-        assert how
-        choices, shares = routing.choose(gpu, scores, self.step.pages, how)
-        results = self._mix(x, experts, routing.sort(gpu, choices, how.count))
-        return routing.combine(gpu, results, choices, shares, how.chosen)
+        gpu = self._gpu
+        moe = self._config.experts
+        assert moe
+        choices, weights = routing.select_experts(gpu, scores, self.layout.pages, moe)
+        results = self._multiply_routed(x, experts, routing.sort(gpu, choices, moe.count))
+        return routing.combine(gpu, results, choices, weights, moe.chosen)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, gains: NormWeight | None = None) -> torch.Tensor:
-        shape, step, block = self._shape, self.step, 16
-        queries = self._gpu.empty(len(qkv), shape.heads * shape.head_dim)
-        grid = len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, block)
-        rotary, norm = self._rotary[layer], (gains and gains[0], shape.norm_eps)
-        arguments = qkv, rotary, step.positions, step.pages, queries, self.cache[layer], *norm, rotary.shape[2]
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
+        config = self._config
+        layout = self.layout
+        block = 16
+        queries = self._gpu.empty(len(qkv), config.heads * config.head_dim)
+        grid = len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, block)
+        rotary = self._rotary[layer]
+        norm = qk_norm.weight if qk_norm else None, config.norm_eps
+        arguments = qkv, rotary, layout.positions, layout.pages, queries, self.cache[layer], *norm, rotary.shape[2]
         self._gpu.launch(
-            attention.rotate_and_store, grid, *arguments, **self._heads, KV_HEADS=shape.kv_heads, HEAD_BLOCK=block
+            attention.rotate_and_store,
+            grid,
+            *arguments,
+            **self._head_constants,
+            KV_HEADS=config.kv_heads,
+            HEAD_BLOCK=block,
         )
         return queries
 
     def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:
-        shape, step, out, rows = self._shape, self.step, torch.empty_like(queries), len(queries)
-        arguments = (
-            step.tasks,
-            step.tables,
-            queries,
-            self.cache[layer],
-            self._parts,
-            out,
-            shape.scale * math.log2(math.e),
-        )
-
-        def launch(first: int, last: int, warps: int, most: int) -> None:
-            """A graph's grid is fixed, so each program takes every so-manyth task."""
-            lanes = max(warps * attention.WARP_LANES, self._wide_share)
-            sizes = dict(
-                KV_HEADS=shape.kv_heads,
-                WIDE_SHARE=self._wide_share,
-                LANES=lanes,
-                WINDOW=shape.windows.get(layer, 0),
-                **self._heads,
-            )
-            plan = dict(num_warps=lanes // attention.WARP_LANES, num_stages=5 if shape.head_dim <= 128 else 2)
-            grid = shape.kv_heads, min(max(most, self._full), 8 * self._full * 4 // warps)
-            self._gpu.launch(attention.attend, grid, step.counts, first, last, *arguments, **sizes, **plan)
-
-        if rows < CROWD:
-            launch(0, 2, 4, rows)
+        out = torch.empty_like(queries)
+        rows = len(queries)
+        if rows < DECODE_LAUNCH_ROWS:
+            self._launch_attention(queries, layer, out, ALL_TASKS, warps=4, expected_tasks=rows)
         else:  # programs of one warp are slower, but many more of them fit into the GPU at once
-            launch(0, 1, 4, rows // self._task_tokens)
-            launch(1, 2, 1, 2 * rows)
+            prefill_tasks = rows // self._task_tokens
+            self._launch_attention(queries, layer, out, PREFILL_TASKS, warps=4, expected_tasks=prefill_tasks)
+            self._launch_attention(queries, layer, out, DECODE_TASKS, warps=1, expected_tasks=2 * rows)
         block = 4
-        grid = triton.cdiv(shape.heads, block), min(rows, 2 * self._gpu.processors)
-        self._gpu.launch(
-            attention.fold, grid, step.counts, step.folds, self._parts, out, **self._heads, HEAD_BLOCK=block
-        )
+        grid = triton.cdiv(self._config.heads, block), min(rows, 2 * self._gpu.sm_count)
+        arguments = self.layout.counts, self.layout.merges, self._partials, out
+        self._gpu.launch(attention.merge_partitions, grid, *arguments, **self._head_constants, HEAD_BLOCK=block)
         return self.logit_rows_of(out) if only_logit_rows else out
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         if self._group.size == 1:
             return x
         # A replay can only use a tensor that has been kept, and keeping each `x` would keep its memory from reuse.
-        shared = self._exchange[: len(x)].copy_(x)
-        self.graphs.outside(lambda: self._group.all_reduce(shared))
-        return x.copy_(shared)
+        staging = self._all_reduce_buffer[: len(x)].copy_(x)
+        self.graphs.outside(lambda: self._group.all_reduce(staging))
+        return x.copy_(staging)
 
     def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
         return self._group.join(x, widths)
 
     def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
-        self._choices, self._routes = self.step.wanted_adapters[: len(x)], None
-        return x.index_select(0, self.step.logit_indices[: len(x)])
+        self._adapters = self.layout.logit_adapters[: len(x)]
+        self._adapter_routes = None
+        return x.index_select(0, self.layout.logit_indices[: len(x)])
 
-    def _mix(self, x: torch.Tensor, mixture: MatrixStacks, routes: routing.Routes) -> torch.Tensor:
-        middle = routing.multiply(self._gpu, x, mixture.first, routes, None)
-        return routing.multiply(self._gpu, middle, mixture.second, routes, torch.float32)
+    def _launch_attention(
+        self,
+        queries: torch.Tensor,
+        layer: int,
+        out: torch.Tensor,
+        task_range: tuple[int, int],
+        warps: int,
+        expected_tasks: int,
+    ) -> None:
+        """A graph's grid is fixed, so each program strides over however many tasks the step has."""
+        config = self._config
+        layout = self.layout
+        lanes = max(warps * attention.WARP_LANES, self._padded_queries_per_kv)
+        max_programs = 8 * self._resident_tasks * 4 // warps
+        self._gpu.launch(
+            attention.attend,
+            (config.kv_heads, min(max(expected_tasks, self._resident_tasks), max_programs)),
+            layout.counts,
+            *task_range,
+            layout.tasks,
+            layout.block_tables,
+            queries,
+            self.cache[layer],
+            self._partials,
+            out,
+            config.scale * math.log2(math.e),
+            KV_HEADS=config.kv_heads,
+            PADDED_QUERIES_PER_KV=self._padded_queries_per_kv,
+            LANES=lanes,
+            WINDOW=config.windows.get(layer, 0),
+            **self._head_constants,
+            num_warps=lanes // attention.WARP_LANES,
+            num_stages=5 if config.head_dim <= 128 else 2,
+        )
+
+    def _multiply_routed(self, x: torch.Tensor, stacks: MatrixStacks, routes: routing.Routes) -> torch.Tensor:
+        """Send rows through the two matrices that they chose. The result has a row for each choice."""
+        middle = routing.multiply(self._gpu, x, stacks.first, routes, None)
+        return routing.multiply(self._gpu, middle, stacks.second, routes, torch.float32)
 
 
 def _whole_row(width: int) -> dict[str, int]:
+    """The launch constants of a kernel whose programs each take one whole row."""
     block = triton.next_power_of_2(width)
     return dict(WIDTH=width, BLOCK=block, num_warps=min(16, max(1, block // 256)))

@@ -1,7 +1,7 @@
-"""Products in which each row picks its own matrices from a stack: experts, and adapters.
+"""Matmuls in which each row chooses its own matrices from a stack: MoE experts, and LoRA adapters.
 
-A turn is one choice of one row. Each matrix gets the list of its turns, and its programs gather their rows from that.
-So no size that Python knows depends on the choices, and a graph can hold it all.
+An assignment is one choice of one row. Each matrix gets the list of its assignments, and its programs gather their rows
+from that. So no size that Python knows depends on the choices, and a CUDA graph can hold it all.
 """
 
 from typing import NamedTuple
@@ -10,55 +10,71 @@ import torch
 import triton
 import triton.language as tl
 
-from heddle.core.backends.cuda.gpu import Gpu, let_next_start, take_turn
-from heddle.core.backends.cuda.linear import finish
+from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previous
+from heddle.core.backends.cuda.linear import epilogue
 from heddle.core.backends.cuda.matrix import Matrix, product, reordered
 from heddle.core.backends.cuda.tiles import tile_for
 from heddle.core.models.config import Experts
 
 
 class Routes(NamedTuple):
-    choices: torch.Tensor  # for each turn; -1 is none
-    turns: torch.Tensor  # [matrix, place]
-    counts: torch.Tensor
+    choices: torch.Tensor  # each assignment's matrix, or -1 for none
+    assignments: torch.Tensor  # [matrix, index]
+    counts: torch.Tensor  # how many each matrix has
 
 
-def choose(gpu: Gpu, scores: torch.Tensor, pages: torch.Tensor, experts: Experts) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each turn's expert and its share. Rows of padding get none."""
-    choices, shares = (gpu.empty(len(scores) * experts.chosen, dtype=kind) for kind in (torch.int32, torch.float32))
-    sizes = dict(COUNT=experts.count, BLOCK=triton.next_power_of_2(experts.count), CHOSEN=experts.chosen)
-    gpu.launch(
-        _choose, (len(scores),), scores, pages, choices, shares, **sizes, NORMALIZED=experts.normalized, num_warps=1
+def select_experts(
+    gpu: Gpu, scores: torch.Tensor, pages: torch.Tensor, experts: Experts
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each assignment's expert and its routing weight. Rows of padding get no expert."""
+    choices, routing_weights = (
+        gpu.empty(len(scores) * experts.chosen, dtype=kind) for kind in (torch.int32, torch.float32)
     )
-    return choices, shares
+    sizes = dict(COUNT=experts.count, BLOCK=triton.next_power_of_2(experts.count), TOP_K=experts.chosen)
+    gpu.launch(
+        _select_experts,
+        (len(scores),),
+        scores,
+        pages,
+        choices,
+        routing_weights,
+        **sizes,
+        NORMALIZED=experts.normalized,
+        num_warps=1,
+    )
+    return choices, routing_weights
 
 
 def sort(gpu: Gpu, choices: torch.Tensor, matrices: int) -> Routes:
-    turns, counts = gpu.empty(matrices, len(choices), dtype=torch.int32), gpu.empty(matrices, dtype=torch.int32)
-    gpu.launch(_sort, (matrices,), choices, turns, counts, len(choices), BLOCK=1024)
-    return Routes(choices, turns, counts)
+    """List each matrix's assignments."""
+    assignments = gpu.empty(matrices, len(choices), dtype=torch.int32)
+    counts = gpu.empty(matrices, dtype=torch.int32)
+    gpu.launch(_sort, (matrices,), choices, assignments, counts, len(choices), BLOCK=1024)
+    return Routes(choices, assignments, counts)
 
 
 def multiply(gpu: Gpu, x: torch.Tensor, stack: Matrix, routes: Routes, dtype: torch.dtype | None) -> torch.Tensor:
-    """A row for each turn, from a row of `x` for each turn or for each token."""
-    turns, (outputs, inputs) = len(routes.choices), stack.shape
-    out, usual = gpu.empty(turns, outputs >> stack.gated, dtype=dtype), triton.cdiv(turns, stack.stacked)
-    tile = tile_for(gpu, usual, outputs * min(turns, stack.stacked), "quantized" if stack.size else "gathered")
+    """A row for each assignment, from an `x` that has a row for each assignment or for each token."""
+    assignments = len(routes.choices)
+    outputs, inputs = stack.shape
+    out = gpu.empty(assignments, outputs >> stack.gated, dtype=dtype)
+    mean_rows = triton.cdiv(assignments, stack.stacked)
+    tile = tile_for(
+        gpu, mean_rows, outputs * min(assignments, stack.stacked), "quantized" if stack.group_size else "gathered"
+    )
     gpu.launch(
-        _routed,
-        (triton.cdiv(usual, tile.rows), triton.cdiv(outputs, tile.outputs), stack.stacked),
-        *(
-            reordered(x, stack),
-            stack.weights,
-            stack.groups,
-            routes.turns,
-            routes.counts,
-            out,
-            turns,
-            out.shape[1],
-            inputs,
-        ),
-        SPREAD=turns // len(x),
+        _multiply_routed,
+        (triton.cdiv(mean_rows, tile.rows), triton.cdiv(outputs, tile.outputs), stack.stacked),
+        reordered(x, stack),
+        stack.weights,
+        stack.groups,
+        routes.assignments,
+        routes.counts,
+        out,
+        assignments,
+        out.shape[1],
+        inputs,
+        PER_ROW=assignments // len(x),
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         DEPTH=min(tile.depth, max(16, triton.next_power_of_2(inputs))),
@@ -69,109 +85,137 @@ def multiply(gpu: Gpu, x: torch.Tensor, stack: Matrix, routes: Routes, dtype: to
     return out
 
 
-def combine(gpu: Gpu, results: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor, chosen: int) -> torch.Tensor:
-    out, block = gpu.empty(len(results) // chosen, results.shape[1], dtype=torch.float32), 1024
+def combine(
+    gpu: Gpu, results: torch.Tensor, choices: torch.Tensor, routing_weights: torch.Tensor, top_k: int
+) -> torch.Tensor:
+    """Sum each token's results, each times its routing weight."""
+    out = gpu.empty(len(results) // top_k, results.shape[1], dtype=torch.float32)
+    block = 1024
     grid = len(out), triton.cdiv(out.shape[1], block)
-    gpu.launch(_combine, grid, results, choices, shares, out, WIDTH=out.shape[1], CHOSEN=chosen, BLOCK=block)
+    gpu.launch(_combine, grid, results, choices, routing_weights, out, WIDTH=out.shape[1], TOP_K=top_k, BLOCK=block)
     return out
 
 
 @triton.jit
-def _choose(
+def _select_experts(
     scores: tl.tensor,
     pages: tl.tensor,
     choices: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     NORMALIZED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(EARLY)
-    take_turn(EARLY)
-    row, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    own = tl.load(scores + row * COUNT + expert, expert < COUNT, -float("inf"))
-    weights = tl.exp(own - tl.max(own))
-    left, turns = tl.where(weights >= 0, weights, 0.0), tl.full((BLOCK,), -1, tl.int32)
-    for turn in range(CHOSEN):
-        best = expert == tl.argmax(left, 0)
-        left, turns = tl.where(best, -1.0, left), tl.where(best, turn, turns)
-    mass = tl.sum(tl.where(turns >= 0, weights, 0.0) if NORMALIZED else weights)
-    tl.store(choices + row * CHOSEN + turns, tl.where(tl.load(pages + row) < 0, -1, expert), turns >= 0)
-    tl.store(shares + row * CHOSEN + turns, weights / mass, turns >= 0)
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    row = tl.program_id(0)
+    expert = tl.arange(0, BLOCK)
+    row_scores = tl.load(scores + row * COUNT + expert, expert < COUNT, -float("inf"))
+    exponentials = tl.exp(row_scores - tl.max(row_scores))
+    remaining = tl.where(exponentials >= 0, exponentials, 0.0)
+    ranks = tl.full((BLOCK,), -1, tl.int32)
+    for rank in range(TOP_K):
+        best = expert == tl.argmax(remaining, 0)
+        remaining = tl.where(best, -1.0, remaining)
+        ranks = tl.where(best, rank, ranks)
+    total = tl.sum(tl.where(ranks >= 0, exponentials, 0.0) if NORMALIZED else exponentials)
+    tl.store(choices + row * TOP_K + ranks, tl.where(tl.load(pages + row) < 0, -1, expert), ranks >= 0)
+    tl.store(routing_weights + row * TOP_K + ranks, exponentials / total, ranks >= 0)
 
 
 @triton.jit(do_not_specialize=["total"])
 def _sort(
-    choices: tl.tensor, turns: tl.tensor, counts: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr
+    choices: tl.tensor,
+    assignments: tl.tensor,
+    counts: tl.tensor,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(EARLY)
-    take_turn(EARLY)
-    matrix, count = tl.program_id(0), 0
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    matrix = tl.program_id(0)
+    count = 0
     for first in range(0, total, BLOCK):
-        turn = first + tl.arange(0, BLOCK)
-        own = tl.load(choices + turn, turn < total, -1) == matrix
-        tl.store(turns + matrix * total + count + tl.cumsum(own.to(tl.int32)) - 1, turn, own)
-        count += tl.sum(own.to(tl.int32))
+        assignment = first + tl.arange(0, BLOCK)
+        matches = tl.load(choices + assignment, assignment < total, -1) == matrix
+        tl.store(assignments + matrix * total + count + tl.cumsum(matches.to(tl.int32)) - 1, assignment, matches)
+        count += tl.sum(matches.to(tl.int32))
     tl.store(counts + matrix, count)
 
 
 @triton.jit(do_not_specialize=["total"])
-def _routed(
+def _multiply_routed(
     x: tl.tensor,
     weights: tl.tensor,
     groups: tl.tensor,
-    turns: tl.tensor,
+    assignments: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
     width: tl.tensor,
     inputs: tl.tensor,
-    SPREAD: tl.constexpr,
+    PER_ROW: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     TERMS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
-    first_output, matrix, outputs = tl.program_id(1) * OUTPUTS, tl.program_id(2), width * (1 + GATED)
-    output, count = first_output + tl.arange(0, OUTPUTS)[:, None], tl.load(counts + matrix)
+    wait_for_previous(PDL)
+    first_output = tl.program_id(1) * OUTPUTS
+    matrix = tl.program_id(2)
+    outputs = width * (1 + GATED)
+    output = first_output + tl.arange(0, OUTPUTS)[:, None]
+    count = tl.load(counts + matrix)
     for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
-        place = first + tl.arange(0, ROWS)[:, None]
-        turn, live, own = (
-            tl.load(turns + matrix * total + place, place < count, 0),
-            place < count,
-            matrix * outputs + output,
-        )
+        index = first + tl.arange(0, ROWS)[:, None]
+        assignment = tl.load(assignments + matrix * total + index, index < count, 0)
+        live = index < count
+        stack_row = matrix * outputs + output
         height = tl.num_programs(2) * outputs
         sums = product(
-            x, turn // SPREAD, live, weights, groups, own, output < outputs, height, inputs, DEPTH, BITS, SIZE, EVEN
+            x,
+            assignment // PER_ROW,
+            live,
+            weights,
+            groups,
+            stack_row,
+            output < outputs,
+            height,
+            inputs,
+            DEPTH,
+            BITS,
+            GROUP_SIZE,
+            EVEN,
         )
-        finish(sums, None, None, None, out, turn, live, first_output, width, GATED, TERMS)
+        epilogue(sums, None, None, None, out, assignment, live, first_output, width, GATED, TERMS)
 
 
 @triton.jit
 def _combine(
     results: tl.tensor,
     choices: tl.tensor,
-    shares: tl.tensor,
+    routing_weights: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    let_next_start(EARLY)
-    take_turn(EARLY)
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    sums, width = tl.zeros((BLOCK,), tl.float32), tl.where(tl.load(choices + row * CHOSEN) < 0, 0, WIDTH)
-    for turn in tl.static_range(CHOSEN):
-        result = tl.load(results + (row * CHOSEN + turn) * WIDTH + column, column < width, 0.0)
-        sums = tl.fma(result, tl.load(shares + row * CHOSEN + turn), sums)
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    width = tl.where(tl.load(choices + row * TOP_K) < 0, 0, WIDTH)
+    for rank in tl.static_range(TOP_K):
+        result = tl.load(results + (row * TOP_K + rank) * WIDTH + column, column < width, 0.0)
+        sums = tl.fma(result, tl.load(routing_weights + row * TOP_K + rank), sums)
     tl.store(out + row * WIDTH + column, sums, column < WIDTH)

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from heddle.core.backends.cuda.gpu import let_next_start, take_turn
+from heddle.core.backends.cuda.gpu import launch_dependents, wait_for_previous
 from heddle.core.backends.cuda.matrix import row_of
 
 
 @triton.jit(do_not_specialize=["first", "count"])
 def embed(
     tokens: tl.tensor,
-    drawn: tl.tensor,
+    sampled: tl.tensor,
     table: tl.tensor,
     groups: tl.tensor,
     out: tl.tensor,
@@ -18,52 +18,52 @@ def embed(
     count: tl.tensor,
     scale: tl.tensor,
     BITS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The table has `count` tokens from `first` on. Any other token gets zeros."""
-    let_next_start(EARLY)
-    take_turn(EARLY)
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    """The table has `count` tokens from `first` on, and any other gets zeros. The token -n is `sampled[n - 1]`."""
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    row = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
     token = tl.load(tokens + row)
     if token < 0:
-        token = tl.load(drawn - 1 - token)
+        token = tl.load(sampled - 1 - token)
     token -= first
-    held = column < tl.where((token >= 0) & (token < count), WIDTH, 0)
-    tl.store(
-        out + row * WIDTH + column,
-        row_of(table, groups, token, column, held, count, WIDTH, BITS, SIZE) * scale,
-        column < WIDTH,
-    )
+    in_shard = column < tl.where((token >= 0) & (token < count), WIDTH, 0)
+    out_row = out + row * WIDTH + column
+    values = row_of(table, groups, token, column, in_shard, count, WIDTH, BITS, GROUP_SIZE) * scale
+    tl.store(out_row, values, column < WIDTH)
 
 
 @triton.jit
 def norm(
     x: tl.tensor,
     add: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`x`, the sum of all layers so far, stays float32."""
-    let_next_start(EARLY)
+    """An RMS norm, or with a bias a layer norm, fused with the residual add. The residual stream `x` stays float32."""
+    launch_dependents(PDL)
     column = tl.arange(0, BLOCK)
-    inside, place = column < WIDTH, tl.program_id(0) * WIDTH + column
-    gains = tl.load(gain + column, inside)
-    take_turn(EARLY)
-    values = tl.load(x + place, inside, 0.0)
+    inside = column < WIDTH
+    offsets = tl.program_id(0) * WIDTH + column
+    weights = tl.load(weight + column, inside)
+    wait_for_previous(PDL)
+    values = tl.load(x + offsets, inside, 0.0)
     if add is not None:
-        values += tl.load(add + place, inside, 0.0)
-        tl.store(x + place, values, inside)
+        values += tl.load(add + offsets, inside, 0.0)
+        tl.store(x + offsets, values, inside)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * weights
     if bias is not None:
         values += tl.load(bias + column, inside)
-    tl.store(out + place, values, inside)
+    tl.store(out + offsets, values, inside)

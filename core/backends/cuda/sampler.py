@@ -1,7 +1,8 @@
-"""Draws tokens on the GPU, one program for each row of logits, with no sort.
+"""Samples tokens on the GPU, with one program for each row of logits and no sort.
 
-It is the race of `cpu/sampler.py`. A token's distance is how far its logit lies below the top. Distances are never
-negative, so they order as their bits do, and each filter is a reach: the bits of the greatest distance that stays in.
+It runs the exponential race of `cpu/sampler_kernel.py`. A token's distance is how far its logit lies below the largest.
+Distances are never negative, so they order as their bits do, and each filter is a cutoff: the bits of the greatest
+distance that stays in.
 """
 
 import types
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 
 from heddle.core.backends.base import Sampled
-from heddle.core.backends.cuda.gpu import Gpu, take_turn
+from heddle.core.backends.cuda.gpu import Gpu, wait_for_previous
 from heddle.core.backends.sampling import RESULT_WIDTH, pack_requests, request_dtype, unpack_results
 from heddle.core.sampling import sampler as sampling
 from heddle.core.sampling.sampler import EDIT, SampleRequest
@@ -75,52 +76,62 @@ def _bits(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _survey(
+def _scan(
     row: tl.tensor, count: tl.tensor, ceiling: tl.tensor, after: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the tokens that rank behind the token `after`, whose logit is `ceiling`: the first, its logit, and the best
-    logit in each lane. Then zero if all logits are numbers."""
-    best, holder = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    flaws = tl.zeros((BLOCK,), tl.float32)
+    """Scan the tokens that rank behind the token `after`, whose logit is `ceiling`.
+
+    Returns the first of them, its logit, the best logit in each lane, and a number that is zero if all logits are
+    finite.
+    """
+    best = tl.full((BLOCK,), -float("inf"), tl.float32)
+    best_token = tl.zeros((BLOCK,), tl.int32)
+    nan_check = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         token = first + tl.arange(0, BLOCK)
         logit = tl.load(row + token, token < count, 0.0)
         better = (token < count) & (logit > best) & ((logit < ceiling) | ((logit == ceiling) & (token > after)))
-        best, holder, flaws = tl.where(better, logit, best), tl.where(better, token, holder), flaws + logit * 0.0
+        best = tl.where(better, logit, best)
+        best_token = tl.where(better, token, best_token)
+        nan_check = nan_check + logit * 0.0
     top = tl.max(best)
-    return tl.min(tl.where(best == top, holder, count)), top, best, tl.sum(flaws)
+    return tl.min(tl.where(best == top, best_token, count)), top, best, tl.sum(nan_check)
 
 
 @triton.jit
-def _within(
-    row: tl.tensor, count: tl.tensor, top: tl.tensor, factor: tl.tensor, reach: tl.tensor, BLOCK: tl.constexpr
+def _mass_within(
+    row: tl.tensor, count: tl.tensor, top: tl.tensor, factor: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The weight of the tokens within reach. With a factor of 0, their number."""
+    """The weight of the tokens within the cutoff. With a factor of 0, their number."""
     mass = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         token = first + tl.arange(0, BLOCK)
         distance = tl.abs(top - tl.load(row + token, token < count, -float("inf")))
-        mass += tl.where(_bits(distance) <= reach, tl.exp2(-distance * factor), 0.0)
+        mass += tl.where(_bits(distance) <= cutoff, tl.exp2(-distance * factor), 0.0)
     return tl.sum(mass)
 
 
 @triton.jit
-def _reach_of_top(
+def _top_k_cutoff(
     row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Takes in the k likeliest, with any that tie with the last. The lanes' best logits nearly always settle it."""
-    short, reach = -1, INFINITY_BITS - 1
-    while reach - short > 1:
-        middle = short + (reach - short) // 2
+    """The cutoff of the k likeliest and any that tie with the last. The lanes' best logits nearly always settle it."""
+    too_low = -1
+    cutoff = INFINITY_BITS - 1
+    while cutoff - too_low > 1:
+        middle = too_low + (cutoff - too_low) // 2
         enough = tl.sum((_bits(tl.abs(top - best)) <= middle).to(tl.int32)) >= k
-        short, reach = tl.where(enough, short, middle), tl.where(enough, middle, reach)
-    short, found = -1, _within(row, count, top, 0.0, reach, BLOCK)
-    while (found > k) & (reach - short > 1):
-        middle = short + (reach - short) // 2
-        number = _within(row, count, top, 0.0, middle, BLOCK)
-        short, reach = tl.where(number >= k, short, middle), tl.where(number >= k, middle, reach)
+        too_low = tl.where(enough, too_low, middle)
+        cutoff = tl.where(enough, middle, cutoff)
+    too_low = -1
+    found = _mass_within(row, count, top, 0.0, cutoff, BLOCK)
+    while (found > k) & (cutoff - too_low > 1):
+        middle = too_low + (cutoff - too_low) // 2
+        number = _mass_within(row, count, top, 0.0, middle, BLOCK)
+        too_low = tl.where(number >= k, too_low, middle)
+        cutoff = tl.where(number >= k, middle, cutoff)
         found = tl.where(number >= k, number, found)
-    return reach
+    return cutoff
 
 
 @triton.jit
@@ -129,61 +140,71 @@ def _race(
     count: tl.tensor,
     top: tl.tensor,
     factor: tl.tensor,
-    reach: tl.tensor,
+    cutoff: tl.tensor,
     request: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The winner among the tokens within reach and min-p, and the weight of all within reach."""
+    """The winner among the tokens within the cutoff and min-p, and the weight of all within the cutoff."""
     key_low, key_high = (
         tl.load(request + KEY_LOW).to(tl.uint32, bitcast=True),
         tl.load(request + KEY_HIGH).to(tl.uint32, bitcast=True),
     )
     min_p = _float_at(request + MIN_P)
-    record, holder, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
+    best_speed = tl.zeros((BLOCK,), tl.float32)
+    best_token = tl.zeros((BLOCK,), tl.int32)
+    mass = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         token = first + tl.arange(0, BLOCK)
         distance = tl.abs(top - tl.load(row + token, token < count, -float("inf")))
-        weight = tl.where(_bits(distance) <= reach, tl.exp2(-distance * factor), 0.0)
+        weight = tl.where(_bits(distance) <= cutoff, tl.exp2(-distance * factor), 0.0)
         bits = _noise_bits(token.to(tl.uint32), key_low, key_high)
-        even, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
-        # -log(1 - even). Small waits decide the race, and float32 would lose them in the subtraction.
-        wait = tl.where(even < 1 / 32, even * (1 + even * (1 / 2 + even * (1 / 3 + even * 0.25))), -tl.log(rest))
+        uniform = (bits.to(tl.float32) + 0.5) * 2.0**-32
+        complement = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+        # -log(1 - uniform). Small waits decide the race, and float32 would lose them in the subtraction.
+        wait = tl.where(
+            uniform < 1 / 32,
+            uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * 0.25))),
+            -tl.log(complement),
+        )
         speed = tl.where(weight >= min_p, weight / wait, 0.0)
-        record, holder, mass = tl.maximum(speed, record), tl.where(speed > record, token, holder), mass + weight
-    return tl.min(tl.where(record == tl.max(record), holder, count)), tl.sum(mass)
+        best_speed, best_token = tl.maximum(speed, best_speed), tl.where(speed > best_speed, token, best_token)
+        mass += weight
+    return tl.min(tl.where(best_speed == tl.max(best_speed), best_token, count)), tl.sum(mass)
 
 
 @triton.jit
 def _choose(
     row: tl.tensor, count: tl.tensor, top: tl.tensor, best: tl.tensor, request: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    top_k, factor, top_p = (
-        tl.load(request + TOP_K),
-        LOG2_E / _float_at(request + TEMPERATURE),
-        _float_at(request + TOP_P),
-    )
-    reach = tl.full((), INFINITY_BITS - 1, tl.int32)
+    """Race again until the winner lies inside top-p."""
+    top_k = tl.load(request + TOP_K)
+    factor = LOG2_E / _float_at(request + TEMPERATURE)
+    top_p = _float_at(request + TOP_P)
+    cutoff = tl.full((), INFINITY_BITS - 1, tl.int32)
     if (top_k > 0) & (top_k < count):
-        reach = _reach_of_top(row, count, top, best, top_k, BLOCK)
-    token, mass = _race(row, count, top, factor, reach, request, BLOCK)
+        cutoff = _top_k_cutoff(row, count, top, best, top_k, BLOCK)
+    token, mass = _race(row, count, top, factor, cutoff, request, BLOCK)
     unsure = top_p < 1
     while unsure:
-        reach = _bits(tl.abs(top - tl.load(row + token))) - 1
-        unsure = (reach >= 0) & (_within(row, count, top, factor, reach, BLOCK) >= top_p * mass)
+        cutoff = _bits(tl.abs(top - tl.load(row + token))) - 1
+        unsure = (cutoff >= 0) & (_mass_within(row, count, top, factor, cutoff, BLOCK) >= top_p * mass)
         if unsure:
-            token, _mass = _race(row, count, top, factor, reach, request, BLOCK)
+            token, _mass = _race(row, count, top, factor, cutoff, request, BLOCK)
     return token
 
 
 @triton.jit
-def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, UNDO: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Each raw logit waits in the place of its bias until the edit is undone."""
+def _apply_edits(row: tl.tensor, edits: tl.tensor, count: tl.tensor, UNDO: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Apply the logit bias and the penalties, or undo that. Meanwhile each raw logit is kept in place of its bias."""
     tl.debug_barrier()
     for first in range(0, count, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        inside, edit = index < count, edits + tl.minimum(index, count - 1) * EDIT_WORDS
-        logit, value = row + tl.load(edit), _float_at(edit + 1)
-        raw, repetition = tl.load(logit), _float_at(edit + 2)
+        inside = index < count
+        edit = edits + tl.minimum(index, count - 1) * EDIT_WORDS
+        logit = row + tl.load(edit)
+        value = _float_at(edit + 1)
+        raw = tl.load(logit)
+        repetition = _float_at(edit + 2)
         if not UNDO:
             value += raw
             value = tl.where(value > 0, value / repetition, value * repetition) - _float_at(edit + 3)
@@ -194,7 +215,7 @@ def _edit(row: tl.tensor, edits: tl.tensor, count: tl.tensor, UNDO: tl.constexpr
 
 
 @triton.jit
-def _rule_out(row: tl.tensor, count: tl.tensor, mask: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _apply_mask(row: tl.tensor, count: tl.tensor, mask: tl.tensor, BLOCK: tl.constexpr) -> None:
     tl.debug_barrier()
     for first in range(0, count, BLOCK):
         token = first + tl.arange(0, BLOCK)
@@ -202,49 +223,52 @@ def _rule_out(row: tl.tensor, count: tl.tensor, mask: tl.tensor, BLOCK: tl.const
         tl.store(row + token, -float("inf"), ((word >> (token % 32)) & 1) == 0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["drawn"])
+@triton.jit(do_not_specialize_on_alignment=["sampled"])
 def _sample(
     words: tl.tensor,
     logits: tl.tensor,
     results: tl.tensor,
     sampled: tl.tensor,
-    vocabulary: tl.tensor,
+    vocab_size: tl.tensor,
     tokenizer_size: tl.tensor,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
-    index, infinity = tl.program_id(0), tl.full((), float("inf"), tl.float32)
-    request, row, result = words + index * REQUEST_WORDS, logits + index * vocabulary, results + index * 2 * RESULT
-    token, edits, edit_count, logprobs = (
-        tl.load(request + FORCED),
-        words + tl.load(request + EDITS),
-        tl.load(request + EDIT_COUNT),
-        tl.load(request + LOGPROBS),
-    )
-    likeliest, raw_top, best, flaws = _survey(row, vocabulary, infinity, 0, BLOCK)
-    mask, spread = tl.load(request + MASK), tl.zeros((), tl.float32)
-    if (logprobs >= 0) & (flaws == 0):  # first, since a mask overwrites the logits that it rules out
-        spread = tl.log(_within(row, vocabulary, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
-        other, logit = likeliest, infinity
+    wait_for_previous(PDL)
+    index = tl.program_id(0)
+    infinity = tl.full((), float("inf"), tl.float32)
+    request = words + index * REQUEST_WORDS
+    row = logits + index * vocab_size
+    result = results + index * 2 * RESULT
+    token = tl.load(request + FORCED)
+    edits = words + tl.load(request + EDITS)
+    edit_count = tl.load(request + EDIT_COUNT)
+    logprobs = tl.load(request + LOGPROBS)
+    likeliest, raw_top, best, nan_check = _scan(row, vocab_size, infinity, 0, BLOCK)
+    mask = tl.load(request + MASK)
+    log_mass = tl.zeros((), tl.float32)
+    if (logprobs >= 0) & (nan_check == 0):  # first, since a mask overwrites the logits that it rules out
+        log_mass = tl.log(_mass_within(row, vocab_size, raw_top, LOG2_E, INFINITY_BITS - 1, BLOCK))
+        other = likeliest
+        logit = infinity
         for rank in range(1, 1 + logprobs):
-            other, logit, _best, _flaws = _survey(row, tokenizer_size, logit, other, BLOCK)
+            other, logit, _best, _nan_check = _scan(row, tokenizer_size, logit, other, BLOCK)
             tl.store(result + rank, other)
-            tl.store(result + RESULT + rank, _bits(logit - raw_top - spread))
-    if flaws != 0:
+            tl.store(result + RESULT + rank, _bits(logit - raw_top - log_mass))
+    if nan_check != 0:
         token = tl.full((), -1, tl.int32)
     elif token < 0:
         top = raw_top
         if mask > 0:
-            _rule_out(row, tokenizer_size, words + mask, BLOCK)
-        if (edit_count > 0) | (mask > 0) | (tokenizer_size < vocabulary):
-            _edit(row, edits, edit_count, False, BLOCK)
-            likeliest, top, best, flaws = _survey(row, tokenizer_size, infinity, -1, BLOCK)
+            _apply_mask(row, tokenizer_size, words + mask, BLOCK)
+        if (edit_count > 0) | (mask > 0) | (tokenizer_size < vocab_size):
+            _apply_edits(row, edits, edit_count, False, BLOCK)
+            likeliest, top, best, nan_check = _scan(row, tokenizer_size, infinity, -1, BLOCK)
         token = tl.where(top > -infinity, likeliest, -1)
         if (tl.abs(top) < infinity) & (_float_at(request + TEMPERATURE) >= COLDEST):
             token = _choose(row, tokenizer_size, top, best, request, BLOCK)
-        _edit(row, edits, edit_count, True, BLOCK)
+        _apply_edits(row, edits, edit_count, True, BLOCK)
     tl.store(result, token)
     tl.store(sampled + index, token)
     if (logprobs >= 0) & (token >= 0):
-        tl.store(result + RESULT, _bits(tl.load(row + token) - raw_top - spread))
+        tl.store(result + RESULT, _bits(tl.load(row + token) - raw_top - log_mass))

@@ -1,4 +1,4 @@
-"""Chooses how a matrix product is cut into tiles."""
+"""Chooses how a matmul is cut into tiles."""
 
 import functools
 from typing import NamedTuple
@@ -47,7 +47,7 @@ KINDS = {
 
 
 def padded(rows: int) -> int:
-    """Graphs are recorded, and tiles compiled, for these numbers of rows alone."""
+    """Graphs are captured, and tiles compiled, for these numbers of rows alone."""
     return min(next_power_of_2(rows), cdiv(rows, ROW_STEP) * ROW_STEP)
 
 
@@ -58,15 +58,15 @@ def fitting(gpu: Gpu, kind: str = "plain") -> list[Tile]:
         stage = tile.depth * (2 * tile.rows + (1 if kind == "quantized" else 2) * tile.outputs)
         stages = min(tile.stages, (gpu.shared_bytes - 2048) // stage)  # barriers take a little
         if stages >= (2 if kind == "quantized" else 3):
-            tiles.append(tile._replace(stages=stages, persistent=tile.persistent and gpu.copies_tiles))
+            tiles.append(tile._replace(stages=stages, persistent=tile.persistent and gpu.has_tma))
     return tiles
 
 
 @functools.lru_cache(1024)
 def tile_for(gpu: Gpu, rows: int, outputs: int, kind: str = "plain") -> Tile:
-    """Tiles run in waves over the GPU's processors, and a nearly empty wave costs as much as a full one."""
+    """Tiles run in waves over the GPU's SMs, and a nearly empty wave costs as much as a full one."""
 
     def cycles(tile: Tile) -> float:
-        return cdiv(cdiv(padded(rows), tile.rows) * cdiv(outputs, tile.outputs), gpu.processors) * tile.cycles
+        return cdiv(cdiv(padded(rows), tile.rows) * cdiv(outputs, tile.outputs), gpu.sm_count) * tile.cycles
 
     return min(fitting(gpu, kind), key=cycles)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.base import Batch, Capacity, MatrixStacks, Sampled, rotary_tables
+from heddle.core.backends.base import Batch, Capacity, FloatNormWeight, MatrixStacks, Sampled, float_copy, rotary_tables
 from heddle.core.backends.reference.attention import PagedAttention
 from heddle.core.backends.reference.sampler import sample
 from heddle.core.distributed.group import ProcessGroup
@@ -26,29 +26,31 @@ ACTIVATE: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class Affine(NamedTuple):
+    """The reference back end's `Matrix`."""
+
     weights: torch.Tensor  # [matrix of the stack, outputs, inputs]
     bias: torch.Tensor | None
     activation: Activation | None
     gated: bool
 
 
-class NormWeight(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-
-
 class ReferenceBackend:
+    """Implements both `Backend` and `Ops`."""
+
     arithmetic = "PyTorch in float32; a seed's text may vary with the batch"
-    step_tokens, logit_rows, runs_ahead, draft = 512, 64, False, None
+    step_tokens = 512
+    logit_rows = 64
+    runs_ahead = False
+    draft = None
     profiles_memory = False
 
     @staticmethod
-    def page_bytes(shape: ModelConfig) -> int:
-        return 4 * shape.page_values
+    def page_bytes(config: ModelConfig) -> int:
+        return 4 * config.page_values
 
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         weights: Weights,
         capacity: Capacity,
         tokenizer_size: int,
@@ -56,30 +58,35 @@ class ReferenceBackend:
         group: ProcessGroup,
     ) -> None:
         torch.set_num_threads(threads)
-        self._shape = own = shard_of(shape, group.rank, group.size).shape(shape)
-        self._tokenizer_size, self._group, self._device, self._products = tokenizer_size, group, group.device, 0
-        self._rotary = rotary_tables(shape, capacity.context, self._device)
-        self._paged = PagedAttention(own, capacity, self._device, torch.float32)
-        self._model = model_of(shape, weights, self, group)
+        self._config = shard_of(config, group.rank, group.size).shape(config)
+        self._tokenizer_size = tokenizer_size
+        self._group = group
+        self._device = group.device
+        self._matmul_count = 0
+        self._rotary = rotary_tables(config, capacity.context, self._device)
+        self._attention = PagedAttention(self._config, capacity, self._device, torch.float32)
+        self._model = model_of(config, weights, self, group)
 
     def allocate_cache(self, pages: int) -> None:
-        self._paged.allocate_cache(pages)
+        self._attention.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
-        self._paged.describe(batch)
-        self._batch, self._adapters = batch, torch.tensor(batch.adapters, device=self._device)
+        self._attention.prepare(batch)
+        self._batch = batch
+        self._adapters = torch.tensor(batch.adapters, device=self._device)
         self._hidden = self._model.hidden()
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         self._logits = self._model.logits(self._hidden[first : first + count])
         return self._logits
 
-    def sample(self, draws: list[SampleRequest]) -> Callable[[], Sampled]:
-        drawn = [sample(row, draw, self._tokenizer_size) for row, draw in zip(self._logits.cpu(), draws, strict=True)]
-        return lambda: drawn
+    def sample(self, requests: list[SampleRequest]) -> Callable[[], Sampled]:
+        rows = zip(self._logits.cpu(), requests, strict=True)
+        sampled = [sample(logits, request, self._tokenizer_size) for logits, request in rows]
+        return lambda: sampled
 
     def progress(self) -> int:
-        return self._products
+        return self._matmul_count
 
     def matrix(
         self,
@@ -88,62 +95,64 @@ class ReferenceBackend:
         activation: Activation | None = None,
         count: int = 1,
     ) -> Affine:
-        weights, bias = self.gain(torch.cat([widened(part) for part in parts]), bias)
-        return Affine(weights.unflatten(0, (count, -1)), bias, activation, len(parts) == 2 * count)
+        weights = float_copy(torch.cat([widened(part) for part in parts]), self._device)
+        if bias is not None:
+            bias = float_copy(bias, self._device)
+        return Affine(weights.unflatten(0, (count, -1)), bias, activation, gated=len(parts) == 2 * count)
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
-        weight = weight.to(self._device, torch.float32, copy=True)
-        return NormWeight(weight, None if bias is None else bias.to(weight, copy=True))
+    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
+        return FloatNormWeight.load(weight, bias, self._device)
 
     def embed(self, table: Affine, first: int, scale: float = 1.0, by_place: bool = False) -> torch.Tensor:
         rows = torch.tensor(self._batch.places if by_place else self._batch.tokens, device=self._device) - first
-        held = (rows >= 0) & (rows < table.weights.shape[1])
-        return torch.where(held[:, None], table.weights[0, rows * held], 0) * scale
+        in_shard = (rows >= 0) & (rows < table.weights.shape[1])
+        return torch.where(in_shard[:, None], table.weights[0, rows * in_shard], 0) * scale
 
-    def norm(self, x: torch.Tensor, gain: NormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
+    def norm(self, x: torch.Tensor, weight: FloatNormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
         if add is not None:
             x += add
-        if gain.bias is None:
-            return functional.rms_norm(x, gain.weight.shape, gain.weight, self._shape.norm_eps)
-        return functional.layer_norm(x, gain.weight.shape, *gain, self._shape.norm_eps)
+        if weight.bias is None:
+            return functional.rms_norm(x, weight.weight.shape, weight.weight, self._config.norm_eps)
+        return functional.layer_norm(x, weight.weight.shape, *weight, self._config.norm_eps)
 
     def linear(
         self, x: torch.Tensor, matrix: Affine, adapters: MatrixStacks | None = None, index: int = 0
     ) -> torch.Tensor:
-        self._products += 1
+        self._matmul_count += 1
         product = functional.linear(x, matrix.weights[index], matrix.bias)
         if adapters and len(self._adapters):
             choices = self._adapters if len(x) == len(self._adapters) else self.logit_rows_of(self._adapters)
-            self._mix(x, choices[:, None], torch.ones_like(x[:, :1]), adapters, product)
+            self._add_routed(x, choices[:, None], torch.ones_like(x[:, :1]), adapters, product)
         if not matrix.activation:
             return product
         gate, up = product.chunk(2, -1) if matrix.gated else (product, 1)
         return ACTIVATE[matrix.activation](gate) * up
 
     def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: MatrixStacks) -> torch.Tensor:
-        assert self._shape.experts
-        shares, choices = scores.softmax(1).topk(self._shape.experts.chosen)
-        if self._shape.experts.normalized:
-            shares /= shares.sum(1, keepdim=True)
-        return self._mix(x, choices, shares, experts, torch.zeros_like(x))
+        assert self._config.experts
+        routing_weights, choices = scores.softmax(1).topk(self._config.experts.chosen)
+        if self._config.experts.normalized:
+            routing_weights /= routing_weights.sum(1, keepdim=True)
+        return self._add_routed(x, choices, routing_weights, experts, torch.zeros_like(x))
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, gains: NormWeight | None = None) -> torch.Tensor:
-        shape = self._shape
-        cos, sin = self._rotary[layer][self._paged.positions, None].unbind(2)
+    def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
+        config = self._config
+        cos, sin = self._rotary[layer][self._attention.positions, None].unbind(2)
 
-        def rotated(x: torch.Tensor, which: int) -> torch.Tensor:
-            x = self.norm(x, NormWeight(gains.weight.chunk(2)[which], None)) if gains else x
+        def rotated(x: torch.Tensor, norm_half: int) -> torch.Tensor:
+            if qk_norm:
+                x = self.norm(x, FloatNormWeight(qk_norm.weight.chunk(2)[norm_half], None))
             low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
             return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2)
 
-        heads = qkv.unflatten(1, (-1, shape.head_dim))
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-        self._paged.store(layer, rotated(keys, 1), values)
+        heads = qkv.unflatten(1, (-1, config.head_dim))
+        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
+        self._attention.store(layer, rotated(keys, 1), values)
         return rotated(queries, 0)
 
     def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:
-        mixed = self._paged.attend(layer, queries, self._shape.scale, self._shape.windows.get(layer)).flatten(1)
-        return self.logit_rows_of(mixed) if only_logit_rows else mixed
+        output = self._attention.attend(layer, queries, self._config.scale, self._config.windows.get(layer)).flatten(1)
+        return self.logit_rows_of(output) if only_logit_rows else output
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         self._group.all_reduce(x)
@@ -155,11 +164,17 @@ class ReferenceBackend:
     def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._batch.logit_indices]
 
-    def _mix(
-        self, x: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor, mixture: MatrixStacks, out: torch.Tensor
+    def _add_routed(
+        self,
+        x: torch.Tensor,
+        choices: torch.Tensor,
+        routing_weights: torch.Tensor,
+        stacks: MatrixStacks,
+        out: torch.Tensor,
     ) -> torch.Tensor:
+        """Send each row through the matrices that it chose, and add the weighted results to `out`."""
         for index in choices[choices >= 0].unique().tolist():
-            rows, turns = torch.where(choices == index)
-            result = self.linear(self.linear(x[rows], mixture.first, index=index), mixture.second, index=index)
-            out[rows] += shares[rows, turns, None] * result
+            rows, columns = torch.where(choices == index)
+            result = self.linear(self.linear(x[rows], stacks.first, index=index), stacks.second, index=index)
+            out[rows] += routing_weights[rows, columns, None] * result
         return out

@@ -30,7 +30,7 @@ SHAPES = {
     "wide heads": dict(
         hidden_size=40, intermediate_size=33, num_attention_heads=5, num_key_value_heads=5, head_dim=100
     ),
-    "many heads to a key": dict(hidden_size=130, num_attention_heads=26, num_key_value_heads=2, head_dim=18),
+    "many heads to a KV head": dict(hidden_size=130, num_attention_heads=26, num_key_value_heads=2, head_dim=18),
     "tied, odd vocabulary": dict(tie_word_embeddings=True, vocab_size=1001, num_hidden_layers=1),
     "biases": dict(attention_bias=True, mlp_bias=True, intermediate_size=300, num_hidden_layers=3),
     "linear rotary": dict(rope_parameters={"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0}),
@@ -84,12 +84,14 @@ def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
 
 @pytest.mark.parametrize("shape", ["odd widths", "tied, odd vocabulary", "biases"])
 def test_w8a8_is_close_to_transformers_with_the_same_bits_in_any_chunks_or_else_is_refused(tmp_path, shape):
-    (model := toy_model(**SHAPES[shape])).save_pretrained(tmp_path)
+    model = toy_model(**SHAPES[shape])
+    model.save_pretrained(tmp_path)
     if not VNNI:
         with pytest.raises(StartError, match="VNNI"):
             prepared(tmp_path, quantize="w8a8")
         return
-    backend, tokens = open_backend(tmp_path, quantize="w8a8"), random_tokens(60)
+    backend = open_backend(tmp_path, quantize="w8a8")
+    tokens = random_tokens(60)
     whole = logits_of(backend, (0, 0, tokens))
     assert 1e-6 < mean_kl(expected_logits(model, tokens), whole) < 5e-3
     pieces = [logits_of(backend, (1, start, tokens[start:end])) for start, end in [(0, 1), (1, 14), (14, 60)]]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from heddle.core.backends.base import Batch, Span
-from heddle.core.backends.cpu.call_table import Table
+from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Ints, Kernel
 from heddle.core.backends.cpu.primitives import atomic_add, atomic_load
-from heddle.core.backends.cpu.thread_pool import MAX_ENTRIES, Team
+from heddle.core.backends.cpu.thread_pool import MAX_ENTRIES, ThreadPool
 from heddle.core.toy import toy_model
 from support import PAGES, logits_of, open_backend, random_model, random_tokens
 
@@ -31,7 +31,8 @@ def whole(folder):
 
 @pytest.mark.parametrize("threads", [1, 3, 9])
 def test_logits_have_the_same_bits_in_any_chunks_beside_any_sequence_on_any_threads(folder, whole, threads):
-    backend, pieces = open_backend(folder, threads=threads), []
+    backend = open_backend(folder, threads=threads)
+    pieces = []
     for start, end in itertools.pairwise([0, 1, 2, 15, 33, 34, 200, 511, 512, 513, 514, 1023, 1030, 1099, 1100]):
         other = random_tokens(1 + start % 23, seed=start)
         pieces.append(logits_of(backend, (2, 0, other), (3, start, TOKENS[start:end]))[len(other) :])
@@ -59,21 +60,25 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_alone(tmp_path):
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, window):
-    """They part in different stretches, and some have several rows."""
+    """They diverge in different partitions, and some have several rows."""
     random_model(tmp_path, "mistral", num_attention_heads=2, num_key_value_heads=2, sliding_window=window)
-    backend, alone = open_backend(tmp_path), open_backend(tmp_path)
+    backend = open_backend(tmp_path)
+    alone = open_backend(tmp_path)
     logits_of(backend, (0, 0, TOKENS[:600]))
-    crowd, expected = Batch(), []
-    for slot, (common, own, last) in enumerate([(576, 24, 2), (512, 0, 1), (64, 500, 3), (32, 1, 1)]):
-        tokens = TOKENS[:common] + (random_tokens(own + last, seed=slot) if slot else TOKENS[common:][: own + last])
-        table = [(slot, 0, PAGES[0][: common // 32] + PAGES[slot][common // 32 :])]
-        backend.forward(Batch(tokens[common:-last], [Span(slot, common, own)], [], table))
-        crowd.add(slot, common + own, tokens[-last:], -1)
+    batch = Batch()
+    expected = []
+    for slot, (shared, private, last) in enumerate([(576, 24, 2), (512, 0, 1), (64, 500, 3), (32, 1, 1)]):
+        tokens = TOKENS[:shared] + (
+            random_tokens(private + last, seed=slot) if slot else TOKENS[shared:][: private + last]
+        )
+        table = [(slot, 0, PAGES[0][: shared // 32] + PAGES[slot][shared // 32 :])]
+        backend.forward(Batch(tokens[shared:-last], [Span(slot, shared, private)], [], table))
+        batch.add(slot, shared + private, tokens[-last:], -1)
         expected.append(logits_of(alone, (0, 0, tokens))[-last:])
-    crowd.logit_indices = [*range(len(crowd.tokens))]
-    backend.forward(crowd)
-    assert backend.recorder.step.blocks.bundles[0] < 4
-    assert torch.equal(backend.logits(0, len(crowd.tokens)), torch.cat(expected))
+    batch.logit_indices = [*range(len(batch.tokens))]
+    backend.forward(batch)
+    assert backend.recorder.layout.blocks.bundles[0] < 4
+    assert torch.equal(backend.logits(0, len(batch.tokens)), torch.cat(expected))
 
 
 @Kernel
@@ -83,14 +88,19 @@ def note_what_is_done(task: int, thread: int, done: Ints, seen: Ints) -> None:
 
 
 def test_a_table_of_two_segments_runs_each_task_once_and_each_entry_in_turn():
-    table, team, between = Table(), Team(5), []
-    count, done, seen = np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros((MAX_ENTRIES + 9, 24), np.int64)
+    table = CallTable()
+    pool = ThreadPool(5)
+    between = []
+    count = np.zeros(1, np.int64)
+    done = np.zeros(1, np.int64)
+    seen = np.zeros((MAX_ENTRIES + 9, 24), np.int64)
     for entry, row in enumerate(seen):
         table.add(note_what_is_done, count, 3, done, row)
         if entry == 4:
             table.cut(lambda: between.append(done[0]))
     for count[0] in (8, 0, 1):
-        done[0], tasks = 0, 3 * count[0]
-        table.replay(team.run)
+        done[0] = 0
+        tasks = 3 * count[0]
+        table.replay(pool.run)
         assert (between.pop(), done[0]) == (5 * tasks, len(seen) * tasks)
         assert (seen[:, :tasks] // max(tasks, 1) == np.arange(len(seen))[:, None]).all()

@@ -18,27 +18,24 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("form", LESSER, ids=lambda form: form.name)
 def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
-    features = [f"+{name}" for name in form.needs] + ["+avxvnni"] * (form.name == "avx2" and "+avxvnni" in FEATURES)
+    features = [f"+{name}" for name in form.needs]
+    if form.name == "avx2" and "+avxvnni" in FEATURES:
+        features.append("+avxvnni")
     env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(features)}
     probe = "from heddle.core.backends.cpu.form import FORM; print(FORM.name)"
     assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
     files = [HERE / name for name in ("test_cpu.py", "test_sampling.py", "test_accuracy.py", "test_grouped.py")]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-k",
-        "not reference and not triton and not rotary and not sharded and not precision",
-        *files,
-    ]
+    selection = "not reference and not triton and not rotary and not sharded and not precision"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", selection, *files]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tile.AddingBfloat16Tile, "fmla")])
 def test_the_portable_tile_compiles_to_arms_vector_instructions(kind, instruction):
-    module, number, pointer = ir.Module(), ir.IntType(64), ir.IntType(32).as_pointer()
+    module = ir.Module()
+    number = ir.IntType(64)
+    pointer = ir.IntType(32).as_pointer()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [number, *[pointer, number] * 4]), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
     kind(FORMS[-1], builder, *function.args[1:]).emit(function.args[0])

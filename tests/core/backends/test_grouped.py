@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from heddle.core.backends.base import Capacity
-from heddle.core.backends.cpu.buffers import Count
-from heddle.core.backends.cpu.linear import LENGTH
+from heddle.core.backends.cpu.buffers import RowCount
+from heddle.core.backends.cpu.linear import MAX_NORM
 from heddle.core.backends.cpu.recorder import Recorder
-from heddle.core.backends.cpu.thread_pool import Team
+from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cuda import linear, matrix
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.config import RankPlacement
@@ -21,26 +21,28 @@ LAYOUTS = [(4, 16, 48), (4, 32, 288), (4, 128, 384), (8, 16, 80), (8, 64, 320)] 
 
 @pytest.fixture(scope="module")
 def on_cpu(heddle_toy):
-    def multiply(rows, parts, bits=16, product_bits=16):
-        shape, group = read_model_config(heddle_toy), ProcessGroup(RankPlacement(), "cpu")
-        recorder, count = Recorder(shape, Capacity(32, 1, 1, 1), team, group, bits), Count(len(rows))
-        count.set(len(rows))
-        recorder.product_bits = product_bits
-        (x := recorder.buffer(count, rows.shape[1])).tensor().copy_(rows)
-        product = recorder.linear(x, recorder.matrix(parts))
-        recorder.table.replay(team.run)
-        return product.tensor().clone()
+    pool = ThreadPool(1)
 
-    team = Team(1)
+    def multiply(rows, parts, bits=16, max_weight_bits=16):
+        config = read_model_config(heddle_toy)
+        group = ProcessGroup(RankPlacement(), "cpu")
+        recorder = Recorder(config, Capacity(32, 1, 1, 1), pool, group, bits)
+        count = RowCount(len(rows))
+        count.set(len(rows))
+        recorder.max_weight_bits = max_weight_bits
+        x = recorder.buffers.take(count, rows.shape[1])
+        x.tensor().copy_(rows)
+        product = recorder.linear(x, recorder.matrix(parts))
+        recorder.table.replay(pool.run)
+        return product.tensor().clone()
 
     return multiply
 
 
 def on_gpu(rows, parts):
     gpu = Gpu(torch.device(TRITON_DEVICE))
-    return linear.multiply(
-        gpu, rows.to(gpu.device, gpu.dtype), matrix.upload(gpu, laid_out(parts), None, None, 1)
-    ).cpu()
+    weights = matrix.upload(gpu, laid_out(parts), None, None, 1)
+    return linear.multiply(gpu, rows.to(gpu.device, gpu.dtype), weights).cpu()
 
 
 @pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.triton)])
@@ -49,20 +51,21 @@ def multiply(request, on_cpu):
 
 
 def random_weights(bits, size, inputs, seed=0, shuffled=False):
-    """As a Grouped, and in float64."""
-    source = torch.Generator().manual_seed(seed)
-    codes = torch.randint(2**bits, (37, inputs), generator=source, dtype=torch.uint8)
-    scales, zeros = torch.randn(2, 37, inputs // size, generator=source)
-    scales, zeros = scales / 2**bits, zeros + 2 ** (bits - 1)
-    groups = (torch.randperm(inputs, generator=source) if shuffled else torch.arange(inputs)) // size
-    return Grouped(codes, scales, -scales * zeros, groups, bits), (codes - zeros[:, groups]).double() * scales[
-        :, groups
-    ]
+    """The same random weights as a Grouped, and dequantized in float64."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(2**bits, (37, inputs), generator=generator, dtype=torch.uint8)
+    scales, zeros = torch.randn(2, 37, inputs // size, generator=generator)
+    scales = scales / 2**bits
+    zeros = zeros + 2 ** (bits - 1)
+    groups = (torch.randperm(inputs, generator=generator) if shuffled else torch.arange(inputs)) // size
+    dequantized = (codes - zeros[:, groups]).double() * scales[:, groups]
+    return Grouped(codes, scales, -scales * zeros, groups, bits), dequantized
 
 
-def assert_product(multiply, parts, wide, limit=5e-3):
-    rows = torch.randn(70, wide.shape[1], generator=torch.Generator().manual_seed(1))
-    many, expected = multiply(rows, parts), rows.double() @ wide.T
+def assert_product(multiply, parts, dequantized, limit=5e-3):
+    rows = torch.randn(70, dequantized.shape[1], generator=torch.Generator().manual_seed(1))
+    many = multiply(rows, parts)
+    expected = rows.double() @ dequantized.T
     assert (many - expected).norm() / expected.norm() < (6e-4 if multiply is not on_gpu else limit)
     for count in (1, 2, 4, 5, 8, 9, 13):
         few = multiply(rows[:count], parts)
@@ -72,39 +75,39 @@ def assert_product(multiply, parts, wide, limit=5e-3):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_each_layout_multiplies_rightly_with_the_same_bits_for_few_rows_and_many(multiply, layout):
-    weights, wide = random_weights(*layout)
+    weights, dequantized = random_weights(*layout)
     assert laid_out([weights]).size == layout[1]
-    assert_product(multiply, [weights], wide)
+    assert_product(multiply, [weights], dequantized)
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(100, 777)], ids=["whole", "a rank's"])
 def test_shuffled_groups_stay_packed(multiply, columns):
-    weights, wide = random_weights(4, 128, 1024, shuffled=True)
+    weights, dequantized = random_weights(4, 128, 1024, shuffled=True)
     assert laid_out([weights[:, columns]]).bits == 4
-    assert_product(multiply, [weights[:, columns]], wide[:, columns])
+    assert_product(multiply, [weights[:, columns]], dequantized[:, columns])
 
 
 def test_parts_in_different_formats_share_the_finer_or_are_widened(on_cpu):
-    four, eight, shuffled = (
-        random_weights(4, 32, 256),
-        random_weights(8, 16, 256, 1),
-        random_weights(4, 32, 256, 2, True),
-    )
-    for (other, wide), bits in (eight, 8), (shuffled, 16), ((eight[1].float(), eight[1]), 16):
+    four = random_weights(4, 32, 256)
+    eight = random_weights(8, 16, 256, 1)
+    shuffled = random_weights(4, 32, 256, 2, True)
+    for (other, dequantized), bits in (eight, 8), (shuffled, 16), ((eight[1].float(), eight[1]), 16):
         assert laid_out([four[0], other]).bits == bits
-        assert_product(on_cpu, [four[0], other], torch.cat([four[1], wide]))
+        assert_product(on_cpu, [four[0], other], torch.cat([four[1], dequantized]))
 
 
 @pytest.mark.parametrize("width", [40, 96, 320])
-@pytest.mark.parametrize(("bits", "product_bits"), [(10, 16), (5, 16), (10, 5)])
-def test_narrowed_weights_are_within_half_a_step_and_give_the_same_bits_for_any_rows(on_cpu, width, bits, product_bits):
+@pytest.mark.parametrize(("bits", "max_weight_bits"), [(10, 16), (5, 16), (10, 5)])
+def test_requantized_weights_are_within_half_a_step_and_give_the_same_bits_for_any_rows(
+    on_cpu, width, bits, max_weight_bits
+):
     weights = torch.randn(37, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 3, 37)[:, None]
     rows = torch.cat([torch.eye(width), weights[:21]])
-    many = on_cpu(rows, [weights], bits, product_bits)
-    half_step = weights.abs().amax(1) / (2 ** min(bits, product_bits) - 1)
+    many = on_cpu(rows, [weights], bits, max_weight_bits)
+    half_step = weights.abs().amax(1) / (2 ** min(bits, max_weight_bits) - 1)
     assert 0.5 < ((many[:width] - weights.T).abs() / half_step).max() < 1.25  # the rest is int16's own rounding
     for count in range(1, 22):
-        assert torch.equal(on_cpu(rows[-count:], [weights], bits, product_bits), many[-count:])
+        assert torch.equal(on_cpu(rows[-count:], [weights], bits, max_weight_bits), many[-count:])
 
 
 @pytest.mark.parametrize("width", [1, 31, 30_000])
@@ -112,8 +115,11 @@ def test_narrowed_weights_are_within_half_a_step_and_give_the_same_bits_for_any_
 def test_the_integer_product_cannot_overflow(on_cpu, width, bits):
     """Equal rows give the largest dot product that their lengths allow, and a lone value the largest term."""
     rows = torch.stack([torch.ones(width), -torch.ones(width), torch.eye(1, width)[0] * 1e6, torch.zeros(width)])
-    many, rounding = rows.repeat(5, 1), 2 * width**0.5 / LENGTH + 2 ** (1 - bits)
-    product, expected, peaks = on_cpu(many, [rows], bits), many @ rows.T, rows.abs().amax(1)
+    many = rows.repeat(5, 1)
+    rounding = 2 * width**0.5 / MAX_NORM + 2 ** (1 - bits)
+    product = on_cpu(many, [rows], bits)
+    expected = many @ rows.T
+    peaks = rows.abs().amax(1)
     assert ((product - expected).abs() <= rounding * (expected.abs() + torch.outer(peaks.repeat(5), peaks))).all()
 
 
@@ -121,13 +127,14 @@ def test_the_integer_product_cannot_overflow(on_cpu, width, bits):
 @pytest.mark.parametrize("count", [1, 20])
 def test_the_extremes_do_not_saturate(on_cpu, bits, count):
     """All codes at either end, against rows of one sign; and one group that has all of a row's length."""
-    width, top = 8192, 2**bits - 1
+    width = 8192
+    top = 2**bits - 1
     codes = torch.tensor([[top], [0], [top], [0]], dtype=torch.uint8).expand(4, width)
     scales = torch.ones(4, width // 32)
     scales[2:, 1:] = 0
     weights = Grouped.in_order(codes, scales, scales * torch.tensor([[0], [-top], [0], [-top]]), bits)
-    wide = torch.tensor([[top], [-top], [top], [-top]]) * scales.repeat_interleave(32, 1)
-    for row in torch.ones(width), -torch.ones(width), wide[2], torch.eye(1, width)[0] * 1e6:
+    dequantized = torch.tensor([[top], [-top], [top], [-top]]) * scales.repeat_interleave(32, 1)
+    for row in torch.ones(width), -torch.ones(width), dequantized[2], torch.eye(1, width)[0] * 1e6:
         torch.testing.assert_close(
-            on_cpu(row.expand(count, -1), [weights]), row.expand(count, -1) @ wide.T, rtol=4e-3, atol=0
+            on_cpu(row.expand(count, -1), [weights]), row.expand(count, -1) @ dequantized.T, rtol=4e-3, atol=0
         )

@@ -28,26 +28,29 @@ def dtype(request, monkeypatch):
 
 @pytest.mark.triton
 def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cache(tmp_path, dtype, monkeypatch):
-    model, tokens = toy_model(num_hidden_layers=1, num_key_value_heads=1), random_tokens(270)
+    model = toy_model(num_hidden_layers=1, num_key_value_heads=1)
+    tokens = random_tokens(270)
     model.save_pretrained(tmp_path)
-    backend, expected = open_backend(tmp_path, "triton"), expected_logits(model, tokens)
+    backend = open_backend(tmp_path, "triton")
+    expected = expected_logits(model, tokens)
     limit = 1e-9 if dtype == torch.float32 else TRITON_KL
     backend.ops.cache.fill_(torch.nan)
     assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
-    for parts, (others, start) in itertools.product([batch_layout.MAX_PARTS, 0], [(1, 254), (1, 269), (40, 269)]):
-        monkeypatch.setattr(batch_layout, "MAX_PARTS", parts)
+    for partials, (others, start) in itertools.product([batch_layout.MAX_PARTIALS, 0], [(1, 254), (1, 269), (40, 269)]):
+        monkeypatch.setattr(batch_layout, "MAX_PARTIALS", partials)
         logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
         assert mean_kl(expected[start:], logits[others:]) <= limit
-        assert backend.ops.step.counts[3] == (min(14, 270 - start) if parts else 0)  # rows that were folded
+        assert backend.ops.layout.counts[3] == (min(14, 270 - start) if partials else 0)  # rows that were merged
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("gated", [False, True])
 def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated):
-    gpu, source = Gpu(torch.device(TRITON_DEVICE)), torch.Generator().manual_seed(0)
+    gpu = Gpu(torch.device(TRITON_DEVICE))
+    generator = torch.Generator().manual_seed(0)
     rows, outputs, inputs = (40, 200, 136) if INTERPRETED else (700, 1400, 4104)
-    x, weights = (torch.randn(count, inputs, generator=source).to(dtype) for count in (rows, outputs))
-    bias = torch.randn(outputs, generator=source)
+    x, weights = (torch.randn(count, inputs, generator=generator).to(dtype) for count in (rows, outputs))
+    bias = torch.randn(outputs, generator=generator)
     expected = functional.linear(x.double(), weights.double(), bias.double())
     if gated:
         expected = functional.silu(expected[:, 0::2]) * expected[:, 1::2]
@@ -55,28 +58,31 @@ def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated
     products = []
     for generation in {8, 9 if INTERPRETED else gpu.generation}:
         gpu.generation = generation
-        with gpu.compiling(os.cpu_count()):
-            [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile) for tile in tiles.fitting(gpu) if gpu.is_real]
+        if gpu.is_real:
+            with gpu.compiling(os.cpu_count()):
+                for tile in tiles.fitting(gpu):
+                    linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile)
         products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile).cpu() for tile in tiles.fitting(gpu)]
-    for own in products:
-        torch.testing.assert_close(own.double(), expected, rtol=max(1e-3, torch.finfo(own.dtype).eps), atol=0.1)
-        assert INTERPRETED or torch.equal(own, products[0])
+    for result in products:
+        torch.testing.assert_close(result.double(), expected, rtol=max(1e-3, torch.finfo(result.dtype).eps), atol=0.1)
+        assert INTERPRETED or torch.equal(result, products[0])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [(32, 8, 128), (15, 5, 64), (4, 4, 256)], ids=str)
 def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers_in_bfloat16(tmp_path, heads):
-    shape = dict(zip(["num_attention_heads", "num_key_value_heads", "head_dim"], heads, strict=True))
-    model = toy_model(hidden_size=1920 if heads[0] == 15 else 2048, intermediate_size=4096, **shape).bfloat16()
+    fields = dict(zip(["num_attention_heads", "num_key_value_heads", "head_dim"], heads, strict=True))
+    model = toy_model(hidden_size=1920 if heads[0] == 15 else 2048, intermediate_size=4096, **fields).bfloat16()
     model.save_pretrained(tmp_path)
-    backend, tokens = open_backend(tmp_path, "triton"), random_tokens(1200)
+    backend = open_backend(tmp_path, "triton")
+    tokens = random_tokens(1200)
     whole = logits_of(backend, (0, 0, tokens))
     cuts = [0, 1, 3, 20, 70, 200, 255, 256, 257, 900, 1025, 1026, 1199, 1200]
     pieces = [logits_of(backend, (1, 0, tokens[: a % 9 + 1]), (2, a, tokens[a:b])) for a, b in itertools.pairwise(cuts)]
-    assert torch.equal(whole, torch.cat([own[a % 9 + 1 :] for a, own in zip(cuts, pieces, strict=False)]))
+    assert torch.equal(whole, torch.cat([result[a % 9 + 1 :] for a, result in zip(cuts, pieces, strict=False)]))
     exact, coarse = (type(model).from_pretrained(tmp_path, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     with torch.no_grad():
-        exact, coarse = (own.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for own in (exact, coarse))
+        exact, coarse = (result.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for result in (exact, coarse))
     print(f"Mean KL: {mean_kl(exact, whole):.2g}, and {mean_kl(exact, coarse):.2g} for transformers in bfloat16")
     assert mean_kl(exact, whole) < mean_kl(exact, coarse)
 
@@ -94,11 +100,11 @@ def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
         "_multiply",
         "rotate_and_store",
         "attend",
-        "fold",
+        "merge_partitions",
         "_sample",
-        "_choose",
+        "_select_experts",
         "_sort",
-        "_routed",
+        "_multiply_routed",
         "_combine",
     }
     assert {kernel["name"] for kernel in kernels} == names
@@ -106,5 +112,5 @@ def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
         assert kernel["fits"], kernel
         assert ("griddepcontrol.wait" in kernel["words"]) == (capability >= 90)
         assert bool({"wgmma", "mma.sync"} & {*kernel["words"]}) == (
-            kernel["name"] in ("_multiply", "_routed", "attend")
+            kernel["name"] in ("_multiply", "_multiply_routed", "attend")
         )
