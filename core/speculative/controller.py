@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 
 from heddle.core.backends.base import Backend, Batch, NewPages, Span
 from heddle.core.slot import Slot
-from heddle.core.speculative.cost_model import StepCost, reading
 from heddle.core.speculative.draft_model import Drafter
 from heddle.core.speculative.ngram import Lookup
 from heddle.core.speculative.proposal import AcceptanceRate, Proposal
+from heddle.core.step_cost import StepCost, reading
 
 WORTHWHILE = 1.03  # the least gain that is believed
 RETRY_STEPS = 64  # once in so many, a step does the other thing, or a wrong estimate would never be corrected

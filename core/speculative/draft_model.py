@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from heddle.core.backends.base import Backend, Batch, NewPages
 from heddle.core.plan import PAGE_SIZE
 from heddle.core.slot import Slot
-from heddle.core.speculative.cost_model import StepCost, reading
 from heddle.core.speculative.proposal import Proposal
+from heddle.core.step_cost import StepCost, reading
 
 LAG = 4  # positions that a draft may read along with its first guess
 CATCH_UP = 128  # positions that it may read in a step beside that
