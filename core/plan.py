@@ -1,12 +1,12 @@
-"""What the scheduler asks of a runner in one step, and what comes back. Plain data: no tensors."""
+"""What the scheduler asks of a runner in one step, and what comes back. It is plain data, with no tensors."""
 
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-PAGE_SIZE = 32  # positions in a page of the cache
+PAGE_SIZE = 32  # positions in a page of the KV cache
 MAX_DRAFT_TOKENS = 15  # for one sequence in one step
-MAX_SPECULATING_SEQUENCES = 32  # sequences, beyond which a step is not bound by memory on any processor
+MAX_SPECULATING_SEQUENCES = 32  # with more, no processor's step is bound by memory, so draft tokens cannot pay
 MAX_TOP_LOGPROBS = 20
 
 
@@ -20,10 +20,10 @@ class Grammar(Struct, frozen=True):
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How one sequence draws its tokens. The defaults change nothing."""
+    """How one sequence samples its tokens. The defaults leave the model's distribution as it is."""
 
     seed: int = 0
-    choice: int = 0
+    choice: int = 0  # which of a request's `n` choices this is
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -33,10 +33,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     stop_tokens: frozenset[int] = frozenset()
-    min_tokens: int = 0  # no stop token is drawn before this many tokens
+    min_tokens: int = 0  # no stop token is sampled before this many tokens
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
     grammar: Grammar | None = None
-    compiled: Any = None  # the grammar, once the engine has compiled it. It is never sent
+    compiled: Any = None  # the grammar, once the worker has compiled it. It never crosses the socket
 
 
 class PoolingParams(Struct, frozen=True):
@@ -46,46 +46,49 @@ class PoolingParams(Struct, frozen=True):
 
 
 class NewSequence(Struct, frozen=True):
-    """A sequence that takes over a slot."""
+    """A sequence that takes over a slot, when it starts or when it resumes after preemption."""
 
     tokens: list[int]
     prompt_length: int
-    computed: int  # positions that its first pages already hold
-    logprobs_from: int  # the first position to report a score for: below len(tokens), known tokens are scored too
+    computed: int  # positions that came from the prefix cache
+    logprobs_from: int  # the first position whose logprob is reported. Below len(tokens), that includes prompt tokens
     sampling: SamplingParams
-    adapter: int = -1
+    adapter: int = -1  # the index of its LoRA adapter, or -1 for none
+    pooling: PoolingParams | None = None
 
 
 class Chunk(Struct, frozen=True):
-    """Compute up to `count` more positions of a slot, within its pages. On reaching its last token, draw the next.
+    """One sequence's part of a step: a chunk of its prefill, or one position of decode.
 
-    The runner remembers each slot's tokens, so a chunk may cover a token that the scheduler has not yet seen.
+    The runner computes up to `count` more positions, within the slot's pages. If that reaches the last token, it
+    samples the next. It remembers each slot's tokens, so a chunk may cover a token that the scheduler has not yet seen.
     """
 
     slot: int
     count: int
-    pages: list[int]  # added to those that the slot has
+    pages: list[int]  # to append to the slot's block table
     new_sequence: NewSequence | None = None
-    draft_tokens: int = 0  # further positions that it may try, within its pages, if this chunk is the slot's last token
+    draft_tokens: int = 0  # the most that a decode may verify, within the slot's pages
 
 
 Plan = list[Chunk]
 
 
 class Score(Struct, frozen=True, array_like=True):
-    """A token's log-probability under the raw model, and the likeliest tokens at its position."""
+    """A token's logprob under the raw model, and the likeliest tokens at its position."""
 
     logprob: float
     top: list[tuple[int, float]]
 
 
 class ChunkOutput(Struct):
-    """What became of one chunk."""
+    """The runner's answer to one chunk."""
 
-    computed: int  # positions of the slot that the cache now holds
-    tokens: list[int] = []  # none, one or several
-    scores: list[Score] = []  # for the next positions that lacked one
-    broken: bool = False  # the logits were not numbers, or every token was ruled out
+    computed: int  # positions of the sequence that the KV cache now holds
+    tokens: list[int] = []  # none in the middle of a prefill, and several if draft tokens were accepted
+    scores: list[Score] = []  # for the next positions that had no logprob yet
+    broken: bool = False  # the model's results were not numbers, or every token was ruled out
+    vector: bytes = b""  # a pooling sequence's result, in float32
 
 
 class Runner(Protocol):
@@ -93,4 +96,4 @@ class Runner(Protocol):
         """Begin a step. Steps run in the order of their launch."""
 
     def collect(self) -> list[ChunkOutput]:
-        """Wait for the oldest step, and return an outcome for each of its chunks."""
+        """Wait for the oldest step, and return an output for each of its chunks."""

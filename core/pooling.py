@@ -1,6 +1,7 @@
-"""Runs texts through an encoder, end to end with no padding, and pools each into its vector or score."""
+"""The runner for embedders and rerankers: packs texts end to end, runs the encoder, and pools each text's rows."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,73 +12,145 @@ from torch.nn import functional
 from heddle.core.backends.base import Backend, Batch, Span, logit_slices
 from heddle.core.config import WorkerConfig
 from heddle.core.models.sentence import Dense
-from heddle.core.plan import pages_for
+from heddle.core.plan import ChunkOutput, Plan, pages_for
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.files import read_json, weight_files
 from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Source, Weights
 
-Step = Callable[[torch.Tensor], torch.Tensor]
+Text = tuple[list[int], int]  # its tokens, and how many of them belong to the first text of a pair
+HeadLayer = Callable[[torch.Tensor], torch.Tensor]
 
-# Each family's way from the first token to a score. The default is RoBERTa's.
-_SCORERS = {
+# The head that turns a reranker's first hidden state into a score: a dense layer, an activation, and a dense layer.
+_ROBERTA_SCORE_HEAD = ("classifier.dense", torch.tanh, "classifier.out_proj")
+_OTHER_SCORE_HEADS = {
     "bert": ("pooler.dense", torch.tanh, "classifier"),
     "distilbert": ("pre_classifier", torch.relu, "classifier"),
 }
 
 
 class Embedder:
+    """An encoder with its pooling and its head."""
+
     def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
         assert worker_config.model.pooler
-        self._backend, self._how, self._steps = backend, worker_config.model.pooler, _steps(worker_config)
+        self._backend = backend
+        self._pooler = worker_config.model.pooler
+        self._head = _load_head(worker_config)
 
-    def run(self, texts: list[tuple[list[int], int]]) -> list[bytes | None]:
-        """A text is its tokens, and how many are of a pair's first. Each result is float32, or None for NaN."""
-        batch, counts, page, types = Batch(), [], 0, self._how.types
-        for slot, (tokens, first) in enumerate(texts):
-            rows = range(len(batch.tokens), len(batch.tokens) + len(tokens))
-            wanted = {"mean": rows, "max": rows, "lasttoken": rows[-1:]}.get(self._how.pooling, rows[:1])
-            batch.tokens += tokens
-            batch.logit_indices += wanted
-            batch.places += [
-                *range(0, first * types, types),
-                *range(first * types + (types > 1), len(tokens) * types, types),
-            ]
-            batch.spans.append(Span(slot, 0, len(tokens)))
-            batch.pages.append((slot, 0, [*range(page, page := page + pages_for(len(tokens)))]))
-            counts.append(len(wanted))
+    def run(self, texts: list[Text]) -> list[bytes | None]:
+        """Each text's vector or score in float32, or None if that is not finite."""
+        batch, row_counts = self._pack(texts)
         self._backend.forward(batch)
-        parts = [
-            self._backend.logits(*part).to("cpu", torch.float32, copy=True)
-            for part in logit_slices(self._backend, sum(counts))
+        hidden_states = [
+            self._backend.logits(first, count).to("cpu", torch.float32, copy=True)
+            for first, count in logit_slices(self._backend, sum(row_counts))
         ]
-        # One by one, so that no bit depends on the other texts.
-        pooled = (own.amax(0) if self._how.pooling == "max" else own.mean(0) for own in torch.cat(parts).split(counts))
-        results = (functools.reduce(lambda x, step: step(x), self._steps, x).numpy() for x in pooled)
-        return [own.tobytes() if np.isfinite(own).all() else None for own in results]
+        # Texts are pooled one by one, so that no bit depends on the others.
+        return [self._pool(rows) for rows in torch.cat(hidden_states).split(row_counts)]
+
+    def _pack(self, texts: list[Text]) -> tuple[Batch, list[int]]:
+        """A batch without padding, and how many rows of each text are pooled.
+
+        Keys and values do not outlast the step, so every step takes its slots and its pages from the first on.
+        """
+        batch = Batch()
+        row_counts = []
+        next_page = 0
+        for slot, (tokens, first_segment) in enumerate(texts):
+            pooled_rows = self._pooled_rows(range(len(batch.tokens), len(batch.tokens) + len(tokens)))
+            block_table = list(range(next_page, next_page + pages_for(len(tokens))))
+            next_page += len(block_table)
+            batch.tokens += tokens
+            batch.places += self._places(len(tokens), first_segment)
+            batch.spans.append(Span(slot, 0, len(tokens)))
+            batch.pages.append((slot, 0, block_table))
+            batch.logit_indices += pooled_rows
+            row_counts.append(len(pooled_rows))
+        return batch, row_counts
+
+    def _pooled_rows(self, rows: range) -> range:
+        if self._pooler.pooling in ("mean", "max"):
+            return rows
+        return rows[-1:] if self._pooler.pooling == "lasttoken" else rows[:1]
+
+    def _places(self, length: int, first_segment: int) -> list[int]:
+        """Each token's row in the encoder's table of [position, token type]."""
+        types = self._pooler.types
+        second_type = 1 if types > 1 else 0
+        boundary = first_segment * types
+        return [*range(0, boundary, types), *range(boundary + second_type, length * types, types)]
+
+    def _pool(self, rows: torch.Tensor) -> bytes | None:
+        pooled = rows.amax(0) if self._pooler.pooling == "max" else rows.mean(0)
+        for layer in self._head:
+            pooled = layer(pooled)
+        vector = pooled.numpy()
+        return vector.tobytes() if np.isfinite(vector).all() else None
 
 
-def _steps(worker_config: WorkerConfig) -> list[Step]:
-    shape, folder, steps = worker_config.model, Path(worker_config.folder), list[Step]()
-    assert shape.pooler
+class PoolingRunner:
+    """Runs plans of pooling sequences, each of which is one whole chunk. A step is done when `launch` returns."""
 
-    def affine(source: Source, module: str, outputs: int, inputs: int, biased: bool = True) -> Step:
-        weight = Weights(source).exact(f"{module}.weight", outputs, inputs).float()
-        bias = Weights(source).exact(f"{module}.bias", outputs).float() if biased else None
-        return functools.partial(functional.linear, weight=weight, bias=bias)
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._launched: deque[list[ChunkOutput]] = deque()
 
-    if shape.pooler.pooling == "score" and not shape.transformers_parameters:
-        source = RandomWeights(torch.device("cpu")) if worker_config.random_weights else Checkpoint.of(folder, shape)
-        first, between, last = _SCORERS.get(shape.family, ("classifier.dense", torch.tanh, "classifier.out_proj"))
-        steps += affine(source, first, shape.hidden, shape.hidden), between, affine(source, last, 1, shape.hidden)
-    for name in shape.pooler.steps:
-        if not name:
-            steps.append(functools.partial(functional.normalize, dim=0))
-            continue
-        dense = read_json(folder / name / "config.json", Dense)
-        tensors = {key: each for file in weight_files(folder / name) for key, each in open_tensors(file).items()}
-        source = Checkpoint(tensors, str(folder / name))
-        steps.append(affine(source, "linear", dense.out_features, dense.in_features, dense.bias))
-        steps += [torch.tanh] * dense.activation_function.endswith("Tanh")
-    return steps + [torch.sigmoid] * shape.pooler.sigmoid
+    def launch(self, plan: Plan) -> None:
+        texts = []
+        for chunk in plan:
+            assert chunk.new_sequence and chunk.new_sequence.pooling
+            texts.append((chunk.new_sequence.tokens, chunk.new_sequence.pooling.first_segment))
+        vectors = self._embedder.run(texts)
+        self._launched.append([ChunkOutput(0, broken=not vector, vector=vector or b"") for vector in vectors])
+
+    def collect(self) -> list[ChunkOutput]:
+        return self._launched.popleft()
+
+
+def _load_head(worker_config: WorkerConfig) -> list[HeadLayer]:
+    """The layers that follow the pooling."""
+    config = worker_config.model
+    assert config.pooler
+    head = []
+    if config.pooler.pooling == "score" and not config.transformers_parameters:  # transformers runs its own head
+        head += _load_score_head(worker_config)
+    for dense_folder in config.pooler.steps:
+        if dense_folder:
+            head += _load_dense_module(Path(worker_config.folder, dense_folder))
+        else:
+            head.append(functools.partial(functional.normalize, dim=0))
+    if config.pooler.sigmoid:
+        head.append(torch.sigmoid)
+    return head
+
+
+def _load_score_head(worker_config: WorkerConfig) -> list[HeadLayer]:
+    config = worker_config.model
+    source: Source
+    if worker_config.random_weights:
+        source = RandomWeights(torch.device("cpu"))
+    else:
+        source = Checkpoint.of(Path(worker_config.folder), config)
+    first, activation, last = _OTHER_SCORE_HEADS.get(config.family, _ROBERTA_SCORE_HEAD)
+    return [
+        _load_linear(source, first, config.hidden, config.hidden),
+        activation,
+        _load_linear(source, last, 1, config.hidden),
+    ]
+
+
+def _load_dense_module(folder: Path) -> list[HeadLayer]:
+    """A Dense module of sentence-transformers."""
+    dense = read_json(folder / "config.json", Dense)
+    tensors = {name: tensor for file in weight_files(folder) for name, tensor in open_tensors(file).items()}
+    source = Checkpoint(tensors, str(folder))
+    linear = _load_linear(source, "linear", dense.out_features, dense.in_features, dense.bias)
+    return [linear, torch.tanh] if dense.activation_function.endswith("Tanh") else [linear]
+
+
+def _load_linear(source: Source, module: str, outputs: int, inputs: int, has_bias: bool = True) -> HeadLayer:
+    weight = Weights(source).exact(f"{module}.weight", outputs, inputs).float()
+    bias = Weights(source).exact(f"{module}.bias", outputs).float() if has_bias else None
+    return functools.partial(functional.linear, weight=weight, bias=bias)

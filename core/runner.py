@@ -1,4 +1,8 @@
-"""Turns the scheduler's plans into a back end's batches and draws."""
+"""The model runner: turns the scheduler's plan into one batch, runs the forward pass, and samples the next tokens.
+
+Prefill chunks and decodes share the batch. They differ only in how many tokens they bring, and in which of those need
+logits: a prefill chunk needs none until the prompt's end, unless the prompt's logprobs were asked for.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,116 +15,161 @@ from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.speculative.proposal import Proposal
+from heddle.core.step_cost import StepCost
 
 
-class _Row(NamedTuple):
-    """A row of logits, which tells of the token at `position`."""
+class _LogitRow(NamedTuple):
+    """A row of logits, which predicts the slot's token at `position`."""
 
     slot: Slot
     position: int
-    known: bool
-    outcome: ChunkOutput
-    planned: SampleRequest | None = None  # beside guesses
+    is_known: bool  # the token is there already, so the row only gives its logprob
+    output: ChunkOutput
+    verification: SampleRequest | None = None  # in speculative decoding, the request that the proposal prepared
 
-    def draw(self) -> SampleRequest:
-        sampler = self.slot.sampler
-        return self.planned or (sampler.score(self.slot.tokens[self.position]) if self.known else sampler.draw())
+    def sample_request(self) -> SampleRequest:
+        if self.verification:
+            return self.verification
+        if self.is_known:
+            return self.slot.sampler.score(self.slot.tokens[self.position])
+        return self.slot.sampler.draw()
 
 
 class ModelRunner:
-    """Where the back end runs ahead, a step's layers are launched before the last step's tokens are read back.
+    """Where the back end runs ahead, a step's forward pass is launched before the last step's tokens are read back.
 
-    Its draws are launched after that, since penalties and masks depend on those tokens. The device has the layers to
-    work on meanwhile, so it never waits for Python. Where `forward` blocks, a thread makes the masks beside it.
+    Its sampling is launched after that, since penalties and grammar masks depend on those tokens. The device has the
+    forward pass to work on meanwhile, so it never waits for Python.
     """
 
-    def __init__(self, backend: Backend, guesser: SpeculationController | None = None) -> None:
-        """With a guesser, each step has to be collected before the next is launched."""
-        self._backend, self._guesser = backend, guesser
+    def __init__(
+        self, backend: Backend, cost: StepCost | None = None, speculation: SpeculationController | None = None
+    ) -> None:
+        """`cost` learns from every step. With `speculation`, a step has to be collected before the next is launched."""
+        self._backend = backend
+        self._cost = cost or StepCost()
+        self._speculation = speculation
         self._slots: dict[int, Slot] = {}
         self._launched: deque[list[ChunkOutput]] = deque()
-        self._unread: list[tuple[list[_Row], Callable[[], Sampled]]] = []  # of the newest step
-        self._masker = ThreadPoolExecutor(1, "masks")
+        self._unread: list[tuple[list[_LogitRow], Callable[[], Sampled]]] = []  # the newest step's sampled tokens
+        self._mask_thread = ThreadPoolExecutor(1, "masks")
 
     def launch(self, plan: Plan) -> None:
         batch = Batch()
-        slots = [self._prepare(chunk, batch) for chunk in plan]
-        if not self._guesser:
-            return self._launch(plan, slots, batch, {})
-        rooms = {slot: min(chunk.draft_tokens, slot.room - 1) for chunk, slot in zip(plan, slots, strict=True)}
-        decoding = all(slot.computed == len(slot.tokens) - 1 for slot in slots)
-        self._launch(plan, slots, batch, guesses := self._guesser.guess(rooms if decoding else {}, batch.pages))
-        self._read_back()
-        self._guesser.settle(batch, guesses)
-
-    def _launch(self, plan: Plan, slots: list[Slot], batch: Batch, guesses: dict[Slot, Proposal]) -> None:
-        rows: list[_Row] = []
-        outcomes = []
-        for chunk, slot in zip(plan, slots, strict=True):
-            known, start = len(slot.tokens), slot.computed
-            end = slot.computed = min(start + min(chunk.count, slot.room), known)
-            outcomes.append(outcome := ChunkOutput(end))
-            tokens, first = slot.tokens[start:end], max(start + 1, slot.logprobs_from)
-            if own := guesses.get(slot):
-                rows += [_Row(slot, end + turn, False, outcome, draw) for turn, draw in enumerate(own.draws)]
-                tokens += own.tokens
-            else:
-                rows += [_Row(slot, position, position < known, outcome) for position in range(first, end + 1)]
-            batch.add(slot.index, start, tokens, slot.adapter)
-            batch.logit_indices += range(len(batch.tokens) - len(rows) + len(batch.logit_indices), len(batch.tokens))
-            if end == known:
-                slot.tokens += own.tokens if own else ()
-                slot.tokens.append(-len(rows))  # until it is read back
+        slots = [self._update_slot(chunk, batch) for chunk in plan]
+        proposals = self._propose_draft_tokens(plan, slots, batch)
+        rows: list[_LogitRow] = []
+        outputs = [
+            self._add_verification(proposals[slot], batch, rows)
+            if slot in proposals
+            else self._add_chunk(slot, chunk.count, batch, rows)
+            for chunk, slot in zip(plan, slots, strict=True)
+        ]
+        self._launched.append(outputs)
+        self._cost.begin_step(batch.spans)
         self._forward(batch, rows)
         self._read_back()
-        for first, count in logit_slices(self._backend, len(rows)):
-            self._backend.logits(first, count)
-            part = rows[first : first + count]
-            self._unread.append((part, self._backend.sample([row.draw() for row in part])))
-        self._launched.append(outcomes)
+        self._sample(rows)
+        if self._speculation:
+            self._read_back()
+            self._speculation.record(proposals)
 
     def collect(self) -> list[ChunkOutput]:
-        if len(self._launched) == 1:
+        if len(self._launched) == 1:  # otherwise the next step's launch has read this one back
             self._read_back()
+        self._cost.end_step()
         return self._launched.popleft()
 
-    def _forward(self, batch: Batch, rows: list[_Row]) -> None:
-        constraints = [row.slot.sampler.constraint for row in rows if row.slot.sampler.constraint and not row.known]
-        if self._unread or not constraints:  # a mask has to wait for the token before it
-            return self._backend.forward(batch)
-        masks = self._masker.submit(lambda: [constraint.mask() for constraint in constraints])
-        self._backend.forward(batch)
-        masks.result()
-
-    def _prepare(self, chunk: Chunk, batch: Batch) -> Slot:
+    def _update_slot(self, chunk: Chunk, batch: Batch) -> Slot:
+        """Put a new sequence into its slot, and extend the block table, both here and on the back end."""
         if chunk.new_sequence:
             self._slots[chunk.slot] = Slot(chunk.slot, chunk.new_sequence)
         slot = self._slots[chunk.slot]
         if chunk.pages:
-            batch.pages.append((chunk.slot, len(slot.pages), chunk.pages))
-            slot.pages += chunk.pages
-            if self._guesser:
-                self._guesser.drafter.forget(
-                    slot.pages[max(slot.computed // PAGE_SIZE, len(slot.pages) - len(chunk.pages)) :]
-                )
+            first_new = len(slot.block_table)
+            batch.pages.append((slot.index, first_new, chunk.pages))
+            slot.block_table += chunk.pages
+            if self._speculation:
+                first_written = max(first_new, slot.computed // PAGE_SIZE)  # those before are from the prefix cache
+                self._speculation.invalidate(slot.block_table[first_written:])
         return slot
 
+    def _propose_draft_tokens(self, plan: Plan, slots: list[Slot], batch: Batch) -> dict[Slot, Proposal]:
+        """A step with a prefill gets none, since it is bound by arithmetic already."""
+        if not self._speculation or not all(slot.is_decoding for slot in slots):
+            return {}
+        limits = {
+            slot: min(chunk.draft_tokens, slot.free_positions - 1) for chunk, slot in zip(plan, slots, strict=True)
+        }
+        return self._speculation.propose(limits, batch.pages)
+
+    def _add_chunk(self, slot: Slot, count: int, batch: Batch, rows: list[_LogitRow]) -> ChunkOutput:
+        """Add a prefill chunk, or the one token of a decode, to the batch."""
+        known = len(slot.tokens)
+        start = slot.computed
+        end = slot.computed = min(start + min(count, slot.free_positions), known)
+        output = ChunkOutput(end)
+        batch.add(slot.index, start, slot.tokens[start:end], slot.adapter)
+        predicted = range(max(start + 1, slot.logprobs_from), end + 1)
+        batch.logit_indices += range(len(batch.tokens) - len(predicted), len(batch.tokens))
+        rows += [_LogitRow(slot, position, position < known, output) for position in predicted]
+        if end == known:
+            slot.tokens.append(-len(rows))  # a placeholder that names its row, until the token is read back
+        return output
+
+    def _add_verification(self, proposal: Proposal, batch: Batch, rows: list[_LogitRow]) -> ChunkOutput:
+        """Add a decode's token and its draft tokens to the batch. A token is sampled after each."""
+        slot = proposal.slot
+        tokens = [slot.tokens[-1], *proposal.tokens]
+        batch.add(slot.index, slot.computed, tokens, slot.adapter)
+        batch.logit_indices += range(len(batch.tokens) - len(tokens), len(batch.tokens))
+        slot.computed += 1
+        output = ChunkOutput(slot.computed)
+        for position, request in enumerate(proposal.sample_requests, proposal.start):
+            rows.append(_LogitRow(slot, position, False, output, request))
+        slot.tokens += [*proposal.tokens, -len(rows)]
+        return output
+
+    def _forward(self, batch: Batch, rows: list[_LogitRow]) -> None:
+        """Where the forward pass blocks, a thread makes the grammar masks beside it."""
+        grammars = [row.slot.sampler.constraint for row in rows if row.slot.sampler.constraint and not row.is_known]
+        if self._unread or not grammars:  # a mask has to wait for the token before it
+            self._backend.forward(batch)
+            return
+        masks = self._mask_thread.submit(lambda: [grammar.mask() for grammar in grammars])
+        self._backend.forward(batch)
+        masks.result()
+
+    def _sample(self, rows: list[_LogitRow]) -> None:
+        for first, count in logit_slices(self._backend, len(rows)):
+            self._backend.logits(first, count)
+            part = rows[first : first + count]
+            self._unread.append((part, self._backend.sample([row.sample_request() for row in part])))
+
     def _read_back(self) -> None:
-        for rows, read in self._unread:
-            for (slot, position, known, outcome, planned), (token, score) in zip(rows, read(), strict=True):
-                if planned and position >= len(slot.tokens):
-                    continue  # it follows a wrong guess
-                if planned:
-                    slot.computed = outcome.computed = position
-                    if token != slot.tokens[position]:
-                        del slot.tokens[position + 1 :]
+        """Wait for the sampled tokens, and put them into their slots and outputs."""
+        for rows, wait_for_tokens in self._unread:
+            for row, (token, score) in zip(rows, wait_for_tokens(), strict=True):
+                slot, position, is_known, output, verification = row
+                if verification and not self._verify(row, token):
+                    continue
                 if token < 0:
-                    outcome.broken = True
+                    output.broken = True
                     continue
                 if score:
-                    outcome.scores.append(score)
-                if not known:
-                    outcome.tokens.append(token)
+                    output.scores.append(score)
+                if not is_known:
+                    output.tokens.append(token)
                     slot.tokens[position] = token
                     slot.sampler.accept(token)
         self._unread.clear()
+
+    def _verify(self, row: _LogitRow, token: int) -> bool:
+        """Reject the draft tokens from the first that the model did not sample. False for a row that follows it."""
+        slot = row.slot
+        if row.position >= len(slot.tokens):
+            return False
+        slot.computed = row.output.computed = row.position
+        if token != slot.tokens[row.position]:
+            del slot.tokens[row.position + 1 :]
+        return True

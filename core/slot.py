@@ -1,21 +1,24 @@
-"""What the runner remembers of a sequence."""
+"""What the runner remembers of a sequence from one step to the next."""
 
 from heddle.core.plan import PAGE_SIZE, NewSequence
 from heddle.core.sampling.sampler import Sampler
 
 
 class Slot:
-    def __init__(self, index: int, new_sequence: NewSequence) -> None:
-        self.index, self.adapter = index, new_sequence.adapter
-        self.tokens, self.computed, self.logprobs_from = (
-            list(new_sequence.tokens),
-            new_sequence.computed,
-            new_sequence.logprobs_from,
-        )
-        self.pages: list[int] = []
-        self.sampler = Sampler(new_sequence.sampling, new_sequence.tokens, new_sequence.prompt_length)
+    def __init__(self, index: int, sequence: NewSequence) -> None:
+        self.index = index
+        self.adapter = sequence.adapter
+        self.tokens = list(sequence.tokens)
+        self.computed = sequence.computed  # positions that the KV cache holds once the launched steps have run
+        self.logprobs_from = sequence.logprobs_from
+        self.block_table: list[int] = []
+        self.sampler = Sampler(sequence.sampling, sequence.tokens, sequence.prompt_length)
 
     @property
-    def room(self) -> int:
+    def free_positions(self) -> int:
         """Positions in its pages that have yet to be computed."""
-        return len(self.pages) * PAGE_SIZE - self.computed
+        return len(self.block_table) * PAGE_SIZE - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed == len(self.tokens) - 1

@@ -1,55 +1,126 @@
-"""How long a step takes, learnt from the steps before it."""
+"""Predicts how long a step takes, from the steps before it.
+
+The runner times each step. The scheduler asks how much prefill fits beside its streams, and speculative decoding asks
+whether draft tokens pay for their rows. The scheduler may import neither torch nor NumPy, so this is plain Python.
+"""
 
 import math
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
 from operator import mul
 
-from heddle.core.backends.base import Span
+# The ridge of the roofline: with about this many rows, arithmetic takes as long as fetching the weights.
+CPU_RIDGE_ROWS = 12
+GPU_RIDGE_ROWS = 200
 
-# Variances of logarithms: of one step's time, of a term at first, and of the terms' drift, together and apart.
-NOISE, DOUBT, COMMON_DRIFT, OWN_DRIFT = 0.15**2, 1.0, 0.02**2, 0.005**2
-LARGEST_ERROR = 0.4  # so that a step whose core was taken away teaches little
+# The Kalman filter's variances, all of logarithms.
+NOISE = 0.15**2  # of one step's time
+PRIOR_VARIANCE = 1.0  # of a term that has not been measured
+COMMON_DRIFT = 0.02**2  # of all terms together, in each step
+OWN_DRIFT = 0.005**2  # of each term alone
 
-
-def reading(spans: Iterable[Span]) -> int:
-    """The work of attention. To fetch a position costs about as much as three rows spend on it."""
-    return sum((3 + span.length) * span.start for span in spans)
-
-
-def _first_doubts() -> list[list[float]]:
-    return [[DOUBT * (i == j) for j in range(3)] for i in range(3)]
+OUTLIER_DEVIATIONS = 2.5  # a slower step counts as only this slow, since its cores were probably taken away
+RECENT_SECONDS = 0.05  # over which the machine's present speed is averaged
+MAX_EXTRAPOLATION = 4  # a prediction is trusted for this many times the rows of the largest step so far
 
 
 class StepCost:
-    """Fetching the weights overlaps with the rows' arithmetic, and attention comes on top."""
+    """A step's time has three terms. Fetching the weights overlaps with the rows' arithmetic, and attention is extra.
 
-    def __init__(self) -> None:
-        self._terms = [0.0, 0.0, 0.0]  # seconds for the weights, for a row, and for a unit of reading
-        self._doubts = _first_doubts()
+    The terms change slowly, so that one disturbed step does not upset the choice of draft tokens. `fits` also follows
+    the machine's speed in the last moments, so that streams stay smooth when other work takes the cores.
+    """
+
+    def __init__(
+        self, on_gpu: bool = False, attention_depth: float = 3000, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        """`attention_depth` is roughly the position at which attention doubles the time of a prefill row."""
+        self.clock = clock
+        self._on_gpu = on_gpu
+        self._attention_depth = attention_depth
+        self._ridge_rows = GPU_RIDGE_ROWS if on_gpu else CPU_RIDGE_ROWS
+        self._terms = [0.0, 0.0, 0.0]  # seconds for the weights, for a row, and for a unit of attention's work
+        self._covariance = _prior_covariance()
+        self._recent_speed = 1.0  # predicted time over measured time
+        self._most_rows = 0
+        self._longest_seconds = 0.0
+        self._in_flight: deque[tuple[int, float]] = deque()  # each step's rows and attention
+        self._started_at = 0.0  # of the oldest step in flight
 
     @property
-    def known(self) -> bool:
-        return bool(self._terms[0])
+    def is_measured(self) -> bool:
+        return self._most_rows > 0
 
-    def seconds(self, rows: int, reading: float) -> float:
-        weights, row, read = self._terms
-        return math.hypot(weights, row * rows) + read * reading
+    def attention(self, position: int, rows: int) -> float:
+        """The work of attention for `rows` tokens of one sequence, which follow `position` cached ones."""
+        fetching = self._ridge_rows / 4  # about four query heads share each key and value that is fetched
+        return (fetching + rows) * position
 
-    def learn(self, rows: int, reading: float, seconds: float) -> None:
-        """A Kalman filter on the terms' logarithms. In plain lists, since NumPy would take longer to wake."""
-        if not self.known:
-            self._terms = [1.0, 1 / 12, 1 / 40_000]
-            self._terms = [term * seconds / self.seconds(rows, reading) for term in self._terms]
-        if seconds < (expected := self.seconds(rows, reading)) / 2:  # no step is quick by accident, so start afresh
-            self._doubts = _first_doubts()
-        weights, row, read = self._terms
-        overlapped = math.hypot(weights, row * rows)
-        shares = [part / expected for part in (weights**2 / overlapped, (row * rows) ** 2 / overlapped, read * reading)]
-        blames = [sum(map(mul, doubts, shares)) for doubts in self._doubts]
-        spread = sum(map(mul, shares, blames)) + NOISE
-        error = min(LARGEST_ERROR, math.log(seconds / expected))
-        for i, doubts in enumerate(self._doubts):
-            self._terms[i] *= math.exp(blames[i] / spread * error)
-            doubts[i] += OWN_DRIFT * (doubts[i] < DOUBT)
+    def seconds(self, rows: int, attention: float) -> float:
+        for_weights, per_row, per_attention = self._terms
+        return math.hypot(for_weights, per_row * rows) + per_attention * attention
+
+    def fits(self, rows: int, attention: float, limit_seconds: float) -> bool:
+        """Whether such a step can be expected to end within the limit, at the machine's present speed."""
+        if self._on_gpu and self._longest_seconds <= limit_seconds:
+            return True  # a GPU's full step is seldom too long, so it is trusted until one has been
+        if rows > MAX_EXTRAPOLATION * self._most_rows:
+            return False
+        return self.seconds(rows, attention) <= limit_seconds * self._recent_speed
+
+    def begin_step(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        """Each span is a slot, its first position in the step, and its number of rows."""
+        rows = 0
+        attention = 0.0
+        for _, position, length in spans:
+            rows += length
+            attention += self.attention(position, length)
+        if not self._in_flight:
+            self._started_at = self.clock()
+        self._in_flight.append((rows, attention))
+
+    def end_step(self) -> None:
+        """Learn from the oldest step in flight."""
+        rows, attention = self._in_flight.popleft()
+        now = self.clock()
+        seconds = max(now - self._started_at, 1e-6)
+        self._started_at = now  # a step that was launched ahead only starts now
+        if not self.is_measured:
+            self._set_prior_terms(rows, attention, seconds)
+        self._update_terms(rows, attention, seconds)
+        speed = self.seconds(rows, attention) / seconds
+        self._recent_speed += (speed - self._recent_speed) * min(1, seconds / RECENT_SECONDS)
+        self._most_rows = max(self._most_rows, rows)
+        self._longest_seconds = max(self._longest_seconds, seconds)
+
+    def _set_prior_terms(self, rows: int, attention: float, seconds: float) -> None:
+        """The terms start in their usual proportions, at the scale of the first step."""
+        per_row = 1 / self._ridge_rows
+        self._terms = [1.0, per_row, per_row / self._attention_depth]
+        scale = seconds / self.seconds(rows, attention)
+        self._terms = [term * scale for term in self._terms]
+
+    def _update_terms(self, rows: int, attention: float, seconds: float) -> None:
+        """One update of an extended Kalman filter on the terms' logarithms."""
+        expected = self.seconds(rows, attention)
+        if seconds < expected / 2:  # no step is quick by accident, so the terms are wrong
+            self._covariance = _prior_covariance()
+        for_weights, per_row, per_attention = self._terms
+        overlapped = math.hypot(for_weights, per_row * rows)
+        parts = for_weights**2 / overlapped, (per_row * rows) ** 2 / overlapped, per_attention * attention
+        gradient = [part / expected for part in parts]
+        cross_covariance = [sum(map(mul, row, gradient)) for row in self._covariance]
+        variance = sum(map(mul, gradient, cross_covariance)) + NOISE
+        error = min(math.log(seconds / expected), OUTLIER_DEVIATIONS * math.sqrt(variance))
+        for i, row in enumerate(self._covariance):
+            kalman_gain = cross_covariance[i] / variance
+            self._terms[i] *= math.exp(kalman_gain * error)
+            if row[i] < PRIOR_VARIANCE:
+                row[i] += OWN_DRIFT
             for j in range(3):
-                doubts[j] += COMMON_DRIFT - blames[i] * blames[j] / spread
+                row[j] += COMMON_DRIFT - kalman_gain * cross_covariance[j]
+
+
+def _prior_covariance() -> list[list[float]]:
+    return [[PRIOR_VARIANCE if i == j else 0 for j in range(3)] for i in range(3)]

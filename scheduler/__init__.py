@@ -1,1 +1,1 @@
-"""What runs next: sequences, cache pages, the engine process and its supervisor."""
+"""Continuous batching: the scheduler, its KV cache manager, the worker processes and their supervisor."""

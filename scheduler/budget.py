@@ -1,50 +1,50 @@
-"""How much work fits into a step that streams are waiting for, learnt from the steps before it."""
+"""The token budget of chunked prefill: how many prompt tokens one step may compute."""
 
-import math
-import time
-from collections import deque
-from collections.abc import Callable
+import bisect
 
-STEP_SECONDS = 0.1  # a step may take three times as long as planned when the cores have other work
-FLOOR = 32  # prompt tokens that a step may always read: with fewer, a large model would mostly be fetching weights
+from heddle.core.step_cost import StepCost
 
-
-class Pace:
-    """Work is counted in positions. One that lies `depth` into its prompt counts twice, for its attention."""
-
-    def __init__(self, depth: float = math.inf, work: float = math.inf, clock: Callable[[], float] = time.monotonic):
-        """`work` is what is thought to fit until steps have been measured."""
-        self.work, self._depth, self._clock = work, depth, clock
-        self._launched: deque[tuple[float, float]] = deque()
-        self._last_end = -math.inf
-
-    def cost(self, position: int) -> float:
-        return 1 + position / self._depth
-
-    def begin(self, work: float) -> None:
-        self._launched.append((self._clock(), work))
-
-    def end(self) -> None:
-        """Of the oldest step, which could not start before the one ahead of it had ended."""
-        (launched_at, work), now = self._launched.popleft(), self._clock()
-        seconds, self._last_end = now - max(launched_at, self._last_end), now
-        fitting = work * STEP_SECONDS / max(seconds, 1e-6)
-        # A short step is mostly fixed costs, so it only shows that at least this much fits.
-        self.work = fitting if seconds > STEP_SECONDS else max(self.work, fitting)
+STEP_SECONDS = 0.1  # the aim while someone streams. A step may take three times that when the cores have other work
+MIN_PREFILL_TOKENS = 32  # a step may always have these: with fewer, a large model would mostly be fetching weights
 
 
-class Budget:
+class PrefillBudget:
     """The positions that one step hands out, beyond the one that each running sequence gets."""
 
-    def __init__(self, tokens: int, pace: Pace, work: float) -> None:
-        self.spent = 0.0  # in work
-        self._tokens, self._pace, self._work, self._floor = tokens, pace, work, FLOOR
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
 
-    def left(self, position: int = 0) -> int:
-        """For a prompt that has been read up to `position`."""
-        return int(min(self._tokens, max(self._floor, (self._work - self.spent) / self._pace.cost(position), 0)))
+    def available(self, position: int = 0) -> int:
+        """For a prompt that has been computed up to `position`."""
+        return self._tokens
 
     def spend(self, tokens: int, position: int) -> None:
         self._tokens -= tokens
-        self._floor -= tokens
-        self.spent += tokens * self._pace.cost(position)
+
+
+class TimedPrefillBudget(PrefillBudget):
+    """For a step that streams are waiting for. Fewer tokens fit deep in a prompt, where attention takes longer."""
+
+    def __init__(self, tokens: int, cost: StepCost, running_positions: list[int]) -> None:
+        """`running_positions` says how far each running sequence has been computed."""
+        super().__init__(tokens)
+        self._cost = cost
+        self._guaranteed = MIN_PREFILL_TOKENS
+        self._rows = len(running_positions)
+        self._attention = cost.attention(sum(running_positions), 1)
+
+    def available(self, position: int = 0) -> int:
+        def is_too_slow(tokens: int) -> bool:
+            attention = self._attention + self._cost.attention(position, tokens)
+            return not self._cost.fits(self._rows + tokens, attention, STEP_SECONDS)
+
+        if not is_too_slow(self._tokens):
+            return self._tokens
+        fitting = bisect.bisect_left(range(1, self._tokens), True, key=is_too_slow)
+        return min(self._tokens, max(fitting, self._guaranteed))
+
+    def spend(self, tokens: int, position: int) -> None:
+        super().spend(tokens, position)
+        self._guaranteed -= tokens
+        self._rows += tokens
+        self._attention += self._cost.attention(position, tokens)

@@ -1,4 +1,4 @@
-"""A rank's end of the socket to its supervisor."""
+"""A worker's end of the socket to its supervisor: commands come in, and reports and heartbeats go out."""
 
 import os
 import select
@@ -10,51 +10,67 @@ from collections.abc import Callable
 from heddle.scheduler import messages
 from heddle.scheduler.messages import HEADER, HEARTBEAT_SECONDS, Command, Report
 
+READ_BYTES = 2**16
+
 
 class Channel:
-    """Once the supervisor is gone there is nothing to finish, so the process just exits."""
+    """Once the supervisor is gone there is nothing left to finish, so the process just exits."""
 
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._sending = channel, threading.Lock()
-        self._received = bytearray()
+    def __init__(self, connection: socket.socket) -> None:
+        self.backend_progress: Callable[[], int] = lambda: 0  # shows that a long step has not hung
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._buffer = bytearray()
+        self._receive_calls = 0  # shows that an idle worker has not hung
+        self._wake_reader, self._wake_writer = os.pipe()
         self._poll = select.poll()
-        self._poll.register(channel, select.POLLIN)
-        self._bell, self._ringer = os.pipe()
-        self._poll.register(self._bell, select.POLLIN)
-        self.turns = 0
-        self.progress: Callable[[], int] = lambda: 0
-        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+        self._poll.register(connection, select.POLLIN)
+        self._poll.register(self._wake_reader, select.POLLIN)
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     def send(self, report: Report) -> None:
         try:
-            with self._sending:
-                self._channel.sendall(messages.frame(report))
+            with self._send_lock:
+                self._connection.sendall(messages.frame(report))
         except ConnectionError:
             os._exit(0)
 
     def wake(self) -> None:
         """End the wait of `receive`, from any thread."""
-        os.write(self._ringer, b"!")
+        os.write(self._wake_writer, b"!")
 
     def receive(self, wait: bool) -> list[Command]:
-        """All orders that have arrived. With `wait`, it waits for some, but for no longer than a pulse."""
-        self.turns += 1
-        orders: list[Command] = []
-        while ready := dict(self._poll.poll(1000 * HEARTBEAT_SECONDS if wait and not orders else 0)):
-            if self._bell in ready:
-                os.read(self._bell, 2**16)
+        """All commands that have arrived. With `wait` it waits for some, but only for as long as a heartbeat."""
+        self._receive_calls += 1
+        commands: list[Command] = []
+        while ready := dict(self._poll.poll(1000 * HEARTBEAT_SECONDS if wait and not commands else 0)):
+            if self._wake_reader in ready:
+                os.read(self._wake_reader, READ_BYTES)
                 wait = False
-                continue
-            try:
-                self._received += self._channel.recv(2**16) or os._exit(0)
-            except ConnectionError:
-                os._exit(0)
-            while len(self._received) >= (end := HEADER + int.from_bytes(self._received[:HEADER])):
-                orders += messages.decode_commands(self._received[HEADER:end])
-                del self._received[:end]
-        return orders
+            else:
+                self._read_socket()
+                commands += self._decode_whole_frames()
+        return commands
 
-    def _pulse(self) -> None:
+    def _read_socket(self) -> None:
+        try:
+            data = self._connection.recv(READ_BYTES)
+        except ConnectionError:
+            data = b""
+        if not data:
+            os._exit(0)
+        self._buffer += data
+
+    def _decode_whole_frames(self) -> list[Command]:
+        commands: list[Command] = []
         while True:
-            self.send(messages.Heartbeat(self.turns + self.progress()))
+            end = HEADER + int.from_bytes(self._buffer[:HEADER])
+            if len(self._buffer) < end:
+                return commands
+            commands += messages.decode_commands(self._buffer[HEADER:end])
+            del self._buffer[:end]
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            self.send(messages.Heartbeat(self._receive_calls + self.backend_progress()))
             time.sleep(HEARTBEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""Each caller's share of the engine: who goes next, and who makes room."""
+"""Fair shares between callers: whose sequence is admitted next, and whose is preempted."""
 
 from collections import OrderedDict
 
@@ -6,73 +6,115 @@ from heddle.core.plan import pages_for
 from heddle.scheduler.messages import Task
 from heddle.scheduler.sequence import Run, Sequence
 
-FADING = 0.998  # of the tokens served, in each step, so that no caller saves up a claim to the whole engine
-AHEAD = 1 / (1 - FADING)  # tokens that a running sequence counts for in advance, or the shares would swing
+DECAY = 0.998  # of the tokens served, in each step, so that no caller saves up a claim to the whole model
+ADVANCE_CHARGE = 1 / (1 - DECAY)  # tokens that a running sequence counts for in advance, or the shares would oscillate
 
 
 class Share:
-    def __init__(self, served: float) -> None:
-        self.served, self.weight = served, 1.0  # recent tokens, divided by the weight
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Run] = {}  # oldest first
+    """One caller's sequences, and how much it has been served.
 
-    def rank(self) -> tuple[bool, float]:
-        """Callers that have no place come first, and otherwise the least served."""
-        return bool(self.running), self.served + AHEAD * len(self.running) / self.weight
+    Its generating sequences wait in one queue, first come first served. Each pooling request has a queue of its own,
+    and the queues take turns, so that a search does not wait behind a batch of documents.
+    """
+
+    def __init__(self, served: float) -> None:
+        self.served = served  # recent tokens, divided by the weight
+        self.weight = 1.0
+        self.waiting: OrderedDict[bytes | None, OrderedDict[int, Sequence]] = OrderedDict()  # no queue is empty
+        self.running: dict[int, Run] = {}  # generating sequences, oldest first
 
     @property
-    def next(self) -> Sequence:
-        return next(iter(self.waiting.values()))
+    def next_waiting(self) -> Sequence:
+        queue = next(iter(self.waiting.values()))
+        return next(iter(queue.values()))
 
     @property
     def youngest(self) -> Run:
         return next(reversed(self.running.values()))
 
+    def priority(self) -> tuple[bool, float]:
+        """The lowest goes first: callers with nothing running, and then the least served."""
+        return bool(self.running), self.served + ADVANCE_CHARGE * len(self.running) / self.weight
 
-class Shares:
-    """Of the callers that have work. The others are forgotten."""
+    def charge(self, tokens: int) -> None:
+        self.served += tokens / self.weight
+
+    def enqueue(self, sequence: Sequence, at_front: bool = False) -> None:
+        queue = self.waiting.setdefault(_queue_key(sequence.task), OrderedDict())
+        queue[sequence.task.id] = sequence
+        queue.move_to_end(sequence.task.id, last=not at_front)
+
+    def dequeue(self) -> Sequence:
+        sequence = self.next_waiting
+        self.waiting.move_to_end(_queue_key(sequence.task))
+        self.remove_waiting(sequence.task)
+        return sequence
+
+    def remove_waiting(self, task: Task) -> None:
+        key = _queue_key(task)
+        del self.waiting[key][task.id]
+        if not self.waiting[key]:
+            del self.waiting[key]
+
+
+def _queue_key(task: Task) -> bytes | None:
+    return task.scope if task.pooling else None  # each pooling request has its own scope
+
+
+class FairShares:
+    """The shares of the callers that have work. The others are forgotten."""
 
     def __init__(self, pages: int, slots: int) -> None:
-        self._pages, self._slots = pages, slots
+        self._pages = pages
+        self._slots = slots
         self._shares: dict[str, Share] = {}
 
     def of(self, task: Task) -> Share:
+        """A new caller starts level with the least served."""
         if task.caller not in self._shares:
             self._shares[task.caller] = Share(min((share.served for share in self._shares.values()), default=0))
         return self._shares[task.caller]
 
     def forget_if_idle(self, task: Task) -> None:
-        if not (share := self._shares[task.caller]).waiting and not share.running:
+        share = self._shares[task.caller]
+        if not share.waiting and not share.running:
             del self._shares[task.caller]
 
     def begin_step(self) -> list[Share]:
-        """In the order of their ranks."""
+        """Let past service decay, and return the shares by priority."""
         for share in self._shares.values():
-            share.served *= FADING
-        return sorted(self._shares.values(), key=Share.rank)
+            share.served *= DECAY
+        return sorted(self._shares.values(), key=Share.priority)
 
-    def first_to_yield(self) -> Run:
-        """When the cache is full. A caller keeps its last place while another has several."""
+    def victim_for_pages(self) -> Run:
+        """The run to preempt when the KV cache is full. A caller keeps its last run while another has several."""
         holders = [share for share in self._shares.values() if share.running]
-        holders = [share for share in holders if len(share.running) > 1] or holders
-        return (max(holders, key=self._load) if holders[1:] else holders[0]).youngest
+        candidates = [share for share in holders if len(share.running) > 1] or holders
+        if len(candidates) == 1:  # as on a server without keys, which is spared counting its tokens
+            return candidates[0].youngest
+        return max(candidates, key=self._load).youngest
 
-    def yielding_to(self, taker: Share) -> Run | None:
-        """The run that should give way to a caller's next sequence, which could then not take its place back."""
+    def victim_for(self, taker: Share) -> Run | None:
+        """The run to preempt for the taker's next sequence. None if its caller could then claim the room back."""
         others = [share for share in self._shares.values() if share.running and share is not taker]
-        if several := [share for share in others if len(share.running) > 1]:
-            giver = max(several, key=self._load)
-            if taker.running and self._load(giver, giver.youngest.sequence, -1) < self._load(taker, taker.next, 1):
-                return None
-            return giver.youngest
+        with_several = [share for share in others if len(share.running) > 1]
+        if with_several:
+            giver = max(with_several, key=self._load)
+            return None if taker.running and self._would_overtake(taker, giver) else giver.youngest
         if taker.running:
             return None
-        # There is not even one place for each caller, so they take turns.
+        # There is not even room for one run of each caller, so they take turns.
         done = [share for share in others if share.served > taker.served and share.youngest.has_had_its_turn]
         return max(done, key=lambda share: share.served).youngest if done else None
 
-    def _load(self, share: Share, sequence: Sequence | None = None, change: int = 0) -> float:
-        """The larger of its parts of the slots and of the cache, for its weight, with a sequence more or less."""
-        tokens = sum(len(run.sequence.tokens) for run in share.running.values())
-        pages = pages_for(tokens + change * len(sequence.tokens) if sequence else tokens)
-        return max((len(share.running) + change) / self._slots, pages / self._pages) / share.weight
+    def _would_overtake(self, taker: Share, giver: Share) -> bool:
+        """Whether the taker, with its next sequence, would hold more than the giver without its youngest."""
+        taker_load = self._load(taker, extra_slots=1, extra_tokens=len(taker.next_waiting.tokens))
+        giver_load = self._load(giver, extra_slots=-1, extra_tokens=-len(giver.youngest.sequence.tokens))
+        return taker_load > giver_load
+
+    def _load(self, share: Share, extra_slots: int = 0, extra_tokens: int = 0) -> float:
+        """The caller's dominant share: the larger of its parts of the slots and of the KV cache, for its weight."""
+        slots = len(share.running) + extra_slots
+        pages = pages_for(sum(len(run.sequence.tokens) for run in share.running.values()) + extra_tokens)
+        return max(slots / self._slots, pages / self._pages) / share.weight

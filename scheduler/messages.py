@@ -1,4 +1,4 @@
-"""What passes between the front and the ranks: MessagePack, each message after its length."""
+"""What passes between the engine and its workers. A frame is a length, and then that many bytes of MessagePack."""
 
 import asyncio
 from typing import Literal
@@ -10,33 +10,37 @@ from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.plan import PoolingParams, SamplingParams, Score
 from heddle.core.self_check_report import SelfCheckReport
 
-HEADER = 4  # bytes of length
+HEADER = 4  # bytes that hold a frame's length
 HEARTBEAT_SECONDS = 0.5
 
-# "paused" answers a Pause.
-# The last three are failures: the logits were not numbers; the task kills the engine; a host cannot be reached.
+# Why a task has left the worker. "paused" answers a Pause, and the last three are failures:
+# - "broken": the model's results were not numbers, every token was ruled out, or the grammar did not compile.
+# - "fatal": the task crashes the worker each time.
+# - "stranded": one of the model's hosts cannot be reached.
 Finish = Literal["paused", "stop", "length", "broken", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):
+    """A worker's first command: the model to load, and its rank."""
+
     worker_config: WorkerConfig
     place: RankPlacement
 
 
 class Task(Struct, frozen=True, tag=True, kw_only=True):
-    """One sequence to generate. A request with several prompts or choices is several tasks."""
+    """One sequence to generate or to pool. A request with several prompts, choices or texts is several tasks."""
 
     id: int
-    tokens: bytes  # int32, since thousands of long ones may wait: the prompt, and whatever has been generated already
+    tokens: bytes  # the prompt and any tokens generated so far. In int32, since thousands of long tasks may wait
     prompt_length: int
     max_tokens: int
-    logprobs_from: int  # as in a Seat
+    logprobs_from: int  # the first position whose logprob is reported
     sampling: SamplingParams
     pooling: PoolingParams | None = None  # for an embedder or a reranker
-    scope: bytes = b""  # only tasks of one scope share cached pages
-    adapter: int = -1
+    scope: bytes = b""  # only tasks of one scope share the prefix cache. A caller's pooling scopes take turns
+    adapter: int = -1  # the index of its LoRA adapter, or -1 for none
     caller: str = ""
-    weight: float = 1  # of the caller's share
+    weight: float = 1  # of the caller's fair share
     streamed: bool = False  # someone is waiting for each token
 
 
@@ -45,48 +49,52 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Pause(Cancel, frozen=True, tag=True):
-    """The engine says when it has dropped the task. No token follows that, so the task can be sent again."""
+    """A Cancel that the worker confirms. No token follows the confirmation, so the task can be sent again."""
 
 
 class Loading(Struct, frozen=True, tag=True):
     stage: str
-    share: float
+    share: float  # of the stage that is done
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """Rank 0 has run a first step, and takes tasks."""
+
     context: int
-    cache_tokens: int
-    arithmetic: str
-    draft: str | None = None
-    self_check_report: SelfCheckReport | None = None  # if the setup asked for them
+    cache_tokens: int  # the size of the KV cache
+    arithmetic: str  # the back end's kernels and precision, for the log
+    draft: str | None = None  # the kind of draft for speculative decoding
+    self_check_report: SelfCheckReport | None = None  # if the worker config asked for one
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """A rank cannot go on."""
+    """A worker cannot go on."""
 
     reason: str
     final: bool = False  # a restart would not help
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    progress: int  # grows while the rank works, and while rank 0 waits for work
+    progress: int  # grows while the worker computes, and while rank 0 waits for commands
 
 
 class Update(Struct, frozen=True, array_like=True):
+    """What one step added to one task."""
+
     id: int
     tokens: list[int]
-    scores: list[Score]  # of the prompt's tokens first, if those were asked for
-    cached: int  # prompt tokens that were not computed for this task
+    scores: list[Score]  # logprobs, with the prompt's first if those were asked for
+    cached: int  # prompt tokens that came from the prefix cache
     begun_at: float  # when its first step was planned, on the host's monotonic clock
     finish: Finish | None
-    vector: bytes = b""  # an encoder's result, in float32
+    vector: bytes = b""  # a pooling task's result, in float32
 
 
 class Stats(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0
-    preemptions: int = 0  # since the engine started
+    preemptions: int = 0  # since the worker started
 
 
 class StepOutput(Struct, frozen=True, tag=True):
@@ -108,6 +116,7 @@ def frame(message: object) -> bytes:
 
 async def read_frame(reader: asyncio.StreamReader, limit: int = 2**32) -> bytes:
     """Raises EOFError or OSError when the other end is gone."""
-    if (size := int.from_bytes(await reader.readexactly(HEADER))) > limit:
+    size = int.from_bytes(await reader.readexactly(HEADER))
+    if size > limit:
         raise EOFError
     return await reader.readexactly(size)

@@ -1,17 +1,20 @@
-"""Decides what each step computes.
+"""The continuous-batching scheduler: decides what each step computes.
 
-There are no phases. Each running sequence gets one position, and a budget of further positions goes to those with
-tokens left to read: the least served caller's first, and of those the oldest. When slots or pages run out, the caller
-that holds most gives up its youngest sequence, which is recomputed later.
+Prefill and decode share a step. Each running sequence gets one position, which is all that a decode needs. A budget of
+further positions goes to chunked prefill: the least served caller's first, and of those the oldest sequence's. When
+slots or pages of the KV cache run out, the caller that holds most has its youngest sequence preempted. That waits
+again, and is recomputed later as far as the prefix cache has lost it.
+
+A pooling task, for an embedder or a reranker, is prefilled whole in one step, and ends with that step.
 """
 
-import math
 from collections import deque
 
 from heddle.core.plan import MAX_DRAFT_TOKENS, MAX_SPECULATING_SEQUENCES, PAGE_SIZE, Chunk, ChunkOutput, Plan, pages_for
-from heddle.scheduler.budget import Budget, Pace
-from heddle.scheduler.fairness import Share, Shares
-from heddle.scheduler.kv_cache import PagePool
+from heddle.core.step_cost import StepCost
+from heddle.scheduler.budget import PrefillBudget, TimedPrefillBudget
+from heddle.scheduler.fairness import FairShares, Share
+from heddle.scheduler.kv_cache import KVCacheManager
 from heddle.scheduler.messages import Stats, Task, Update
 from heddle.scheduler.sequence import Run, Sequence
 
@@ -19,197 +22,261 @@ from heddle.scheduler.sequence import Run, Sequence
 class _Step:
     """A plan in the making."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.plan = budget, Plan()
-        self.runs: list[tuple[Run, int]] = []
-        self.claimed: set[bytes] = set()  # pages that an older sequence is about to compute
-        self.full = False  # a sequence waits for room, which no later one may take
+    def __init__(self, budget: PrefillBudget) -> None:
+        self.budget = budget
+        self.plan = Plan()
+        self.runs: list[Run] = []  # one for each chunk of the plan
+        self.pending_hashes: set[bytes] = set()  # of pages that are about to enter the prefix cache
+        self.full = False  # a sequence is waiting for room, which no later one may take
+
+    def add(self, run: Run, chunk: Chunk) -> None:
+        run.in_flight += chunk.count
+        self.plan.append(chunk)
+        self.runs.append(run)
 
 
 class Scheduler:
+    """`plan` makes a step for the runner, and `record` takes in its outputs. Several steps may be in flight."""
+
     def __init__(
-        self, pages: int, slots: int, step_tokens: int, pace: Pace | None = None, speculative: bool = False
+        self, pages: int, slots: int, step_tokens: int, cost: StepCost | None = None, speculative: bool = False
     ) -> None:
-        self._guessing = speculative
-        self._pool, self._step_tokens, self._pace = PagePool(pages), step_tokens, pace or Pace()
-        self._free_slots, self._shares = list(reversed(range(slots))), Shares(pages, slots)
+        """`step_tokens` is a step's prefill budget. With `cost`, that is also cut to a time while someone streams."""
+        self._step_tokens = step_tokens
+        self._cost = cost
+        self._speculative = speculative
+        self._kv_cache = KVCacheManager(pages)
+        self._shares = FairShares(pages, slots)
+        self._free_slots = list(reversed(range(slots)))
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Run] = {}
-        self._launched: deque[list[tuple[Run, int]]] = deque()
+        self._in_flight: deque[_Step] = deque()
+        self._prefilling: set[Run] = set()  # runs that have pages for only a part of their prompts
         self._draining: set[Run] = set()  # runs that have ended, but whose pages a step in flight still writes
-        self._reading: set[Run] = set()  # runs that have pages for only a part of their prompts
-        self._preemptions = 0
         self._awaiting_drain = False  # a run is owed those pages, so it goes ahead of new sequences in the next step
+        self._preemptions = 0
 
     @property
     def stats(self) -> Stats:
-        return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
+        return Stats(len(self._running), len(self._waiting), self._kv_cache.used_pages, self._preemptions)
 
     @property
     def steps_in_flight(self) -> int:
-        return len(self._launched)
+        return len(self._in_flight)
 
     def add(self, task: Task) -> None:
-        """The task has to fit the cache by itself."""
+        """The task has to fit the KV cache by itself, or if it is a pooling task, one step's budget."""
+        self._waiting[task.id] = sequence = Sequence(task)
         share = self._shares.of(task)
         share.weight = task.weight
-        self._waiting[task.id] = share.waiting[task.id] = Sequence(task)
+        share.enqueue(sequence)
 
     def cancel(self, task_id: int) -> None:
         if sequence := self._waiting.pop(task_id, None):
-            del self._shares.of(sequence.task).waiting[task_id]
+            self._shares.of(sequence.task).remove_waiting(sequence.task)
             self._shares.forget_if_idle(sequence.task)
         elif run := self._running.get(task_id):
             self._end(run)
 
     def plan(self) -> Plan:
-        """The next step, which may be planned before earlier ones are recorded. An empty one needs no recording."""
+        """The next step. An empty one is not to be launched or recorded."""
         shares = self._shares.begin_step()
-        first = next((share for share in shares if share.waiting), None)
-        if first and len(shares) > 1:
-            self._make_room(first)
-        watched = any(run.sequence.is_streaming for run in self._running.values())
-        work = self._pace.work - len(self._running) if watched else math.inf
-        step = _Step(Budget(self._step_tokens, self._pace, work))
-        early, self._awaiting_drain = not self._awaiting_drain, False
+        first_waiting = next((share for share in shares if share.waiting), None)
+        if first_waiting and len(shares) > 1:
+            self._preempt_for(first_waiting)
+        step = _Step(self._prefill_budget())
+        admit_early = not self._awaiting_drain
+        self._awaiting_drain = False
         for share in shares:
-            for run in list(share.running.values()) if share.running else ():
-                if not self._advance(run, share, step):
-                    break  # its younger ones may not take the pages that it waits for
-            if early and not step.full and share.waiting and (not share.running or share is first):
-                self._admit(share, step)  # ahead of later callers' long prompts
+            if share.running:
+                self._schedule_running(share, step)
+            if admit_early and not step.full and self._goes_ahead(share, first_waiting):
+                self._admit(share, step)
         while self._waiting and not step.full:
-            self._admit(min((share for share in shares if share.waiting), key=Share.rank), step)
+            self._admit(min((share for share in shares if share.waiting), key=Share.priority), step)
         if step.plan:
-            self._launched.append(step.runs)
-            self._pace.begin(len(step.plan) + step.budget.spent)
+            self._in_flight.append(step)
         return step.plan
 
-    def record(self, outcomes: list[ChunkOutput]) -> list[Update]:
-        """Take in the oldest step that has not been recorded."""
-        self._pace.end()
+    def record(self, outputs: list[ChunkOutput]) -> list[Update]:
+        """Take in the outputs of the oldest step in flight."""
+        step = self._in_flight.popleft()
         updates = []
-        for (run, count), outcome in zip(self._launched.popleft(), outcomes, strict=True):
-            run.in_flight -= count
+        for run, chunk, output in zip(step.runs, step.plan, outputs, strict=True):
+            run.in_flight -= chunk.count
             if run.ended:
-                if not run.in_flight:
-                    self._draining.remove(run)
-                    self._vacate(run)
+                self._release_if_drained(run)
                 continue
-            update = run.sequence.confirm(outcome)
-            computed = 0 if outcome.broken else min(outcome.computed, len(run.sequence.tokens))
+            update = run.sequence.append(output)
+            computed = 0 if output.broken else min(output.computed, len(run.sequence.tokens))
             if computed // PAGE_SIZE > run.computed // PAGE_SIZE:
-                for index in range(run.computed // PAGE_SIZE, computed // PAGE_SIZE):
-                    self._pool.name(run.pages[index], run.sequence.page_name(index))
+                self._kv_cache.commit(run, computed)
             run.computed = computed
-            if update:
-                updates.append(update)
-                if update.finish:
-                    self._end(run)
+            if not update:
+                continue
+            updates.append(update)
+            if len(update.tokens) > 1:  # accepted draft tokens, which the plan could not charge for
+                self._shares.of(run.sequence.task).charge(len(update.tokens) - 1)
+            if update.finish:
+                self._end(run)
         return updates
 
-    def _advance(self, run: Run, share: Share, step: _Step) -> bool:
-        """Give the run its chunk of the step. False if it has to wait for pages."""
-        if run.ended or (not run.begun and not self._reuse_prefix(run, step.claimed)):
+    # Prefill and decode
+
+    def _prefill_budget(self) -> PrefillBudget:
+        runs = self._running.values()
+        if self._cost and any(run.sequence.is_streaming for run in runs):
+            return TimedPrefillBudget(self._step_tokens, self._cost, [run.computed for run in runs])
+        return PrefillBudget(self._step_tokens)
+
+    def _schedule_running(self, share: Share, step: _Step) -> None:
+        for run in list(share.running.values()):
+            if run.ended:  # it was preempted for an older one
+                continue
+            if not self._schedule(run, share, step):
+                break  # the younger ones may not take the pages that it waits for
+
+    def _schedule(self, run: Run, share: Share, step: _Step) -> bool:
+        """Give the run its decode, or its next chunk of prefill. False if it has to wait for pages."""
+        if not run.begun and self._kv_cache.match_prefix(run) in step.pending_hashes:
+            return True  # an older sequence is computing its next page, so a burst computes a common prefix only once
+        next_page = run.computed // PAGE_SIZE
+        if next_page < len(run.sequence.tokens) // PAGE_SIZE:
+            step.pending_hashes.add(run.sequence.page_hash(next_page))
+        count = run.positions_due
+        if not count:
             return True
-        if (index := run.computed // PAGE_SIZE) < len(run.sequence.tokens) // PAGE_SIZE:
-            step.claimed.add(run.sequence.page_name(index))
-        if not (count := run.wanted):
-            return True
-        if count > 1:
-            count = min(count, 1 + step.budget.left(run.computed))
-        if not (chunk := self._chunk(run, count)):
-            step.full, self._awaiting_drain = True, bool(self._draining)
+        if count > 1:  # a prefill, which is chunked to fit the budget
+            count = min(count, 1 + step.budget.available(run.computed))
+        chunk = self._allocate_chunk(run, count)
+        if not chunk:
+            step.full = True
+            self._awaiting_drain = bool(self._draining)
             return False
         if count > 1:
             step.budget.spend(count - 1, run.computed)
-        share.served += count / share.weight
-        step.plan.append(chunk)
-        step.runs.append((run, count))
+        share.charge(count)
+        step.add(run, chunk)
         return True
+
+    def _allocate_chunk(self, run: Run, count: int) -> Chunk | None:
+        """Extend the run's block table for `count` more positions. None if it has to wait for pages."""
+        held = len(run.block_table)
+        end = run.computed + run.in_flight + count
+        speculating = self._speculative and len(self._running) <= MAX_SPECULATING_SEQUENCES
+        if run.begun and end <= held * PAGE_SIZE and not speculating:  # as for most decodes
+            return Chunk(run.slot, count, [])
+        missing = pages_for(end) - held
+        if not self._preempt_until_free(missing, run):
+            return None
+        draft_tokens = 0
+        if speculating:
+            draft_tokens = max(0, min(MAX_DRAFT_TOKENS, run.sequence.max_length - 1 - end))
+            if self._kv_cache.free_pages > missing + 2 * len(self._running):  # no sequence waits for a draft's page
+                missing = pages_for(end + draft_tokens) - held
+        self._kv_cache.allocate(run, missing)
+        if run.pages_to_come:
+            self._prefilling.add(run)
+        else:
+            self._prefilling.discard(run)
+        if run.begun:
+            return Chunk(run.slot, count, run.block_table[held:], None, draft_tokens)
+        run.begun = True
+        return Chunk(run.slot, count, list(run.block_table), run.sequence.begin(run.computed), draft_tokens)
+
+    # Admission
+
+    def _goes_ahead(self, share: Share, first_waiting: Share | None) -> bool:
+        """Whether the caller's next sequence is admitted before later callers' long prefills use up the budget."""
+        if not share.waiting or share.next_waiting.task.pooling:
+            return False
+        return share is first_waiting or not share.running
 
     def _admit(self, share: Share, step: _Step) -> None:
-        """Start the caller's first waiting sequence, if its tokens fit without preempting anyone."""
-        if step.full or not step.budget.left() or not self._free_slots or self._pages_lacking(share) > 0:
+        """Start the caller's next waiting sequence if it fits without preemption. Otherwise the step is full."""
+        sequence = share.next_waiting
+        if not self._free_slots or not self._fits(sequence, share, step.budget):
             step.full = True
             return
-        task_id, sequence = share.waiting.popitem(last=False)
-        del self._waiting[task_id]
-        run = self._running[task_id] = share.running[task_id] = Run(sequence, self._free_slots.pop())
-        self._advance(run, share, step)
+        share.dequeue()
+        task = sequence.task
+        del self._waiting[task.id]
+        self._running[task.id] = run = Run(sequence, self._free_slots.pop())
+        if task.pooling:
+            self._schedule_pooling(run, share, step)
+        else:
+            share.running[task.id] = run
+            self._schedule(run, share, step)
+
+    def _fits(self, sequence: Sequence, share: Share, budget: PrefillBudget) -> bool:
+        if sequence.task.pooling:  # each token attends to the whole text, so it cannot be chunked
+            return len(sequence.tokens) <= budget.available()
+        return budget.available() > 0 and self._pages_lacking(share) <= 0
 
     def _pages_lacking(self, share: Share) -> int:
-        """For the caller's first waiting sequence."""
-        sequence = share.next
-        shared = sum(self._pool.is_held(sequence.page_name(index)) for index in range(sequence.reusable_pages))
-        headroom = len(self._running) // 4  # so that the others' next pages do not preempt it at once
-        if len(share.running) < len(self._running):  # other callers' prompts may be half read
-            headroom += sum(run.pages_to_come for run in self._reading)
-        return pages_for(len(sequence.tokens)) - shared + headroom - self._pool.free
+        """For the caller's next waiting sequence."""
+        watermark = len(self._running) // 4  # so that the others' next pages do not preempt it at once
+        if len(share.running) < len(self._running):  # other callers may be in the middle of their prefills
+            watermark += sum(run.pages_to_come for run in self._prefilling)
+        return self._kv_cache.pages_needed(share.next_waiting) + watermark - self._kv_cache.free_pages
 
-    def _make_room(self, share: Share) -> None:
-        """For the caller's first waiting sequence."""
-        while not self._will_fit(share) and (run := self._shares.yielding_to(share)):
-            self._preempt(run)
+    def _schedule_pooling(self, run: Run, share: Share, step: _Step) -> None:
+        """An encoder keeps nothing between steps, so the run gets no pages and never enters the prefix cache.
 
-    def _will_fit(self, share: Share) -> bool:
-        """Once the steps in flight are back."""
-        coming = sum(len(run.pages) for run in self._draining)
-        return bool(self._free_slots or self._draining) and self._pages_lacking(share) <= coming
+        Nor does it join its caller's running sequences: it is never preempted, and counts only by its tokens.
+        """
+        count = len(run.sequence.tokens)
+        step.budget.spend(count, 0)
+        step.add(run, Chunk(run.slot, count, [], run.sequence.begin(0)))
+        share.charge(count)
+        self._shares.forget_if_idle(run.sequence.task)
 
-    def _reuse_prefix(self, run: Run, claimed: set[bytes]) -> bool:
-        """Take what the cache has. False if the next page is worth waiting for."""
-        while len(run.pages) < run.sequence.reusable_pages:
-            name = run.sequence.page_name(len(run.pages))
-            if (page := self._pool.share(name)) is None:
-                return name not in claimed
-            run.pages.append(page)
-            run.computed += PAGE_SIZE
+    # Preemption
+
+    def _preempt_until_free(self, pages: int, run: Run) -> bool:
+        """Free pages for a running sequence. False if it has to wait for draining runs, or is the victim itself."""
+        while pages > self._kv_cache.free_pages:
+            if self._draining:
+                return False
+            victim = self._shares.victim_for_pages()
+            if victim is run:
+                return False
+            self._preempt(victim)
         return True
 
-    def _chunk(self, run: Run, count: int) -> Chunk | None:
-        held, planned = len(run.pages), run.computed + run.in_flight + count
-        speculative = self._guessing and len(self._running) <= MAX_SPECULATING_SEQUENCES
-        if run.begun and planned <= held * PAGE_SIZE and not speculative:  # as for most runs in most steps
-            run.in_flight += count
-            return Chunk(run.slot, count, [])
-        missing = pages_for(planned) - held
-        while missing > self._pool.free:
-            if self._draining or (giver := self._shares.first_to_yield()) is run:
-                return None
-            self._preempt(giver)
-        run.in_flight += count
-        guesses = 0
-        if speculative:
-            guesses = max(0, min(MAX_DRAFT_TOKENS, run.sequence.limit - 1 - planned))
-            if self._pool.free > missing + 2 * len(self._running):  # nobody is kept waiting for a guess's page
-                missing = pages_for(planned + guesses) - held
-        run.pages += [self._pool.take() for _ in range(missing)]
-        (self._reading.add if run.pages_to_come else self._reading.discard)(run)
-        if run.begun:
-            return Chunk(run.slot, count, run.pages[held:], None, guesses)
-        run.begun = True
-        return Chunk(run.slot, count, list(run.pages), run.sequence.new_sequence(run.computed), guesses)
+    def _preempt_for(self, share: Share) -> None:
+        """Make room for the caller's next waiting sequence, at the cost of callers that hold more than their share."""
+        while not self._will_have_room(share) and (victim := self._shares.victim_for(share)):
+            self._preempt(victim)
+
+    def _will_have_room(self, share: Share) -> bool:
+        """Whether the caller's next waiting sequence has a slot and pages, once the steps in flight are back."""
+        if not self._free_slots and not self._draining:
+            return False
+        return self._pages_lacking(share) <= sum(len(run.block_table) for run in self._draining)
 
     def _preempt(self, run: Run) -> None:
         task = run.sequence.task
-        waiting = self._shares.of(task).waiting
-        self._waiting[task.id] = waiting[task.id] = run.sequence
-        waiting.move_to_end(task.id, last=False)
+        self._waiting[task.id] = run.sequence
+        self._shares.of(task).enqueue(run.sequence, at_front=True)
         self._preemptions += 1
         self._end(run)
 
+    # The end of a run
+
     def _end(self, run: Run) -> None:
         task = run.sequence.task
-        del self._running[task.id], self._shares.of(task).running[task.id]
-        self._shares.forget_if_idle(task)
-        self._reading.discard(run)
+        del self._running[task.id]
+        if not task.pooling:
+            del self._shares.of(task).running[task.id]
+            self._shares.forget_if_idle(task)
         run.ended = True
-        if run.in_flight:
-            self._draining.add(run)
-        else:
-            self._vacate(run)
+        self._prefilling.discard(run)
+        self._draining.add(run)
+        self._release_if_drained(run)
 
-    def _vacate(self, run: Run) -> None:
-        self._pool.release(run.pages)
-        self._free_slots.append(run.slot)
+    def _release_if_drained(self, run: Run) -> None:
+        if not run.in_flight:
+            self._draining.remove(run)
+            self._kv_cache.free(run)
+            self._free_slots.append(run.slot)

@@ -1,4 +1,4 @@
-"""One task's state in the scheduler."""
+"""A task's state in the scheduler: its tokens, which outlast preemption, and its stay in a slot, which does not."""
 
 import hashlib
 import time
@@ -7,90 +7,117 @@ from array import array
 from heddle.core.plan import PAGE_SIZE, ChunkOutput, NewSequence, pages_for
 from heddle.scheduler.messages import Finish, Task, Update
 
-TURN = 256  # tokens, at the least, that a sequence generates before it gives up its caller's only place
+MIN_TURN_TOKENS = 256  # that a sequence generates before it gives up its caller's only slot
 
 
 class Sequence:
-    """The confirmed tokens. They outlast preemption."""
+    """A task's prompt, and the generated tokens that have come back from the runner."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.tokens, self.logprobs_from = task, array("i", task.tokens), task.logprobs_from
-        self.limit = task.prompt_length + task.max_tokens
-        self.cached, self.begun_at = 0, 0.0
-        self._names = [hashlib.sha256(task.adapter.to_bytes(4, signed=True) + task.scope).digest()]
+        self.task = task
+        self.tokens = array("i", task.tokens)
+        self.max_length = task.prompt_length + task.max_tokens
+        self.logprobs_from = task.logprobs_from  # the first position whose logprob has yet to be reported
+        self.cached = 0  # prompt tokens that came from the prefix cache
+        self.begun_at = 0.0
+        self._page_hashes: list[bytes] = []
 
     @property
     def reusable_pages(self) -> int:
-        """How many may come from the cache: a position whose logits are wanted has to be computed."""
+        """How many may come from the prefix cache. A position whose logits are needed has to be computed."""
         return (min(len(self.tokens), self.logprobs_from) - 1) // PAGE_SIZE
 
     @property
     def is_streaming(self) -> bool:
         return self.task.streamed and len(self.tokens) > self.task.prompt_length
 
-    def page_name(self, index: int) -> bytes:
-        while len(self._names) <= index + 1:
-            start = (len(self._names) - 1) * PAGE_SIZE
-            self._names.append(
-                hashlib.sha256(self._names[-1] + self.tokens[start : start + PAGE_SIZE].tobytes()).digest()
-            )
-        return self._names[index + 1]
+    def page_hash(self, index: int) -> bytes:
+        """A full page's key in the prefix cache. The chain of hashes starts from the LoRA adapter and the scope."""
+        hashes = self._page_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else self._root_hash()
+            start = len(hashes) * PAGE_SIZE
+            hashes.append(hashlib.sha256(parent + self.tokens[start : start + PAGE_SIZE].tobytes()).digest())
+        return hashes[index]
 
-    def new_sequence(self, computed: int) -> NewSequence:
+    def begin(self, computed: int) -> NewSequence:
+        """What the runner needs to start the sequence, or to resume it after preemption."""
         if not self.begun_at:
-            self.cached, self.begun_at = computed, time.monotonic()
+            self.cached = computed
+            self.begun_at = time.monotonic()
+        task = self.task
         return NewSequence(
             list(self.tokens),
-            self.task.prompt_length,
+            task.prompt_length,
             computed,
             self.logprobs_from,
-            self.task.sampling,
-            self.task.adapter,
+            task.sampling,
+            task.adapter,
+            task.pooling,
         )
 
-    def confirm(self, outcome: ChunkOutput) -> Update | None:
-        """Take the outcome's tokens up to the first that ends the sequence."""
-        if outcome.broken:
+    def append(self, output: ChunkOutput) -> Update | None:
+        """Take the output's tokens up to the first that ends the sequence. None if there is nothing to report."""
+        if output.broken:
             return Update(self.task.id, [], [], self.cached, self.begun_at, "broken")
+        if not output.tokens:
+            return self._report_prefill(output)
         known = len(self.tokens)
         finish: Finish | None = None
-        for token in outcome.tokens[: self.limit - known]:
+        for token in output.tokens[: self.max_length - known]:
             self.tokens.append(token)
             if token in self.task.sampling.stop_tokens:
                 finish = "stop"
                 break
-        if outcome.tokens and not finish and len(self.tokens) == self.limit:
+        length = len(self.tokens)
+        if not finish and length == self.max_length:
             finish = "length"
-        scores = outcome.scores[: len(self.tokens) - self.logprobs_from]
-        self.logprobs_from = len(self.tokens) if outcome.tokens else self.logprobs_from + len(scores)
-        if not outcome.tokens and not scores:
-            return None
+        scores = output.scores[: length - self.logprobs_from]
+        self.logprobs_from = length
         return Update(self.task.id, self.tokens[known:].tolist(), scores, self.cached, self.begun_at, finish)
+
+    def _report_prefill(self, output: ChunkOutput) -> Update | None:
+        """A chunk that samples no token gives a pooling task's vector, the prompt's logprobs, or nothing."""
+        if self.task.pooling:
+            return Update(self.task.id, [], [], self.cached, self.begun_at, "stop", output.vector)
+        scores = output.scores[: len(self.tokens) - self.logprobs_from]
+        self.logprobs_from += len(scores)
+        return Update(self.task.id, [], scores, self.cached, self.begun_at, None) if scores else None
+
+    def _root_hash(self) -> bytes:
+        return hashlib.sha256(self.task.adapter.to_bytes(4, signed=True) + self.task.scope).digest()
 
 
 class Run:
-    """A sequence's stay in a slot."""
+    """A sequence's stay in a slot, from its admission until it finishes or is preempted."""
 
     def __init__(self, sequence: Sequence, slot: int) -> None:
-        self.sequence, self.slot = sequence, slot
-        self.pages: list[int] = []
-        self.computed = 0  # positions that the cache is known to hold
+        self.sequence = sequence
+        self.slot = slot
+        self.block_table: list[int] = []  # its pages of the KV cache, in the order of their positions
+        self.computed = 0  # positions that the KV cache is known to hold
         self.in_flight = 0  # positions in steps that have not come back
-        self.begun = self.ended = False
+        self.begun = False  # the runner has been sent the sequence
+        self.ended = False
         self._first_length = len(sequence.tokens)
 
     @property
     def has_had_its_turn(self) -> bool:
         """A long sequence gets a long turn, since it costs more to recompute."""
-        return len(self.sequence.tokens) - self._first_length >= max(TURN, self._first_length // 8)
+        generated = len(self.sequence.tokens) - self._first_length
+        return generated >= max(MIN_TURN_TOKENS, self._first_length // 8)
 
     @property
     def pages_to_come(self) -> int:
-        """For the rest of a prompt that it has begun to read."""
-        return max(pages_for(len(self.sequence.tokens)) - len(self.pages), 0)
+        """The pages that the rest of its prefill will take."""
+        return max(pages_for(len(self.sequence.tokens)) - len(self.block_table), 0)
 
     @property
-    def wanted(self) -> int:
-        """Positions to compute next: the known tokens, or else the one that a step in flight is drawing."""
-        unread = len(self.sequence.tokens) - (planned := self.computed + self.in_flight)
-        return unread if unread > 0 else int(planned < self.sequence.limit - 1)
+    def positions_due(self) -> int:
+        """What it could compute next: the rest of its prefill, or one position of decode."""
+        planned = self.computed + self.in_flight
+        unplanned = len(self.sequence.tokens) - planned
+        if unplanned > 0:
+            return unplanned
+        # A step in flight is sampling the next token, which needs computing unless it is the last.
+        return 1 if planned < self.sequence.max_length - 1 else 0

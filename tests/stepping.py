@@ -1,45 +1,68 @@
-"""An engine that a test steps by hand."""
+"""A worker's loop that a test steps by hand, over a real runner or a simulated one."""
 
 from array import array
+from collections import Counter, deque
+from types import SimpleNamespace
 
-from heddle.core.plan import SamplingParams
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, SamplingParams
+from heddle.core.step_cost import StepCost
+from heddle.scheduler.loop import StepLoop
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
-from heddle.scheduler.worker import advance
 
-HOW = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)
+# Each of these needs state, which has to survive chunking, preemption and rejected draft tokens.
+SAMPLING = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)
 
 
-class Engine:
+def make_task(task_id, prompt, max_tokens, **fields):
+    defaults = dict(logprobs_from=len(prompt), sampling=SamplingParams())
+    tokens = array("i", prompt).tobytes()
+    return Task(id=task_id, tokens=tokens, prompt_length=len(prompt), max_tokens=max_tokens, **defaults | fields)
+
+
+class SteppedWorker:
+    """Stands between the scheduler and the runner, and keeps every plan and each task's results."""
+
     def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False):
-        self.runner, self.scheduler, self.ahead = runner, Scheduler(pages, slots, budget, None, speculative), ahead
-        self.plans, self.tokens, self.scores, self.cached = [], {}, {}, {}
-        self.collect = runner.collect
+        self.runner = runner
+        self.scheduler = Scheduler(pages, slots, budget, speculative=speculative)
+        self.loop = StepLoop(self.scheduler, self, ahead)
+        self.plans = []
+        self.tokens = {}
+        self.scores = {}
+        self.cached = {}
 
     def launch(self, plan):
         self.plans.append(plan)
         self.runner.launch(plan)
 
-    def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", **how):
-        sampling = SamplingParams(seed=task_id, **HOW | how)
-        self.tokens[task_id], self.scores[task_id] = [], []
-        fields = dict(
-            prompt_length=len(prompt), max_tokens=new, logprobs_from=logprobs_from or len(prompt), scope=scope
+    def collect(self):
+        return self.runner.collect()
+
+    def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", **sampling):
+        self.tokens[task_id] = []
+        self.scores[task_id] = []
+        task = make_task(
+            task_id,
+            prompt,
+            new,
+            logprobs_from=logprobs_from or len(prompt),
+            sampling=SamplingParams(seed=task_id, **SAMPLING | sampling),
+            scope=scope,
+            caller=caller,
         )
-        self.scheduler.add(
-            Task(id=task_id, tokens=array("i", prompt).tobytes(), sampling=sampling, caller=caller, **fields)
-        )
+        self.scheduler.add(task)
         return self
 
     def run(self, steps=10**6):
-        busy = True
-        while steps and busy:
-            steps -= 1
-            updates, busy = advance(self.scheduler, self, self.ahead)
+        for _ in range(steps):
+            updates, busy = self.loop.step()
             for update in updates:
                 self.tokens[update.id] += update.tokens
                 self.scores[update.id] += update.scores
                 self.cached[update.id] = update.cached
+            if not busy:
+                break
         return self
 
     def answer(self, task_id):
@@ -48,3 +71,79 @@ class Engine:
     @property
     def chunks(self):
         return [chunk for plan in self.plans for chunk in plan]
+
+
+class Simulation:
+    """The scheduler over a runner that only counts, on a clock that the runner turns.
+
+    A step takes `fixed` seconds, and `per_row` for each position, or twice that at position `depth`.
+    """
+
+    def __init__(self, pages=4000, slots=64, ahead=False, per_row=0.0, fixed=0.01, depth=3000, on_gpu=False):
+        self.per_row = per_row
+        self.fixed = fixed
+        self.depth = depth
+        self.slowdown = 1
+        self.tokens_per_decode = {}  # by seed, as if draft tokens were accepted
+        self.now = 0.0
+        self.cost = StepCost(on_gpu, attention_depth=3000, clock=lambda: self.now)
+        self.scheduler = Scheduler(pages, slots, 512, self.cost)
+        self.loop = StepLoop(self.scheduler, self, ahead)
+        self.last_id = 0
+        self.callers = {}  # of each task
+        self.tokens = Counter()  # that each caller got in the last run
+        self.step_seconds = []  # of the last run
+        self.step_rows = []
+        self._slots = {}
+        self._launched = deque()
+
+    def add(self, caller, count=1, prompt=10, new=1000, **fields):
+        """A prompt repeats its task's id, so no two share a prefix."""
+        for _ in range(count):
+            self.last_id += 1
+            self.callers[self.last_id] = caller
+            self.scheduler.add(make_task(self.last_id, [self.last_id] * prompt, new, caller=caller, **fields))
+        return self
+
+    def run(self, steps):
+        self.tokens = Counter()
+        self.step_seconds = []
+        self.step_rows = []
+        for _ in range(steps):
+            updates, _ = self.loop.step()
+            for update in updates:
+                self.tokens[self.callers[update.id]] += len(update.tokens)
+        return self
+
+    def launch(self, plan):
+        spans = []
+        outputs = []
+        for chunk in plan:
+            if sequence := chunk.new_sequence:
+                self._slots[chunk.slot] = SimpleNamespace(
+                    computed=sequence.computed, known=len(sequence.tokens), seed=sequence.sampling.seed, pages=0
+                )
+            slot = self._slots[chunk.slot]
+            spans.append((chunk.slot, slot.computed, chunk.count))
+            outputs.append(self._compute(slot, chunk))
+        self.cost.begin_step(spans)
+        self._launched.append((spans, outputs))
+
+    def collect(self):
+        spans, outputs = self._launched.popleft()
+        work = sum(rows * (1 + (start + rows / 2) / self.depth) for _, start, rows in spans)
+        self.step_seconds.append(self.slowdown * (self.fixed + self.per_row * work))
+        self.step_rows.append(sum(rows for *_, rows in spans))
+        self.now += self.step_seconds[-1]
+        self.cost.end_step()
+        return outputs
+
+    def _compute(self, slot, chunk):
+        slot.pages += len(chunk.pages)
+        slot.computed += chunk.count
+        if slot.computed < slot.known:
+            return ChunkOutput(slot.computed)
+        accepted = min(self.tokens_per_decode.get(slot.seed, 1) - 1, slot.pages * PAGE_SIZE - slot.computed)
+        slot.computed += accepted
+        slot.known = slot.computed + 1
+        return ChunkOutput(slot.computed, [1] * (1 + accepted))

@@ -1,123 +1,177 @@
-"""Guesses the next tokens, so that one step can check several: a step with few rows is bound by memory.
+"""Chooses each step's draft tokens: none, some from n-gram lookup, or some from the draft, whichever is fastest.
 
-A guess is kept only if it is the very token that the model draws there. So guesses change how long an answer takes and
-nothing else, and how many to make can follow the clock.
+A step with few rows is bound by memory, so it can verify several draft tokens for little more than the price of one.
+A draft token is accepted only if it is the very token that the model samples there. So speculative decoding changes how
+long an answer takes and nothing else, and the number of draft tokens can follow the clock.
 """
 
 import itertools
-import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from heddle.core.backends.base import Backend, Batch, NewPages, Span
+from heddle.core.backends.base import Backend, NewPages
 from heddle.core.slot import Slot
-from heddle.core.speculative.draft_model import Drafter
-from heddle.core.speculative.ngram import Lookup
+from heddle.core.speculative.draft_model import Drafter, drafter_for
+from heddle.core.speculative.ngram import NgramLookup
 from heddle.core.speculative.proposal import AcceptanceRate, Proposal
-from heddle.core.step_cost import StepCost, reading
+from heddle.core.step_cost import StepCost
 
-WORTHWHILE = 1.03  # the least gain that is believed
-RETRY_STEPS = 64  # once in so many, a step does the other thing, or a wrong estimate would never be corrected
+MIN_SPEEDUP = 1.03  # a smaller predicted speedup may be noise
+# Once in this many steps for each sequence, the choice is reversed, or a wrong estimate would never be corrected.
+EXPLORATION_STEPS = 64
 
 
-class _Memory:
-    def __init__(self, slot: Slot, chance: float) -> None:
-        self.lookup, self.draft_odds = Lookup(slot.tokens), AcceptanceRate(chance, 16)
-        self.looked_up = 0, 0, 0  # the last match's length, and the position and token that it pointed to
+class _NgramMatch(NamedTuple):
+    acceptance_rate: AcceptanceRate  # of all matches of this length
+    position: int  # of the first draft token
+    tokens: list[int]
+
+
+class _SequenceState:
+    def __init__(self, slot: Slot, draft_acceptance: float) -> None:
+        self.ngrams = NgramLookup(slot.tokens)
+        self.draft_acceptance = AcceptanceRate(draft_acceptance, weight=16)
+        self.unused_match: _NgramMatch | None = None  # the last step's, if it was not proposed
 
 
 class SpeculationController:
-    """Each step begins with `guess` and ends with `settle`."""
+    """A decode step begins with `propose` and ends with `record`. A speedup is relative to plain decode."""
 
-    def __init__(self, backend: Backend, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock, self._began, self._cost, self._steps = clock, 0.0, StepCost(), 0
-        self.drafter = Drafter(backend, lambda: clock() / self._cost.seconds(1, 0))
-        self._has_draft, self._most_rows = bool(backend.draft), backend.logit_rows
-        self._memories = WeakKeyDictionary[Slot, _Memory]()
-        self._draft_odds, self._lookup_odds = (
-            AcceptanceRate(0.8),
-            defaultdict[int, AcceptanceRate](lambda: AcceptanceRate(0.4)),
-        )
+    def __init__(self, backend: Backend, cost: StepCost) -> None:
+        """`cost` has to be the one that the runner teaches."""
+        self._cost = cost
+        self._drafter = drafter_for(backend, cost)
+        self._max_rows = backend.logit_rows
+        self._states = WeakKeyDictionary[Slot, _SequenceState]()
+        self._draft_acceptance = AcceptanceRate(0.8)  # over all sequences, as the prior of a new one
+        self._ngram_acceptance = defaultdict[int, AcceptanceRate](lambda: AcceptanceRate(0.4))  # by n-gram length
+        self._steps_since_exploring = 0
 
-    def guess(self, rooms: dict[Slot, int], pages: NewPages) -> dict[Slot, Proposal]:
-        """If each slot has one token to read, `rooms` says how many more it may try. `pages` are the new ones."""
-        self._began = self._clock()
-        if not self._cost.known or not any(rooms.values()) or len(rooms) >= self._most_rows:
+    def propose(self, limits: dict[Slot, int], unsent_pages: NewPages) -> dict[Slot, Proposal]:
+        """`limits` has each slot of the step, with the most draft tokens that it may get.
+
+        If the draft runs, it takes the step's `unsent_pages` to the back end, and leaves that list empty.
+        """
+        if not self._cost.is_measured or not any(limits.values()) or len(limits) >= self._max_rows:
             return {}
-        for slot in rooms:
-            if slot not in self._memories:
-                self._memories[slot] = _Memory(slot, self._draft_odds.chance)
-        found = {slot: self._look_up(slot, room) for slot, room in rooms.items()}
-        lookup_gain, counts = self._plan_lookups(found)
-        draft_gain, depth = self._plan_drafts(rooms) if self._has_draft else (0, 0)
-        drafts, self._steps = draft_gain > max(lookup_gain, WORTHWHILE), self._steps + 1
-        if retries := self._steps >= RETRY_STEPS * len(rooms):
-            self._steps, lookup_gain = 0, 0
-        if depth and drafts != retries and (drafted := self._draft(rooms, depth, draft_gain, pages)):
-            return drafted
-        all_guesses = {}
-        for slot, count in counts.items() if lookup_gain > WORTHWHILE else ():
-            guesses = all_guesses[slot] = Proposal(slot, count, [found[slot][0]])
-            for token in found[slot][1][:count]:
-                guesses.add(token)
-            self._memories[slot].looked_up = 0, 0, 0
-        return all_guesses
+        for slot in limits:
+            if slot not in self._states:
+                self._states[slot] = _SequenceState(slot, self._draft_acceptance.value)
+        matches = {slot: self._match_ngram(slot, limit) for slot, limit in limits.items()}
+        ngram_speedup, ngram_counts = self._plan_ngrams(matches)
+        draft_speedup, depth = self._plan_draft(self._drafter, limits) if self._drafter else (0, 0)
+        use_ngrams = ngram_speedup > MIN_SPEEDUP
+        use_draft = draft_speedup > max(ngram_speedup, MIN_SPEEDUP)
+        if self._is_time_to_explore(len(limits)):
+            use_ngrams = False
+            use_draft = not use_draft
+        proposals = {}
+        if self._drafter and use_draft and depth:
+            proposals = self._propose_from_draft(self._drafter, limits, depth, draft_speedup, unsent_pages)
+        if use_ngrams and not proposals:
+            proposals = {slot: self._propose_ngram(slot, matches[slot], count) for slot, count in ngram_counts.items()}
+        return proposals
 
-    def settle(self, batch: Batch, all_guesses: dict[Slot, Proposal]) -> None:
-        self._cost.learn(len(batch.tokens), reading(batch.spans), self._clock() - self._began)
-        for slot, guesses in all_guesses.items():
-            right = slot.computed - guesses.start
-            for odds in guesses.odds:
-                odds.learn(right, right < len(guesses.tokens))
-            self.drafter.settle(slot)
+    def record(self, proposals: dict[Slot, Proposal]) -> None:
+        """Learn from the proposals, once the model has verified them."""
+        for slot, proposal in proposals.items():
+            accepted = slot.computed - proposal.start
+            for rate in proposal.acceptance_rates:
+                rate.update(accepted, rejected=accepted < len(proposal.tokens))
+            if self._drafter:
+                self._drafter.roll_back(slot)
 
-    def _draft(self, rooms: dict[Slot, int], depth: int, gain: float, pages: NewPages) -> dict[Slot, Proposal]:
-        slots = self.drafter.ready([slot for slot in rooms if rooms[slot]], max(0, 1 - 1 / gain), pages)
-        all_guesses = {
-            slot: Proposal(slot, min(rooms[slot], depth), [self._memories[slot].draft_odds, self._draft_odds])
-            for slot in slots
-        }
-        self.drafter.fill([*all_guesses.values()], pages)
-        self._began = self._clock()  # the draft has a cost of its own
-        return all_guesses
+    def invalidate(self, pages: list[int]) -> None:
+        """These pages of the KV cache are about to be written."""
+        if self._drafter:
+            self._drafter.invalidate(pages)
 
-    def _look_up(self, slot: Slot, room: int) -> tuple[AcceptanceRate, list[int]]:
-        memory = self._memories[slot]
-        length, position, token = memory.looked_up
-        if length:  # it was not checked, but by now its first token can be
-            self._lookup_odds[length].learn(right := slot.tokens[position] == token, not right)
-        length, tokens = memory.lookup.guess(room)
-        memory.looked_up = (length, len(slot.tokens), tokens[0]) if tokens else (0, 0, 0)
-        return self._lookup_odds[length], tokens
+    def _is_time_to_explore(self, sequences: int) -> bool:
+        self._steps_since_exploring += 1
+        if self._steps_since_exploring < EXPLORATION_STEPS * sequences:
+            return False
+        self._steps_since_exploring = 0
+        return True
 
-    def _plan_lookups(self, found: dict[Slot, tuple[AcceptanceRate, list[int]]]) -> tuple[float, dict[Slot, int]]:
-        """The likeliest guesses that pay for their rows, and the gain in tokens a second."""
-        options = [(odds.chance**turn, slot) for slot, (odds, own) in found.items() for turn in range(1, len(own) + 1)]
-        rows, tokens, read = len(found), float(len(found)), reading(Span(0, slot.computed, 1) for slot in found)
-        plain = best = tokens / self._cost.seconds(rows, read)
-        counts: dict[Slot, int] = defaultdict(int)
-        for chance, slot in sorted(options, key=lambda option: -option[0])[: self._most_rows - rows]:
-            rows, tokens, read = rows + 1, tokens + chance, read + slot.computed
-            if (speed := tokens / self._cost.seconds(rows, read)) < best:
+    def _decode_attention(self, slots: list[Slot]) -> float:
+        return sum(self._cost.attention(slot.computed, 1) for slot in slots)
+
+    def _match_ngram(self, slot: Slot, limit: int) -> _NgramMatch:
+        state = self._states[slot]
+        if unused := state.unused_match:  # the model has since sampled the position of its first token
+            was_right = slot.tokens[unused.position] == unused.tokens[0]
+            unused.acceptance_rate.update(accepted=was_right, rejected=not was_right)
+        length, tokens = state.ngrams.propose(limit)
+        match = _NgramMatch(self._ngram_acceptance[length], len(slot.tokens), tokens)
+        state.unused_match = match if tokens else None
+        return match
+
+    def _plan_ngrams(self, matches: dict[Slot, _NgramMatch]) -> tuple[float, dict[Slot, int]]:
+        """The speedup, and each slot's count of draft tokens: the likeliest, as long as they pay for their rows."""
+        candidates = [
+            (match.acceptance_rate.value**depth, slot)
+            for slot, match in matches.items()
+            for depth in range(1, len(match.tokens) + 1)
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        rows = len(matches)
+        expected_tokens = float(rows)
+        attention = self._decode_attention(list(matches))
+        plain_speed = best_speed = expected_tokens / self._cost.seconds(rows, attention)
+        counts = Counter[Slot]()
+        for probability, slot in candidates[: self._max_rows - rows]:
+            rows += 1
+            expected_tokens += probability
+            attention += slot.computed
+            speed = expected_tokens / self._cost.seconds(rows, attention)
+            if speed < best_speed:
                 break
-            best, counts[slot] = speed, counts[slot] + 1
-        return best / plain, counts
+            best_speed = speed
+            counts[slot] += 1
+        return best_speed / plain_speed, counts
 
-    def _plan_drafts(self, rooms: dict[Slot, int]) -> tuple[float, int]:
-        """The gain in tokens a second, and the number of the draft's steps that gives it."""
-        rows, tokens, read = len(rooms), float(len(rooms)), reading(Span(0, slot.computed, 1) for slot in rooms)
-        plain, drafting, best = tokens / self._cost.seconds(rows, read), 0.0, (0.0, 0)
+    def _propose_ngram(self, slot: Slot, match: _NgramMatch, count: int) -> Proposal:
+        proposal = Proposal(slot, count, [match.acceptance_rate])
+        for token in match.tokens[:count]:
+            proposal.add(token)
+        self._states[slot].unused_match = None
+        return proposal
+
+    def _plan_draft(self, drafter: Drafter, limits: dict[Slot, int]) -> tuple[float, int]:
+        """The best speedup, and the depth that gives it: the number of draft steps."""
+        rows = len(limits)
+        expected_tokens = float(rows)
+        attention = self._decode_attention(list(limits))
+        plain_speed = expected_tokens / self._cost.seconds(rows, attention)
+        draft_seconds = 0.0
+        best_speedup, best_depth = 0.0, 0
         for depth in itertools.count(1):
-            slots = [slot for slot, room in rooms.items() if room >= depth]
-            if not slots or (rows := rows + len(slots)) > self._most_rows:
+            slots = [slot for slot, limit in limits.items() if limit >= depth]
+            rows += len(slots)
+            if not slots or rows > self._max_rows:
                 break
             positions = sum(slot.computed for slot in slots)
-            steps = self.drafter.cost.seconds(len(slots), reading([Span(0, positions, 1)]))
-            drafting += steps * self._cost.seconds(1, 0)
-            tokens += sum(self._memories[slot].draft_odds.chance ** depth for slot in slots)
-            read += positions
-            if (gain := tokens / (drafting + self._cost.seconds(rows, read)) / plain) < best[0]:
+            in_model_steps = drafter.cost.seconds(len(slots), drafter.cost.attention(positions, 1))
+            draft_seconds += in_model_steps * self._cost.seconds(1, 0)
+            expected_tokens += sum(self._states[slot].draft_acceptance.value ** depth for slot in slots)
+            attention += positions
+            speedup = expected_tokens / (draft_seconds + self._cost.seconds(rows, attention)) / plain_speed
+            if speedup < best_speedup:
                 break
-            best = gain, depth
-        return best
+            best_speedup, best_depth = speedup, depth
+        return best_speedup, best_depth
+
+    def _propose_from_draft(
+        self, drafter: Drafter, limits: dict[Slot, int], depth: int, speedup: float, unsent_pages: NewPages
+    ) -> dict[Slot, Proposal]:
+        saving = max(0, 1 - 1 / speedup)
+        slots = drafter.prepare([slot for slot, limit in limits.items() if limit], saving, unsent_pages)
+        proposals = {
+            slot: Proposal(
+                slot, min(limits[slot], depth), [self._states[slot].draft_acceptance, self._draft_acceptance]
+            )
+            for slot in slots
+        }
+        drafter.fill(list(proposals.values()), unsent_pages)
+        return proposals

@@ -1,78 +1,144 @@
-"""Has a back end's draft guess. It draws with the model's noise, so the two agree where their logits nearly do."""
+"""Runs a back end's draft, which is a coarse copy of the model or a smaller model, to propose tokens.
+
+The draft samples with the model's noise, so the two pick the same token wherever their logits nearly agree.
+"""
 
 import itertools
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from weakref import WeakKeyDictionary
 
 from heddle.core.backends.base import Backend, Batch, NewPages
 from heddle.core.plan import PAGE_SIZE
 from heddle.core.slot import Slot
 from heddle.core.speculative.proposal import Proposal
-from heddle.core.step_cost import StepCost, reading
+from heddle.core.step_cost import StepCost
 
-LAG = 4  # positions that a draft may read along with its first guess
-CATCH_UP = 128  # positions that it may read in a step beside that
+MAX_LAG = 4  # positions that a draft model may compute along with its first draft token
+MAX_PREFILL_TOKENS = 128  # that a draft model may compute in one step, to catch up with sequences that lag further
 
 
-class Drafter:
-    """A draft with a cache of its own reads a sequence only once guesses for it have been missed for long enough."""
+class Drafter(ABC):
+    """`unsent_pages` are the step's additions to the block tables, which the back end needs only once.
 
-    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
-        """The clock counts the model's shortest steps, so that the cost follows the machine while the draft rests."""
-        self.cost, self._backend, self._clock = StepCost(), backend, clock
-        self._own_cache = backend.draft == "model"
-        self._read = WeakKeyDictionary[Slot, int]()  # positions in that cache
-        self._missed = WeakKeyDictionary[Slot, float]()  # the time that guesses would have saved
-        self._full_pages: set[int] = set()
+    The first batch of the step takes them out of the list, whether it is the draft's or the model's.
+    """
 
-    def ready(self, slots: list[Slot], saving: float, pages: NewPages) -> list[Slot]:
-        """Those that it can guess for now. For each of the others, this step misses a `saving`."""
-        if not self._own_cache:
-            return slots
-        batch = Batch(pages=pages, draft=True)
-        for slot in slots:
-            if slot not in self._read:
-                self._read[slot] = PAGE_SIZE * len([*itertools.takewhile(self._full_pages.__contains__, slot.pages)])
-            start, budget = self._read[slot], CATCH_UP - len(batch.tokens)
-            if (lag := slot.computed - start) <= LAG:
-                self._missed[slot] = 0
-                continue
-            self._missed[slot] = self._missed.get(slot, 0) + saving
-            if budget and self._missed[slot] >= self.cost.seconds(lag, lag * (start + lag / 2)):
-                batch.add(slot.index, start, slot.tokens[start : start + min(lag, budget)], slot.adapter)
-                self._read[slot] += min(lag, budget)
-        if batch.tokens:
-            self._step(batch, [])
-        return [slot for slot in slots if slot.computed - self._read[slot] <= LAG]
+    def __init__(self, backend: Backend, model_cost: StepCost) -> None:
+        self._backend = backend
+        # The draft is timed in the model's shortest steps, so its cost follows the machine's speed while it is unused.
+        self.cost = StepCost(clock=lambda: model_cost.clock() / model_cost.seconds(1, 0))
 
-    def fill(self, all_guesses: list[Proposal], pages: NewPages) -> None:
-        while active := [guesses for guesses in all_guesses if guesses.room]:
-            batch = Batch(pages=pages, draft=True)
-            for guesses in active:
-                slot = guesses.slot
-                last = slot.computed + len(guesses.tokens)
-                start = min(self._read[slot], last) if self._own_cache else last
-                batch.add(slot.index, start, guesses.tokens[-1:] or slot.tokens[start:], slot.adapter)
+    @abstractmethod
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+        """The slots that it can propose for now. Each of the others misses a `saving`, as a share of a step."""
+
+    def fill(self, proposals: list[Proposal], unsent_pages: NewPages) -> None:
+        """Run one draft step for each draft token, over all proposals at once."""
+        while unfinished := [proposal for proposal in proposals if proposal.remaining]:
+            batch = Batch(draft=True)
+            for proposal in unfinished:
+                slot = proposal.slot
+                start = self._advance(slot, slot.computed + len(proposal.tokens))
+                batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], slot.adapter)
                 batch.logit_indices.append(len(batch.tokens) - 1)
-                self._read[slot] = last + 1
-            self._step(batch, active)
+            self._run_step(batch, unfinished, unsent_pages)
 
-    def settle(self, slot: Slot) -> None:
-        """What it read beyond the guesses that were right does not count."""
-        if self._own_cache and slot in self._read:
-            read = self._read[slot] = min(self._read[slot], slot.computed)
-            self._full_pages.update(slot.pages[: read // PAGE_SIZE])
+    @abstractmethod
+    def roll_back(self, slot: Slot) -> None:
+        """Forget the slot's rejected draft tokens."""
 
-    def forget(self, pages: list[int]) -> None:
-        """These are about to be written."""
+    @abstractmethod
+    def invalidate(self, pages: list[int]) -> None:
+        """Forget what these pages hold, since they are about to be written."""
+
+    @abstractmethod
+    def _advance(self, slot: Slot, last: int) -> int:
+        """Note that a draft step computes the slot up to position `last`, and return where that step starts."""
+
+    def _run_step(self, batch: Batch, proposals: list[Proposal], unsent_pages: NewPages) -> None:
+        batch.pages = unsent_pages.copy()
+        unsent_pages.clear()
+        self.cost.begin_step(batch.spans)
+        self._backend.forward(batch)
+        if proposals:
+            self._backend.logits(0, len(proposals))
+            wait_for_tokens = self._backend.sample([proposal.sample_requests[-1] for proposal in proposals])
+            for proposal, (token, _) in zip(proposals, wait_for_tokens(), strict=True):
+                proposal.add(token)
+        self.cost.end_step()
+
+
+class SelfDrafter(Drafter):
+    """A coarse copy of the model. It reads the model's own KV cache, so it has no prefill and keeps no state."""
+
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+        return slots
+
+    def roll_back(self, slot: Slot) -> None:
+        pass
+
+    def invalidate(self, pages: list[int]) -> None:
+        pass
+
+    def _advance(self, slot: Slot, last: int) -> int:
+        return last
+
+
+class SmallModelDrafter(Drafter):
+    """Another model, whose own KV cache has a page for each of the model's.
+
+    It prefills a sequence only once the savings that were missed would have paid for that, so a long prompt with a
+    short answer costs nothing.
+    """
+
+    def __init__(self, backend: Backend, model_cost: StepCost) -> None:
+        super().__init__(backend, model_cost)
+        self._computed = WeakKeyDictionary[Slot, int]()  # positions in the draft's KV cache
+        self._missed_savings = WeakKeyDictionary[Slot, float]()
+        self._full_pages: set[int] = set()  # the draft's side of the prefix cache
+
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+        prefill = Batch(draft=True)
+        for slot in slots:
+            if slot not in self._computed:
+                cached_pages = list(itertools.takewhile(self._full_pages.__contains__, slot.block_table))
+                self._computed[slot] = PAGE_SIZE * len(cached_pages)
+            if self._lag(slot) <= MAX_LAG:
+                self._missed_savings[slot] = 0
+            else:
+                self._missed_savings[slot] = self._missed_savings.get(slot, 0) + saving
+                self._prefill_if_it_pays(slot, prefill)
+        if prefill.tokens:
+            self._run_step(prefill, [], unsent_pages)
+        return [slot for slot in slots if self._lag(slot) <= MAX_LAG]
+
+    def roll_back(self, slot: Slot) -> None:
+        if slot in self._computed:
+            self._computed[slot] = min(self._computed[slot], slot.computed)
+            self._full_pages.update(slot.block_table[: self._computed[slot] // PAGE_SIZE])
+
+    def invalidate(self, pages: list[int]) -> None:
         self._full_pages.difference_update(pages)
 
-    def _step(self, batch: Batch, active: list[Proposal]) -> None:
-        began = self._clock()
-        self._backend.forward(batch)
-        if active:
-            self._backend.logits(0, len(active))
-            drawn = self._backend.sample([guesses.draws[-1] for guesses in active])()
-            for guesses, (token, _) in zip(active, drawn, strict=True):
-                guesses.add(token)
-        self.cost.learn(len(batch.tokens), reading(batch.spans), self._clock() - began)
+    def _advance(self, slot: Slot, last: int) -> int:
+        start = min(self._computed[slot], last)
+        self._computed[slot] = last + 1
+        return start
+
+    def _lag(self, slot: Slot) -> int:
+        return slot.computed - self._computed[slot]
+
+    def _prefill_if_it_pays(self, slot: Slot, prefill: Batch) -> None:
+        start = self._computed[slot]
+        lag = self._lag(slot)
+        count = min(lag, MAX_PREFILL_TOKENS - len(prefill.tokens))
+        cost_of_catching_up = self.cost.seconds(lag, lag * (start + lag / 2))
+        if count and self._missed_savings[slot] >= cost_of_catching_up:
+            prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
+            self._computed[slot] += count
+
+
+def drafter_for(backend: Backend, model_cost: StepCost) -> Drafter | None:
+    if not backend.draft:
+        return None
+    return SmallModelDrafter(backend, model_cost) if backend.draft == "model" else SelfDrafter(backend, model_cost)

@@ -1,18 +1,20 @@
-"""Guesses that a sequence goes on as it did when its last tokens stood before."""
+"""N-gram lookup, or prompt lookup: proposes the tokens that followed when a sequence's last tokens occurred before."""
 
-MATCHES = 8, 4, 2  # tokens, longest first
+NGRAM_LENGTHS = 8, 4, 2  # the longest is tried first
 
 
-class Lookup:
+class NgramLookup:
     def __init__(self, tokens: list[int]) -> None:
-        """It follows `tokens` as they grow."""
-        self._tokens, self._text = tokens, ""  # a character for each token, since a string is quick to search
+        """The lookup follows `tokens` as the list grows."""
+        self._tokens = tokens
+        self._text = ""  # a character for each token, since a string is quick to search
 
-    def guess(self, count: int) -> tuple[int, list[int]]:
-        """How many tokens matched, and what came after them."""
-        text = self._text = self._text + "".join(map(chr, self._tokens[len(self._text) :]))
-        for length in MATCHES:
-            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+    def propose(self, count: int) -> tuple[int, list[int]]:
+        """The length of the n-gram that matched, and `count` draft tokens. Without a match, 0 and none."""
+        self._text += "".join(map(chr, self._tokens[len(self._text) :]))
+        for length in NGRAM_LENGTHS:
+            start = self._text.rfind(self._text[-length:], 0, -1)
+            if start >= 0:
                 following = self._tokens[start + length : start + length + count]
                 return length, (following * count)[:count]  # a short cycle goes round again
         return 0, []

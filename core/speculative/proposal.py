@@ -1,35 +1,46 @@
-"""One sequence's guesses in one step, and how likely such guesses are."""
+"""One sequence's draft tokens in one step, and the rate at which draft tokens are accepted."""
 
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
 
+MAX_WEIGHT = 48  # draft tokens that an acceptance rate remembers, so that older results fade
+
 
 class AcceptanceRate:
-    """Of a guess being right, when those before it were. Old results fade."""
+    """The probability that a draft token is accepted, given that those before it were."""
 
-    def __init__(self, chance: float, weight: float = 4) -> None:
-        self.chance, self._weight = chance, weight
+    def __init__(self, prior: float, weight: float = 4) -> None:
+        """The prior counts for as much as `weight` draft tokens."""
+        self.value = prior
+        self._weight = weight
 
-    def learn(self, right: int, wrong: int) -> None:
-        total = self._weight + right + wrong
-        self.chance, self._weight = (self.chance * self._weight + right) / total, min(total, 48)
+    def update(self, accepted: int, rejected: int) -> None:
+        total = self._weight + accepted + rejected
+        self.value = (self.value * self._weight + accepted) / total
+        self._weight = min(total, MAX_WEIGHT)
 
 
 class Proposal:
-    """One sequence's in one step. There is a draw for each, and one for the token after the last."""
+    """Draft tokens, with a sample request for each one's position and one for the position after the last.
 
-    def __init__(self, slot: Slot, room: int, odds: list[AcceptanceRate]) -> None:
-        self.slot, self.room, self.odds = slot, room, odds
-        self.start = len(slot.tokens)  # the first one's position
+    A request holds its position's penalties, grammar mask and noise. The draft and the model sample with the same one.
+    """
+
+    def __init__(self, slot: Slot, limit: int, acceptance_rates: list[AcceptanceRate]) -> None:
+        self.slot = slot
+        self.remaining = limit  # draft tokens that may still be added
+        self.acceptance_rates = acceptance_rates  # those that learn from this proposal
+        self.start = len(slot.tokens)  # the first draft token's position
         self.tokens: list[int] = []
         self._sampler = slot.sampler
-        self.draws: list[SampleRequest] = [self._sampler.draw()]
+        self.sample_requests: list[SampleRequest] = [self._sampler.draw()]
 
     def add(self, token: int) -> None:
-        if self.room and self.draws[-1].allows(token):
-            self._sampler = self._sampler.after(token)
-            self.tokens.append(token)
-            self.draws.append(self._sampler.draw())
-            self.room -= 1
-        else:
-            self.room = 0
+        """A stop token, or one that the grammar forbids, ends the proposal instead."""
+        if not self.remaining or not self.sample_requests[-1].allows(token):
+            self.remaining = 0
+            return
+        self._sampler = self._sampler.after(token)
+        self.tokens.append(token)
+        self.sample_requests.append(self._sampler.draw())
+        self.remaining -= 1

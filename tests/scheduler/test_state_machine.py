@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from heddle.core.plan import PAGE_SIZE, ChunkOutput, SamplingParams, Score
+from heddle.core.step_cost import StepCost
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
 
@@ -18,38 +19,58 @@ def next_token(tokens, seed):
     return hash((*tokens, seed)) % 97
 
 
+class FakeSlot:
+    def __init__(self, sequence):
+        self.sequence = sequence
+        self.tokens = list(sequence.tokens)
+        self.computed = sequence.computed
+        self.block_table = []
+
+    def address(self, position):
+        return self.block_table[position // PAGE_SIZE], position % PAGE_SIZE
+
+    def prefix_hash(self, position):
+        return hash(tuple(self.tokens[: position + 1]))
+
+
 class FakeRunner:
-    """Its cache holds, at each position, a hash of the tokens up to there, so reading a wrong page shows."""
+    """Its KV cache holds, at each position, a hash of the tokens up to there, so reading a wrong page shows."""
 
     def __init__(self):
-        self.cache, self.slots, self.launched = {}, {}, deque()
+        self.kv_cache = {}
+        self.slots = {}
+        self.launched = deque()
 
     def launch(self, plan, yields):
-        outcomes, written = [], {}
+        outputs = []
+        writers = {}  # the slot that writes each page
         for number, chunk in enumerate(plan):
-            if new_sequence := chunk.new_sequence:
-                self.slots[chunk.slot] = [new_sequence, list(new_sequence.tokens), [], new_sequence.computed]
-            self.slots[chunk.slot][2] += chunk.pages
-            outcomes.append(self.advance(chunk, yields[number % len(yields)], written))
+            if chunk.new_sequence:
+                self.slots[chunk.slot] = FakeSlot(chunk.new_sequence)
+            slot = self.slots[chunk.slot]
+            slot.block_table += chunk.pages
+            outputs.append(self.compute(slot, chunk.count, yields[number % len(yields)], writers))
         for _, earlier in self.launched:
-            assert all(earlier[page] is written[page] for page in earlier.keys() & written.keys())
-        self.launched.append((outcomes, written))
+            assert all(earlier[page] is writers[page] for page in earlier.keys() & writers.keys())
+        self.launched.append((outputs, writers))
 
-    def advance(self, chunk, wanted, written):
-        new_sequence, tokens, pages, start = state = self.slots[chunk.slot]
+    def compute(self, slot, count, new_tokens, writers):
+        start = slot.computed
+        known = len(slot.tokens)
+        capacity = len(slot.block_table) * PAGE_SIZE
         for position in range(start):
-            assert self.cache[pages[position // PAGE_SIZE], position % PAGE_SIZE] == hash(tuple(tokens[: position + 1]))
-        end, known = min(start + chunk.count, len(tokens), len(pages) * PAGE_SIZE), len(tokens)
+            assert self.kv_cache[slot.address(position)] == slot.prefix_hash(position)
+        end = min(start + count, known, capacity)
         if end == known:
-            for _ in range(min(wanted, len(pages) * PAGE_SIZE - known + 1)):
-                tokens.append(next_token(tokens, new_sequence.sampling.seed))
-            end = len(tokens) - 1
+            for _ in range(min(new_tokens, capacity - known + 1)):
+                slot.tokens.append(next_token(slot.tokens, slot.sequence.sampling.seed))
+            end = len(slot.tokens) - 1
         for position in range(start, end):
-            assert written.setdefault(pages[position // PAGE_SIZE], new_sequence) is new_sequence
-            self.cache[pages[position // PAGE_SIZE], position % PAGE_SIZE] = hash(tuple(tokens[: position + 1]))
-        state[3] = end
-        scores = [Score(position, []) for position in range(max(start + 1, new_sequence.logprobs_from), end + 1)]
-        return ChunkOutput(end, tokens[known:], scores)
+            assert writers.setdefault(slot.block_table[position // PAGE_SIZE], slot) is slot
+            self.kv_cache[slot.address(position)] = slot.prefix_hash(position)
+        slot.computed = end
+        scores = [Score(position, []) for position in range(max(start + 1, slot.sequence.logprobs_from), end + 1)]
+        return ChunkOutput(end, slot.tokens[known:], scores)
 
 
 class Serving(RuleBasedStateMachine):
@@ -58,14 +79,15 @@ class Serving(RuleBasedStateMachine):
         slots=st.integers(1, 6),
         budget=st.sampled_from([7, 40, 200]),
         speculative=st.booleans(),
+        timed=st.booleans(),
     )
-    def start(self, pages, slots, budget, speculative):
-        self.scheduler, self.runner, self.pages = (
-            Scheduler(pages, slots, budget, None, speculative),
-            FakeRunner(),
-            pages,
-        )
-        self.live, self.count = {}, 0
+    def start(self, pages, slots, budget, speculative, timed):
+        cost = StepCost()  # it never measures a step, so streams get the smallest prefill budget
+        self.scheduler = Scheduler(pages, slots, budget, cost if timed else None, speculative)
+        self.runner = FakeRunner()
+        self.pages = pages
+        self.live = {}
+        self.count = 0
 
     @rule(
         stem=st.integers(1, 2),
@@ -107,10 +129,10 @@ class Serving(RuleBasedStateMachine):
                 self.runner.launch(plan, yields)
             if len(self.runner.launched) > bool(plan):
                 for update in self.scheduler.record(self.runner.launched.popleft()[0]):
-                    self.hear(update)
+                    self.check(update)
             yields = [*yields[1:], yields[0]]
 
-    def hear(self, update):
+    def check(self, update):
         task, tokens, scores = self.live[update.id]
         tokens += update.tokens
         scores += [score.logprob for score in update.scores]

@@ -14,8 +14,6 @@ from writers import write_meta
 
 from heddle.core.errors import StartError
 from heddle.core.toy import toy_model, toy_tokenizer
-from heddle.scheduler.messages import Task
-from heddle.scheduler.texts import TextQueue
 from support import (
     PROSE,
     downloaded,
@@ -134,24 +132,6 @@ def test_an_embedder_that_is_killed_comes_back_and_answers_the_same(server, clie
     sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)[1].kill()
     assert client.embeddings.create(model="mini", input=TEXTS) == before
     server.wait_for("The engine is back")
-
-
-def test_a_search_takes_its_turn_beside_a_batch():
-    queue = TextQueue(lambda texts: [b"1234"] * len(texts), slots=8, rows=30)
-    for number in range(100):
-        queue.add(
-            Task(
-                id=number,
-                tokens=bytes(40),
-                prompt_length=10,
-                max_tokens=0,
-                logprobs_from=0,
-                sampling=None,
-                scope=bytes([number == 99]),
-            )
-        )
-    queue.cancel(1)
-    assert [update.id for update in queue.advance()[0]] == [0, 99, 2]
 
 
 def test_metas_folder_chats_as_llama_2_does(heddle_server, tmp_path):

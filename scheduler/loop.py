@@ -1,0 +1,49 @@
+"""The loop of rank 0's worker, for generation and pooling alike: take commands, run a step, and report its tokens."""
+
+from typing import NoReturn
+
+from heddle.core.plan import Runner
+from heddle.scheduler.channel import Channel
+from heddle.scheduler.grammars import GrammarGate
+from heddle.scheduler.messages import Cancel, Command, Pause, StepOutput, Task, Update
+from heddle.scheduler.scheduler import Scheduler
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, runner: Runner, runs_ahead: bool = False) -> None:
+        """With `runs_ahead`, each step is launched before the one before it is collected, so a GPU never idles."""
+        self._scheduler = scheduler
+        self._runner = runner
+        self._runs_ahead = runs_ahead
+
+    def serve(self, channel: Channel, grammars: GrammarGate) -> NoReturn:
+        busy = False
+        reported_stats = self._scheduler.stats
+        while True:
+            ended = self._apply(channel.receive(wait=not busy), grammars)
+            updates, busy = self.step()
+            stats = self._scheduler.stats
+            if ended or updates or stats != reported_stats:
+                channel.send(StepOutput(ended + updates, stats))
+                reported_stats = stats
+
+    def step(self) -> tuple[list[Update], bool]:
+        """Launch a step and collect one. Returns the updates, and whether there was any work."""
+        plan = self._scheduler.plan()
+        if plan:
+            self._runner.launch(plan)
+        left_in_flight = 1 if plan and self._runs_ahead else 0
+        if self._scheduler.steps_in_flight > left_in_flight:
+            return self._scheduler.record(self._runner.collect()), True
+        return [], bool(plan)
+
+    def _apply(self, commands: list[Command], grammars: GrammarGate) -> list[Update]:
+        """Hand the commands to the scheduler. Returns the last updates of tasks that were paused or cannot start."""
+        passed, failed = grammars.filter(commands)
+        for command in passed:
+            if isinstance(command, Task):
+                self._scheduler.add(command)
+            elif isinstance(command, Cancel):
+                self._scheduler.cancel(command.id)
+        paused = [Update(command.id, [], [], 0, 0, "paused") for command in commands if isinstance(command, Pause)]
+        return failed + paused

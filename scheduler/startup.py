@@ -1,0 +1,86 @@
+"""A worker's start: it loads its shard of the model, and on rank 0 sets up the scheduler and its runner."""
+
+import gc
+from typing import NoReturn
+
+from heddle.core import self_check
+from heddle.core.backends.base import Backend, Capacity
+from heddle.core.config import WorkerConfig
+from heddle.core.distributed import broadcast
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.errors import StartError
+from heddle.core.models.config import ModelConfig
+from heddle.core.plan import PAGE_SIZE, PoolingParams, Runner, SamplingParams
+from heddle.core.pooling import Embedder, PoolingRunner
+from heddle.core.runner import ModelRunner
+from heddle.core.self_check_report import SelfCheckReport
+from heddle.core.speculative.controller import SpeculationController
+from heddle.core.step_cost import StepCost
+from heddle.scheduler.channel import Channel
+from heddle.scheduler.grammars import GrammarGate
+from heddle.scheduler.loop import StepLoop
+from heddle.scheduler.messages import Load, Loading, Ready, Task
+from heddle.scheduler.scheduler import Scheduler
+
+
+def load_and_serve(channel: Channel, command: Load) -> NoReturn:
+    """Rank 0 schedules and samples. The other ranks of a tensor-parallel model only run the batches that it sends."""
+    worker_config = command.worker_config
+    group = ProcessGroup(command.place, worker_config.device)
+    backend, capacity, report = _load_model(channel, worker_config, group)
+    gc.freeze()  # a full collection over torch's and Numba's objects would stall a step
+    channel.backend_progress = backend.progress
+    if group.rank != 0:
+        broadcast.follow(backend, group)
+    if group.size > 1:
+        backend = broadcast.BroadcastingBackend(backend, group)
+    make_loop = _pooling_loop if worker_config.model.pooler else _generation_loop
+    loop = make_loop(backend, capacity, worker_config)
+    channel.send(Ready(capacity.context, capacity.pages * PAGE_SIZE, backend.arithmetic, backend.draft, report))
+    loop.serve(channel, GrammarGate(worker_config, channel.wake))
+
+
+def _load_model(
+    channel: Channel, worker_config: WorkerConfig, group: ProcessGroup
+) -> tuple[Backend, Capacity, SelfCheckReport | None]:
+    def on_progress(stage: str, share: float) -> None:
+        channel.send(Loading(stage, share))
+
+    if worker_config.examine:
+        return self_check.examine(worker_config, group, on_progress)
+    backend, capacity = self_check.load_checked(worker_config, group, on_progress)
+    return backend, capacity, None
+
+
+def _generation_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
+    try_one_step(ModelRunner(backend))  # the very first step is slow, so the cost model does not see it
+    cost = StepCost(on_gpu=worker_config.device == "cuda", attention_depth=_attention_depth(worker_config.model))
+    speculation = SpeculationController(backend, cost) if worker_config.speculates else None
+    runner = ModelRunner(backend, cost, speculation)
+    try_one_step(runner)  # a step of one row tells the cost model how long the weights take to fetch
+    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, cost, worker_config.speculates)
+    return StepLoop(scheduler, runner, backend.runs_ahead)
+
+
+def _pooling_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
+    runner = PoolingRunner(Embedder(backend, worker_config))
+    try_one_step(runner, PoolingParams(first_segment=1))
+    # No row has to be kept for decodes, so the prefill budget is all of them.
+    return StepLoop(Scheduler(capacity.pages, capacity.slots, capacity.rows), runner)
+
+
+def _attention_depth(config: ModelConfig) -> float:
+    """At this position attention has half as many products as the weights have, and runs at about half their speed."""
+    return config.parameters / (4 * config.layers * config.heads * config.head_dim)
+
+
+def try_one_step(runner: Runner, pooling: PoolingParams | None = None) -> None:
+    """Run one token through the model, so that the server is only called ready once it has answered."""
+    scheduler = Scheduler(pages=1, slots=1, step_tokens=1)
+    sampling = SamplingParams()
+    scheduler.add(
+        Task(id=0, tokens=bytes(4), prompt_length=1, max_tokens=1, logprobs_from=1, sampling=sampling, pooling=pooling)
+    )
+    runner.launch(scheduler.plan())
+    if runner.collect()[0].broken:
+        raise StartError("The model's results are not numbers: its weights are probably damaged.")
