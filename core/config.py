@@ -1,16 +1,10 @@
-"""All that a worker needs to know to load its shard of a model, and the memory that the weights will take."""
+"""All that a worker needs to know to load its shard of a model."""
 
-import hashlib
-from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from heddle.core.distributed.sharding import shard_of
-from heddle.core.errors import StartError, size_text
-from heddle.core.models.config import ModelConfig, Rotary
-from heddle.core.weights.files import weight_files
+from heddle.core.models.config import ModelConfig
 
 BackendName = Literal["cpu", "triton", "reference", "transformers"]
 DeviceName = Literal["cpu", "cuda"]
@@ -52,7 +46,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     memory_kept: int = 0  # bytes left free for the weights of models that load later
     memory_share: float = 1  # this model's share of the rest, where other models need a KV cache too
     random_weights: bool = False
-    examine: bool = False  # run the full self-check, for `heddle check`
+    full_self_check: bool = False  # for `heddle check`
 
     @property
     def speculates(self) -> bool:
@@ -89,67 +83,3 @@ class RankPlacement(Struct, frozen=True, kw_only=True):
     @property
     def local_rank(self) -> int:
         return self.rank - self.first_local
-
-
-def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
-    """The memory for the weights of the ranks in `holders`, with those of a draft model that was asked for."""
-    size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
-    if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
-        size += draft_bytes(worker_config, ranks, holders)
-    return size
-
-
-def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
-    """The memory for the draft model's weights. Unless one is named, it is a coarse copy of the model."""
-    draft = worker_config.draft if isinstance(worker_config.draft, WorkerConfig) else worker_config
-    return int(_parameters(draft.model, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
-
-
-def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:
-    return sum(shard_of(config, rank, ranks).shape(config).parameters for rank in holders)
-
-
-def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> int:
-    """Returns the bytes that the weights of the ranks in `holders` will take."""
-    size = weight_bytes(worker_config, ranks, holders)
-    if size > free:
-        raise too_large(worker_config, f"The model's weights need {size_text(size)} of memory", free)
-    return size
-
-
-def too_large(worker_config: WorkerConfig, need: str, free: int) -> StartError:
-    if worker_config.device == "cuda":
-        advice = "spread it over more GPUs with --ranks, use --quantize, serve a smaller model, or use --device cpu"
-        return StartError(f"{need}, but only {size_text(free)} is free on the GPU: {advice}.")
-    return StartError(
-        f"{need}, but only {size_text(free)} is free: use --quantize, serve a smaller model, or add hosts and --ranks."
-    )
-
-
-def stamp_of(worker_config: WorkerConfig) -> str:
-    """Changes when a file of weights is written."""
-    return repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _files(worker_config)])
-
-
-def check_unchanged(worker_config: WorkerConfig) -> None:
-    if stamp_of(worker_config) != worker_config.stamp:
-        raise StartError(
-            f"The weights in {worker_config.folder} have changed since the server started: start it again."
-        )
-
-
-def digest_of(worker_config: WorkerConfig) -> str:
-    """The same on two hosts only if they have the same model, to the last byte of its weights."""
-    # RoPE's frequencies may differ in their last bit between processors, and all ranks use the engine's.
-    config = msgspec.structs.replace(worker_config.model, rotary=Rotary(), window_rotary=None)
-    digest = hashlib.sha256(msgspec.json.encode(config))
-    for file in _files(worker_config):
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _files(worker_config: WorkerConfig) -> list[Path]:
-    weights = [] if worker_config.random_weights else weight_files(Path(worker_config.folder))
-    adapters = [file for folder in worker_config.adapters for file in sorted(Path(folder).glob("adapter_*"))]
-    return [file for file in weights + adapters if file.exists()]

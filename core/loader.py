@@ -11,15 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.base import Backend, Capacity
-from heddle.core.config import (
-    WorkerConfig,
-    check_unchanged,
-    check_weights_fit,
-    cpu_bits,
-    draft_bytes,
-    too_large,
-    weight_bytes,
-)
+from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import part_of, shard_of
 from heddle.core.errors import StartError, size_text
@@ -27,8 +19,10 @@ from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE_SIZE, pages_for
 from heddle.core.weights.adapter import LoraAdapter
 from heddle.core.weights.checkpoint import Checkpoint
+from heddle.core.weights.memory import check_weights_fit, draft_bytes, too_large, weight_bytes
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Source, Weights
+from heddle.core.weights.stamps import check_unchanged
 
 # Unless --cache-memory is set, the KV cache takes at most this share of the spare memory.
 CPU_CACHE_SHARE = 0.5
@@ -145,7 +139,7 @@ def _page_bytes(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory
     configs = [worker_config.model]
     if isinstance(worker_config.draft, WorkerConfig):
         configs.append(worker_config.draft.model)
-    shards = [shard_of(config, rank, group.size).shape(config) for config in configs for rank in memory.holders]
+    shards = [shard_of(config, rank, group.size).local_config(config) for config in configs for rank in memory.holders]
     return sum(map(_backend_class(worker_config).page_bytes, shards))
 
 

@@ -63,7 +63,7 @@ class Embedder:
             block_table = list(range(next_page, next_page + pages_for(len(tokens))))
             next_page += len(block_table)
             batch.tokens += tokens
-            batch.places += self._places(len(tokens), first_segment)
+            batch.position_ids += self._places(len(tokens), first_segment)
             batch.spans.append(Span(slot, 0, len(tokens)))
             batch.pages.append((slot, 0, block_table))
             batch.logit_indices += pooled_rows
@@ -77,7 +77,7 @@ class Embedder:
 
     def _places(self, length: int, first_segment: int) -> list[int]:
         """Each token's row in the encoder's table of [position, token type]."""
-        types = self._pooler.types
+        types = self._pooler.token_types
         second_type = 1 if types > 1 else 0
         boundary = first_segment * types
         return [*range(0, boundary, types), *range(boundary + second_type, length * types, types)]

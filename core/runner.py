@@ -31,8 +31,8 @@ class _LogitRow(NamedTuple):
         if self.verification:
             return self.verification
         if self.is_known:
-            return self.slot.sampler.score(self.slot.tokens[self.position])
-        return self.slot.sampler.draw()
+            return self.slot.sampler.logprob_request(self.slot.tokens[self.position])
+        return self.slot.sampler.next_request()
 
 
 class ModelRunner:
@@ -132,7 +132,9 @@ class ModelRunner:
 
     def _forward(self, batch: Batch, rows: list[_LogitRow]) -> None:
         """Where the forward pass blocks, a thread makes the grammar masks beside it."""
-        grammars = [row.slot.sampler.constraint for row in rows if row.slot.sampler.constraint and not row.is_known]
+        grammars = [
+            row.slot.sampler.grammar_matcher for row in rows if row.slot.sampler.grammar_matcher and not row.is_known
+        ]
         if self._unread or not grammars:  # a mask has to wait for the token before it
             self._backend.forward(batch)
             return

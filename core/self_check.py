@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from heddle.core import loader
 from heddle.core.backends.base import Backend, Batch, Capacity, Span
-from heddle.core.config import WorkerConfig, check_weights_fit, weight_bytes
+from heddle.core.config import WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.plan import SamplingParams, pages_for
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.self_check_report import Comparison, SelfCheckReport, StepTime
+from heddle.core.weights.memory import check_weights_fit, weight_bytes
 
 STARTUP_LAYERS = 2  # compared at each start on a GPU
 # The test prompt is also prefilled in these chunks. Their lengths reach each kind of matrix tile, and the last ones lie
@@ -48,7 +49,7 @@ def load_checked(
     return backend, capacity
 
 
-def examine(
+def load_with_report(
     worker_config: WorkerConfig, group: ProcessGroup, on_progress: loader.OnProgress
 ) -> tuple[Backend, Capacity, SelfCheckReport]:
     """Loads a model with the full self-check of `heddle check`."""
@@ -82,7 +83,7 @@ def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: 
 def _decode_step_bytes(worker_config: WorkerConfig) -> int:
     """One token reads only its top-k experts, and one row of the embedding table, which is not counted."""
     config = worker_config.model
-    active_experts = config.experts.chosen if config.experts else 0
+    active_experts = config.experts.top_k if config.experts else 0
     return int(replace(config, tied=True).count_parameters(active_experts) * worker_config.bytes_per_weight)
 
 
@@ -116,7 +117,7 @@ class _TestPrompt:
             logit_indices=rows,
             pages=self._block_tables,
             adapters=[-1] * neighbours + [self._adapter] * (stop - start),
-            places=[*range(neighbours), *range(start, stop)],
+            position_ids=[*range(neighbours), *range(start, stop)],
         )
         backend.forward(batch)
         return backend.logits(0, len(rows)).to("cpu", copy=True)
@@ -170,7 +171,7 @@ def _time_steps(
     sequences = min(TIMED_SEQUENCES, capacity.slots, capacity.pages // pages_each)
     prompt_length = min(backend.step_tokens, capacity.context)
     tokens = _random_tokens(worker_config, max(prompt_length, context))
-    request = Sampler(SamplingParams(temperature=0.8, top_p=0.95), [], 0).draw()
+    request = Sampler(SamplingParams(temperature=0.8, top_p=0.95), [], 0).next_request()
 
     def time_step(batch: Batch, repeats: int) -> StepTime:
         def run_steps() -> None:

@@ -11,7 +11,7 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-SHAPE: dict[str, Any] = {
+TOY_CONFIG: dict[str, Any] = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -25,7 +25,7 @@ SHAPE: dict[str, Any] = {
 
 
 def toy_model(**config: Any) -> LlamaForCausalLM:
-    return randomized(LlamaForCausalLM(LlamaConfig(**SHAPE | config)))
+    return randomized(LlamaForCausalLM(LlamaConfig(**TOY_CONFIG | config)))
 
 
 def randomized(model: Any) -> Any:

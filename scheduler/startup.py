@@ -46,8 +46,8 @@ def _load_model(
     def on_progress(stage: str, share: float) -> None:
         channel.send(Loading(stage, share))
 
-    if worker_config.examine:
-        return self_check.examine(worker_config, group, on_progress)
+    if worker_config.full_self_check:
+        return self_check.load_with_report(worker_config, group, on_progress)
     backend, capacity = self_check.load_checked(worker_config, group, on_progress)
     return backend, capacity, None
 

@@ -24,11 +24,12 @@ from heddle.api.config.settings import Settings
 from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
 from heddle.core.backends.base import Batch, Capacity, Span, logit_slices
-from heddle.core.config import RankPlacement, WorkerConfig, stamp_of
+from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.hf_config import read_model_config
-from heddle.core.toy import SHAPE, randomized, toy_model
+from heddle.core.toy import TOY_CONFIG, randomized, toy_model
 from heddle.core.weights import hub
+from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the interpreter runs
@@ -102,7 +103,7 @@ PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(
 def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, **settings):
     """A back end with four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # Triton compiles its kernels on them
-    config = read_model_config(folder, foreign=kind == "transformers")
+    config = read_model_config(folder, use_transformers=kind == "transformers")
     group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
@@ -159,7 +160,7 @@ def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **setting
 
 def random_model(folder, family="llama", kind=AutoModelForCausalLM, **fields):
     """Writes a model of any family, as small and as random as the toy."""
-    model = randomized(kind.from_config(AutoConfig.for_model(family, **SHAPE | {"pad_token_id": None} | fields)))
+    model = randomized(kind.from_config(AutoConfig.for_model(family, **TOY_CONFIG | {"pad_token_id": None} | fields)))
     model.save_pretrained(folder)
     return model
 

@@ -52,7 +52,7 @@ async def _run_self_check(settings: Settings, supervisor: Supervisor) -> tuple[W
     config = await asyncio.to_thread(resolve_model, replace(settings, draft="off"), supervisor.cluster)
     if config.backend == "transformers":
         raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
-    ready = await start_workers(supervisor, replace(config, examine=True))
+    ready = await start_workers(supervisor, replace(config, full_self_check=True))
     assert ready.self_check_report
     return config, ready.self_check_report
 

@@ -13,8 +13,9 @@ from heddle.api.engine.model import LoadedModel, ServedModel
 from heddle.api.engine.types import Kind
 from heddle.api.errors import ApiError
 from heddle.api.inputs.templates import TemplateCatalog
-from heddle.core.config import WorkerConfig, weight_bytes
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
+from heddle.core.weights.memory import weight_bytes
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.supervision.supervisor import Supervisor
 

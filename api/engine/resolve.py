@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, cast
 from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings, split_name
-from heddle.core.config import DraftKind, WorkerConfig, check_weights_fit, stamp_of
+from heddle.core.config import DraftKind, WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.models.config import ModelConfig
 from heddle.core.weights.files import weight_files
+from heddle.core.weights.memory import check_weights_fit
+from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
 
 if TYPE_CHECKING:
-    from heddle.core.weights.hub import Source
+    from heddle.core.weights.hub import ModelSource
 
 # The imports within functions take seconds, which other commands, and a misspelt model's error, should not wait for.
 
@@ -59,7 +61,7 @@ def resolve_model(settings: EngineSettings, cluster: Cluster) -> WorkerConfig:
 class _ModelFiles:
     """Downloads and converts each of them once, and as late as it can."""
 
-    def __init__(self, settings: EngineSettings, source: "Source") -> None:
+    def __init__(self, settings: EngineSettings, source: "ModelSource") -> None:
         from heddle.core.weights import adapter, hub
 
         self._source = source

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from heddle.core.models.config import Activation, ModelConfig, Rotary
+from heddle.core.models.config import Activation, ModelConfig, RopeConfig
 from heddle.core.plan import PAGE_SIZE, Score, pages_for
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
@@ -51,11 +51,11 @@ class Ops(Protocol):
         second's.
         """
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
+    def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
         """Load an RMS norm's weight, or with a bias a layer norm's."""
 
-    def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> Rows:
-        """Look up the step's tokens, or `by_place` its `Batch.places`, in an embedding table.
+    def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> Rows:
+        """Look up the step's tokens, or `by_position` its `Batch.position_ids`, in an embedding table.
 
         The rank's shard of the table starts at the id `first`. An id outside the shard gets a row of zeros.
         """
@@ -81,7 +81,7 @@ class Ops(Protocol):
     def all_reduce(self, x: Rows) -> Rows:
         """The sum of `x` over the tensor-parallel ranks."""
 
-    def join(self, x: Rows, widths: list[int]) -> Rows:
+    def gather_shards(self, x: Rows, widths: list[int]) -> Rows:
         """Gather every rank's `x` on rank 0, side by side."""
 
     def logit_rows_of(self, x: Rows) -> Rows:
@@ -113,7 +113,7 @@ class Batch(Struct, array_like=True):
     logit_indices: list[int] = []  # the rows that need logits, as rising indices into `tokens`
     pages: NewPages = []
     adapters: list[int] = []  # each token's LoRA adapter, or -1 for none. The list may be empty.
-    places: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
+    position_ids: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
     draft: bool = False  # whether the draft runs this batch, and the `logits` and `sample` that follow
 
     def add(self, slot: int, start: int, tokens: list[int], adapter: int) -> None:
@@ -184,13 +184,13 @@ def float_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, torch.float32, copy=True)
 
 
-def rotary_tables(config: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
+def rope_tables(config: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
     """Each layer's RoPE table: float32 [position, cos and sin, pair]."""
 
-    def table(rotary: Rotary) -> torch.Tensor:
-        angles = torch.outer(torch.arange(pages_for(context) * PAGE_SIZE).float(), torch.tensor(rotary.frequencies))
-        return (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(device)
+    def table(rope: RopeConfig) -> torch.Tensor:
+        angles = torch.outer(torch.arange(pages_for(context) * PAGE_SIZE).float(), torch.tensor(rope.frequencies))
+        return (torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor).to(device)
 
-    full = table(config.rotary)
-    windowed = table(config.window_rotary) if config.window_rotary else full
-    return [windowed if layer in config.windows else full for layer in range(config.layers)]
+    full = table(config.rope)
+    windowed = table(config.sliding_rope) if config.sliding_rope else full
+    return [windowed if layer in config.sliding_windows else full for layer in range(config.layers)]

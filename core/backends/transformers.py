@@ -58,7 +58,7 @@ class TransformersBackend:
         tokens = torch.tensor([batch.tokens], device=self._device)
         if pooler := self._config.pooler:
             lengths = [span.length for span in batch.spans]
-            types = torch.tensor([batch.places]).to(tokens) % pooler.types
+            types = torch.tensor([batch.position_ids]).to(tokens) % pooler.token_types
             texts = map(self._encode, tokens.split(lengths, 1), types.split(lengths, 1))
             self._rows = torch.cat(list(texts))[batch.logit_indices]
             return
@@ -91,7 +91,7 @@ class TransformersBackend:
         if unsupported := [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]:
             raise ValueError(f"its attention takes {unsupported[0]}")
         self._attention.store(layer, keys, values)
-        window = options.get("sliding_window") or self._config.windows.get(layer)
+        window = options.get("sliding_window") or self._config.sliding_windows.get(layer)
         scale = scaling or queries.shape[2] ** -0.5
         return self._attention.attend(layer, queries, scale, window, options.get("softcap"))[None].contiguous(), None
 

@@ -43,7 +43,7 @@ class ProcessGroup:
         if self.size > 1 and len(x):
             all_reduce_in_rank_order(x, self.size)
 
-    def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
+    def gather_shards(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
         """Gathers each rank's columns side by side on rank 0. The other ranks get their own back."""
         if self.size == 1:
             return x

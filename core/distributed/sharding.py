@@ -13,11 +13,11 @@ class Shard(Struct, frozen=True):
 
     heads: range
     kv_heads: range
-    inner: range
-    expert_inner: range
+    intermediate_size: range
+    moe_intermediate_size: range
     vocab_size: range
 
-    def shape(self, whole: ModelConfig) -> ModelConfig:
+    def local_config(self, whole: ModelConfig) -> ModelConfig:
         """The model's config as this rank sees it."""
         return structs.replace(whole, **{name: len(getattr(self, name)) for name in self.__struct_fields__})
 
@@ -28,8 +28,8 @@ def shard_of(config: ModelConfig, rank: int, ranks: int) -> Shard:
     return Shard(
         heads=heads,
         kv_heads=kv_heads,
-        inner=_aligned_part(config.inner, rank, ranks),
-        expert_inner=_aligned_part(config.expert_inner, rank, ranks),
+        intermediate_size=_aligned_part(config.intermediate_size, rank, ranks),
+        moe_intermediate_size=_aligned_part(config.moe_intermediate_size, rank, ranks),
         vocab_size=_aligned_part(config.vocab_size, rank, ranks),
     )
 

@@ -17,18 +17,18 @@ ACTIVATIONS: dict[Activation, tuple[float, ...]] = {
 }
 
 
-class Rotary(Struct, frozen=True):
+class RopeConfig(Struct, frozen=True):
     """The parameters of RoPE."""
 
     frequencies: list[float] = []  # radians per position, for each pair of a head's rotated values
-    gain: float = 1.0  # multiplies the cosines and sines: transformers' attention_factor
+    attention_factor: float = 1.0  # multiplies the cosines and sines
 
 
-class Experts(Struct, frozen=True):
+class MoEConfig(Struct, frozen=True):
     """The parameters of a mixture of experts (MoE)."""
 
     count: int
-    chosen: int  # the top-k: how many experts each token is routed to
+    top_k: int  # how many experts each token is routed to
     normalized: bool  # the top-k routing weights are scaled to add up to 1
     layers: list[int]  # the MoE layers; the others have a dense MLP
 
@@ -42,7 +42,7 @@ class PoolerConfig(Struct, frozen=True, kw_only=True):
     sigmoid: bool = False  # a score goes through a sigmoid
     lower_case: bool = False
     prefix: str = ""  # goes before each text
-    types: int = 1  # the number of token types, which tell a pair's two texts apart
+    token_types: int = 1  # which tell a pair's two texts apart
     positions: tuple[int, int] = (0, 0)  # the first token's row of the position embeddings, and their number of rows
 
 
@@ -50,7 +50,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str = "llama"  # transformers' model_type
     layers: int
     hidden: int
-    inner: int  # the dense MLP's intermediate size
+    intermediate_size: int  # of the dense MLP
     heads: int
     kv_heads: int
     head_dim: int
@@ -62,16 +62,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     out_bias: bool = False
     mlp_bias: bool = False
     activation: Activation = "silu"
-    rotary: Rotary = Rotary()
-    window_rotary: Rotary | None = None  # the RoPE of the sliding-window layers, if they have their own
-    windows: dict[int, int] = {}  # the sliding window of each layer that has one, in positions
+    rope: RopeConfig = RopeConfig()
+    sliding_rope: RopeConfig | None = None  # the RoPE of the sliding-window layers, if they have their own
+    sliding_windows: dict[int, int] = {}  # of each layer that has one, in positions
     attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
-    head_norms: bool = False  # QK norm: each query head and key head goes through an RMS norm
+    qk_norm: bool = False  # each query head and key head goes through an RMS norm
     post_norms: bool = False  # the outputs of the attention and the MLP go through an RMS norm too
-    gain_offset: float = 0.0  # added to each RMS norm's weights
+    norm_weight_offset: float = 0.0  # added to each RMS norm's weights
     embedding_scale: float = 1.0
-    experts: Experts | None = None
-    expert_inner: int = 0  # each expert's intermediate size
+    experts: MoEConfig | None = None
+    moe_intermediate_size: int = 0  # of each expert
     pooler: PoolerConfig | None = None  # set for encoders only
     transformers_parameters: int = 0  # the parameter count, set only for models on the transformers back end
 
@@ -98,7 +98,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The weights in the matrices, counting `experts` experts in each MoE layer."""
         moe_layers = sum(layer < self.layers for layer in self.experts.layers) if self.experts else 0
         dense_layers = self.layers - moe_layers
-        intermediate_size = dense_layers * self.inner + moe_layers * experts * self.expert_inner
+        intermediate_size = dense_layers * self.intermediate_size + moe_layers * experts * self.moe_intermediate_size
         attention_rows = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
         mlp_rows = (2 if self.pooler else 3) * intermediate_size  # an encoder's MLP has no gate
         table_rows = (1 if self.tied else 2) * self.vocab_size

@@ -48,8 +48,8 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
 
 
-def read_model_config(folder: Path, max_context: int | None = None, foreign: bool = False) -> ModelConfig:
-    """The config is for the transformers back end if `foreign` asks for that, or if the family is not registered."""
+def read_model_config(folder: Path, max_context: int | None = None, use_transformers: bool = False) -> ModelConfig:
+    """The config is for the transformers back end if that is asked for, or if the family is not registered."""
     file = folder / "config.json"
     fields = read_json(file, dict[str, Any])
     model_type = str(fields.get("model_type"))
@@ -60,7 +60,7 @@ def read_model_config(folder: Path, max_context: int | None = None, foreign: boo
     packed.check_method(fields.get("quantization_config") or {}, file)
     try:
         hf_config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
-        return _model_config(folder, hf_config, max_context, foreign)
+        return _model_config(folder, hf_config, max_context, use_transformers)
     except StartError:
         raise
     except Unsupported as error:
@@ -85,12 +85,12 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
 def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
     fields = _common_fields(hf_config)
     context = rope.context_length(hf_config, max_context)
-    rotary, window_rotary = rope.read_rope(hf_config, family, fields["head_dim"], context)
+    full_rope, sliding_rope = rope.read_rope(hf_config, family, fields["head_dim"], context)
     fields |= dict(
         context=context,
-        rotary=rotary,
-        window_rotary=window_rotary,
-        inner=hf_config.intermediate_size,
+        rope=full_rope,
+        sliding_rope=sliding_rope,
+        intermediate_size=hf_config.intermediate_size,
         norm_eps=hf_config.rms_norm_eps,
         tied=hf_config.tie_word_embeddings,
         activation=activation_named(getattr(hf_config, "hidden_activation", None) or hf_config.hidden_act),
@@ -110,7 +110,7 @@ def _pooling_config(folder: Path, hf_config: HFConfig, use_transformers: bool) -
     first_position = family.first_position(hf_config) if family else 0
     pooler = replace(
         sentence.read_pooler(folder, hf_config),
-        types=getattr(hf_config, "type_vocab_size", 0) or 1,
+        token_types=getattr(hf_config, "type_vocab_size", 0) or 1,
         positions=(first_position, config.context),
     )
     return replace(config, pooler=pooler, context=min(max_tokens, config.context - first_position))
@@ -130,7 +130,7 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
     fields = _common_fields(hf_config.get_text_config())
     with torch.device("meta"):
         parameters = auto_class.from_config(hf_config).num_parameters()
-    return ModelConfig(**fields, inner=0, transformers_parameters=parameters)
+    return ModelConfig(**fields, intermediate_size=0, transformers_parameters=parameters)
 
 
 def _common_fields(hf_config: HFConfig) -> Fields:
@@ -145,7 +145,7 @@ def _common_fields(hf_config: HFConfig) -> Fields:
     return dict(
         family=hf_config.model_type,
         layers=layers,
-        windows=_sliding_windows(hf_config),
+        sliding_windows=_sliding_windows(hf_config),
         hidden=hf_config.hidden_size,
         heads=heads,
         kv_heads=kv_heads,

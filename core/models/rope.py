@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from heddle.core.models.config import Rotary
+from heddle.core.models.config import RopeConfig
 from heddle.core.models.families.base import DecoderFamily, HFConfig, Unsupported
 
 # "dynamic" changes nothing within the model's own context.
@@ -32,10 +32,12 @@ def context_length(hf_config: HFConfig, max_context: int | None) -> int:
     return stated
 
 
-def read_rope(hf_config: HFConfig, family: DecoderFamily, head_dim: int, context: int) -> tuple[Rotary, Rotary | None]:
+def read_rope(
+    hf_config: HFConfig, family: DecoderFamily, head_dim: int, context: int
+) -> tuple[RopeConfig, RopeConfig | None]:
     """The model's RoPE, and that of its sliding-window layers if they have their own."""
 
-    def read(parameters: dict[str, Any], layer_type: str | None) -> Rotary:
+    def read(parameters: dict[str, Any], layer_type: str | None) -> RopeConfig:
         rope_type = parameters["rope_type"]
         if rope_type not in ROPE_TYPES:
             raise ValueError(f"rope_type is {rope_type!r}, and only {', '.join(ROPE_TYPES)} are supported")
@@ -44,9 +46,9 @@ def read_rope(hf_config: HFConfig, family: DecoderFamily, head_dim: int, context
             raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
         if rope_type == "default":
             exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
-            return Rotary((1 / parameters["rope_theta"] ** exponents).tolist())
+            return RopeConfig((1 / parameters["rope_theta"] ** exponents).tolist())
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=context, layer_type=layer_type)
-        return Rotary(frequencies.tolist(), float(scale))
+        return RopeConfig(frequencies.tolist(), float(scale))
 
     parameters = hf_config.rope_parameters
     if "full_attention" not in parameters:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from heddle.core.plan import SamplingParams
 from heddle.core.sampling.grammar import GrammarMatcher
 
-COLDEST = 1e-5  # a lower temperature is greedy
+MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 
 # The edit of one token's logit: add `bias`; then divide by `repetition`, or multiply if the logit is negative; then
 # subtract `penalty`.
@@ -63,7 +63,7 @@ class Sampler:
         self._sampling = sampling
         self._prompt_length = prompt_length
         self._length = prompt_length
-        self.constraint = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
+        self.grammar_matcher = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
         self._has_penalties = bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
@@ -80,8 +80,8 @@ class Sampler:
         """Presence and frequency penalties count generated tokens only; the repetition penalty, the prompt's too."""
         sampling = self._sampling
         self._length += 1
-        if self.constraint:
-            self.constraint.accept(token)
+        if self.grammar_matcher:
+            self.grammar_matcher.accept(token)
         if self._has_penalties:
             self._counts[token] = self._counts.get(token, 0) + 1
             edit = self._edit(token)
@@ -94,22 +94,22 @@ class Sampler:
     def after(self, token: int) -> "Sampler":
         """A copy that has accepted a draft token. This sampler, and the requests that it gave, stay as they are."""
         other = copy.copy(self)
-        if self.constraint:
-            other.constraint = self.constraint.copy()
+        if self.grammar_matcher:
+            other.grammar_matcher = self.grammar_matcher.copy()
         other._counts = dict(self._counts)
         other._edits = self._edits.copy()
         other._edit_indices = dict(self._edit_indices)
         other.accept(token)
         return other
 
-    def draw(self) -> SampleRequest:
+    def next_request(self) -> SampleRequest:
         """The request that samples the next token."""
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)
         key = struct.unpack("<2I", hashlib.blake2s(identity, digest_size=8).digest())
-        mask = self.constraint.mask() if self.constraint else None
+        mask = self.grammar_matcher.mask() if self.grammar_matcher else None
         return SampleRequest(self._sampling, key, self._edits[: len(self._edit_indices)], mask=mask)
 
-    def score(self, token: int) -> SampleRequest:
+    def logprob_request(self, token: int) -> SampleRequest:
         """The request for the logprobs of a known token, such as one of the prompt."""
         return SampleRequest(self._sampling, (0, 0), self._edits[:0], token)
 

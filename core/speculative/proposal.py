@@ -33,7 +33,7 @@ class Proposal:
         self.start = len(slot.tokens)  # the first draft token's position
         self.tokens: list[int] = []
         self._sampler = slot.sampler
-        self.sample_requests: list[SampleRequest] = [self._sampler.draw()]
+        self.sample_requests: list[SampleRequest] = [self._sampler.next_request()]
 
     def add(self, token: int) -> None:
         """A stop token, or one that the grammar forbids, ends the proposal instead."""
@@ -42,5 +42,5 @@ class Proposal:
             return
         self._sampler = self._sampler.after(token)
         self.tokens.append(token)
-        self.sample_requests.append(self._sampler.draw())
+        self.sample_requests.append(self._sampler.next_request())
         self.remaining -= 1

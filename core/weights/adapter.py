@@ -13,7 +13,7 @@ from heddle.core.weights import names
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.files import LazyTensor, Tensors, read_json
 from heddle.core.weights.formats.containers import open_tensors
-from heddle.core.weights.grouped import widened
+from heddle.core.weights.grouped import dequantized
 from heddle.core.weights.source import Axis, shard_size
 
 CONFIG = "adapter_config.json"
@@ -79,7 +79,7 @@ class LoraAdapter:
         lora_rank = self._checkpoint.peek(a_name).shape[0]
         lora_a = self._checkpoint.take(a_name, lora_rank, inputs)
         lora_b = self._checkpoint.take(f"{module}.lora_B.weight", outputs, lora_rank)
-        return widened(lora_a), widened(lora_b).float()
+        return dequantized(lora_a), dequantized(lora_b).float()
 
     def finish(self) -> None:
         self._checkpoint.finish()

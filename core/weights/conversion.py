@@ -19,7 +19,7 @@ from heddle.core.machine import sources_digest
 from heddle.core.tokenization.convert import end_tokens, read_tokenizer, tokenizer_files
 from heddle.core.weights.files import weight_files
 from heddle.core.weights.formats import gguf, meta
-from heddle.core.weights.hub import Source
+from heddle.core.weights.hub import ModelSource
 
 _CONFIG_PATTERNS = (
     "config*.json",
@@ -29,12 +29,12 @@ _CONFIG_PATTERNS = (
 )
 
 
-def has_config(model: Source) -> bool:
+def has_config(model: ModelSource) -> bool:
     """GGUF files and Meta's folders have no `config.json`, so their config is derived from the weights."""
     return not any(name.endswith((".gguf", ".pth")) for name in model.weights)
 
 
-def folder_for(model: Source, tokenizer: Path | None) -> Path:
+def folder_for(model: ModelSource, tokenizer: Path | None) -> Path:
     """The folder that workers load from: the model's own if that will do. The weights must have been downloaded."""
     if has_config(model) and not model.chosen_by_user and not tokenizer:
         return model.folder
@@ -43,11 +43,11 @@ def folder_for(model: Source, tokenizer: Path | None) -> Path:
     return _cached(_cache_key(linked, tokenizer), lambda folder: _fill(folder, linked, tokenizer))
 
 
-def _weights_suffix(model: Source) -> str:
+def _weights_suffix(model: ModelSource) -> str:
     return Path(next(iter(model.weights), "")).suffix
 
 
-def _default_tokenizer(model: Source) -> Path:
+def _default_tokenizer(model: ModelSource) -> Path:
     suffix = _weights_suffix(model)
     if suffix == ".gguf":
         return (model.folder / next(iter(model.weights))).absolute()
@@ -59,7 +59,7 @@ def _default_tokenizer(model: Source) -> Path:
     raise StartError(f"There is no tokenizer.model in {model.folder} or above it: name one with --tokenizer.")
 
 
-def _files_to_link(model: Source) -> list[Path]:
+def _files_to_link(model: ModelSource) -> list[Path]:
     """The weights, and then the files that describe them."""
     files = [model.folder / name for name in model.weights]
     suffix = _weights_suffix(model)

@@ -51,7 +51,7 @@ class Layout(Struct, frozen=True):
     order: torch.Tensor | None = None  # the input that each column takes, or -1 for padding
 
 
-def widened(weight: Weight) -> torch.Tensor:
+def dequantized(weight: Weight) -> torch.Tensor:
     """The weight, dequantized if it is quantized."""
     if isinstance(weight, torch.Tensor):
         return weight
@@ -61,7 +61,7 @@ def widened(weight: Weight) -> torch.Tensor:
 def equal(one: Weight, other: Weight) -> bool:
     """Compares some rows at a time, so that neither matrix is dequantized whole."""
     chunks = ((slice(first, first + 1024), slice(None)) for first in range(0, one.shape[0], 1024))
-    return all(torch.equal(widened(one[chunk]), widened(other[chunk])) for chunk in chunks)
+    return all(torch.equal(dequantized(one[chunk]), dequantized(other[chunk])) for chunk in chunks)
 
 
 def laid_out(parts: list[Weight]) -> Layout:
@@ -71,12 +71,12 @@ def laid_out(parts: list[Weight]) -> Layout:
     """
     grouped = [part for part in parts if isinstance(part, Grouped)]
     if len(grouped) < len(parts):
-        return Layout([widened(part) for part in parts])
+        return Layout([dequantized(part) for part in parts])
     groups = _common_groups(grouped)
     group_size = max(MIN_GROUP_SIZE, math.gcd(MAX_GROUP_SIZE, *groups.bincount().tolist()))
     padded_order = _padded_order(groups, group_size)
     if len(padded_order) > MAX_PADDING * len(groups):
-        return Layout([widened(part) for part in parts])
+        return Layout([dequantized(part) for part in parts])
     order = None if torch.equal(padded_order, torch.arange(len(groups))) else padded_order
     bits = 4 if max(part.bits for part in grouped) <= 4 else 8
     return Layout([_regrouped(part, order, group_size, bits) for part in grouped], bits, group_size, order)
@@ -121,7 +121,7 @@ def quantized(weight: Weight, bits: int) -> Weight:
     if (isinstance(weight, Grouped) and weight.bits <= bits) or inputs % MIN_GROUP_SIZE:
         return weight
     group_size = math.gcd(inputs, 32 if bits == 4 else MAX_GROUP_SIZE)
-    floats = widened(weight)
+    floats = dequantized(weight)
     chunk_values = 2**26 if floats.is_cuda else 2**18  # few enough to stay in a processor's cache
     chunks = [_quantize_rows(rows, group_size, bits) for rows in floats.split(max(1, chunk_values // inputs))]
     codes, scales, offsets = (torch.cat(tensors) for tensors in zip(*chunks, strict=True))

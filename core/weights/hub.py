@@ -24,7 +24,7 @@ _HUB_ID = re.compile(
 _NOT_CACHED = errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError
 
 
-class Source(Struct, frozen=True):
+class ModelSource(Struct, frozen=True):
     folder: Path  # has the config and the tokenizer: enough to tell whether the weights are worth downloading
     weights: dict[str, int]  # the size of each file of weights
     repository: str | None = None
@@ -36,7 +36,7 @@ class Source(Struct, frozen=True):
             _snapshot(self.repository, self.folder.name, [glob.escape(name) for name in self.weights])
 
 
-def locate(model: str, revision: str | None = None) -> Source:
+def locate(model: str, revision: str | None = None) -> ModelSource:
     """`model` is a folder, a file, or a hub id, which may end in `/FILE` or in a quantization such as `:Q4_K_M`."""
     path = Path(model).expanduser()
     if not path.exists():
@@ -55,12 +55,12 @@ def locate(model: str, revision: str | None = None) -> Source:
     return found
 
 
-def _locate_in_folder(folder: Path, selector: str | None = None) -> Source:
+def _locate_in_folder(folder: Path, selector: str | None = None) -> ModelSource:
     sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
     return _choose_weights(folder, sizes, None, selector)
 
 
-def _locate_on_hub(model: str, revision: str | None) -> Source:
+def _locate_on_hub(model: str, revision: str | None) -> ModelSource:
     repository = model
     selector = None
     if match := _HUB_ID.fullmatch(model):
@@ -72,11 +72,11 @@ def _locate_on_hub(model: str, revision: str | None) -> Source:
     return _choose_weights(folder, sizes, repository, selector)
 
 
-def _choose_weights(folder: Path, sizes: dict[str, int], repository: str | None, selector: str | None) -> Source:
+def _choose_weights(folder: Path, sizes: dict[str, int], repository: str | None, selector: str | None) -> ModelSource:
     if selector and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", selector):
         selector = None  # a file of the standard checkpoint stands for all of it
     chosen = files.choose(sizes, repository or folder, selector)
-    return Source(folder, {name: sizes[name] for name in chosen}, repository, chosen_by_user=bool(selector))
+    return ModelSource(folder, {name: sizes[name] for name in chosen}, repository, chosen_by_user=bool(selector))
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -51,7 +51,10 @@ def _split_fused_modules(tensors: Tensors, config: ModelConfig) -> None:
     k_end = q_end + config.kv_heads * config.head_dim
     fused_modules = {
         "qkv_proj": {"q_proj": slice(0, q_end), "k_proj": slice(q_end, k_end), "v_proj": slice(k_end, None)},
-        "gate_up_proj": {"gate_proj": slice(0, config.inner), "up_proj": slice(config.inner, None)},
+        "gate_up_proj": {
+            "gate_proj": slice(0, config.intermediate_size),
+            "up_proj": slice(config.intermediate_size, None),
+        },
     }
     for name in list(tensors):
         for fused, parts in fused_modules.items():

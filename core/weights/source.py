@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
-from heddle.core.weights.grouped import Weight, quantized, widened
+from heddle.core.weights.grouped import Weight, dequantized, quantized
 
 # The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
 _QUANTIZE_BITS = {"int8": 8, "int4": 4}
@@ -66,7 +66,7 @@ class Weights:
 
     def exact(self, name: str, *axes: Axis) -> torch.Tensor:
         """A tensor that is never quantized at load, such as a bias or a norm's weights."""
-        return widened(self.source.take(name, *axes))
+        return dequantized(self.source.take(name, *axes))
 
     def matrix(self, module: str, outputs: Axis, inputs: Axis, min_bits: int = 4) -> Weight:
         weight = self.source.take(f"{module}.weight", outputs, inputs)

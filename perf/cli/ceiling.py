@@ -40,7 +40,7 @@ def _table(found: Ceiling) -> str:
         ("Memory, the median trial", found.median_bytes_per_second / 1e9, "GB/s"),
         *((f"Arithmetic in {kind}", peak / 1e9, "GOP/s") for kind, peak in found.operations_per_second.items()),
         *((f"One user, weights of {bits}", speed, "tokens/s") for bits, speed in found.one_user.items()),
-        *((f"Prompts or a crowd, in {kind}", speed, "tokens/s") for kind, speed in found.batched.items()),
+        *((f"Prefill or a batch, in {kind}", speed, "tokens/s") for kind, speed in found.batched.items()),
     ]
     head = f"{found.processor}, {found.threads} of {len(machine.cores())} cores, {found.instructions}"
     return "\n".join([head, *(f"{label:<32}{figure:>10,.1f} {unit}" for label, figure, unit in rows)])

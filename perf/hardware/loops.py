@@ -9,11 +9,11 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from heddle.core.backends.cpu.memory import CACHE_LINE_BYTES
 from heddle.perf.hardware.instruction_sets import InstructionSet
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
-CACHE_LINE_BYTES = 64
 PRODUCTS_PER_LANE = {"float32": 1, "int16": 2, "int8": 4}  # that one instruction adds to each 32-bit lane
 
 # Emits one iteration. It takes the builder, the loop's index and the accumulators, and returns the next accumulators.

@@ -13,8 +13,9 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from heddle.core.config import WorkerConfig, digest_of
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
+from heddle.core.weights.stamps import digest_of
 from heddle.scheduler.messages import HEARTBEAT_SECONDS, Load
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import (

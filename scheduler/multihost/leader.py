@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from heddle.core.config import WorkerConfig, digest_of
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
+from heddle.core.weights.stamps import digest_of
 from heddle.scheduler.messages import Failure, Load
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import (

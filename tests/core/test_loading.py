@@ -11,12 +11,14 @@ from transformers import AutoModelForCausalLM
 from heddle.api.config.settings import Settings
 from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
-from heddle.core.config import RankPlacement, WorkerConfig, stamp_of, weight_bytes
+from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import toy_model
+from heddle.core.weights.memory import weight_bytes
+from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
 from support import expected_logits, logits_of, mean_kl, open_backend
 

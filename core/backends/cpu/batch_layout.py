@@ -48,7 +48,7 @@ class BatchLayout:
         self.block_tables = BlockTables(capacity)
         self.token_count = RowCount(capacity.rows)
         self.logit_count = RowCount(capacity.rows)
-        self.tokens, self.places, self.logit_indices = np.zeros((3, capacity.rows), np.int64)
+        self.tokens, self.position_ids, self.logit_indices = np.zeros((3, capacity.rows), np.int64)
         self.blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
         self.logit_blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
         self.adapter_routes: dict[RowCount, Routes] = {}  # for all rows, and for the logit rows
@@ -56,7 +56,7 @@ class BatchLayout:
     def prepare(self, batch: Batch) -> None:
         """The batch's new pages must be in the block tables already."""
         self.tokens[: len(batch.tokens)] = batch.tokens
-        self.places[: len(batch.places)] = batch.places
+        self.position_ids[: len(batch.position_ids)] = batch.position_ids
         self.logit_indices[: len(batch.logit_indices)] = batch.logit_indices
         self.token_count.set(len(batch.tokens))
         self.logit_count.set(len(batch.logit_indices))

@@ -60,7 +60,7 @@ class Collectives:
         else:
             shard = x.view()
             whole = out.view()
-            table.cut(lambda: whole.tensor().copy_(group.join(shard.tensor(), widths)))
+            table.cut(lambda: whole.tensor().copy_(group.gather_shards(shard.tensor(), widths)))
 
     def _publish(self, table: CallTable, x: Buffer, start: int, stride: int) -> None:
         """Write this rank's rows to the shared memory, and wait until every rank has."""

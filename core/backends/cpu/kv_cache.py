@@ -72,7 +72,7 @@ def rotate_and_store(
     queries_per_kv: int,
     dim: int,
     qkv: Floats,
-    rotary: Floats,
+    rope: Floats,
     rotary_pairs: int,
     has_qk_norm: int,
     qk_norm: Floats,
@@ -96,7 +96,7 @@ def rotate_and_store(
             vector = key if member == queries_per_kv else row + (kv_head * queries_per_kv + member) * dim
             if has_qk_norm:
                 _rms_norm(vector, dim, qk_norm + member // queries_per_kv * dim, eps[0])
-            _rotate(vector, rotary_pairs, rotary + position * 2 * rotary_pairs)
+            _rotate(vector, rotary_pairs, rope + position * 2 * rotary_pairs)
         offset = position % PAGE_SIZE
         for pair in range(dim // 2):
             keys[pair * PAGE_SIZE + offset] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16

@@ -16,7 +16,7 @@ from heddle.core.backends.cpu.memory import Arena, padded
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.models.config import Activation
-from heddle.core.weights.grouped import Grouped, Layout, Weight, laid_out, widened
+from heddle.core.weights.grouped import Grouped, Layout, Weight, dequantized, laid_out
 
 PACK_ROWS = 8 * PANEL  # rows of weights that are converted to float32 at a time
 REQUANTIZED_GROUP = 64  # inputs in a group of our own formats, whose even and odd inputs each have a scale
@@ -75,7 +75,7 @@ class Packer:
             if layout.size:
                 self._pack_grouped(parts, outputs, inputs, bits, layout.size, panels)
             else:
-                self._pack_plain([widened(part) for part in parts], outputs, inputs, bits, panels)
+                self._pack_plain([dequantized(part) for part in parts], outputs, inputs, bits, panels)
         if bias is not None:  # it is the last line of each panel
             words[0].view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
         order = None if layout.order is None else layout.order.numpy()

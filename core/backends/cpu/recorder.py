@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from heddle.core.backends.base import Capacity, MatrixStacks, rotary_tables
+from heddle.core.backends.base import Capacity, MatrixStacks, rope_tables
 from heddle.core.backends.cpu import attention, grouped, kv_cache, linear, routing, rowwise, w8a8
 from heddle.core.backends.cpu.batch_layout import BatchLayout, QueryBlocks
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, Routes, RowCount
@@ -32,7 +32,7 @@ class Recorder:
         shared_memory: SharedMemory | None = None,
     ) -> None:
         """`config` is the whole model's, and `bits` is the most that a weight is stored in."""
-        config = shard_of(config, group.rank, group.size).shape(config)
+        config = shard_of(config, group.rank, group.size).local_config(config)
         self._config = config
         self._group = group
         self._queries_per_kv = config.heads // config.kv_heads
@@ -43,7 +43,7 @@ class Recorder:
         self.layout = BatchLayout(capacity, self._queries_per_kv, is_encoder=bool(config.pooler))
         self.max_weight_bits = 16  # a matmul whose weights have more is recorded with its own requantized copy
         self._collectives = Collectives(group, shared_memory)
-        self._rotary = [table.numpy() for table in rotary_tables(config, capacity.context, group.device)]
+        self._rope_tables = [table.numpy() for table in rope_tables(config, capacity.context, group.device)]
         scratch_words = attention.scratch_words(self._queries_per_kv, config.head_dim)
         self._attention_scratch = self._arena.zeros((pool.threads, scratch_words), np.float32)
         self._sorted_by_adapter = set[tuple[CallTable, RowCount]]()
@@ -61,15 +61,15 @@ class Recorder:
     ) -> PackedMatrix:
         return self.packer.pack(parts, bias, activation, count)
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> np.ndarray:
+    def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> np.ndarray:
         rows = torch.stack([weight] if bias is None else [weight, bias])
         padded = self._arena.zeros((len(rows), row_words(len(weight))), np.float32)
         padded[:, : len(weight)] = rows.float().numpy()
         return padded
 
-    def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_place: bool = False) -> Buffer:
+    def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
         out = self.buffers.take(self.layout.token_count, table.inputs)
-        ids = self.layout.places if by_place else self.layout.tokens
+        ids = self.layout.position_ids if by_position else self.layout.tokens
         arguments = ids, first, table.words, table.outputs, out.width, _floats(scale), out.floats
         if table.is_w8a8:
             self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
@@ -100,9 +100,9 @@ class Recorder:
     def experts(self, x: Buffer, scores: Buffer, experts: MatrixStacks) -> Buffer:
         moe = self._config.experts
         assert moe
-        routes = Routes(x.count, moe.chosen, moe.count)
+        routes = Routes(x.count, moe.top_k, moe.count)
         out = self.buffers.take(x.count, x.width)
-        arguments = scores.floats, moe.count, moe.chosen, moe.normalized, routes.choices, routes.weights
+        arguments = scores.floats, moe.count, moe.top_k, moe.normalized, routes.choices, routes.weights
         self.table.add(routing.select_experts, x.count.rows, 1, *arguments)
         self._sort(routes)
         self._multiply_routed(x, routes, experts, out, accumulate=False)
@@ -110,9 +110,9 @@ class Recorder:
 
     def rotate_and_store(self, qkv: Buffer, layer: int, qk_norm: np.ndarray | None = None) -> Buffer:
         blocks = self.layout.blocks
-        rotary = self._rotary[layer]
+        rope = self._rope_tables[layer]
         norm = qk_norm is not None, qk_norm, _floats(self._config.norm_eps)
-        arguments = *self._cache_arguments(blocks, layer), qkv.floats, rotary, rotary.shape[2], *norm
+        arguments = *self._cache_arguments(blocks, layer), qkv.floats, rope, rope.shape[2], *norm
         self.table.add(kv_cache.rotate_and_store, blocks.count, self._config.kv_heads, *arguments)
         return qkv
 
@@ -120,7 +120,7 @@ class Recorder:
         config = self._config
         blocks = self.layout.logit_blocks if only_logit_rows else self.layout.blocks
         out = self.buffers.take(queries.count, config.heads * config.head_dim)
-        window = config.windows.get(layer, NO_WINDOW)
+        window = config.sliding_windows.get(layer, NO_WINDOW)
         cache = self._cache_arguments(blocks, layer)
         arguments = *cache, queries.floats, _floats(config.scale), window, self._attention_scratch, out.floats
         self.table.add(attention.attend, blocks.bundles, config.kv_heads, blocks.bundles, *arguments)
@@ -130,7 +130,7 @@ class Recorder:
         self._collectives.all_reduce(self.table, x)
         return x
 
-    def join(self, x: Buffer, widths: list[int]) -> Buffer:
+    def gather_shards(self, x: Buffer, widths: list[int]) -> Buffer:
         if self._group.size == 1:
             return x
         out = self.buffers.take(x.count, sum(widths)) if self._group.rank == 0 else x

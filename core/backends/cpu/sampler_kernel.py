@@ -34,7 +34,7 @@ from heddle.core.backends.cpu.vectors import (
 )
 from heddle.core.backends.sampling import RESULT_WIDTH, request_dtype
 from heddle.core.sampling import sampler as sampling
-from heddle.core.sampling.sampler import COLDEST
+from heddle.core.sampling.sampler import MIN_TEMPERATURE
 
 REQUEST = request_dtype(np.int64, np.float64)
 
@@ -168,7 +168,7 @@ def _choose(row: Floats, count: int, request: Any) -> int:
     maximum = _maximum(row, count)
     if maximum == -np.inf:
         return -1
-    if request.temperature < COLDEST:
+    if request.temperature < MIN_TEMPERATURE:
         token = 0
         while not any_of(load(row + token) == maximum):
             token += LANES

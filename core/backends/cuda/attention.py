@@ -36,7 +36,7 @@ PARTIAL_EXTRA = tl.constexpr(4)  # floats after a partial's sums: its maximum an
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
-    rotary: tl.tensor,
+    rope: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
@@ -66,8 +66,8 @@ def rotate_and_store(
     first, second = tl.where(pair < PAIRS, pair, PAIRS + pair), tl.where(pair < PAIRS, PAIRS + pair, DIM // 2 + pair)
     if DIM == 2 * PAIRS:  # spelled out, so that the compiler sees that the loads are contiguous
         first, second = pair, PAIRS + pair
-    cos = tl.load(rotary + position * 2 * PAIRS + pair, pair < PAIRS, 1.0)
-    sin = tl.load(rotary + position * 2 * PAIRS + PAIRS + pair, pair < PAIRS, 0.0)
+    cos = tl.load(rope + position * 2 * PAIRS + pair, pair < PAIRS, 1.0)
+    sin = tl.load(rope + position * 2 * PAIRS + PAIRS + pair, pair < PAIRS, 0.0)
     wait_for_previous(PDL)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)

@@ -56,7 +56,7 @@ class TritonBackend:
         self._tokenizer_size = 0 if config.pooler else tokenizer_size
         self._group = group
         self._steps = 0
-        self.ops = TritonOps(shard_of(config, group.rank, group.size).shape(config), capacity, gpu, group)
+        self.ops = TritonOps(shard_of(config, group.rank, group.size).local_config(config), capacity, gpu, group)
         self._model = model_of(config, weights, self.ops, group)
         self.arithmetic += formats_text(self.ops.stored)
         self._hidden = gpu.empty(capacity.rows, config.hidden)
@@ -75,7 +75,7 @@ class TritonBackend:
             self._run(size)
             self.logits(0, min(size, self.logit_rows))
         if self._group.rank == 0 and self._tokenizer_size:
-            self.sample([Sampler(SamplingParams(), [], 0).draw()])
+            self.sample([Sampler(SamplingParams(), [], 0).next_request()])
 
     def allocate_cache(self, pages: int) -> None:
         torch.cuda.empty_cache()

@@ -22,7 +22,7 @@ class _HostFields(NamedTuple):
     positions: np.ndarray
     pages: np.ndarray  # -1 for a row of padding
     logit_indices: np.ndarray
-    places: np.ndarray
+    position_ids: np.ndarray
     adapters: np.ndarray
     logit_adapters: np.ndarray
     merges: np.ndarray
@@ -44,7 +44,7 @@ class BatchLayout:
         self._fields = _HostFields(*np.split(self._host, np.cumsum(sizes[:-1])))
         self._device = gpu.upload(self._host)
         self.counts, self.tokens, self.positions, self.pages, self.logit_indices, *rest = self._device.split(sizes)
-        self.places, self.adapters, self.logit_adapters, self.merges, self.tasks = rest
+        self.position_ids, self.adapters, self.logit_adapters, self.merges, self.tasks = rest
         self.sampled = torch.zeros_like(self.tokens)  # the token of each logit row of the last step
 
     def prepare(self, batch: Batch) -> None:
@@ -81,7 +81,7 @@ class BatchLayout:
         fields.pages[rows:] = -1
         fields.logit_indices[:logit_rows] = batch.logit_indices
         fields.logit_indices[logit_rows:] = 0
-        fields.places[: len(batch.places)] = batch.places
+        fields.position_ids[: len(batch.position_ids)] = batch.position_ids
         fields.adapters[:] = -1
         fields.logit_adapters[:] = -1
         if batch.adapters:

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 import triton
 
-from heddle.core.backends.base import Capacity, FloatNormWeight, MatrixStacks, rotary_tables
+from heddle.core.backends.base import Capacity, FloatNormWeight, MatrixStacks, rope_tables
 from heddle.core.backends.cuda import attention, linear, routing, rowwise
 from heddle.core.backends.cuda.attention import ALL_TASKS, DECODE_TASKS, PREFILL_TASKS
 from heddle.core.backends.cuda.batch_layout import MAX_PARTIALS, BatchLayout
@@ -35,7 +35,7 @@ class TritonOps:
         self.graphs = Graphs()
         self.layout = BatchLayout(gpu, capacity, self._task_tokens, self._resident_tasks // 2, causal=not config.pooler)
         self.stored = Counter[int]()  # how many weights are stored in each number of bits
-        self._rotary = rotary_tables(config, capacity.context, gpu.device)
+        self._rope_tables = rope_tables(config, capacity.context, gpu.device)
         partial_width = self._padded_dim + attention.PARTIAL_EXTRA.value
         self._partials = gpu.empty(MAX_PARTIALS, config.heads, partial_width, dtype=torch.float32)
         self._all_reduce_buffer = gpu.empty(capacity.rows if group.size > 1 else 0, config.hidden, dtype=torch.float32)
@@ -57,7 +57,7 @@ class TritonOps:
         self.stored[matrix.bits] += count * math.prod(matrix.shape)
         return matrix
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
+    def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
         return FloatNormWeight.load(weight, bias, self._gpu.device)
 
     def begin(self, rows: int) -> None:
@@ -66,11 +66,11 @@ class TritonOps:
         self._adapters = self.layout.adapters[:rows]
         self._adapter_routes: routing.Routes | None = None
 
-    def embed(self, table: Matrix, first: int, scale: float = 1.0, by_place: bool = False) -> torch.Tensor:
+    def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
         count, width = table.shape
         layout = self.layout
         out = self._gpu.empty(self._rows, width, dtype=torch.float32)
-        tokens = layout.places if by_place else layout.tokens
+        tokens = layout.position_ids if by_position else layout.tokens
         inputs = tokens, layout.sampled, table.weights, table.groups
         arguments = *inputs, out, first, count, scale, table.bits, table.group_size
         self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
@@ -95,7 +95,7 @@ class TritonOps:
         assert moe
         choices, weights = routing.select_experts(gpu, scores, self.layout.pages, moe)
         results = self._multiply_routed(x, experts, routing.sort(gpu, choices, moe.count))
-        return routing.combine(gpu, results, choices, weights, moe.chosen)
+        return routing.combine(gpu, results, choices, weights, moe.top_k)
 
     def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
         config = self._config
@@ -103,9 +103,9 @@ class TritonOps:
         block = 16
         queries = self._gpu.empty(len(qkv), config.heads * config.head_dim)
         grid = len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, block)
-        rotary = self._rotary[layer]
+        rope = self._rope_tables[layer]
         norm = qk_norm.weight if qk_norm else None, config.norm_eps
-        arguments = qkv, rotary, layout.positions, layout.pages, queries, self.cache[layer], *norm, rotary.shape[2]
+        arguments = qkv, rope, layout.positions, layout.pages, queries, self.cache[layer], *norm, rope.shape[2]
         self._gpu.launch(
             attention.rotate_and_store,
             grid,
@@ -139,8 +139,8 @@ class TritonOps:
         self.graphs.outside(lambda: self._group.all_reduce(staging))
         return x.copy_(staging)
 
-    def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
-        return self._group.join(x, widths)
+    def gather_shards(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        return self._group.gather_shards(x, widths)
 
     def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
         self._adapters = self.layout.logit_adapters[: len(x)]
@@ -176,7 +176,7 @@ class TritonOps:
             KV_HEADS=config.kv_heads,
             PADDED_QUERIES_PER_KV=self._padded_queries_per_kv,
             LANES=lanes,
-            WINDOW=config.windows.get(layer, 0),
+            WINDOW=config.sliding_windows.get(layer, 0),
             **self._head_constants,
             num_warps=lanes // attention.WARP_LANES,
             num_stages=5 if config.head_dim <= 128 else 2,

@@ -14,7 +14,7 @@ from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previ
 from heddle.core.backends.cuda.linear import epilogue
 from heddle.core.backends.cuda.matrix import Matrix, product, reordered
 from heddle.core.backends.cuda.tiles import tile_for
-from heddle.core.models.config import Experts
+from heddle.core.models.config import MoEConfig
 
 
 class Routes(NamedTuple):
@@ -24,13 +24,13 @@ class Routes(NamedTuple):
 
 
 def select_experts(
-    gpu: Gpu, scores: torch.Tensor, pages: torch.Tensor, experts: Experts
+    gpu: Gpu, scores: torch.Tensor, pages: torch.Tensor, experts: MoEConfig
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each assignment's expert and its routing weight. Rows of padding get no expert."""
     choices, routing_weights = (
-        gpu.empty(len(scores) * experts.chosen, dtype=kind) for kind in (torch.int32, torch.float32)
+        gpu.empty(len(scores) * experts.top_k, dtype=kind) for kind in (torch.int32, torch.float32)
     )
-    sizes = dict(COUNT=experts.count, BLOCK=triton.next_power_of_2(experts.count), TOP_K=experts.chosen)
+    sizes = dict(COUNT=experts.count, BLOCK=triton.next_power_of_2(experts.count), TOP_K=experts.top_k)
     gpu.launch(
         _select_experts,
         (len(scores),),

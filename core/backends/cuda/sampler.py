@@ -27,7 +27,7 @@ KEY_LOW, KEY_HIGH, FORCED, EDITS, EDIT_COUNT, LOGPROBS, TOP_K, TEMPERATURE, TOP_
 )
 EDIT_WORDS = tl.constexpr(EDIT.itemsize // 4)
 RESULT = tl.constexpr(RESULT_WIDTH)  # a request's result is this many token ids, then the bits of as many logprobs
-COLDEST = tl.constexpr(sampling.COLDEST)
+MIN_TEMPERATURE = tl.constexpr(sampling.MIN_TEMPERATURE)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -265,7 +265,7 @@ def _sample(
             _apply_edits(row, edits, edit_count, False, BLOCK)
             likeliest, top, best, nan_check = _scan(row, tokenizer_size, infinity, -1, BLOCK)
         token = tl.where(top > -infinity, likeliest, -1)
-        if (tl.abs(top) < infinity) & (_float_at(request + TEMPERATURE) >= COLDEST):
+        if (tl.abs(top) < infinity) & (_float_at(request + TEMPERATURE) >= MIN_TEMPERATURE):
             token = _choose(row, tokenizer_size, top, best, request, BLOCK)
         _apply_edits(row, edits, edit_count, True, BLOCK)
     tl.store(result, token)

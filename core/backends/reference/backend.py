@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.base import Batch, Capacity, FloatNormWeight, MatrixStacks, Sampled, float_copy, rotary_tables
+from heddle.core.backends.base import Batch, Capacity, FloatNormWeight, MatrixStacks, Sampled, float_copy, rope_tables
 from heddle.core.backends.reference.attention import PagedAttention
 from heddle.core.backends.reference.sampler import sample
 from heddle.core.distributed.group import ProcessGroup
@@ -15,7 +15,7 @@ from heddle.core.distributed.sharding import shard_of
 from heddle.core.models.build import model_of
 from heddle.core.models.config import Activation, ModelConfig
 from heddle.core.sampling.sampler import SampleRequest
-from heddle.core.weights.grouped import Weight, widened
+from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.source import Weights
 
 ACTIVATE: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -58,12 +58,12 @@ class ReferenceBackend:
         group: ProcessGroup,
     ) -> None:
         torch.set_num_threads(threads)
-        self._config = shard_of(config, group.rank, group.size).shape(config)
+        self._config = shard_of(config, group.rank, group.size).local_config(config)
         self._tokenizer_size = tokenizer_size
         self._group = group
         self._device = group.device
         self._matmul_count = 0
-        self._rotary = rotary_tables(config, capacity.context, self._device)
+        self._rope_tables = rope_tables(config, capacity.context, self._device)
         self._attention = PagedAttention(self._config, capacity, self._device, torch.float32)
         self._model = model_of(config, weights, self, group)
 
@@ -95,16 +95,17 @@ class ReferenceBackend:
         activation: Activation | None = None,
         count: int = 1,
     ) -> Affine:
-        weights = float_copy(torch.cat([widened(part) for part in parts]), self._device)
+        weights = float_copy(torch.cat([dequantized(part) for part in parts]), self._device)
         if bias is not None:
             bias = float_copy(bias, self._device)
         return Affine(weights.unflatten(0, (count, -1)), bias, activation, gated=len(parts) == 2 * count)
 
-    def gain(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
+    def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
         return FloatNormWeight.load(weight, bias, self._device)
 
-    def embed(self, table: Affine, first: int, scale: float = 1.0, by_place: bool = False) -> torch.Tensor:
-        rows = torch.tensor(self._batch.places if by_place else self._batch.tokens, device=self._device) - first
+    def embed(self, table: Affine, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
+        ids = self._batch.position_ids if by_position else self._batch.tokens
+        rows = torch.tensor(ids, device=self._device) - first
         in_shard = (rows >= 0) & (rows < table.weights.shape[1])
         return torch.where(in_shard[:, None], table.weights[0, rows * in_shard], 0) * scale
 
@@ -130,14 +131,14 @@ class ReferenceBackend:
 
     def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: MatrixStacks) -> torch.Tensor:
         assert self._config.experts
-        routing_weights, choices = scores.softmax(1).topk(self._config.experts.chosen)
+        routing_weights, choices = scores.softmax(1).topk(self._config.experts.top_k)
         if self._config.experts.normalized:
             routing_weights /= routing_weights.sum(1, keepdim=True)
         return self._add_routed(x, choices, routing_weights, experts, torch.zeros_like(x))
 
     def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
         config = self._config
-        cos, sin = self._rotary[layer][self._attention.positions, None].unbind(2)
+        cos, sin = self._rope_tables[layer][self._attention.positions, None].unbind(2)
 
         def rotated(x: torch.Tensor, norm_half: int) -> torch.Tensor:
             if qk_norm:
@@ -151,15 +152,16 @@ class ReferenceBackend:
         return rotated(queries, 0)
 
     def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:
-        output = self._attention.attend(layer, queries, self._config.scale, self._config.windows.get(layer)).flatten(1)
+        window = self._config.sliding_windows.get(layer)
+        output = self._attention.attend(layer, queries, self._config.scale, window).flatten(1)
         return self.logit_rows_of(output) if only_logit_rows else output
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         self._group.all_reduce(x)
         return x
 
-    def join(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
-        return self._group.join(x, widths)
+    def gather_shards(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        return self._group.gather_shards(x, widths)
 
     def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._batch.logit_indices]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from heddle.core.plan import Score
-from heddle.core.sampling.sampler import COLDEST, SampleRequest, noise_bits
+from heddle.core.sampling.sampler import MIN_TEMPERATURE, SampleRequest, noise_bits
 
 
 def sample(logits: torch.Tensor, request: SampleRequest, tokenizer_size: int) -> tuple[int, Score | None]:
@@ -30,7 +30,7 @@ def _choose(logits: np.ndarray, request: SampleRequest, tokenizer_size: int) -> 
         logits[np.unpackbits(request.mask.view(np.uint8), count=tokenizer_size, bitorder="little") == 0] = -np.inf
     if logits.max() == -np.inf:
         return -1
-    if params.temperature < COLDEST:
+    if params.temperature < MIN_TEMPERATURE:
         return int(logits.argmax())
     scaled = (logits.astype(np.float64) - logits.max()) / params.temperature
     best = np.sort(scaled)[::-1][: params.top_k or None]

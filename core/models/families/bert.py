@@ -5,7 +5,7 @@ from heddle.core.models.families.base import EncoderFamily, Fields, HFConfig, ac
 
 def config_fields(hf_config: HFConfig) -> Fields:
     return dict(
-        inner=hf_config.intermediate_size,
+        intermediate_size=hf_config.intermediate_size,
         activation=activation_named(hf_config.hidden_act),
         norm_eps=hf_config.layer_norm_eps,
     )

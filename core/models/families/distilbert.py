@@ -16,7 +16,9 @@ TENSOR_NAMES: dict[str, str | None] = {
 
 
 def config_fields(hf_config: HFConfig) -> Fields:
-    return dict(inner=hf_config.hidden_dim, activation=activation_named(hf_config.activation), norm_eps=1e-12)
+    return dict(
+        intermediate_size=hf_config.hidden_dim, activation=activation_named(hf_config.activation), norm_eps=1e-12
+    )
 
 
 FAMILY = EncoderFamily(config_fields=config_fields, tensor_names=TENSOR_NAMES)

@@ -10,9 +10,9 @@ def config_fields(hf_config: HFConfig) -> Fields:
     return dict(
         qkv_bias=hf_config.attention_bias,
         out_bias=hf_config.attention_bias,
-        head_norms=True,
+        qk_norm=True,
         post_norms=True,
-        gain_offset=1.0,  # its norms multiply by 1 + weight
+        norm_weight_offset=1.0,  # its norms multiply by 1 + weight
         embedding_scale=hf_config.hidden_size**0.5,
         attention_scale=hf_config.query_pre_attn_scalar**-0.5,
     )

@@ -8,7 +8,7 @@ def config_fields(hf_config: HFConfig) -> Fields:
         qkv_bias=bool(hf_config.attention_bias),
         out_bias=bool(hf_config.attention_bias),
         mlp_bias=bool(hf_config.mlp_bias),
-        windows={},
+        sliding_windows={},
     )
 
 

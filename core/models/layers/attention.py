@@ -31,7 +31,7 @@ class Attention:
         config = context.config
         outputs = _qkv_outputs(context, f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
         qkv_proj = ColumnParallelLinear(context, outputs, config.qkv_bias)
-        qk_norm = load_qk_norm(context, f"{name}.q_norm", f"{name}.k_norm") if config.head_norms else None
+        qk_norm = load_qk_norm(context, f"{name}.q_norm", f"{name}.k_norm") if config.qk_norm else None
         o_proj = RowParallelLinear(context, f"{name}.o_proj", context.query_axis, config.out_bias)
         return cls(context, qkv_proj, qk_norm, o_proj, cache_layer=layer)
 

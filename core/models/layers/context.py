@@ -18,6 +18,6 @@ class LoadContext:
         shard = shard_of(config, rank, ranks)
         self.query_axis = ShardedAxis(config.heads, shard.heads, config.head_dim)
         self.kv_axis = ShardedAxis(config.kv_heads, shard.kv_heads, config.head_dim)
-        self.mlp_axis = ShardedAxis(config.inner, shard.inner)
-        self.expert_axis = ShardedAxis(config.expert_inner, shard.expert_inner)
+        self.mlp_axis = ShardedAxis(config.intermediate_size, shard.intermediate_size)
+        self.expert_axis = ShardedAxis(config.moe_intermediate_size, shard.moe_intermediate_size)
         self.vocab_axis = ShardedAxis(config.vocab_size, shard.vocab_size)

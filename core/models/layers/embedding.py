@@ -35,7 +35,7 @@ class ParallelLMHead:
         self._widths = [len(shard_of(context.config, rank, context.ranks).vocab_size) for rank in range(context.ranks)]
 
     def __call__(self, hidden: Rows) -> Rows:
-        return self._ops.join(self._ops.linear(hidden, self._table), self._widths)
+        return self._ops.gather_shards(self._ops.linear(hidden, self._table), self._widths)
 
 
 class PositionEmbedding:
@@ -50,10 +50,12 @@ class PositionEmbedding:
         positions = positions[first_position : first_position + config.context]
         token_types = torch.zeros(1, config.hidden)
         if f"{name}.token_type_embeddings.weight" in weights.source:
-            token_types = weights.exact(f"{name}.token_type_embeddings.weight", config.pooler.types, config.hidden)
+            token_types = weights.exact(
+                f"{name}.token_type_embeddings.weight", config.pooler.token_types, config.hidden
+            )
         sums = positions[:, None].float() + token_types  # [position, token type, hidden]
         self._ops = context.ops
         self._table = context.ops.matrix([sums.flatten(0, 1)])
 
     def __call__(self) -> Rows:
-        return self._ops.embed(self._table, 0, by_place=True)
+        return self._ops.embed(self._table, 0, by_position=True)

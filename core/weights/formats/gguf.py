@@ -167,8 +167,8 @@ def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
     for name, tensor in tensors.items():
         if config.family == "llama" and re.search(r"\.[qk]_proj", name):
             tensors[name] = names.deinterleave_rope(tensor, config.head_dim)
-        elif config.gain_offset and "norm" in name:  # GGUF stores a norm's weights with the offset added
-            tensors[name] = tensor.then(lambda weight: weight.float() - config.gain_offset)
+        elif config.norm_weight_offset and "norm" in name:  # GGUF stores a norm's weights with the offset added
+            tensors[name] = tensor.then(lambda weight: weight.float() - config.norm_weight_offset)
     return tensors
 
 

@@ -19,13 +19,13 @@ from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
-from heddle.core.toy import SHAPE, toy_model, toy_tokenizer
+from heddle.core.toy import TOY_CONFIG, toy_model, toy_tokenizer
 from heddle.perf.cli.command import bench
 from support import TRITON_DEVICE, expected_logits, fetch, random_model, random_tokens, refusal
 
 
 def bare_config(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | fields))
+    (folder / "config.json").write_text(json.dumps(TOY_CONFIG | {"model_type": "llama"} | fields))
     return folder / "config.json"
 
 
@@ -97,9 +97,9 @@ def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_to
         WorkerConfig(folder="", backend=kind, device=device, **fields),
         ProcessGroup(RankPlacement(), device),
     )
-    tables = reference.rotary_tables
-    monkeypatch.setattr(reference, "rotary_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
-    assert not self_check.examine(worker_config, group, lambda *_: None)[2].comparison.matches
+    tables = reference.rope_tables
+    monkeypatch.setattr(reference, "rope_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
+    assert not self_check.load_with_report(worker_config, group, lambda *_: None)[2].comparison.matches
     if kind == "triton":
         with pytest.raises(StartError, match="logits are off"):
             self_check.load_checked(worker_config, group, lambda *_: None)
@@ -114,7 +114,7 @@ def test_a_model_too_large_for_the_gpu_says_its_need_and_suggests_ranks(heddle_s
 
 @pytest.mark.gpu
 def test_a_grammar_a_foreign_model_and_an_embedder_share_the_gpu(heddle_server, tmp_path):
-    foreign, encoder = (
+    use_transformers, encoder = (
         random_model(tmp_path / "a", "olmo2"),
         random_model(tmp_path / "b", "bert", AutoModel, num_key_value_heads=4),
     )
@@ -125,7 +125,7 @@ def test_a_grammar_a_foreign_model_and_an_embedder_share_the_gpu(heddle_server, 
     request = dict(prompt=tokens, max_tokens=20, seed=1, guided_regex="[a-c]{9}!")
     assert re.fullmatch("[a-c]{9}!", fetch(f"{url}/v1/completions", request)[1]["choices"][0]["text"])
     reply = fetch(f"{url}/v1/completions", dict(model="a", prompt=tokens, max_tokens=1, temperature=0, logprobs=0))[1]
-    best = expected_logits(foreign, tokens)[-1].log_softmax(0).max().item()
+    best = expected_logits(use_transformers, tokens)[-1].log_softmax(0).max().item()
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == [pytest.approx(best, abs=0.1)]
     vector = fetch(f"{url}/v1/embeddings", dict(input=tokens, own_token_ids=True))[1]["data"][0]["embedding"]
     assert vector == pytest.approx(encoder(torch.tensor([tokens])).last_hidden_state[0].mean(0).tolist(), abs=0.01)

@@ -17,13 +17,13 @@ from heddle.core.backends.cuda import attention, backend, linear, routing, rowwi
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.models.config import Experts, ModelConfig, PoolerConfig, Rotary
+from heddle.core.models.config import ModelConfig, MoEConfig, PoolerConfig, RopeConfig
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Weights
 
 # The shared memory of one program, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
-LLAMA_8B = dict(hidden=4096, inner=14336, heads=32, kv_heads=8, head_dim=128, vocab_size=128256)
+LLAMA_8B = dict(hidden=4096, intermediate_size=14336, heads=32, kv_heads=8, head_dim=128, vocab_size=128256)
 
 capability = int(sys.argv[1])
 dtype = getattr(torch, sys.argv[2])
@@ -59,15 +59,17 @@ class UnwrittenAdapter:
 backend.Gpu = AbsentGpu
 copy = torch.Tensor.copy_
 torch.Tensor.copy_ = lambda self, other, **_: self if self.dim() > 1 else copy(self, other)  # weights take no memory
-small = dict(layers=2, hidden=1024, inner=2048, heads=4, kv_heads=2, head_dim=256, vocab_size=1024, context=1024)
-gemma = dict(windows={0: 512}, head_norms=True, post_norms=True, activation="gelu_tanh", rotary=Rotary([1] * 96))
-experts = Experts(4, 2, True, [1])
+small = dict(
+    layers=2, hidden=1024, intermediate_size=2048, heads=4, kv_heads=2, head_dim=256, vocab_size=1024, context=1024
+)
+gemma = dict(sliding_windows={0: 512}, qk_norm=True, post_norms=True, activation="gelu_tanh", rope=RopeConfig([1] * 96))
+experts = MoEConfig(4, 2, True, [1])
 pooler = PoolerConfig(pooling="mean", positions=(0, 1024))
 plain = Weights(UnwrittenWeights("cpu"))
 adapted = Weights(UnwrittenWeights("cpu"), "int4", [UnwrittenAdapter()])
 models = [
-    (ModelConfig(layers=1, context=1024, rotary=Rotary([1] * 64), **LLAMA_8B), plain, 2304),
-    (ModelConfig(**small, **gemma, experts=experts, expert_inner=256), adapted, 512),
+    (ModelConfig(layers=1, context=1024, rope=RopeConfig([1] * 64), **LLAMA_8B), plain, 2304),
+    (ModelConfig(**small, **gemma, experts=experts, moe_intermediate_size=256), adapted, 512),
     (ModelConfig(**small | dict(kv_heads=4), activation="gelu", pooler=pooler), plain, 1),
 ]
 for config, weights, rows in models:

@@ -60,7 +60,10 @@ def random_logits(seed=0, spread=3.0):
 
 
 def make_requests(count, tokens=(0,), prompt_length=1, **params):
-    return [Sampler(SamplingParams(seed=seed, **params), list(tokens), prompt_length).draw() for seed in range(count)]
+    return [
+        Sampler(SamplingParams(seed=seed, **params), list(tokens), prompt_length).next_request()
+        for seed in range(count)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.gpu)])

@@ -65,11 +65,11 @@ def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
 
 @given(kv_heads=st.integers(1, 9), group_size=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
 def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, group_size, size, data):
-    fields = dict(heads=kv_heads * group_size, kv_heads=kv_heads, inner=size, vocab_size=size + 1)
+    fields = dict(heads=kv_heads * group_size, kv_heads=kv_heads, intermediate_size=size, vocab_size=size + 1)
     config = msgspec.structs.replace(read_model_config(heddle_toy), **fields)
     ranks = data.draw(st.integers(1, config.heads))
     shards = [shard_of(config, rank, ranks) for rank in range(ranks)]
-    for axis in ("heads", "inner", "vocab_size"):
+    for axis in ("heads", "intermediate_size", "vocab_size"):
         parts = [getattr(shard, axis) for shard in shards]
         assert all(parts)
         assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), fields[axis]]

@@ -17,7 +17,7 @@ from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.core.weights import files, hub
 from heddle.core.weights.formats import ggml
-from heddle.core.weights.grouped import widened
+from heddle.core.weights.grouped import dequantized
 from support import (
     PROSE,
     TRITON_KL,
@@ -101,7 +101,7 @@ def test_each_ggml_type_unpacks_as_the_gguf_package_says(kind):
     weights = ggml.unpack(torch.from_numpy(data), kind)
     finite = expected.isfinite().all(1)
     assert weights.codes.max().item() < 2**weights.bits
-    assert ((widened(weights) - expected).abs().amax(1) <= 1e-6 * expected.abs().amax(1))[finite].all()
+    assert ((dequantized(weights) - expected).abs().amax(1) <= 1e-6 * expected.abs().amax(1))[finite].all()
 
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)

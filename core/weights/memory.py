@@ -1,0 +1,41 @@
+"""The memory that a model's weights will take, and the error when they do not fit."""
+
+from heddle.core.config import DRAFT_BITS, GROUP_BITS, WorkerConfig
+from heddle.core.distributed.sharding import shard_of
+from heddle.core.errors import StartError, size_text
+from heddle.core.models.config import ModelConfig
+
+
+def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
+    """The memory for the weights of the ranks in `holders`, with those of a draft model that was asked for."""
+    size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
+    if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
+        size += draft_bytes(worker_config, ranks, holders)
+    return size
+
+
+def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
+    """The memory for the draft model's weights. Unless one is named, it is a coarse copy of the model."""
+    draft = worker_config.draft if isinstance(worker_config.draft, WorkerConfig) else worker_config
+    return int(_parameters(draft.model, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
+
+
+def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:
+    return sum(shard_of(config, rank, ranks).local_config(config).parameters for rank in holders)
+
+
+def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> int:
+    """Returns the bytes that the weights of the ranks in `holders` will take."""
+    size = weight_bytes(worker_config, ranks, holders)
+    if size > free:
+        raise too_large(worker_config, f"The model's weights need {size_text(size)} of memory", free)
+    return size
+
+
+def too_large(worker_config: WorkerConfig, need: str, free: int) -> StartError:
+    if worker_config.device == "cuda":
+        advice = "spread it over more GPUs with --ranks, use --quantize, serve a smaller model, or use --device cpu"
+        return StartError(f"{need}, but only {size_text(free)} is free on the GPU: {advice}.")
+    return StartError(
+        f"{need}, but only {size_text(free)} is free: use --quantize, serve a smaller model, or add hosts and --ranks."
+    )
