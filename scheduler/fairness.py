@@ -70,9 +70,14 @@ class FairShares:
         self._shares: dict[str, Share] = {}
 
     def of(self, task: Task) -> Share:
-        """A new caller starts level with the least served."""
+        """A new caller starts level with the least served, or for pooling, one text behind.
+
+        A caller that sends one text at a time is new with each. If it started level, a few such callers would keep the
+        least served at 0, and so keep a batch waiting for ever.
+        """
         if task.caller not in self._shares:
-            self._shares[task.caller] = Share(min((share.served for share in self._shares.values()), default=0))
+            least = min((share.served for share in self._shares.values()), default=0)
+            self._shares[task.caller] = Share(least + task.prompt_length / task.weight if task.pooling else least)
         return self._shares[task.caller]
 
     def forget_if_idle(self, task: Task) -> None:

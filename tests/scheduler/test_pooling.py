@@ -69,6 +69,20 @@ def test_a_search_that_comes_in_the_middle_of_a_large_batch_is_in_the_next_step(
     assert 2048 in [update.id for update in encoder.request([8], caller=caller).step()]
 
 
+@pytest.mark.parametrize(("callers", "length"), [(2, 400), (5, 200), (40, 50)])
+def test_callers_that_send_one_text_at_a_time_leave_a_batch_its_share(callers, length):
+    encoder = Encoder(256, 768).request([length] * 2000, caller="batch")
+    for number in range(callers):
+        encoder.request([length], caller=str(number))
+    texts = Counter()
+    for _ in range(500):
+        for update in encoder.step():
+            texts[caller := encoder.tasks[update.id].caller] += 1
+            if caller != "batch":
+                encoder.request([length], caller=caller)
+    assert 0.5 < texts["batch"] / texts["0"] < 3
+
+
 def test_a_text_is_never_chunked_and_a_step_is_full_to_its_last_row_or_slot():
     encoder = Encoder().request([20, 10, 25, 6, 24, 30] + [1] * 10)
     encoder.tokens_by_caller(steps=10)
@@ -86,7 +100,7 @@ def test_the_same_text_again_is_computed_again_and_takes_no_page():
 
 def test_short_texts_do_not_starve_one_that_fills_a_step():
     encoder = Encoder().request([4] * 1000, caller="short").request([30], caller="long")
-    assert encoder.tokens_by_caller(steps=2)["long"] == 30
+    assert encoder.tokens_by_caller(steps=3)["long"] == 30
 
 
 @pytest.mark.parametrize("weight", [0.25, 1, 3])
