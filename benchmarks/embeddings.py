@@ -12,15 +12,20 @@ from sentence_transformers import SentenceTransformer
 
 from heddle.api.testing import RunningServer
 
-source, words = random.Random(0), " ".join(topics.values()).split()
+source = random.Random(0)
+words = " ".join(topics.values()).split()
 texts = [" ".join(words[(at := source.randrange(len(words) - 200)) : at + source.randint(3, 120)]) for _ in range(512)]
-server, peer, ratios = RunningServer(sys.argv[1]), SentenceTransformer(sys.argv[1], device="cpu"), []
+server = RunningServer(sys.argv[1])
+peer = SentenceTransformer(sys.argv[1], device="cpu")
+ratios = []
 try:
     client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
     for _ in range(5):
         began = time.perf_counter()
         reply = client.embeddings.create(model=sys.argv[1], input=texts, extra_body={"truncate": True})
-        middle, theirs, ended = time.perf_counter(), peer.encode(texts), time.perf_counter()
+        middle = time.perf_counter()
+        theirs = peer.encode(texts)
+        ended = time.perf_counter()
         ratios.append((ended - middle) / (middle - began))
         print(f"{reply.usage.total_tokens / (middle - began):,.0f} tokens/s, {ratios[-1]:.2f}x")
 finally:

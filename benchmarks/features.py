@@ -24,7 +24,8 @@ from heddle.perf.loadgen.race import Plan, prepare
 from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
 from heddle.perf.reports.results import Limits, sum_up
 
-ROUNDS, ADAPTERS = 3, "abcd"
+ROUNDS = 3
+ADAPTERS = "abcd"
 LOADS = [WORKLOADS["solo"], replace(WORKLOADS["chat"], requests=16), replace(WORKLOADS["prefill"], requests=2)]
 SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 200}
 EXTRAS: dict[str, Json] = {
@@ -48,8 +49,9 @@ class InTurn(Client):
 def start(stack: ExitStack, label: str, *flags: str) -> Server:
     server = RunningServer(*flags, "--cache-memory=256MiB")  # which soon has no untouched memory
     stack.callback(server.stop)
-    url, engines = server.url, psutil.Process(server.process.pid).children()
-    print(f"{label}: {sum(engine.memory_info().rss for engine in engines) / 2**20:.0f} MiB when ready")
+    url = server.url
+    workers = psutil.Process(server.process.pid).children()
+    print(f"{label}: {sum(worker.memory_info().rss for worker in workers) / 2**20:.0f} MiB when ready")
     return Server(label, url, stream=False)
 
 
@@ -74,7 +76,9 @@ def servers(stack: ExitStack, name: str, files: list[str]) -> list[Server]:
 
 
 async def race(entrants: list[Server]) -> None:
-    prose, speeds, step = Prose(0), defaultdict(list), 0
+    prose = Prose(0)
+    speeds = defaultdict(list)
+    step = 0
     entrants = await prepare(entrants, Plan([], prose, prose, Limits(), seed=0))
     for _ in range(ROUNDS):
         for workload in LOADS:
@@ -88,7 +92,8 @@ async def race(entrants: list[Server]) -> None:
     for entrant in entrants:
         cells = []
         for workload in LOADS:
-            own, plain = speeds[entrant.name, workload.name], speeds["plain", workload.name]
+            own = speeds[entrant.name, workload.name]
+            plain = speeds["plain", workload.name]
             ratio = statistics.median(a / b for a, b in zip(own, plain, strict=True))
             cells.append(f"{workload.name} {statistics.median(own):5.0f} tokens/s, {ratio:.2f}x")
         print(f"{entrant.name:<18}", *cells, sep="   ")

@@ -43,7 +43,8 @@ def race(name: str, library: Callable[[int], Any], server: Callable[[int], Any])
     """Each gets the round's number and returns its answers, which have to be the same. Round 0 warms both up."""
     ratios = []
     for number in range(ROUNDS + 1):
-        seconds, answers = {}, {}
+        seconds = {}
+        answers = {}
         for run in (library, server) if number % 2 else (server, library):
             began = time.perf_counter()
             answers[run] = run(number)

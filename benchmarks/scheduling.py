@@ -32,11 +32,22 @@ def random_task(task_id: int, caller: str, source: random.Random) -> Task:
     )
 
 
+def taught_cost() -> StepCost:
+    """Of a machine on which a full step is too slow for streams, so that each plan has to search for its budget."""
+    now = 0.0
+    cost = StepCost(clock=lambda: now)
+    for rows in (1, 256, 768) * 10:
+        cost.begin_step([(0, 100, rows)])
+        now += 0.01 + 0.00015 * rows
+        cost.end_step()
+    return cost
+
+
 def measure(callers: int) -> list[float]:
     """The milliseconds that each nearly full step took to plan and to record."""
     source = random.Random(0)
     tasks = (random_task(number, str(number % callers), source) for number in itertools.count())
-    scheduler = Scheduler(2**14, RUNNING, 512, StepCost(on_gpu=True), speculative=True)
+    scheduler = Scheduler(2**14, RUNNING, 512, taught_cost(), speculative=True)
     runner = FakeRunner(0)
     times = []
     for _ in range(STEPS):

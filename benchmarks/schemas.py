@@ -8,7 +8,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-CLIENTS, TOKENS, ROUNDS = 16, 96, 5
+CLIENTS = 16
+TOKENS = 96
+ROUNDS = 5
 
 
 def person(client: int) -> dict[str, Any]:
@@ -38,7 +40,7 @@ def rate(kind: str) -> float:
 
 
 if __name__ == "__main__":
-    rate("schema")  # the first grammar makes the engine read the vocabulary
+    rate("schema")  # the first grammar makes the worker read the vocabulary
     pairs = [(rate("plain"), rate("schema")) for _ in range(ROUNDS)]
     for plain, schema in pairs:
         print(f"{plain:.0f} tokens/s without, {schema:.0f} with: {schema / plain:.0%}")

@@ -16,8 +16,9 @@ from heddle.api.testing import RunningServer
 from heddle.perf.loadgen.dialects import SAMPLING
 from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
 
-CROWD, REQUESTS = 256, 768
-RUNS = [("solo", 1, 3), ("prefill", 1, 16), ("chat", 16, 48), ("agent", CROWD, 1024), ("chat", CROWD, REQUESTS)]
+CLIENTS = 256
+REQUESTS = 768
+RUNS = [("solo", 1, 3), ("prefill", 1, 16), ("chat", 16, 48), ("agent", CLIENTS, 1024), ("chat", CLIENTS, REQUESTS)]
 
 
 @contextmanager
@@ -33,7 +34,8 @@ def watching() -> Iterator[list[int]]:
 
 def heddle(folder: str, flags: list[str]) -> float:
     """Returns the last run's tokens a second."""
-    began, server = time.perf_counter(), RunningServer(folder, "--random-weights", *flags)
+    began = time.perf_counter()
+    server = RunningServer(folder, "--random-weights", *flags)
     try:
         bench = [sys.executable, "-P", "-m", "heddle.api", "bench", server.url, "--token-ids", "--json", "--seed=1"]
         print(f"{server.log}Ready after {time.perf_counter() - began:.0f} s")
@@ -61,9 +63,10 @@ def transformers(folder: str) -> float:
     with model.continuous_batching_context_manager(how) as manager:
 
         def run(requests: list[Request]) -> float:
-            began, tokens = time.perf_counter(), 0
-            for index in range(len(requests) + CROWD):
-                if index >= CROWD:
+            began = time.perf_counter()
+            tokens = 0
+            for index in range(len(requests) + CLIENTS):
+                if index >= CLIENTS:
                     tokens += len(manager.get_result(timeout=120).generated_tokens)
                 if index < len(requests):
                     manager.add_request(requests[index].prompt, None, requests[index].max_tokens, eos_token_id=-1)
@@ -71,9 +74,9 @@ def transformers(folder: str) -> float:
             return tokens / (time.perf_counter() - began)
 
         chat = replace(WORKLOADS["chat"], requests=REQUESTS)
-        run([replace(request, max_tokens=4) for request in Prose(0, as_ids=True).requests(chat)[1][:CROWD]])
+        run([replace(request, max_tokens=4) for request in Prose(0, as_ids=True).requests(chat)[1][:CLIENTS]])
         speed = run(Prose(1, as_ids=True).requests(chat)[1])
-        print(f"transformers ({model.config._attn_implementation}), chat, {CROWD} clients: {speed:,.0f} tokens/s")
+        print(f"transformers ({model.config._attn_implementation}), chat, {CLIENTS} clients: {speed:,.0f} tokens/s")
     return speed
 
 

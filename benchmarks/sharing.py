@@ -15,7 +15,9 @@ import aiohttp
 
 from heddle.api.testing import RunningServer
 
-HEAVY, ROUNDS, WINDOW_SECONDS = 64, 4, 5
+HEAVY = 64
+ROUNDS = 4
+WINDOW_SECONDS = 5
 SOURCE = random.Random(0)
 
 
@@ -25,7 +27,8 @@ class Bench:
 
     async def stream(self, key: str, prompt: int, new: int, times: list[float]) -> float:
         """Notes when each token comes, and returns the time to the first."""
-        ids, began = [SOURCE.randrange(100, 10_000) for _ in range(prompt)], time.perf_counter()
+        ids = [SOURCE.randrange(100, 10_000) for _ in range(prompt)]
+        began = time.perf_counter()
         body = {"prompt": ids, "max_tokens": new, "ignore_eos": True, "stream": True, "temperature": 0.8}
         async with self._session.post("/v1/completions", json=body, headers={"x-api-key": key}) as response:
             response.raise_for_status()
@@ -46,7 +49,8 @@ class Bench:
 
     async def speed(self, with_light: bool, firsts: list[float]) -> float:
         """Generated tokens a second, of all callers."""
-        before, began = await self._generated(), time.perf_counter()
+        before = await self._generated()
+        began = time.perf_counter()
         while time.perf_counter() - began < WINDOW_SECONDS:
             await asyncio.sleep(SOURCE.uniform(0.2, 0.4))
             if with_light:
@@ -55,7 +59,9 @@ class Bench:
 
     async def fairness(self) -> None:
         idle = statistics.median([await self.stream("light", 32, 1, []) for _ in range(9)])
-        ratios, firsts, steps = [], list[float](), list[float]()
+        ratios = []
+        firsts = list[float]()
+        steps = list[float]()
         for number in range(ROUNDS):
             async with self.streams("heavy", HEAVY) as times:
                 # Steps slow down as the answers grow, so each kind of window comes both early and late.

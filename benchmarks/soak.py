@@ -19,7 +19,9 @@ import psutil
 from heddle.api.testing import RunningServer
 from heddle.core.toy import write_toy
 
-CONNECTIONS, CALLERS, STALL_SECONDS = 1000, 20, 3
+CONNECTIONS = 1000
+CALLERS = 20
+STALL_SECONDS = 3
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
 ERROR_EVENT = re.compile(rb'(^|data: )\{("type":"error",)?"error":|response\.failed', re.MULTILINE)
 BAD = [b"{", b"[]", b'{"prompt": ""}', b'{"prompt": [999]}', b'{"prompt": "a", "n": 0}', b"\xff" * 5000]
@@ -42,7 +44,8 @@ class Client:
     """One connection, which it opens again whenever it has hung up."""
 
     def __init__(self, url: str, number: int, seen: Counter[str]) -> None:
-        self._seen, self._random = seen, random.Random(number)
+        self._seen = seen
+        self._random = random.Random(number)
         self._session = aiohttp.ClientSession(
             url,
             connector=aiohttp.TCPConnector(keepalive_timeout=3000),
@@ -119,8 +122,12 @@ async def figures(url: str) -> dict[str, float]:
 
 
 async def soak(server: RunningServer, seconds: float, rate: float) -> dict[str, Any]:
-    url, seen, until = server.url, Counter[str](), time.monotonic() + seconds
-    front, sizes, files = psutil.Process(server.process.pid), [], 0
+    url = server.url
+    seen = Counter[str]()
+    until = time.monotonic() + seconds
+    front = psutil.Process(server.process.pid)
+    sizes = []
+    files = 0
     clients = asyncio.gather(
         *(Client(url, number, seen).run(until, CONNECTIONS / rate) for number in range(CONNECTIONS))
     )

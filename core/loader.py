@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.core.backends.base import Backend, Capacity
+from heddle.core.backends.base import Backend, BuiltBackend, Capacity
 from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import part_of, shard_of
@@ -84,7 +84,7 @@ def build(
     capacity: Capacity,
     on_progress: Callable[[float], None] = lambda share: None,
     strict: bool = True,
-) -> Any:
+) -> BuiltBackend:
     """A back end with no KV cache yet. Unless it is `strict`, the checkpoint may have more layers than the config."""
     backend_class = _backend_class(worker_config)
     threads = max(1, len(part_of(worker_config.threads, group.place.local_rank, group.place.local_count)))

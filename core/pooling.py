@@ -19,7 +19,7 @@ from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Source, Weights
 
-Text = tuple[list[int], int]  # its tokens, and how many of them belong to the first text of a pair
+EncoderInput = tuple[list[int], int]  # its tokens, and how many of them belong to the first text of a pair
 HeadLayer = Callable[[torch.Tensor], torch.Tensor]
 
 # The head that turns a reranker's first hidden state into a score: a dense layer, an activation, and a dense layer.
@@ -39,7 +39,7 @@ class Embedder:
         self._pooler = worker_config.model.pooler
         self._head = _load_head(worker_config)
 
-    def run(self, texts: list[Text]) -> list[bytes | None]:
+    def run(self, texts: list[EncoderInput]) -> list[bytes | None]:
         """Each text's vector or score in float32, or None if that is not finite."""
         batch, row_counts = self._pack(texts)
         self._backend.forward(batch)
@@ -50,7 +50,7 @@ class Embedder:
         # Texts are pooled one by one, so that no bit depends on the others.
         return [self._pool(rows) for rows in torch.cat(hidden_states).split(row_counts)]
 
-    def _pack(self, texts: list[Text]) -> tuple[Batch, list[int]]:
+    def _pack(self, texts: list[EncoderInput]) -> tuple[Batch, list[int]]:
         """A batch without padding, and how many rows of each text are pooled.
 
         Keys and values do not outlast the step, so every step takes its slots and its pages from the first on.

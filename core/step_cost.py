@@ -21,6 +21,7 @@ COMMON_DRIFT = 0.02**2  # of all terms together, in each step
 OWN_DRIFT = 0.005**2  # of each term alone
 
 OUTLIER_DEVIATIONS = 2.5  # a slower step counts as only this slow, since its cores were probably taken away
+MAX_CPU_ERROR = 0.7  # and on a CPU as at most twice as slow as predicted, however uncertain the terms still are
 RECENT_SECONDS = 0.05  # over which the machine's present speed is averaged
 MAX_EXTRAPOLATION = 4  # a prediction is trusted for this many times the rows of the largest step so far
 
@@ -56,6 +57,10 @@ class StepCost:
         """The work of attention for `rows` tokens of one sequence, which follow `position` cached ones."""
         fetching = self._ridge_rows / 4  # about four query heads share each key and value that is fetched
         return (fetching + rows) * position
+
+    def attention_of_more_rows(self, position: int, rows: int) -> float:
+        """What further rows add, for a sequence whose keys and values the step fetches anyway."""
+        return self.attention(position, rows) - self.attention(position, 0)
 
     def seconds(self, rows: int, attention: float) -> float:
         for_weights, per_row, per_attention = self._terms
@@ -113,6 +118,8 @@ class StepCost:
         cross_covariance = [sum(map(mul, row, gradient)) for row in self._covariance]
         variance = sum(map(mul, gradient, cross_covariance)) + NOISE
         error = min(math.log(seconds / expected), OUTLIER_DEVIATIONS * math.sqrt(variance))
+        if not self._on_gpu:
+            error = min(error, MAX_CPU_ERROR)
         for i, row in enumerate(self._covariance):
             kalman_gain = cross_covariance[i] / variance
             self._terms[i] *= math.exp(kalman_gain * error)

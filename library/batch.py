@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from heddle.api.engine.engine import AsyncEngine
 from heddle.api.engine.generation import Generation
-from heddle.api.engine.model import ServedModel
 from heddle.api.engine.pooling import PreparedPooling
 from heddle.api.engine.preparation import PreparedRequest
-from heddle.api.engine.types import Caller
+from heddle.api.engine.types import Caller, Job
 from heddle.api.errors import ApiError, cancelled
+from heddle.errors import HeddleError, as_heddle_error, cause_of
 from heddle.jobs import Prompts, Texts
 from heddle.progress import Progress
 from heddle.results import Result, result_of
@@ -45,7 +45,8 @@ async def generate_all(engine: AsyncEngine, prompts: Prompts, progress: Progress
 
     async def prepare(index: int) -> PreparedRequest:
         progress.checked = max(progress.checked, index + 1)
-        return await _prepare(engine, model, prompts, index)
+        with _naming_the_prompt(prompts, index):
+            return await engine.prepare(engine.validate(model, prompts.job_of(prompts.items[index]), CALLER))
 
     # Twice as many as fit a step, so that the scheduler never waits for the next prompt.
     window = -(-2 * model.base.info.worker_config.max_running // prompts.choices)
@@ -53,23 +54,33 @@ async def generate_all(engine: AsyncEngine, prompts: Prompts, progress: Progress
     return results
 
 
-async def start_stream(engine: AsyncEngine, prompts: Prompts) -> Generation:
+def jobs_of(prompts: Prompts) -> list[Job]:
+    jobs = []
+    for index, item in enumerate(prompts.items):
+        with _naming_the_prompt(prompts, index):
+            jobs.append(prompts.job_of(item))
+    return jobs
+
+
+async def start_stream(engine: AsyncEngine, prompts: Prompts, jobs: list[Job]) -> Generation:
     """All prompts as one job, as in a streamed request to the server."""
     model = engine.models.find(prompts.model, "generator")
-    if not prompts.items:
-        raise ApiError("Invalid prompt: it is empty.", param="prompt")
-    if prompts.is_list:
-        for index in range(len(prompts.items)):
-            await _prepare(engine, model, prompts, index)
-    jobs = [prompts.job_of(item) for item in prompts.items]
-    job = replace(jobs[0], prompts=[job.prompts[0] for job in jobs], streamed=True)
-    return await engine.generate(model, job, CALLER, time.monotonic())
+    if not jobs:
+        raise ApiError("Invalid prompt: a stream needs at least one.", param="prompt")
+    whole = replace(jobs[0], prompts=[job.prompts[0] for job in jobs], streamed=True)
+    request = engine.validate(model, whole, CALLER)
+    if prompts.is_list:  # one by one first, so that an error names its prompt
+        for index, job in enumerate(jobs):
+            with _naming_the_prompt(prompts, index):
+                await engine.prepare(replace(request, job=job))
+    return engine.submit(await engine.prepare(request), time.monotonic())
 
 
 async def pool_all(engine: AsyncEngine, texts: Texts, progress: Progress) -> np.ndarray:
     """float32 [text, width]. A reranker's width is 1."""
     model = engine.models.find(texts.model, texts.job.kind)
     model.base.check_kind(texts.job.kind)
+    model.base.check_dimensions(texts.dimensions)
     vectors = np.empty((len(texts.items), model.base.info.vector_width or 0), np.float32)
 
     async def run(start: int, prepared: PreparedPooling) -> None:
@@ -79,9 +90,13 @@ async def pool_all(engine: AsyncEngine, texts: Texts, progress: Progress) -> np.
         progress.tokens += embedded.tokens
 
     async def prepare(start: int) -> PreparedPooling:
-        job = texts.job_of(start, start + TEXTS_IN_A_JOB)
-        progress.checked = max(progress.checked, start + len(job.texts))
-        return await engine.prepare_pooling(model, job, CALLER)
+        progress.checked = max(progress.checked, min(start + TEXTS_IN_A_JOB, len(vectors)))
+        try:
+            return await engine.prepare_pooling(model, texts.job_of(start, start + TEXTS_IN_A_JOB), CALLER)
+        except ApiError as error:
+            if error.index is None:
+                raise
+            raise HeddleError(f"Text {error.index}: {error}", error.param, error.code, error.index) from None
 
     await _check_then_run(range(0, len(vectors), TEXTS_IN_A_JOB), prepare, run, POOLING_JOBS_AT_ONCE)
     return vectors
@@ -111,21 +126,19 @@ async def _check_then_run(
         raise first from first.__cause__
 
 
-async def _prepare(engine: AsyncEngine, model: ServedModel, prompts: Prompts, index: int) -> PreparedRequest:
-    with _naming_the_prompt(prompts, index):
-        return await engine.prepare(engine.validate(model, prompts.job_of(prompts.items[index]), CALLER))
-
-
 @contextmanager
 def _naming_the_prompt(prompts: Prompts, index: int) -> Iterator[None]:
-    """A mistake in the fields shows at the first prompt, which is not to blame. Nor is any for a failed engine."""
+    """Adds the index to any error but those that all prompts share: a bad field, or an engine that is down."""
     try:
         yield
-    except ApiError as error:
-        is_in_prompt = (error.param or "").startswith(("prompt", "messages"))
-        is_shared = error.status == 503 or (error.status < 500 and index == 0 and not is_in_prompt)
-        if is_shared or not prompts.is_list:
-            raise
-        named = ApiError(f"Prompt {index}: {error.message}", param=error.param, code=error.code)
-        named.index = index
-        raise named from None
+    except Exception as error:
+        translated = as_heddle_error(error)
+        if prompts.is_list and not _is_shared(error):
+            translated = HeddleError(f"Prompt {index}: {translated}", translated.param, translated.code, index)
+        raise translated from cause_of(error)
+
+
+def _is_shared(error: Exception) -> bool:
+    if not isinstance(error, ApiError) or error.status == 500:
+        return False
+    return not (error.param or "").startswith(("prompt", "messages"))

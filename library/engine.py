@@ -39,7 +39,7 @@ class Engine:
         self._loop = EngineLoop(self._engine)
         weakref.finalize(self, self._loop.close)  # also runs when the interpreter exits
         try:
-            self._loop.call(self._engine.models.load)
+            self._load()
         except BaseException:
             self.close()
             raise
@@ -110,8 +110,16 @@ class Engine:
     ) -> np.ndarray:
         return (await self._pool_async(jobs.for_rerank(query, documents, fields), progress))[:, 0]
 
+    def _load(self) -> None:
+        models = self._engine.models
+        self._loop.call(models.spawn_workers)
+        with translated_errors():
+            opened = models.open()  # on the caller's thread, where Ctrl-C stops a download
+        self._loop.call(lambda: models.load(opened))
+
     def _stream(self, prompts: Prompts) -> Stream:
-        return Stream(self._loop, lambda: batch.start_stream(self._engine, prompts))  # which keeps `self` alive
+        all_jobs = batch.jobs_of(prompts)  # now, since the caller may change its messages before it reads
+        return Stream(self._loop, lambda: batch.start_stream(self._engine, prompts, all_jobs))  # it keeps `self` alive
 
     def _generate(self, prompts: Prompts, visible: bool) -> list[Result]:
         with Progress(len(prompts.items), "prompt", visible) as progress:

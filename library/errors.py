@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from heddle.api.errors import ApiError
-from heddle.core.errors import StartError
+from heddle.core.errors import StartError, one_line
 
 
 class HeddleError(Exception):
@@ -17,11 +17,25 @@ class HeddleError(Exception):
         self.index = index  # of the prompt or text at fault
 
 
+def as_heddle_error(error: Exception) -> HeddleError:
+    if isinstance(error, ApiError):
+        return HeddleError(error.message, error.param, error.code)
+    if isinstance(error, StartError):
+        return HeddleError(str(error))
+    # Here the server would answer 500, as for a plugin's template that raises.
+    return HeddleError(f"Heddle failed with {type(error).__name__}: {one_line(error)}.")
+
+
+def cause_of(error: Exception) -> BaseException | None:
+    """What is worth showing in a traceback beside the HeddleError."""
+    return error.__cause__ if isinstance(error, ApiError | StartError) else error
+
+
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
         yield
-    except ApiError as error:
-        raise HeddleError(error.message, error.param, error.code, error.index) from error.__cause__
-    except StartError as error:
-        raise HeddleError(str(error)) from None
+    except HeddleError:
+        raise
+    except Exception as error:
+        raise as_heddle_error(error) from cause_of(error)

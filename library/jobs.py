@@ -23,7 +23,8 @@ from heddle.plugins.openai.completions import CompletionRequest, completion_job
 
 R = TypeVar("R", bound=Struct)
 
-_OPENAI_FORMATS = "text", "json_object", "json_schema"  # any other `type` is that of a bare schema
+_OPENAI_FORMATS = "text", "json_object", "json_schema"
+_SCHEMA_KEYWORDS = frozenset(["type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"])
 
 
 class Prompts(Struct, frozen=True):
@@ -43,6 +44,7 @@ class Texts(Struct, frozen=True):
     items: list[Any]
     model: str | None
     job: PoolingJob  # with all but the texts
+    dimensions: int | None = None
 
     def job_of(self, start: int, stop: int) -> PoolingJob:
         texts = [self._text(index) for index in range(start, min(stop, len(self.items)))]
@@ -50,47 +52,47 @@ class Texts(Struct, frozen=True):
 
     def _text(self, index: int) -> Text:
         try:
-            return _decode(self.items[index], Text if self.job.query is None else str, f"{self.job.field}[{index}]")
+            return _decode(self.items[index], Text if self.job.query is None else str, self.job.field)
         except ApiError as error:
             error.index = index
             raise
 
 
-@translated_errors()
 def for_generate(prompts: Any, fields: dict[str, Any]) -> Prompts:
-    request, pydantic_class = _request(CompletionRequest, {"prompt": ""}, fields, "generate", ["stream_options"])
-    job = completion_job(request)
+    with translated_errors():
+        request = _request(CompletionRequest, {"prompt": ""}, fields, "generate", ["stream_options"])
+        job = completion_job(request)
 
     def job_of(prompt: Any) -> Job:
         return replace(job, prompts=[_decode(prompt, Text, "prompt")])
 
     items, is_list = _one_or_many(prompts, part=Integral)
-    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, pydantic_class, job_of)
+    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, _pydantic_class(fields), job_of)
 
 
-@translated_errors()
 def for_chat(messages: Any, fields: dict[str, Any]) -> Prompts:
-    request, pydantic_class = _request(ChatRequest, {"messages": []}, fields, "chat", ["stream_options", "echo"])
-    chat_job(request, Options())  # so that a mistake in the fields is not blamed on the first chat
+    with translated_errors():
+        request = _request(ChatRequest, {"messages": []}, fields, "chat", ["stream_options", "echo"])
+        chat_job(request, Options())  # so that a mistake in the fields shows even with no chats
 
     def job_of(chat: Any) -> Job:
         return chat_job(replace(request, messages=_decode(chat, list[ChatMessage], "messages")), Options())
 
     items, is_list = _one_or_many(messages, part=Mapping)
-    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, pydantic_class, job_of)
+    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, _pydantic_class(fields), job_of)
 
 
-@translated_errors()
 def for_embed(texts: Any, fields: dict[str, Any]) -> Texts:
-    request, _ = _request(EmbeddingRequest, {"input": ""}, fields, "embed", ["encoding_format", "own_token_ids"])
+    with translated_errors():
+        request = _request(EmbeddingRequest, {"input": ""}, fields, "embed", ["encoding_format", "own_token_ids"])
     items, _ = _one_or_many(texts, part=Integral)
-    return Texts(items, request.model, PoolingJob([], None, request.truncates, request.dimensions))
+    return Texts(items, request.model, PoolingJob([], None, request.truncates), request.dimensions)
 
 
-@translated_errors()
 def for_rerank(query: Any, documents: Any, fields: dict[str, Any]) -> Texts:
     given = {"query": query, "documents": []}
-    request, _ = _request(RerankRequest, given, fields, "rerank", ["top_n", "return_documents"])
+    with translated_errors():
+        request = _request(RerankRequest, given, fields, "rerank", ["top_n", "return_documents"])
     items, _ = _one_or_many(documents, part=Integral)
     return Texts(items, request.model, PoolingJob([], request.query, request.truncates))
 
@@ -105,35 +107,52 @@ def _one_or_many(value: Any, part: type) -> tuple[list[Any], bool]:
     return ([items], False) if items and isinstance(items[0], part) else (items, True)
 
 
-def _request(
-    kind: type[R], given: dict[str, Any], fields: dict[str, Any], method: str, absent: list[str]
-) -> tuple[R, Any]:
-    """Also returns the Pydantic class that is its format, if any. Unlike the server, it refuses unknown fields."""
+def _request(kind: type[R], given: dict[str, Any], fields: dict[str, Any], method: str, absent: list[str]) -> R:
+    """Unlike the server, it refuses unknown fields. `absent` names the server's fields that the library lacks."""
     known = [field.name for field in msgspec.structs.fields(kind) if field.name not in (*given, *absent)]
     for name in fields:
         if name not in known:
             raise ApiError(f"{method} has no field {name}{suggestion(name, known)}.", param=name)
     schema = fields.get("response_format")
-    pydantic_class = schema if hasattr(schema, "model_json_schema") else None
-    if pydantic_class:
-        schema = pydantic_class.model_json_schema()
-    if isinstance(schema, Mapping) and schema.get("type") not in _OPENAI_FORMATS:
+    if _pydantic_class(fields) or _is_bare_schema(schema):
         fields = fields | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    return _decode(given | fields, kind), pydantic_class
-
-
-def _decode(value: Any, kind: Any, field: str = "") -> Any:
-    """`field` is the value's place in a request, for an error to name."""
+    body = msgspec.json.encode({name: msgspec.Raw(_json(value, name)) for name, value in (given | fields).items()})
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
-        return msgspec.json.decode(text, type=kind, strict=False)
+        return msgspec.json.decode(body, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(error) from None
+
+
+def _pydantic_class(fields: dict[str, Any]) -> Any:
+    response_format = fields.get("response_format")
+    return response_format if hasattr(response_format, "model_json_schema") else None
+
+
+def _is_bare_schema(value: Any) -> bool:
+    """As a schema, a dict with no keyword would allow everything. So it is checked as OpenAI's form instead."""
+    if not isinstance(value, dict) or value.get("type") in _OPENAI_FORMATS:
+        return False
+    return not _SCHEMA_KEYWORDS.isdisjoint(value)
+
+
+def _decode(value: Any, kind: Any, field: str) -> Any:
+    try:
+        return msgspec.json.decode(_json(value, field), type=kind)
     except msgspec.ValidationError as error:
         raise invalid(error, within=field) from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ApiError(f"Invalid {field or 'fields'}: {one_line(error)}.", param=field or None) from None
+
+
+def _json(value: Any, field: str) -> bytes:
+    """Not msgspec's encoder, which would turn NaN into null and bytes into base64."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ApiError(f"Invalid {field}: {one_line(error)}.", param=field) from None
 
 
 def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"expected plain values such as text, numbers, lists and dicts, got {type(value).__name__}")
-    return value.tolist()
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"expected plain values such as text, numbers, lists and dicts, got {type(value).__name__}")

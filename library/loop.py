@@ -38,7 +38,7 @@ class EngineLoop:
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 while_waiting()
-            return future.result()
+            return _result_of(future)
         finally:
             future.cancel()
 
@@ -49,7 +49,7 @@ class EngineLoop:
             while not future.done():
                 await asyncio.wait([future], timeout=POLL_SECONDS)
                 while_waiting()
-            return future.result()
+            return _result_of(future)
         finally:
             future.cancel()
 
@@ -85,15 +85,11 @@ class EngineLoop:
         try:
             with translated_errors():
                 return await work()
-        except asyncio.CancelledError:
-            if self._closing.is_set():
-                raise HeddleError(CLOSED) from None
-            raise
         finally:
             self._calls.remove(task)
 
     def _run(self, engine: AsyncEngine) -> None:
-        """Not `asyncio.run`, which at its end would wait for any thread that is still downloading."""
+        """Not `asyncio.run`, which at its end may start a thread, as an interpreter that is exiting forbids."""
         self._loop.run_until_complete(self._hold_open(engine))
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._loop.close()
@@ -103,6 +99,12 @@ class EngineLoop:
             await self._closing.wait()
             await _cancel(self._calls)
         await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
+
+
+def _result_of(future: concurrent.futures.Future[T] | asyncio.Future[T]) -> T:
+    if future.cancelled():  # its caller is still waiting, so that was `close`
+        raise HeddleError(CLOSED)
+    return future.result()
 
 
 async def _cancel(tasks: set[Any]) -> None:

@@ -1,12 +1,13 @@
 """What the library returns for a prompt."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from msgspec import structs
 
 from heddle.api.engine import types
 from heddle.api.engine.types import Finish
-from heddle.api.engine.types import Usage as Usage
 from heddle.errors import HeddleError
 from heddle.plugins.openai.common import token_text
 
@@ -25,6 +26,15 @@ class ToolCall:
     name: str
     arguments: str  # JSON. In a stream, the next piece of it
     complete: bool  # the arguments end here
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, from the prefix cache
+    completion_tokens: int
+    reasoning_tokens: int  # among the completion's
+    total_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +59,11 @@ class Choice(Delta):
     @property
     def parsed(self) -> Any:
         """The text as an instance of the Pydantic class that was the format, or else as plain JSON values."""
+        if self.finish_reason == "length":
+            raise HeddleError("The answer was cut off before its end: raise max_tokens.", "max_tokens")
         try:
             return self.pydantic_class.model_validate_json(self.text) if self.pydantic_class else json.loads(self.text)
         except ValueError as error:
-            if self.finish_reason == "length":
-                raise HeddleError("The answer was cut off before its end: raise max_tokens.", "max_tokens") from None
             raise HeddleError(f"The answer does not fit its format: {error}", "response_format") from error
 
     @property
@@ -81,14 +91,22 @@ class Result(Choice):
     def choices(self) -> list[Choice]:
         return [self, *self.later_choices]
 
+    def to_dict(self) -> dict[str, Any]:
+        """As plain values, for JSON or a table."""
+        return asdict(self, dict_factory=lambda pairs: {key: value for key, value in pairs if key != "pydantic_class"})
+
+
+def usage_of(usage: types.Usage) -> Usage:
+    return Usage(**structs.asdict(usage), total_tokens=usage.total_tokens)
+
 
 def delta_of(delta: types.Delta) -> Delta:
     return Delta(**_fields(delta))
 
 
-def result_of(choices: list[types.Delta], usage: Usage, pydantic_class: Any) -> Result:
+def result_of(choices: list[types.Delta], usage: types.Usage, pydantic_class: Any) -> Result:
     later = tuple(Choice(**_fields(choice), pydantic_class=pydantic_class) for choice in choices[1:])
-    return Result(**_fields(choices[0]), pydantic_class=pydantic_class, usage=usage, later_choices=later)
+    return Result(**_fields(choices[0]), pydantic_class=pydantic_class, usage=usage_of(usage), later_choices=later)
 
 
 def _fields(delta: types.Delta) -> dict[str, Any]:

@@ -28,7 +28,9 @@ def engine_for(keywords: dict[str, Any]) -> AsyncEngine:
 
 
 def _as_flag(value: Any) -> Any:
-    """Paths become text, and a dict becomes a list of NAME=MODEL."""
+    """Paths become text, NumPy's values become Python's, and a dict becomes a list of NAME=MODEL."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if isinstance(value, Mapping):
         return [f"{name}={model}" for name, model in value.items()]
     if isinstance(value, list | tuple):

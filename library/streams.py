@@ -3,13 +3,15 @@
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from typing import Self
 
 from heddle.api.engine import types
 from heddle.api.engine.generation import Generation
 from heddle.api.errors import cancelled
+from heddle.errors import HeddleError
 from heddle.loop import EngineLoop, Work
-from heddle.results import Delta, Usage, delta_of
+from heddle.results import Delta, Usage, delta_of, usage_of
 
 
 class _Reader:
@@ -31,7 +33,7 @@ class _Reader:
                 self.close()
         deltas: list[types.Delta] = await anext(self._batches, [])
         if not deltas:
-            self.usage = self._generation.usage
+            self.usage = usage_of(self._generation.usage)
         return [delta_of(delta) for delta in deltas]
 
     def close(self) -> None:
@@ -47,6 +49,7 @@ class Stream:
         self._loop = loop
         self._reader = _Reader(start)
         self._unread: deque[Delta] = deque()
+        self._interrupted = False
         self._stop = weakref.finalize(self, loop.call_soon, self._reader.close)
 
     @property
@@ -58,18 +61,30 @@ class Stream:
         self._unread.clear()
         self._stop()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     def __iter__(self) -> Iterator[Delta]:
-        with closing(self):
+        with self:
             while delta := next(self, None):
                 yield delta
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        with closing(self):
+        with self:
             while delta := await anext(self, None):
                 yield delta
 
     def __next__(self) -> Delta:
-        if not self._unread and self._stop.alive:
+        if self._has_to_read():
             with self._closed_on_error():
                 self._unread += self._loop.call(self._reader.read)
         if not self._unread:
@@ -77,12 +92,17 @@ class Stream:
         return self._unread.popleft()
 
     async def __anext__(self) -> Delta:
-        if not self._unread and self._stop.alive:
+        if self._has_to_read():
             with self._closed_on_error():
                 self._unread += await self._loop.call_async(self._reader.read)
         if not self._unread:
             raise StopAsyncIteration
         return self._unread.popleft()
+
+    def _has_to_read(self) -> bool:
+        if self._interrupted:
+            raise HeddleError("The stream cannot go on, since an earlier read failed or was interrupted.")
+        return not self._unread and self._stop.alive
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -90,5 +110,6 @@ class Stream:
         try:
             yield
         except BaseException:
+            self._interrupted = True
             self.close()
             raise

@@ -7,7 +7,8 @@ from typing import Literal
 import pydantic
 
 URL, MODEL = sys.argv[1:]
-QUESTION, asked = "What is the weather in Paris?", []
+QUESTION = "What is the weather in Paris?"
+asked = []
 
 
 class Place(pydantic.BaseModel):
@@ -33,7 +34,8 @@ async def agents_sdk():
     agents.set_tracing_disabled(True)
     client = openai.AsyncOpenAI(base_url=f"{URL}/v1", api_key="none")
     for kind in (agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel):
-        model, how = kind(MODEL, client), dict(temperature=0, max_tokens=80)
+        model = kind(MODEL, client)
+        how = dict(temperature=0, max_tokens=80)
         forced = agents.ModelSettings(tool_choice="required", parallel_tool_calls=False, **how)
         agent = agents.Agent("a", model=model, tools=[agents.function_tool(weather)], model_settings=forced)
         async for _ in (run := agents.Runner.run_streamed(agent, QUESTION)).stream_events():
@@ -70,7 +72,8 @@ async def pydantic_agents():
     from pydantic_ai.providers.anthropic import AnthropicProvider
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    provider, how = OpenAIProvider(base_url=f"{URL}/v1", api_key="none"), dict(temperature=0, max_tokens=80)
+    provider = OpenAIProvider(base_url=f"{URL}/v1", api_key="none")
+    how = dict(temperature=0, max_tokens=80)
     for model in (
         OpenAIChatModel(MODEL, provider=provider),
         OpenAIResponsesModel(MODEL, provider=provider),

@@ -33,7 +33,8 @@ def environment(pytestconfig):
 
     def make(name, *requirements, borrow=False):
         folder = pytestconfig.cache.mkdir("environments") / name
-        stamp, wanted = folder / "installed", repr((sys.executable, requirements))
+        stamp = folder / "installed"
+        wanted = repr((sys.executable, requirements))
         if not stamp.exists() or stamp.read_text() != wanted:
             shutil.rmtree(folder, ignore_errors=True)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)

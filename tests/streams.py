@@ -38,7 +38,8 @@ class Crowd:
         return [future.result(600) for future in self._futures]
 
     def _read(self, url, body):
-        choices, last = {}, None
+        choices = {}
+        last = None
         with send(f"{url}/v1/completions", body) as response:
             if response.status != 200:
                 return json.load(response)

@@ -88,6 +88,7 @@ def _commands(plugins: PluginManager, configuration: Configuration) -> click.Gro
 
 def _run(settings: Settings, command: Callable[[Settings, Cluster], Awaitable[None]]) -> NoReturn:
     """Under torchrun the command runs only on the first host, and the others follow it."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the workers'
     cluster = Cluster.from_environment(settings.ranks)
     failure = None
     with logging_to_stderr():

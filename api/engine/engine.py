@@ -21,7 +21,7 @@ from heddle.scheduler.multihost.cluster import Cluster
 
 
 class AsyncEngine:
-    """Use it in `async with`, and call `models.load` there. Leaving the block ends every request and process."""
+    """Use it in `async with`, and load its `models` there. Leaving the block ends every request and process."""
 
     def __init__(
         self, settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog, max_queued: int | None = None
@@ -73,7 +73,6 @@ class AsyncEngine:
         """A generator's vector for a prompt, read from its checkpoint, and the number of the prompt's tokens."""
         from heddle.core.input_embedding import mean_embedding  # imports torch, which the command line does not need
 
-        model.check_kind("generator")
         tokens = (await model.prompts.tokenize(prompt, caller.name, reserved=0)).tokens
         self._check_open(model)
         config = model.info.worker_config

@@ -1,7 +1,6 @@
 """From a model's settings to a loaded model: first its files are opened, and then its workers load the weights."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,12 +28,14 @@ if TYPE_CHECKING:
     from heddle.core.models.hf_config import GenerationConfig
     from heddle.core.tokenization.tokenizer import Tokenizer
 
+OpenedModel = tuple[ModelInfo, "Tokenizer"]
+
 SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
 
 log = logging.getLogger("heddle")
 
 
-def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> tuple[ModelInfo, "Tokenizer"]:
+def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> OpenedModel:
     """Downloads and reads all that the engine itself needs. It blocks."""
     template = catalog.choose(settings.chat_template) if settings.chat_template else None
     log.info("Opening %s", settings.model)
@@ -79,7 +80,7 @@ async def start_workers(supervisor: Supervisor, config: WorkerConfig) -> Ready:
         ready = await supervisor.start(config, on_progress)
     log.info("Arithmetic: %s", ready.arithmetic)
     if config.speculates:
-        drafts = {None: "", "itself": " and a coarse copy of the model", "model": " and the draft model"}
+        drafts = {None: "", "self": " and a coarse copy of the model", "model": " and the draft model"}
         log.info("Speculative decoding: n-gram lookup%s", drafts[ready.draft])
     threads = "each has a GPU" if config.device == "cuda" else f"threads on this host: {config.threads}"
     log.info("Ranks: %d; hosts: %d; %s", supervisor.cluster.ranks, supervisor.cluster.hosts, threads)
@@ -105,12 +106,14 @@ def _progress_display() -> Iterator[Callable[[str, float], None]]:
                 log.info(stage)
         progress.update(progress.task_ids[-1], completed=share)
 
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    # Standard output is left alone, since a library's user may be writing to it.
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as progress:
         yield show
 
 
 def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenizer":
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only compete with the workers'
     from heddle.core.tokenization.tokenizer import Tokenizer
 
     vocab_size = config.model.vocab_size

@@ -96,6 +96,13 @@ class LoadedModel:
         if self.info.kind != kind:
             raise self.wrong_kind(kind)
 
+    def check_dimensions(self, expected: int | None) -> None:
+        width = self.info.vector_width
+        if expected not in (None, width):
+            raise ApiError(
+                f"Invalid dimensions: this model's vectors have {width}, got {expected}.", param="dimensions"
+            )
+
     def wrong_kind(self, wanted: Kind) -> ApiError:
         return ApiError(f"{self.info.name} {_ADVICE[wanted]}, alone or with --extra-model.", param="model")
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings, split_name
 from heddle.api.engine import loading
+from heddle.api.engine.loading import OpenedModel
 from heddle.api.engine.model import LoadedModel, ServedModel
 from heddle.api.engine.types import Kind
 from heddle.api.errors import ApiError
@@ -32,26 +33,30 @@ class ModelRegistry:
         self._settings = _settings_of_each_model(settings)
         self._clusters = [cluster, *(Cluster() for _ in settings.extra_model)]
         self._catalog = catalog
+        self._supervisors: list[Supervisor] = []
         self._models: list[LoadedModel] = []
         self._lifetimes = AsyncExitStack()
 
-    async def load(self) -> list[ServedModel]:
-        """All models are opened before any is loaded, so that the first one's KV cache leaves room for the others."""
-        supervisors = [
-            await self._lifetimes.enter_async_context(Supervisor(cluster, settings.hang_seconds))
-            for settings, cluster in zip(self._settings, self._clusters, strict=True)
-        ]
-        opened = [
-            await asyncio.to_thread(loading.open_model, settings, cluster, self._catalog)
-            for settings, cluster in zip(self._settings, self._clusters, strict=True)
-        ]
+    async def spawn_workers(self) -> None:
+        """The first of three steps, so that the workers' imports overlap with the second."""
+        for settings, cluster in zip(self._settings, self._clusters, strict=True):
+            supervisor = Supervisor(cluster, settings.hang_seconds)
+            self._supervisors.append(await self._lifetimes.enter_async_context(supervisor))
+
+    def open(self) -> list[OpenedModel]:
+        """Downloads and reads the models' files. It blocks, so it is for any thread but the event loop's."""
+        pairs = zip(self._settings, self._clusters, strict=True)
+        return [loading.open_model(settings, cluster, self._catalog) for settings, cluster in pairs]
+
+    async def load(self, opened: list[OpenedModel]) -> list[ServedModel]:
+        """Takes all the models at once, so that the first one's KV cache leaves room for the others."""
         configs = [info.worker_config for info, _ in opened]
         models = []
         for index, (info, tokenizer) in enumerate(opened):
             if len(opened) > 1:
                 log.info("Loading %s", info.name)
             info = replace(info, worker_config=_with_memory_share(configs, index))
-            models.append(await loading.load_model(info, tokenizer, supervisors[index]))
+            models.append(await loading.load_model(info, tokenizer, self._supervisors[index]))
             self._lifetimes.callback(models[-1].close)
         self._models = models
         return self.served()

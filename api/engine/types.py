@@ -175,7 +175,6 @@ class PoolingJob(Struct, frozen=True):
     texts: list[Text]
     query: str | None = None
     truncate: bool = False
-    dimensions: int | None = None  # that the caller expects
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
 
     @property
@@ -198,7 +197,7 @@ class Embedded(Struct, frozen=True):
 class Candidate(Struct, frozen=True, gc=False):
     data: bytes  # the token's own, which may be part of a character
     logprob: float
-    token_id: int
+    token_id: int = -1
 
 
 class ScoredToken(Struct, frozen=True):
@@ -206,7 +205,7 @@ class ScoredToken(Struct, frozen=True):
     logprob: float | None  # None for a prompt's first token
     top: list[Candidate]
     offset: int  # where it starts in the choice's text
-    token_id: int
+    token_id: int = -1
 
 
 class CallPiece(Struct, frozen=True):

@@ -49,10 +49,6 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
 
 def validate_pooling(model: LoadedModel, job: PoolingJob) -> None:
     model.check_kind(job.kind)
-    width = model.info.vector_width
-    if job.dimensions not in (None, width):
-        message = f"Invalid dimensions: this model's vectors have {width}, got {job.dimensions}."
-        raise ApiError(message, param="dimensions")
     if not 0 < len(job.texts) <= MAX_TEXTS:
         message = f"Invalid {job.field}: it takes 1 to {MAX_TEXTS:,} texts, got {len(job.texts):,}."
         raise ApiError(message, param=job.field)

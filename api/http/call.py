@@ -71,9 +71,12 @@ class Model:
 
     async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
         """Without `truncate`, a text beyond the context is refused. So are `dimensions` other than the model's."""
-        return await self._run_pooling(PoolingJob(await self._admit_texts(texts), None, truncate, dimensions))
+        self._served.base.check_kind("embedder")  # before the hooks, whose 429 would have the client try again
+        self._served.base.check_dimensions(dimensions)
+        return await self._run_pooling(PoolingJob(await self._admit_texts(texts), None, truncate))
 
     async def rerank(self, query: str, documents: list[str], truncate: bool = False) -> Embedded:
+        self._served.base.check_kind("reranker")
         admitted_query, *texts = await self._admit_texts([query, *documents])
         return await self._run_pooling(PoolingJob(texts, str(admitted_query), truncate))
 
@@ -81,6 +84,7 @@ class Model:
         """The prompt as one vector. From a generator it is the mean of its tokens' rows in the input embedding."""
         if self.kind != "generator" and not isinstance(prompt, Chat):
             return (await self.embed([prompt])).vectors[0].tolist()
+        self._served.base.check_kind("generator")
         prompt = (await self._admit(Job([prompt], defaults=NO_ANSWER))).prompts[0]
         vector, tokens = await self._server.engine.mean_input_embedding(self._served.base, prompt, self._call.terms)
         self._activity.pooled_tokens += tokens

@@ -13,6 +13,7 @@ from yarl import URL
 
 from heddle.api.config.settings import Settings
 from heddle.api.engine.engine import AsyncEngine
+from heddle.api.engine.model import ServedModel
 from heddle.api.errors import engine_failed, shutting_down
 from heddle.api.extensions.manager import PluginManager
 from heddle.api.http.app import App
@@ -36,13 +37,18 @@ async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) ->
         signals = Signals()  # only now, since a plugin's start may block the loop
         url = await _listen(app, settings, stack)
         await stack.enter_async_context(engine)
-        models = await signals.unless_stopped(engine.models.load())
+        await engine.models.spawn_workers()
+        models = await signals.unless_stopped(_load(engine))
         if not models:
             return
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         log.info("Auth: %s", ", ".join(plugins.authenticators) or "none")
         log.info("Serving %s at %s", ", ".join(model.name for model in models), url / "v1")
         await _run_until_stopped(app, engine, signals, settings.drain_seconds)
+
+
+async def _load(engine: AsyncEngine) -> list[ServedModel]:
+    return await engine.models.load(await asyncio.to_thread(engine.models.open))
 
 
 async def _run_until_stopped(app: App, engine: AsyncEngine, signals: Signals, drain_seconds: float) -> None:

@@ -13,7 +13,7 @@ from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
 
 Sampled = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be sampled
-Draft = Literal["itself", "model"]  # self-speculation shares the KV cache, and a draft model has its own
+Draft = Literal["self", "model"]  # self-speculation shares the KV cache, and a draft model has its own
 NewPages = list[tuple[int, int, list[int]]]  # a slot, an index into its block table, and the pages from there on
 
 # Each back end has its own types for these, and a model only passes them on.
@@ -123,20 +123,16 @@ class Batch(Struct, array_like=True):
 
 
 class Backend(Protocol):
-    """A back end is built with its weights, is given its KV cache by `allocate_cache`, and then runs steps."""
+    """What a runner calls, once the back end has its weights and its KV cache."""
 
     arithmetic: str  # describes the kernels and their precision, for the log
     step_tokens: int  # how many prefill tokens make an efficient step
     logit_rows: int  # logits are made this many rows at a time, so that scoring a long prompt needs little memory
     runs_ahead: bool  # its calls return while the device works, so the next step should be launched meanwhile
-    profiles_memory: bool  # it runs its largest step while it is built, so the KV cache is sized from what is left
 
     @property
     def draft(self) -> Draft | None:
         """The kind of draft for speculative decoding that a batch can ask for, if any."""
-
-    def allocate_cache(self, pages: int) -> None:
-        """Allocate the KV cache, and record whatever holds its address. Each rank calls it once, before any step."""
 
     def forward(self, batch: Batch) -> None: ...
 
@@ -151,6 +147,15 @@ class Backend(Protocol):
 
     def progress(self) -> int:
         """A count that grows while a step advances. Any thread may ask."""
+
+
+class BuiltBackend(Backend, Protocol):
+    """What the loader gets: a back end with its weights, which runs steps once it has been given its KV cache."""
+
+    profiles_memory: bool  # it ran its largest step while it was built, so the KV cache is sized from what is left
+
+    def allocate_cache(self, pages: int) -> None:
+        """Allocate the KV cache, and record whatever holds its address. Each rank calls it once."""
 
 
 def logit_slices(backend: Backend, rows: int) -> list[tuple[int, int]]:

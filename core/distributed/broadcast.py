@@ -22,10 +22,6 @@ class BroadcastingBackend:
         self.logit_rows = backend.logit_rows
         self.runs_ahead = backend.runs_ahead
         self.draft = backend.draft
-        self.profiles_memory = backend.profiles_memory
-
-    def allocate_cache(self, pages: int) -> None:
-        self._backend.allocate_cache(pages)
 
     def forward(self, batch: Batch) -> None:
         self._group.send_message(msgspec.msgpack.encode(batch))

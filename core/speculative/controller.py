@@ -123,7 +123,7 @@ class SpeculationController:
         for probability, slot in candidates[: self._max_rows - rows]:
             rows += 1
             expected_tokens += probability
-            attention += slot.computed
+            attention += self._cost.attention_of_more_rows(slot.computed, 1)
             speed = expected_tokens / self._cost.seconds(rows, attention)
             if speed < best_speed:
                 break
@@ -155,7 +155,7 @@ class SpeculationController:
             in_model_steps = drafter.cost.seconds(len(slots), drafter.cost.attention(positions, 1))
             draft_seconds += in_model_steps * self._cost.seconds(1, 0)
             expected_tokens += sum(self._states[slot].draft_acceptance.value ** depth for slot in slots)
-            attention += positions
+            attention += self._cost.attention_of_more_rows(positions, 1)
             speedup = expected_tokens / (draft_seconds + self._cost.seconds(rows, attention)) / plain_speed
             if speedup < best_speedup:
                 break

@@ -132,7 +132,7 @@ class SmallModelDrafter(Drafter):
         start = self._computed[slot]
         lag = self._lag(slot)
         count = min(lag, MAX_PREFILL_TOKENS - len(prefill.tokens))
-        cost_of_catching_up = self.cost.seconds(lag, lag * (start + lag / 2))
+        cost_of_catching_up = self.cost.seconds(lag, self.cost.attention(start + lag // 2, lag))
         if count and self._missed_savings[slot] >= cost_of_catching_up:
             prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
             self._computed[slot] += count

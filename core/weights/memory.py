@@ -24,12 +24,10 @@ def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:
     return sum(shard_of(config, rank, ranks).local_config(config).parameters for rank in holders)
 
 
-def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> int:
-    """Returns the bytes that the weights of the ranks in `holders` will take."""
+def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> None:
     size = weight_bytes(worker_config, ranks, holders)
     if size > free:
         raise too_large(worker_config, f"The model's weights need {size_text(size)} of memory", free)
-    return size
 
 
 def too_large(worker_config: WorkerConfig, need: str, free: int) -> StartError:

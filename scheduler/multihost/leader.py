@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import Any
 
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
@@ -53,10 +54,12 @@ class Leader:
             return
         listener = self.listener()
         self._server = await asyncio.start_server(self._serve, sock=listener)
-        invitation = f"{listener.getsockname()[1]} {self._secret}"
-        self._store, _ = await asyncio.to_thread(
-            with_torchrun_store, lambda store: (store, store.set(STORE_KEY, invitation))
-        )
+
+        def invite(store: Any) -> None:
+            self._store = store  # it has to stay open, if this process is the one that serves it
+            store.set(STORE_KEY, f"{listener.getsockname()[1]} {self._secret}")
+
+        await asyncio.to_thread(with_torchrun_store, invite)
 
     async def wait_for_checkpoints(self, config: WorkerConfig, on_progress: Callable[[str, float], None]) -> None:
         """Waits until each host has the same model, however long its download takes."""

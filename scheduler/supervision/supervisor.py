@@ -103,8 +103,13 @@ class Supervisor:
                 case Ready():
                     log.info("The engine is back")
                 case Failure() as failure:
-                    yield self._record_crash(failure, time.monotonic() - launched_at)
-                    await self._respawn()
+                    try:
+                        given_up = self._record_crash(failure, time.monotonic() - launched_at)
+                    finally:  # the surviving ranks give their memory back, also if there is no restart
+                        self._leader.stop_workers()
+                        await self._launch.stop()
+                    yield given_up
+                    self._launch = Launch(self.cluster, self._leader, self._hang_seconds)
                     if not await self._leader.all_present(STRANDED_SECONDS):
                         yield self._strand()
                         await self._wait_for_missing_host()
@@ -138,11 +143,6 @@ class Supervisor:
         self.stats = Stats(waiting=len(self._tasks) - self._tasks.paused)
         self.restarts += 1
         return given_up
-
-    async def _respawn(self) -> None:
-        self._leader.stop_workers()
-        await self._launch.stop()
-        self._launch = Launch(self.cluster, self._leader, self._hang_seconds)
 
     def _strand(self) -> list[Update]:
         log.warning("Host %d cannot be reached: requests fail until it is back", self._leader.missing[0])

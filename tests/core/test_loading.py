@@ -163,7 +163,7 @@ def test_a_containers_limits_bound_threads_and_memory(tmp_path, files):
 @pytest.mark.parametrize(
     ("spare", "settings", "expected"),
     [
-        (2**26, {}, "itself"),
+        (2**26, {}, "self"),
         (2**26, dict(cache_memory=2**26 - 2**10), None),
         (2**26, dict(quantize="int8"), None),
         (2**17, {}, None),

@@ -124,11 +124,14 @@ def test_rerank_gives_the_servers_scores_in_the_documents_order(engine, server):
     assert asyncio.run(engine.arerank("Pets?", documents)).tolist() == expected
 
 
-@pytest.mark.parametrize(("bad", "told"), [("a " * 999, "text 300 has at least"), ("", "is empty"), (None, "got null")])
+@pytest.mark.parametrize(
+    ("bad", "told"),
+    [("a " * 999, "text 300 has at least"), ("", "is empty"), (None, "got null"), ([10**6], "token ids run")],
+)
 def test_a_bad_text_is_named_by_its_place_in_the_whole_list(engine, bad, told):
     with pytest.raises(HeddleError, match=told) as caught:
         engine.embed(["a"] * 300 + [bad])
-    assert caught.value.index == 300 and "300" in str(caught.value)
+    assert caught.value.index == 300 and str(caught.value).startswith("Text 300: ")
 
 
 @pytest.mark.parametrize(

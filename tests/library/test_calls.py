@@ -1,12 +1,15 @@
 """Lists, streams, threads and event loops, on a toy model."""
 
 import asyncio
+import json
 import pickle
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -46,6 +49,25 @@ def test_token_ids_may_be_lists_arrays_or_tensors(engine):
     assert pickle.loads(pickle.dumps(one)) == one
 
 
+def test_a_result_can_be_saved_as_json(engine):
+    schema = pydantic.create_model("Named", name=(str, ...))
+    [result] = engine.generate("a", n=2, logprobs=1, response_format=schema, max_tokens=2)
+    saved = json.loads(json.dumps(result.to_dict()))
+    assert (saved["text"], saved["usage"]["total_tokens"]) == (result.text, 1 + 2 * 2)
+    assert saved["later_choices"][0]["logprobs"][0]["token_id"] == result.choices[1].token_ids[0]
+
+
+def test_a_number_that_was_cut_off_is_not_parsed(engine):
+    [result] = engine.generate("a", response_format={"type": "integer", "minimum": 10**6}, max_tokens=4)
+    with pytest.raises(HeddleError, match="cut off"):
+        _ = result.parsed
+
+
+def test_an_error_in_the_callers_own_iterable_stays_what_it_is(engine):
+    with pytest.raises(ZeroDivisionError):
+        engine.generate(str(1 / number) for number in (1, 0))
+
+
 def test_only_a_window_of_a_long_list_is_in_the_scheduler(engine, figures):
     with ThreadPoolExecutor() as pool:
         call = pool.submit(engine.generate, ["a"] * 300, max_tokens=20, ignore_eos=True)
@@ -58,11 +80,18 @@ def test_only_a_window_of_a_long_list_is_in_the_scheduler(engine, figures):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("bad", "told"),
-    [("", "empty"), ([999], "token ids run"), (None, "got null"), (b"a", "got bytes"), ("\ud800", "surrogate")],
+    [
+        ("", "empty"),
+        ([999], "token ids run"),
+        (None, "got null"),
+        (["1"], "got str"),
+        (b"a", "got bytes"),
+        ("\ud800", "surrogate"),
+    ],
 )
 def test_a_bad_prompt_is_named_by_its_index_before_any_runs(engine, figures, bad, told, stream):
     before = figures().totals.prompt_tokens
-    with pytest.raises(HeddleError, match=f"Prompt 40: Invalid prompt: .*{told}") as caught:
+    with pytest.raises(HeddleError, match=f"Prompt 40: Invalid prompt.*{told}") as caught:
         list(engine.generate([*PROMPTS, bad], stream=stream))
     assert pickle.loads(pickle.dumps(caught.value)).index == 40
     assert figures().totals.prompt_tokens == before
@@ -77,7 +106,10 @@ def test_a_bad_chat_is_named_by_its_index_even_if_it_is_the_first(engine):
     ("fields", "told"),
     [
         ({"temprature": 1}, r"no field temprature \(did you mean temperature\?\)"),
-        ({"temperature": float("nan")}, "Out of range float"),
+        ({"temperature": float("nan")}, "Invalid temperature: Out of range float"),
+        ({"response_format": {"name": "a", "schema": {"const": 1}}}, "response_format.type: this field is required"),
+        ({"response_format": dict}, "Invalid response_format: expected plain values"),
+        ({"response_format": pydantic.create_model("NoSchema", call=(Callable, ...))}, "Invalid response_format"),
         ({"min_tokens": 5, "max_tokens": 2}, "^Invalid min_tokens"),
         ({"response_format": {"type": "no such type"}}, "^Invalid response_format"),
     ],
@@ -111,6 +143,23 @@ def test_a_stream_stops_when_its_loop_is_left_or_it_is_dropped(engine, figures):
         break
     assert becomes_idle(figures) and list(stream) == []
     assert next(engine.generate("a", stream=True, **ENDLESS)).token_ids
+    assert becomes_idle(figures)
+
+
+def test_a_stream_has_its_messages_as_they_were_and_does_not_go_on_after_a_timeout(engine, figures):
+    async def time_out():
+        async with await engine.agenerate("a", stream=True, **ENDLESS) as stream:
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0):
+                    await anext(stream)
+            with pytest.raises(HeddleError, match="interrupted"):
+                await anext(stream)
+
+    chat = [{"role": "user", "content": "Hi"}]
+    with engine.chat(chat, stream=True, **SAME) as stream:
+        chat[0]["content"] = "Something else"
+        assert [token for delta in stream for token in delta.token_ids] == engine.chat(CHAT, **SAME)[0].token_ids
+    asyncio.run(time_out())
     assert becomes_idle(figures)
 
 

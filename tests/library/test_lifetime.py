@@ -1,11 +1,13 @@
 """An engine's start and end, and its processes."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
@@ -61,7 +63,8 @@ def test_a_script_needs_no_guard_and_no_child_outlives_it(heddle_toy, tmp_path, 
 
 
 def test_closing_ends_the_calls_under_way_and_every_process_and_thread(endless_toy):
-    before, threads = children(), set(threading.enumerate())
+    before = children()
+    threads = set(threading.enumerate())
     with ThreadPoolExecutor() as pool, Engine(endless_toy) as engine:
         engine.generate("a", guided_choice=["yes"])
         stream = engine.generate("a", stream=True, max_tokens=-1, ignore_eos=True)
@@ -95,13 +98,15 @@ def test_a_plugin_gives_a_template_and_the_servers_variables_are_not_read(heddle
     (tmp_path / "fixed.py").write_text(
         "from heddle.api.plugin import Template, hookimpl\n"
         "@hookimpl\n"
-        "def templates(): return {'fixed': Template(lambda chat, _: [7] * len(chat.messages[0].content))}\n"
+        "def templates(): return {'fixed': Template(lambda chat, _: [7] * (16 // len(chat.messages[0].content)))}\n"
     )
     monkeypatch.setenv("HEDDLE_MAX_CONTEXT", "2")
-    with Engine(heddle_toy, plugin=tmp_path / "fixed.py", chat_template="fixed", max_tokens=3) as engine:
+    with Engine(heddle_toy, plugin=tmp_path / "fixed.py", chat_template="fixed", max_tokens=np.int64(3)) as engine:
         parts = [{"type": "text", "text": "ab"}, {"type": "text", "text": "c"}]
         [result] = engine.chat([{"role": "user", "content": parts}], ignore_eos=True)
-    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (len("ab\nc"), 3)
+        with pytest.raises(HeddleError, match="Prompt 0: Heddle failed with ZeroDivisionError"):
+            engine.chat([[{"role": "user", "content": ""}]])
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (16 // len("ab\nc"), 3)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +123,18 @@ def test_a_start_that_fails_says_why_and_leaves_no_process(heddle_toy, settings,
     before = children()
     with pytest.raises(HeddleError, match=told):
         Engine(heddle_toy, **settings)
+    assert children() <= before
+
+
+def test_ctrl_c_stops_a_download_and_leaves_no_process(heddle_toy, monkeypatch):
+    def download(source):
+        signal.raise_signal(signal.SIGINT)
+        threading.Event().wait()
+
+    before = children()
+    monkeypatch.setattr("heddle.core.weights.hub.ModelSource.fetch_weights", download)
+    with pytest.raises(KeyboardInterrupt):
+        Engine(heddle_toy)
     assert children() <= before
 
 

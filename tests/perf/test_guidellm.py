@@ -8,7 +8,10 @@ import pytest
 
 pytestmark = pytest.mark.full
 
-CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 4, 24, 128, 64
+CLIENTS = 4
+REQUESTS = 24
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
 
 
 def from_guidellm(program, url, tokenizer, folder, extra):

@@ -144,6 +144,8 @@ def test_concurrent_requests_are_limited_over_all_dialects_and_models(server):
         client.embeddings.create(model="vectors", input="a")
     expected = {"retry-after": "1", "x-ratelimit-limit-requests": "1", "x-ratelimit-remaining-requests": "0"}
     assert dict(caught.value.response.headers).items() >= expected.items()
+    for hopeless in ({"model": NAME}, {"dimensions": 3}):  # a 429 would have the client try again
+        assert ask(server, "single", {"input": "a"} | hopeless, "/v1/embeddings").status == 400
     chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     assert json.load(ask(server, "single", chat, "/v1/messages"))["error"]["type"] == "rate_limit_error"
     assert ask(server, "light").headers["x-ratelimit-remaining-requests"] == "7"

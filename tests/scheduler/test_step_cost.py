@@ -44,6 +44,14 @@ def test_a_stall_changes_what_fits_at_once_but_hardly_the_terms(machine):
     assert machine.predicted(200, 0) == pytest.approx(machine.seconds(200, 0), rel=0.15)
 
 
+def test_a_stall_in_the_first_prefill_at_most_doubles_the_prediction():
+    machine = Machine()
+    machine.step(1, 0)
+    before = machine.predicted(100, 0)
+    machine.step(100, 0, slowdown=30)
+    assert machine.predicted(100, 0) < 2.1 * before
+
+
 def test_a_step_launched_ahead_is_timed_from_the_end_of_the_one_before(machine):
     machine.cost.begin_step([(0, 0, 200)])
     for _ in range(20):

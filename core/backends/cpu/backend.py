@@ -99,7 +99,7 @@ class CpuBackend:
 
         The copy reads the target model's KV cache, and writes to it only beyond the positions in use.
         """
-        self.draft = "itself"
+        self.draft = "self"
 
     def draft_with(self, config: ModelConfig, weights: Weights) -> None:
         """Draft with another model, whose KV cache has a page for each page of the target model's."""
@@ -111,7 +111,7 @@ class CpuBackend:
         """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
         self.recorder.allocate_cache(pages)
         self._recordings = [_Recording(self._target, self._pool)]
-        if self.draft == "itself":
+        if self.draft == "self":
             self.recorder.max_weight_bits = DRAFT_BITS
             self._recordings.append(_Recording(self._target, self._pool))
         elif self.draft == "model":

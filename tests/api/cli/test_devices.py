@@ -57,7 +57,8 @@ def test_a_gpu_is_chosen_unless_it_is_too_old_or_a_flag_says_otherwise(monkeypat
 
 @pytest.mark.triton
 def test_the_triton_kernels_serve_what_transformers_generates(heddle_server):
-    server, model = heddle_server("--device", TRITON_DEVICE, "--backend", "triton"), toy_model()
+    server = heddle_server("--device", TRITON_DEVICE, "--backend", "triton")
+    model = toy_model()
     prompts = [random_tokens(length, seed=length) for length in (30, 3)]
     request = dict(prompt=prompts, max_tokens=5, temperature=0, logprobs=1, ignore_eos=True)
     status, body = fetch(f"{server.url}/v1/completions", request)
@@ -66,7 +67,8 @@ def test_the_triton_kernels_serve_what_transformers_generates(heddle_server):
         expected = []
         for _ in range(5):
             best = expected_logits(model, tokens)[-1].log_softmax(0).max(0)
-            tokens, expected = [*tokens, best.indices.item()], [*expected, best.values.item()]
+            tokens = [*tokens, best.indices.item()]
+            expected = [*expected, best.values.item()]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.05)
     assert fetch(f"{server.url}/v1/completions", {"prompt": [1, 258]})[0] == 400
 
@@ -91,12 +93,11 @@ def test_check_reports_accuracy_invariance_and_speed(heddle_toy, flags):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_toy, monkeypatch, kind):
-    device, shape = "cuda" if kind == "triton" else "cpu", read_model_config(heddle_toy)
-    fields = dict(model=shape, tokenizer_size=258, threads=os.cpu_count(), max_running=2, random_weights=True)
-    worker_config, group = (
-        WorkerConfig(folder="", backend=kind, device=device, **fields),
-        ProcessGroup(RankPlacement(), device),
-    )
+    device = "cuda" if kind == "triton" else "cpu"
+    config = read_model_config(heddle_toy)
+    fields = dict(model=config, tokenizer_size=258, threads=os.cpu_count(), max_running=2, random_weights=True)
+    worker_config = WorkerConfig(folder="", backend=kind, device=device, **fields)
+    group = ProcessGroup(RankPlacement(), device)
     tables = reference.rope_tables
     monkeypatch.setattr(reference, "rope_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
     assert not self_check.load_with_report(worker_config, group, lambda *_: None)[2].comparison.matches
@@ -113,11 +114,9 @@ def test_a_model_too_large_for_the_gpu_says_its_need_and_suggests_ranks(heddle_s
 
 
 @pytest.mark.gpu
-def test_a_grammar_a_foreign_model_and_an_embedder_share_the_gpu(heddle_server, tmp_path):
-    use_transformers, encoder = (
-        random_model(tmp_path / "a", "olmo2"),
-        random_model(tmp_path / "b", "bert", AutoModel, num_key_value_heads=4),
-    )
+def test_a_grammar_a_model_on_transformers_and_an_embedder_share_the_gpu(heddle_server, tmp_path):
+    olmo = random_model(tmp_path / "a", "olmo2")
+    encoder = random_model(tmp_path / "b", "bert", AutoModel, num_key_value_heads=4)
     for name in "ab":
         toy_tokenizer().save_pretrained(tmp_path / name)
     url = heddle_server("--extra-model", f"a={tmp_path / 'a'}", "--extra-model", f"b={tmp_path / 'b'}").url
@@ -125,7 +124,7 @@ def test_a_grammar_a_foreign_model_and_an_embedder_share_the_gpu(heddle_server, 
     request = dict(prompt=tokens, max_tokens=20, seed=1, guided_regex="[a-c]{9}!")
     assert re.fullmatch("[a-c]{9}!", fetch(f"{url}/v1/completions", request)[1]["choices"][0]["text"])
     reply = fetch(f"{url}/v1/completions", dict(model="a", prompt=tokens, max_tokens=1, temperature=0, logprobs=0))[1]
-    best = expected_logits(use_transformers, tokens)[-1].log_softmax(0).max().item()
+    best = expected_logits(olmo, tokens)[-1].log_softmax(0).max().item()
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == [pytest.approx(best, abs=0.1)]
     vector = fetch(f"{url}/v1/embeddings", dict(input=tokens, own_token_ids=True))[1]["data"][0]["embedding"]
     assert vector == pytest.approx(encoder(torch.tensor([tokens])).last_hidden_state[0].mean(0).tolist(), abs=0.01)

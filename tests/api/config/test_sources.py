@@ -68,7 +68,8 @@ def test_a_file_that_came_with_a_model_is_not_read_unasked(tmp_path, monkeypatch
 
 def test_a_server_starts_from_the_file_in_its_folder(heddle_server, tmp_path):
     (tmp_path / "heddle.toml").write_text('max_context = 100\ndisable_plugin = ["schema"]\n[keys]\napi_key = "k"')
-    url, key = heddle_server(cwd=tmp_path).url, {"x-api-key": "k"}
+    url = heddle_server(cwd=tmp_path).url
+    key = {"x-api-key": "k"}
     assert fetch(f"{url}/v1/models", headers=key)[1]["data"][0]["max_model_len"] == 100
     assert (fetch(f"{url}/v1/models")[0], fetch(f"{url}/v1/schema", headers=key)[0]) == (401, 404)
 

@@ -74,7 +74,8 @@ def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_logprobs(play):
 def test_a_token_that_cannot_be_decoded_fails_only_its_own_request(play):
     async def scenario(start):
         supervisor, generate = start()
-        failing, _other = await generate(), await generate()
+        failing = await generate()
+        _other = await generate()
         supervisor.tell(0, [-1], [-1, -2], None)
         with pytest.raises(ApiError, match="could not be turned into text"):
             await failing.fold()
@@ -86,7 +87,8 @@ def test_a_token_that_cannot_be_decoded_fails_only_its_own_request(play):
 def test_a_model_that_fails_for_good_ends_only_its_own_requests_and_refuses_more(play):
     async def scenario(start):
         (failing, generate), (healthy, generate_on_other) = start(), start()
-        generation, other = await generate(), await generate_on_other()
+        generation = await generate()
+        other = await generate_on_other()
         failing.steps.put_nowait(None)
         for attempt in (generation.fold, generate):
             with pytest.raises(ApiError, match="engine has failed") as caught:

@@ -26,7 +26,8 @@ from support import (
     write_adapter,
 )
 
-MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["A cat sits.", "Olá, cafe\u0301 🙂", PROSE[:900], " "]
 
 
@@ -47,7 +48,8 @@ def client(server):
 
 
 def expected_vectors(texts):
-    model, tokenizer = AutoModel.from_pretrained(folder := downloaded(MINILM)), AutoTokenizer.from_pretrained(folder)
+    model = AutoModel.from_pretrained(folder := downloaded(MINILM))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
         inputs = [tokenizer(text, truncation=True, max_length=256, return_tensors="pt") for text in texts]
         return functional.normalize(torch.stack([model(**each).last_hidden_state[0].mean(0) for each in inputs]))
@@ -64,7 +66,8 @@ def test_each_is_listed_and_one_prompt_under_an_adapter_equals_a_cold_run(client
 
 
 def test_embeddings_match_transformers_in_each_dialect_and_encoding(server, client):
-    reply, expected = client.embeddings.create(model="mini", input=TEXTS), expected_vectors(TEXTS)
+    reply = client.embeddings.create(model="mini", input=TEXTS)
+    expected = expected_vectors(TEXTS)
     vectors = [each.embedding for each in reply.data]
     assert ((torch.tensor(vectors) * expected).sum(1) > 0.9999).all()
     tokens = AutoTokenizer.from_pretrained(downloaded(MINILM))(TEXTS).input_ids
@@ -89,7 +92,8 @@ def test_a_text_beyond_the_models_limit_is_cut_only_on_request(client):
 
 
 def test_rerank_gives_the_cross_encoders_scores_in_falling_order(server):
-    query, documents = "How many people live in Berlin?", ["Cats purr.", "Berlin has 3.5 million people.", PROSE, ""]
+    query = "How many people live in Berlin?"
+    documents = ["Cats purr.", "Berlin has 3.5 million people.", PROSE, ""]
     model, tokenizer = (
         kind.from_pretrained(downloaded(MARCO)) for kind in (AutoModelForSequenceClassification, AutoTokenizer)
     )

@@ -9,7 +9,9 @@ from heddle.api.outputs.stops import StopFilter
 @settings(max_examples=500)
 @given(pieces=st.lists(st.text("abc", max_size=4)), stops=st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))
 def test_the_stop_that_ends_first_wins_and_only_a_possible_start_is_held(pieces, stops):
-    stop_filter, text, sent = StopFilter(stops), "", ""
+    stop_filter = StopFilter(stops)
+    text = ""
+    sent = ""
     for piece in pieces:
         text += piece
         more, stopped = stop_filter.add(piece)

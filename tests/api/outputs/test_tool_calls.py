@@ -78,7 +78,8 @@ def test_an_answer_split_at_any_point_reads_as_the_whole_does(name, state, reaso
     whole = text + (SPELLINGS[name](calls) if calls else "")
     if state == "begun" or (state == "possible" and reasoning is not None):
         whole = "<think>" * (state == "possible") + f"\n{reasoning or ''}\n</think>\n\n{whole}"
-        reasoning, text = (reasoning or "").lstrip("\n").rstrip(), text.lstrip("\n")
+        reasoning = (reasoning or "").lstrip("\n").rstrip()
+        text = text.lstrip("\n")
     else:
         reasoning = ""
     expected = reasoning, text.rstrip() if calls else text, calls
@@ -161,10 +162,8 @@ def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(stric
     traits = probe_template(None, strict, FORMATS)
     assert (traits.tool_format_name, traits.marker_tokens) == ("mistral", {258, 259})
     assert prompt(strict, Chat(HISTORY)) == '(user: Go)[TOOL_CALLS]get[ARGS]{"name": "é"}(tool: 7)'
-    answer_format, text = (
-        AnswerFormat(tool_format=traits.native_tool_format, tools=TOOLS),
-        '[TOOL_CALLS]get[ARGS]{"name": "a"}',
-    )
+    answer_format = AnswerFormat(tool_format=traits.native_tool_format, tools=TOOLS)
+    text = '[TOOL_CALLS]get[ARGS]{"name": "a"}'
     assert allows(answer_format, "", TokenTable.of(strict, strict.size, traits.marker_tokens), strict.encode(text), 257)
     assert not allows(answer_format, "", TokenTable.of(strict, strict.size, traits.marker_tokens), [256], 257)
 
@@ -191,7 +190,8 @@ def test_a_tool_cannot_spell_a_control_token(strict):
 
 def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
     write_pieces_tokenizer(tmp_path)
-    tokenizer, sampled = Tokenizer(tmp_path), []
+    tokenizer = Tokenizer(tmp_path)
+    sampled = []
     lark = write_grammar(AnswerFormat(shape=Shape("choice", ["the value é🙂"])))
     matcher = GrammarMatcher(TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile(lark), frozenset([2]))
     while 2 not in sampled:
@@ -217,7 +217,8 @@ def test_the_published_templates_are_recognised(environment, tmp_path):
     }
     for name, facts in expected.items():
         written = toy_tokenizer()
-        written.chat_template, written.bos_token = (folder / f"{name}.jinja").read_text(), "<|im_start|>"
+        written.chat_template = (folder / f"{name}.jinja").read_text()
+        written.bos_token = "<|im_start|>"
         written.save_pretrained(tmp_path / name)
         traits = probe_template(None, tokenizer := Tokenizer(tmp_path / name), FORMATS)
         assert (name, traits.tool_format_name, traits.thinks) == (name, *facts)

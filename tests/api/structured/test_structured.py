@@ -31,7 +31,8 @@ ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": 
 @pytest.fixture(scope="module")
 def server(heddle_server, tmp_path_factory):
     """It has spare output rows, a slowed engine, and a template with a switch for thinking."""
-    folder, tokenizer = tmp_path_factory.mktemp("thinker"), toy_tokenizer()
+    folder = tmp_path_factory.mktemp("thinker")
+    tokenizer = toy_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
     tokenizer.chat_template = CHAT_TEMPLATE + SWITCH
     tokenizer.save_pretrained(folder)
@@ -51,7 +52,8 @@ def random_schema(chance, depth=0):
     def inner():
         return random_schema(chance, depth + 1)
 
-    low, names = chance.randint(-50, 50), chance.sample(["a", "name", "é", 'q"', "two words", "$ref", "type"], 3)
+    low = chance.randint(-50, 50)
+    names = chance.sample(["a", "name", "é", 'q"', "two words", "$ref", "type"], 3)
     leaves = [
         {"type": "integer", "minimum": low, "exclusiveMaximum": low + chance.randint(1, 999)},
         {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 500},
@@ -81,7 +83,8 @@ def random_schema(chance, depth=0):
 def test_every_finished_answer_fits_its_schema(server):
     link = {"anyOf": [{"type": "null"}, {"$ref": "#/$defs/list"}]}
     definitions = {"$defs": {"list": ENDLESS | {"properties": {"next": link}, "additionalProperties": False}}}
-    chance, schemas = random.Random(0), []
+    chance = random.Random(0)
+    schemas = []
     while len(schemas) < 240:
         if (schema := random_schema(chance) | definitions) not in schemas:
             schemas.append(schema)
@@ -192,7 +195,8 @@ def test_parallel_calls_stream_with_their_own_indexes_and_ids(server):
 
 
 def test_reasoning_goes_to_each_dialects_field_and_the_schema_applies_after_it(server):
-    sampling, base = {"seed": 3, "logit_bias": {END_THINK: 3}}, dict(model="toy", messages=USER)
+    sampling = {"seed": 3, "logit_bias": {END_THINK: 3}}
+    base = dict(model="toy", messages=USER)
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
     reply = client.chat.completions.create(**base, reasoning_effort="low", **fitting(COLOUR), **sampling)
     expected = reply.choices[0].message.reasoning_content, reply.choices[0].message.content
@@ -227,8 +231,10 @@ def test_the_switches_reach_the_template(server, fields, ending):
 
 
 def test_a_failure_within_a_stream_is_an_error_to_each_client(server):
-    hopeless, base = {"min_tokens": 1, "stop_token_ids": list(range(260))}, dict(model="toy", stream=True)
-    client, kinds = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none"), []
+    hopeless = {"min_tokens": 1, "stop_token_ids": list(range(260))}
+    base = dict(model="toy", stream=True)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    kinds = []
     with pytest.raises(openai.APIError, match="ruled out"):
         kinds.extend(event.type for event in client.responses.create(input="Hi", extra_body=hopeless, **base))
     assert kinds[-1] == "response.failed"
@@ -242,7 +248,8 @@ def test_a_failure_within_a_stream_is_an_error_to_each_client(server):
 
 def test_a_stream_with_a_schema_survives_a_killed_engine(server):
     schema = {"type": "array", "items": COLOUR, "minItems": 8, "maxItems": 8}
-    expected, pieces = chat(server, max_tokens=999, **fitting(schema))[1]["choices"][0]["message"]["content"], []
+    expected = chat(server, max_tokens=999, **fitting(schema))[1]["choices"][0]["message"]["content"]
+    pieces = []
     [engine] = [child for child in psutil.Process(server.process.pid).children() if "engine" in child.cmdline()[-2]]
     with send(
         f"{server.url}/v1/chat/completions", {"messages": USER, "seed": 1, "stream": True} | fitting(schema)

@@ -82,7 +82,7 @@ def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers
     assert torch.equal(whole, torch.cat([result[a % 9 + 1 :] for a, result in zip(cuts, pieces, strict=False)]))
     exact, coarse = (type(model).from_pretrained(tmp_path, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     with torch.no_grad():
-        exact, coarse = (result.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for result in (exact, coarse))
+        exact, coarse = (model.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for model in (exact, coarse))
     print(f"Mean KL: {mean_kl(exact, whole):.2g}, and {mean_kl(exact, coarse):.2g} for transformers in bfloat16")
     assert mean_kl(exact, whole) < mean_kl(exact, coarse)
 

@@ -31,7 +31,8 @@ while channel.recv(1):
 
 class Network:
     def __init__(self, folder):
-        self.folder, self.processes = folder, []
+        self.folder = folder
+        self.processes = []
         self.holders = [self._hold(["unshare", "--user", "--map-root-user", "--net"])]
         self.holders.append(self._hold([*self.inside(0), "unshare", "--net"]))
         self.ip(0, f"link add wire type veth peer name wire netns {self.holders[1].pid}")

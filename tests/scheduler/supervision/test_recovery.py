@@ -35,7 +35,8 @@ def server(heddle_server, tmp_path_factory):
 def interrupt(server, tokens, blows):
     """Each blow is a rank, a signal, and how many events to let pass first. None of them means during the restart."""
     expected = Crowd(server.url, 32, tokens).answers()
-    crowd, victim = Crowd(server.url, 32, tokens), None
+    crowd = Crowd(server.url, 32, tokens)
+    victim = None
     for rank, number, events in blows:
         eventually(lambda victim=victim: victim not in (ranks := ranks_of(server)) and len(ranks) == 2)
         goal = crowd.events + events
@@ -60,7 +61,8 @@ def test_kills_and_stops_lose_no_request_and_change_no_byte(server):
 @pytest.mark.full
 def test_twenty_random_kills_and_stops_of_a_real_model_change_no_byte(heddle_server):
     chance = random.Random(0)
-    signals, pauses = (signal.SIGKILL, signal.SIGSTOP), (0, 1, 100, 200, 300)
+    signals = (signal.SIGKILL, signal.SIGSTOP)
+    pauses = (0, 1, 100, 200, 300)
     blows = [(chance.randrange(2), chance.choice(signals), chance.choice(pauses)) for _ in range(20)]
     interrupt(heddle_server("--ranks", "2", model=SMOL), 160, blows)
 
@@ -89,7 +91,8 @@ def test_a_step_that_hangs_shows_in_health_and_is_run_again(server):
 
 def test_requests_that_kill_the_engine_each_time_fail_alone(heddle_server):
     server = heddle_server(env=SABOTAGED)
-    expected, crowd = Crowd(server.url, 6, 200).answers(), Crowd(server.url, 6, 200)
+    expected = Crowd(server.url, 6, 200).answers()
+    crowd = Crowd(server.url, 6, 200)
     eventually(lambda: crowd.events)
     assert ["given up" in answer["error"]["message"] for answer in Crowd(server.url, 3, 5, seed=666).answers()] == [
         True
