@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := api core perf plugins scheduler
 
-.PHONY: serve test test-full test-gpu lint
+.PHONY: serve quick test test-full test-gpu lint
 
 serve: .venv/serving
 	$(BIN)/heddle serve $(MODEL) $(FLAGS)
 
 # These cover the CPU's kernels and the interpreter on any machine.
-test test-full: export CUDA_VISIBLE_DEVICES :=
+quick test test-full: export CUDA_VISIBLE_DEVICES :=
+
+quick: lint
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not full and not slow'
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
@@ -32,7 +35,7 @@ test-gpu:
 lint: .venv/testing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf .venv/src && mkdir -p .venv/src/heddle && ln -s $(abspath $(PACKAGES) $(wildcard library/*.py)) .venv/src/heddle
+	@rm -rf .venv/src && mkdir -p .venv/src/heddle && ln -s $(abspath $(PACKAGES) $(wildcard library/*.py)) .venv/src/heddle
 	MYPYPATH=.venv/src $(BIN)/mypy -p heddle
 	PYTHONPATH=.venv/src $(BIN)/lint-imports
 

@@ -17,6 +17,14 @@ settings.register_profile("heddle", derandomize=True, deadline=None, database=No
 settings.load_profile("heddle")
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_slow = item.get_closest_marker("triton") or {"heddle_server", "smol_folder"} & set(item.fixturenames)
+        if is_slow and not item.get_closest_marker("quick"):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and TRITON_DEVICE == "cpu":
         pytest.skip("There is no GPU.")

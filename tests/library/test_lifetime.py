@@ -14,6 +14,8 @@ import pytest
 from heddle import Engine, HeddleError
 from support import eventually, is_gone
 
+pytestmark = pytest.mark.slow
+
 SAME = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
 
 # It has no `__main__` guard and never closes its engine, whose last call comes after the main thread has ended.

@@ -246,18 +246,18 @@ def test_a_failure_within_a_stream_is_an_error_to_each_client(server):
         list(ollama.Client(server.url).chat(messages=USER, options=hopeless, **base))
 
 
-def test_a_stream_with_a_schema_survives_a_killed_engine(server):
+def test_a_stream_with_a_schema_survives_a_killed_worker(server):
     schema = {"type": "array", "items": COLOUR, "minItems": 8, "maxItems": 8}
     expected = chat(server, max_tokens=999, **fitting(schema))[1]["choices"][0]["message"]["content"]
     pieces = []
-    [engine] = [child for child in psutil.Process(server.process.pid).children() if "engine" in child.cmdline()[-2]]
+    [worker] = [child for child in psutil.Process(server.process.pid).children() if "worker" in child.cmdline()[-2]]
     with send(
         f"{server.url}/v1/chat/completions", {"messages": USER, "seed": 1, "stream": True} | fitting(schema)
     ) as lines:
         for line in (line for line in lines if line.startswith(b"data: {")):
             pieces.append(json.loads(line[6:])["choices"][0]["delta"].get("content", ""))
             if len(pieces) == 10:
-                engine.kill()
+                worker.kill()
     assert "".join(pieces) == expected
     jsonschema.validate(json.loads(expected), schema)
     server.wait_for("Restarting, with 1 choices")

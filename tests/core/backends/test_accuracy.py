@@ -74,6 +74,7 @@ def test_a_sharded_checkpoint_of_each_type_loads(tmp_path, dtype, kind):
 @pytest.mark.parametrize(
     "name", [SMOL, pytest.param(SMOL.replace("135M", "360M"), marks=pytest.mark.full)], ids=["135M", "360M"]
 )
+@pytest.mark.slow
 def test_smollm2_is_closer_to_float32_than_transformers_in_bfloat16(name):
     folder = downloaded(name)
     tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:1000])[:150]

@@ -12,6 +12,8 @@ from llvmlite import ir
 from heddle.core.backends.cpu import tile
 from heddle.core.backends.cpu.form import FEATURES, FORM, FORMS
 
+pytestmark = pytest.mark.slow
+
 LESSER = [form for form in FORMS[FORMS.index(FORM) + 1 :] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
 HERE = Path(__file__).parent
 

@@ -17,6 +17,8 @@ from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.toy import toy_model
 from support import TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
+pytestmark = pytest.mark.slow
+
 INTERPRETED = TRITON_DEVICE == "cpu"
 
 

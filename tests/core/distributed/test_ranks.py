@@ -24,6 +24,8 @@ from support import (
     random_tokens,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def smol(smol_folder):

@@ -66,6 +66,7 @@ def test_different_adapters_in_one_batch_each_match_peft(tmp_path, kind, quantiz
             assert torch.equal(logits, logits_of(backend, (0, 0, TOKENS), adapters=[adapter])[:length])
 
 
+@pytest.mark.slow
 def test_an_adapter_of_phi3s_fused_matrices_matches_on_two_ranks(tmp_path):
     folders, expected = adapted(random_model(tmp_path, "phi3"), tmp_path, [dict(r=4, target_modules="all-linear")])
     [(whole, chunked)] = logits_from_ranks([tmp_path], TOKENS, 2, adapters=folders)

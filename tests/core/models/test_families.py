@@ -75,6 +75,7 @@ def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
     assert TRITON_DEVICE == "cpu" or torch.equal(chunked, logits_of(backend, (0, 0, tokens)))
 
 
+@pytest.mark.slow
 def test_each_family_matches_transformers_on_two_ranks(tmp_path):
     tokens = random_tokens(60)
     models = [random_model(tmp_path / family, family, **fields) for family, fields in FAMILIES.items()]
@@ -122,6 +123,7 @@ def test_another_family_runs_through_transformers_over_the_paged_kv_cache(tmp_pa
     assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
 
 
+@pytest.mark.slow
 def test_gpt2_matches_transformers():
     folder = downloaded("openai-community/gpt2")
     tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:300])

@@ -62,6 +62,7 @@ def test_a_quantized_checkpoint_matches_its_dequantized_weights_and_stays_packed
     assert f"in {max(4, options.get('bits', 4))} bits" in arithmetic
 
 
+@pytest.mark.slow
 def test_quantized_checkpoints_and_metas_shards_match_on_three_ranks(tmp_path):
     models = [toy_model(intermediate_size=192, vocab_size=600) for _ in range(3)]
     train_sentencepiece(tmp_path)

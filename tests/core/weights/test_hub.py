@@ -1,9 +1,12 @@
 """Downloads from the hub."""
 
+import pytest
 from huggingface_hub import hf_hub_download
 
 from heddle.core.weights import hub
 from support import SMOL
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_copy_that_another_program_began_is_completed(tmp_path, monkeypatch):

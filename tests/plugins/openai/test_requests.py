@@ -11,6 +11,8 @@ from heddle.plugins.openai.chat import ChatRequest
 from heddle.plugins.openai.completions import CompletionRequest
 from support import fetch, send
 
+pytestmark = pytest.mark.quick
+
 USER = [{"role": "user", "content": "Hi"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 BASE = {COMPLETIONS: {"prompt": "Hi", "seed": 1}, CHAT: {"messages": USER, "seed": 1}}

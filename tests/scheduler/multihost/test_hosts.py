@@ -19,6 +19,8 @@ from safetensors.torch import load_file, save_file
 from streams import SABOTAGED, Crowd
 from support import eventually, fetch, is_gone
 
+pytestmark = pytest.mark.slow
+
 FRONT = "192.0.2.1"
 MAKE_SOCKETS = """
 import socket, sys
