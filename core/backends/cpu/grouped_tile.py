@@ -44,10 +44,11 @@ class GroupedTile(Int16Tile):
 
     def multiply(self, columns: range, sums: Any) -> None:
         builder = self.builder
-        # A short tile alternates between sets of sums, so that no product waits for the last.
+        # With AVX-512's 32 registers, a short tile alternates between sets of sums, so that no product waits for the
+        # last. With 16 registers, further sets would be spilled to the stack.
+        extra_sets = 4 // len(sums) - 1 if self.form.lanes == 16 else 0
         others = [
-            [[cgutils.alloca_once_value(builder, self.zero()) for _ in row] for row in sums]
-            for _ in range(4 // len(sums) - 1)
+            [[cgutils.alloca_once_value(builder, self.zero()) for _ in row] for row in sums] for _ in range(extra_sets)
         ]
         sets = [sums, *others]
         self.walk(columns, lambda unrolled, pair, words: self.step(pair, words, sets[unrolled % len(sets)]))
