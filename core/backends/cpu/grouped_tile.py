@@ -51,7 +51,14 @@ class GroupedTile(Int16Tile):
             [[cgutils.alloca_once_value(builder, self.zero()) for _ in row] for row in sums] for _ in range(extra_sets)
         ]
         sets = [sums, *others]
-        self.walk(columns, lambda unrolled, pair, words: self.step(pair, words, sets[unrolled % len(sets)]))
+
+        def use(unrolled: int, pair: Any, words: list[Any]) -> None:
+            self.step(pair, words, sets[unrolled % len(sets)])
+            if self.form.name == "avx2":  # or LLVM puts the additions off to the loop's end, and spills the products
+                for total in (total for row in sums for total in row):
+                    builder.store(self.opaque(builder.load(total), "x"), total)
+
+        self.walk(columns, use)
         for other in others:
             for totals, parts in zip(sums, other, strict=True):
                 for total, part in zip(totals, parts, strict=True):
