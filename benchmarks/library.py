@@ -71,11 +71,12 @@ def race_generating(engine: Engine, url: str, name: str) -> None:
 
 def race_embedding(engine: Engine, url: str) -> None:
     def server(number: int) -> list[list[float]]:
-        [reply] = asyncio.run(post_all(f"{url}/v1/embeddings", [{"input": prompts_for(number, TEXTS, 30)}]))
+        body = {"input": prompts_for(number, TEXTS, 30), "truncate": True}
+        [reply] = asyncio.run(post_all(f"{url}/v1/embeddings", [body]))
         return [each["embedding"] for each in reply["data"]]
 
     def library(number: int) -> list[list[float]]:
-        return engine.embed(prompts_for(number, TEXTS, 30), progress=False).tolist()
+        return engine.embed(prompts_for(number, TEXTS, 30), truncate=True, progress=False).tolist()
 
     race(f"{TEXTS:,} texts to embed", library, server)
 
