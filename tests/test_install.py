@@ -33,3 +33,5 @@ def test_an_install_serves_from_outside_the_checkout(tmp_path, heddle_toy, sourc
             assert body["usage"]["completion_tokens"] == 16
         finally:
             server.terminate()
+    code = "import sys, heddle; print(len(heddle.Engine(sys.argv[1]).generate('a', ignore_eos=True)[0].token_ids))"
+    assert subprocess.check_output([tmp_path / "env/bin/python", "-c", code, heddle_toy], cwd=tmp_path) == b"16\n"
