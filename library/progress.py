@@ -35,10 +35,11 @@ class Progress:
             self._checked_at = now
         if not self._visible or now - self._began < QUIET_SECONDS:
             return
-        bar = self._bar_for("Checking" if is_checking else "Running", self.checked if is_checking else self.done)
+        count = self.checked if is_checking else self.done
+        bar = self._bar_for("Checking" if is_checking else "Running", count)
         if not is_checking:
             bar.set_postfix_str(f"{self.tokens / (now - self._checked_at):,.0f} tokens/s", refresh=False)
-        bar.update((self.checked if is_checking else self.done) - bar.n)
+        bar.update(count - bar.n)
 
     def _bar_for(self, stage: str, count: int) -> tqdm:
         if self._bar is not None and self._bar.desc == stage:

@@ -8,14 +8,14 @@ from heddle.api.config.settings import EngineSettings, Settings
 from heddle.api.config.sources import Configuration
 from heddle.api.engine.engine import AsyncEngine
 from heddle.api.extensions.discovery import BUILT_IN
-from heddle.api.extensions.manager import PluginManager
+from heddle.api.extensions.manager import load_plugins
 from heddle.core.errors import StartError, suggestion
 from heddle.scheduler.multihost.cluster import Cluster
 
 
 def engine_for(keywords: dict[str, Any]) -> AsyncEngine:
     flags = {name: _as_flag(value) for name, value in keywords.items()}
-    plugins = _load_plugins(flags)
+    plugins = load_plugins(flags, None, {})
     # The plugins' other hooks are all about serving, so only those that offer templates are set up.
     structs = {name: struct for name, struct in plugins.ask("settings") if "templates" in plugins.hooks_of(name)}
     configuration = Configuration({BUILT_IN: EngineSettings, **structs}, None, {})
@@ -36,13 +36,6 @@ def _as_flag(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_flag(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _load_plugins(flags: dict[str, Any]) -> PluginManager:
-    early = Configuration({BUILT_IN: EngineSettings}, None, {})
-    files = early.value("plugin", flags.get("plugin"))
-    disabled = early.value("disable_plugin", flags.get("disable_plugin"))
-    return PluginManager(files or [], disabled or [])
 
 
 def _check_names(flags: dict[str, Any], configuration: Configuration) -> None:

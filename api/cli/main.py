@@ -16,7 +16,7 @@ from heddle.api.config.settings import Settings
 from heddle.api.config.sources import ConfigFile, Configuration
 from heddle.api.engine.resolve import resolve_model
 from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin
-from heddle.api.extensions.manager import PluginManager
+from heddle.api.extensions.manager import PluginManager, load_plugins
 from heddle.api.http import server
 from heddle.api.signals import Signals
 from heddle.core.errors import StartError
@@ -33,10 +33,7 @@ def main() -> None:
         parser.add_argument("--disable-plugin", action="append")
         flags, rest = parser.parse_known_args()
         file = ConfigFile(flags.config)
-        early = Configuration({BUILT_IN: Settings}, file, os.environ)
-        plugins = PluginManager(
-            early.value("plugin", flags.plugin) or [], early.value("disable_plugin", flags.disable_plugin) or []
-        )
+        plugins = load_plugins(vars(flags), file, os.environ)
         configuration = Configuration({BUILT_IN: Settings, **dict(plugins.ask("settings"))}, file, os.environ)
         _commands(plugins, configuration)(rest, "heddle")
     except StartError as error:

@@ -6,7 +6,7 @@ result, pass each plugin its own settings, and name the plugin that is at fault.
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 import pluggy
 from aiohttp import web
 
+from heddle.api.config.settings import EngineSettings
+from heddle.api.config.sources import ConfigFile, Configuration
 from heddle.api.engine.types import Caller, Job
 from heddle.api.errors import ApiError
 from heddle.api.extensions import hooks
-from heddle.api.extensions.discovery import claim, errors_of_plugin, find_plugins
+from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin, find_plugins
 from heddle.api.extensions.sinks import Sink
 from heddle.api.http.call import Call
 from heddle.api.inputs.templates import Template, TemplateCatalog
@@ -117,6 +119,14 @@ class PluginManager:
             return implementation.function(*(offered[name] for name in implementation.argnames), **optional)
 
         return call
+
+
+def load_plugins(flags: Mapping[str, Any], file: ConfigFile | None, variables: Mapping[str, str]) -> PluginManager:
+    """Reads only the two settings that choose the plugins, since the plugins decide which other settings exist."""
+    early = Configuration({BUILT_IN: EngineSettings}, file, variables)
+    files = early.value("plugin", flags.get("plugin"))
+    disabled = early.value("disable_plugin", flags.get("disable_plugin"))
+    return PluginManager(files or [], disabled or [])
 
 
 async def _awaited(result: Any) -> Any:

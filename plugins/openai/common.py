@@ -72,7 +72,7 @@ class TokenUsage(Struct):
         return cls(
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
-            total_tokens=usage.prompt_tokens + usage.completion_tokens,
+            total_tokens=usage.total_tokens,
             prompt_tokens_details=PromptDetails(usage.cached_tokens),
             completion_tokens_details=CompletionDetails(usage.reasoning_tokens),
         )

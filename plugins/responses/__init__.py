@@ -213,5 +213,5 @@ def _usage(usage: Usage) -> ResponseUsage:
         input_tokens_details=dict(cached_tokens=usage.cached_tokens, cache_write_tokens=0),
         output_tokens=usage.completion_tokens,
         output_tokens_details=dict(reasoning_tokens=usage.reasoning_tokens),
-        total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        total_tokens=usage.total_tokens,
     )
