@@ -55,6 +55,7 @@ def server(heddle_server, tmp_path_factory, key_file):
     random_model(encoder, "bert", AutoModel, num_key_value_heads=4)
     toy_tokenizer().save_pretrained(encoder)
     flags = ["--max-running=4", "--concurrent-requests=8", "--stall-seconds=4", "--metrics-prefix=vllm:", "--threads=1"]
+    flags.append("--draft=off")  # with draft tokens, the number of steps in an answer depends on timing
     names = ["--served-model-name", NAME, "--extra-model", f"vectors={encoder}"]
     return heddle_server(*flags, *names, "--api-key-file", key_file, model=folder)
 
