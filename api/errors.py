@@ -26,6 +26,15 @@ class ApiError(Exception):
         self.index: int | None = None  # of the prompt or text at fault, in a list of them
 
 
+class ContextLengthError(ApiError):
+    """A prompt that does not fit. Of a huge one, `tokens` is only as many as were counted."""
+
+    def __init__(self, message: str, param: str, tokens: int, context: int) -> None:
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.tokens = tokens
+        self.context = context
+
+
 def cancelled() -> ApiError:
     return ApiError("The request has ended.", status=CLIENT_LEFT)
 

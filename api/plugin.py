@@ -24,12 +24,12 @@ from heddle.api.engine.types import (
     ToolCall,
     Usage,
 )
-from heddle.api.errors import ApiError
+from heddle.api.errors import ApiError, ContextLengthError
 from heddle.api.extensions.hooks import hookimpl
 from heddle.api.extensions.records import Record
 from heddle.api.http.call import Call, Model
 from heddle.api.http.routes import EVENTS, Route, Stream, to_json
-from heddle.api.inputs.content import Content, TextPart
+from heddle.api.inputs.content import Content, TextPart, unseen
 from heddle.api.inputs.templates import Template, Vocabulary
 from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.blocks import Block, Blocks
@@ -48,6 +48,7 @@ __all__ = [
     "Candidate",
     "Chat",
     "Content",
+    "ContextLengthError",
     "Delta",
     "Embedded",
     "Figures",
@@ -79,4 +80,5 @@ __all__ = [
     "Vocabulary",
     "hookimpl",
     "to_json",
+    "unseen",
 ]

@@ -26,6 +26,7 @@ class Generation:
         self._request = request = prepared.request
         self._client = request.model.base.client
         self.choices = len(prepared.prompts) * request.n
+        self.prompt_token_ids = [each.prompt.tokens for each in prepared.prompts]
         self.timer = RequestTimer(request.model.base.totals, arrived)
         self._processors: dict[int, OutputProcessor] = {}  # by task id, in the order of the choices
         self._deferred: dict[PromptLogprobs, list[Update]] = {}  # of choices that overtook their prompt's first

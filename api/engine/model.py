@@ -136,3 +136,22 @@ class ServedModel(Struct, frozen=True):
     name: str
     base: LoadedModel
     adapter: int = NO_ADAPTER
+
+    @property
+    def prompts(self) -> PromptTokenizer:
+        return self.base.prompts
+
+    @property
+    def template_traits(self) -> TemplateTraits:
+        return self.base.info.template_traits
+
+    @property
+    def end_of_turn(self) -> int | str | None:
+        return self.base.info.end_of_turn
+
+    @property
+    def template_text(self) -> str:
+        """The Jinja text of its chat template. Empty if it has none, or if that is a function."""
+        template = self.base.info.template
+        text = template.render if template else self.base.tokenizer.template_text
+        return text if isinstance(text, str) else ""

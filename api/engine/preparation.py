@@ -67,7 +67,7 @@ class _Totals:
 
 
 async def _tokenize(request: Request, prompt: Prompt) -> TokenizedPrompt:
-    return await request.model.base.prompts.tokenize(
+    return await request.model.prompts.tokenize(
         prompt,
         request.caller.name,
         reserved=0 if request.options.max_tokens == 0 else 1,
@@ -89,12 +89,12 @@ def _answer_format(request: Request, prompt: Prompt, tokens: list[int]) -> Answe
         answer_format = AnswerFormat(shape=request.job.shape)
     if answer_format == AnswerFormat():  # plain text, in which a marker is a special token like any other
         return answer_format
-    return replace(answer_format, marker_tokens=request.model.base.info.template_traits.marker_tokens)
+    return replace(answer_format, marker_tokens=request.model.template_traits.marker_tokens)
 
 
 def _chat_format(request: Request, chat: Chat, tokens: list[int]) -> AnswerFormat:
     model = request.model.base
-    traits = model.info.template_traits
+    traits = request.model.template_traits
     reasoning = traits.reasoning_after(chat, model.tokenizer.spell(tokens[-PROMPT_END:]))
     if reasoning == "possible" and chat.wants_thinking is False and (request.job.shape or chat.tools):
         reasoning = "none"  # the grammar enforces that, even if the template has no switch for it

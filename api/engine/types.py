@@ -84,11 +84,28 @@ def checked(options: Options) -> Options:
     return msgspec.convert(msgspec.structs.asdict(options), Options)
 
 
+class Shape(Struct, frozen=True):
+    """What a text has to match."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a schema or its text; a pattern; a list of texts; Lark or GBNF
+    field: str = "response_format"  # for an error to name
+
+
 class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None  # a JSON schema
     strict: bool = False  # refuse a schema that cannot be enforced in full
+    input_shape: Shape | None = None  # what a custom tool's `input` has to match
+
+    @classmethod
+    def custom(cls, name: str, description: str, shape: Shape | None = None) -> "Tool":
+        """A tool that takes free text. The model sees it as a function with one string parameter, `input`."""
+        if shape:
+            description += f"\nThe input's grammar:\n{shape.value}"
+        parameters = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+        return cls(name, description, parameters, input_shape=shape)
 
 
 class ToolCall(Struct, frozen=True):
@@ -123,6 +140,7 @@ class Chat(Struct, frozen=True):
     thinking: bool | None = None
     effort: str | None = None  # of reasoning. Unless `thinking` is set, "none" turns that off and any other on
     adapt_system: bool = False  # a system message becomes the user's text where the template has no place for it
+    truncate: bool = False  # drop the oldest turns until the chat fits the context. System messages stay
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -144,14 +162,6 @@ Text = str | list[int]  # for an embedder or a reranker
 _Prompt = TypeVar("_Prompt", bound=Prompt)
 
 
-class Shape(Struct, frozen=True):
-    """What the answer's text has to match."""
-
-    kind: Literal["json", "regex", "choice", "grammar"]
-    value: Any  # a schema or its text; a pattern; a list of texts; Lark or GBNF
-    field: str = "response_format"  # for an error to name
-
-
 class Job(Struct, frozen=True):
     prompts: list[Prompt]
     options: Options = Options()
@@ -160,6 +170,7 @@ class Job(Struct, frozen=True):
     logprobs: int | None = None  # report each token's, with this many alternatives
     streamed: bool = False  # the client expects text as it comes
     shape: Shape | None = None
+    truncate_prompt_tokens: int | None = None  # keep this many of each prompt's last tokens, or with -1 all that fit
 
 
 def flattened(prompt: _Prompt) -> _Prompt:
@@ -174,8 +185,10 @@ class PoolingJob(Struct, frozen=True):
 
     texts: list[Text]
     query: str | None = None
-    truncate: bool = False
+    truncate: bool | None = None  # cut a text that is beyond the context. None leaves that to the settings
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
+    max_tokens: int | None = None  # cut each text, or each pair, to this many
+    max_document_tokens: int | None = None  # cut each document to this many, before it is paired with the query
 
     @property
     def kind(self) -> Kind:

@@ -39,7 +39,7 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
     options = _with_defaults(job, info)
     _check_ranges(job, options, info.vocab_size)
     options = _with_room_for_min_tokens(job, options)
-    options = _with_end_of_turn(job, options, info)
+    options = _with_end_of_turn(job, options, model.end_of_turn)
     n, best_of = _choice_counts(job, options)
     # To rank its choices, best_of needs their logprobs even if the job asks for none.
     logprobs = 0 if job.logprobs is None and best_of > n else job.logprobs
@@ -84,13 +84,13 @@ def _with_room_for_min_tokens(job: Job, options: Options) -> Options:
     raise ApiError(message, param="min_tokens")
 
 
-def _with_end_of_turn(job: Job, options: Options, info: ModelInfo) -> Options:
+def _with_end_of_turn(job: Job, options: Options, end_of_turn: int | str | None) -> Options:
     """A named template's marker ends a chat's answer."""
-    if info.end_of_turn is None or options.ignore_eos or not any(isinstance(each, Chat) for each in job.prompts):
+    if end_of_turn is None or options.ignore_eos or not any(isinstance(each, Chat) for each in job.prompts):
         return options
-    if isinstance(info.end_of_turn, int):
-        return replace(options, stop_token_ids=[*(options.stop_token_ids or ()), info.end_of_turn])
-    return replace(options, stop=[*options.stop_strings, info.end_of_turn])
+    if isinstance(end_of_turn, int):
+        return replace(options, stop_token_ids=[*(options.stop_token_ids or ()), end_of_turn])
+    return replace(options, stop=[*options.stop_strings, end_of_turn])
 
 
 def _choice_counts(job: Job, options: Options) -> tuple[int, int]:

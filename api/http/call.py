@@ -57,7 +57,8 @@ class Model:
         self.kind = served.base.info.kind
         self.context = served.base.context
         self.created = served.base.created
-        self.thinks = served.base.info.template_traits.thinks
+        self.thinks = served.template_traits.thinks
+        self.chat_template = served.template_text
         self._served = served
         self._call = call
         self._server = server
@@ -69,16 +70,35 @@ class Model:
         self._activity.generations.append(generation)
         return generation
 
-    async def embed(self, texts: Sequence[Text], truncate: bool = False, dimensions: int | None = None) -> Embedded:
-        """Without `truncate`, a text beyond the context is refused. So are `dimensions` other than the model's."""
+    async def embed(
+        self,
+        texts: Sequence[Text],
+        truncate: bool | None = None,
+        dimensions: int | None = None,
+        *,
+        max_tokens: int | None = None,
+    ) -> Embedded:
+        """`truncate` and `max_tokens` are as in a `PoolingJob`. `dimensions` other than the model's are refused."""
         self._served.base.check_kind("embedder")  # before the hooks, whose 429 would have the client try again
         self._served.base.check_dimensions(dimensions)
-        return await self._run_pooling(PoolingJob(await self._admit_texts(texts), None, truncate))
+        job = PoolingJob(await self._admit_texts(texts), None, truncate, max_tokens=max_tokens)
+        return await self._run_pooling(job)
 
-    async def rerank(self, query: str, documents: list[str], truncate: bool = False) -> Embedded:
+    async def rerank(
+        self,
+        query: str,
+        documents: list[str],
+        truncate: bool | None = None,
+        *,
+        max_tokens: int | None = None,
+        max_document_tokens: int | None = None,
+    ) -> Embedded:
         self._served.base.check_kind("reranker")
         admitted_query, *texts = await self._admit_texts([query, *documents])
-        return await self._run_pooling(PoolingJob(texts, str(admitted_query), truncate))
+        job = PoolingJob(
+            texts, str(admitted_query), truncate, max_tokens=max_tokens, max_document_tokens=max_document_tokens
+        )
+        return await self._run_pooling(job)
 
     async def pool(self, prompt: Prompt) -> list[float]:
         """The prompt as one vector. From a generator it is the mean of its tokens' rows in the input embedding."""
@@ -92,10 +112,10 @@ class Model:
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
-        return await self._served.base.prompts.count(prompt, self._call.caller, bare)
+        return await self._served.prompts.count(prompt, self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
-        return await self._served.base.prompts.detokenize(tokens, self._call.caller)
+        return await self._served.prompts.detokenize(tokens, self._call.caller)
 
     def stats(self) -> Figures:
         return self._served.base.figures()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec import Struct
 
 from heddle.api.engine.types import Chat, Prompt, flattened
-from heddle.api.errors import ApiError
+from heddle.api.errors import ApiError, ContextLengthError
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.request_templates import RequestTemplates
 from heddle.api.inputs.template_probe import TemplateTraits
@@ -95,7 +95,7 @@ class PromptTokenizer:
             return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
         if len(tokens) > max(self._context, MAX_COUNTED):
-            raise self._too_long(str(len(tokens)), "tokens")
+            raise self._too_long(len(tokens), "tokens")
         return await self._thread.run(caller, decode)
 
     async def _run(self, prompt: Prompt, caller: str, function: Callable[[], T]) -> T:
@@ -153,7 +153,7 @@ class PromptTokenizer:
             raise _empty("messages")
         check_reads_text(self._tokenizer, "messages")
         if len(chat.messages) > limit:
-            raise self._too_long(f"at least {len(chat.messages)}", "messages")
+            raise self._too_long(len(chat.messages), "messages", exact=False)
 
     def _check_text(self, text: str, limit: int) -> None:
         if not text:
@@ -163,7 +163,7 @@ class PromptTokenizer:
 
     def _checked(self, tokens: list[int], limit: int, field: str) -> list[int]:
         if len(tokens) > limit:
-            raise self._too_long(str(len(tokens)), field)
+            raise self._too_long(len(tokens), field)
         if not tokens:
             raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
         check_token_ids(tokens, self._vocab_size, field)
@@ -172,15 +172,14 @@ class PromptTokenizer:
     def _refuse_if_oversized(self, text: str, limit: int, field: str) -> None:
         if found := oversized_prefix(self._tokenizer, text, limit + CUT_MARGIN, LONG_TEXT):
             _, count = found
-            raise self._too_long(f"at least {count - CUT_MARGIN}", field)
+            raise self._too_long(count - CUT_MARGIN, field, exact=False)
 
-    def _too_long(self, size: str, field: str) -> ApiError:
-        return ApiError(
+    def _too_long(self, tokens: int, field: str, exact: bool = True) -> ContextLengthError:
+        message = (
             f"This model's maximum context length is {self._context} tokens, for the prompt and the answer together, "
-            f"but the prompt has {size} tokens.",
-            param=field,
-            code="context_length_exceeded",
+            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens."
         )
+        return ContextLengthError(message, field, tokens, self._context)
 
 
 def _empty(field: str) -> ApiError:
