@@ -62,6 +62,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     temperature: Annotated[Temperature | None, Meta(description="The default for requests.")] = None
     top_p: Annotated[Share | None, Meta(description="The default for requests.")] = None
     max_tokens: Annotated[Positive | None, Meta(description="The default for requests.")] = None
+    truncate_texts: Annotated[
+        bool,
+        Meta(
+            description="Cut a text that is beyond an embedder's or a reranker's context, unless the request says "
+            "otherwise."
+        ),
+    ] = False
     chat_template: Annotated[
         str | None,
         Meta(

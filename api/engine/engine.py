@@ -6,6 +6,8 @@ The HTTP server and the Python library are both thin users of it. All of it runs
 import asyncio
 import time
 
+from msgspec.structs import replace
+
 from heddle.api.config.settings import EngineSettings
 from heddle.api.engine import preparation, validation
 from heddle.api.engine.generation import Generation
@@ -30,6 +32,7 @@ class AsyncEngine:
         self.models = ModelRegistry(settings, cluster, catalog)
         self.draining = False  # it takes no new requests
         self._max_queued = max_queued
+        self._truncate_texts = settings.truncate_texts
 
     async def __aenter__(self) -> "AsyncEngine":
         return self
@@ -61,6 +64,8 @@ class AsyncEngine:
     async def prepare_pooling(self, model: ServedModel, job: PoolingJob, caller: Caller) -> PreparedPooling:
         """Validates and tokenizes the texts for an embedder or a reranker."""
         arrived = time.monotonic()
+        if job.truncate is None:
+            job = replace(job, truncate=self._truncate_texts)
         validation.validate_pooling(model.base, job)
         self._check_room(model.base, caller, len(job.texts))
         return PreparedPooling(model.base, caller, await model.base.texts.tokenize(job, caller.name), arrived)
@@ -80,12 +85,13 @@ class AsyncEngine:
             raise model.wrong_kind("embedder")
         return await asyncio.to_thread(mean_embedding, config, tokens), len(tokens)
 
-    def check_health(self) -> None:
-        """Raises ApiError unless every model could answer now."""
-        for model in self.models.loaded():
-            self._check_open(model)
-            if not model.client.supervisor.healthy:
-                raise ApiError("The model's engine is restarting or not responding.", status=503)
+    def check_health(self) -> list[str]:
+        """Names the models that could not answer now. Raises ApiError if the server as a whole is not ready."""
+        first, *extras = self.models.loaded()
+        self._check_open(first)
+        if not first.client.supervisor.healthy:
+            raise ApiError("The model's engine is restarting or not responding.", status=503)
+        return [model.info.name for model in extras if not model.client.supervisor.healthy]
 
     def _check_open(self, model: LoadedModel) -> None:
         if self.draining:
