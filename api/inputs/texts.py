@@ -1,21 +1,24 @@
 """Turns the texts for an embedder or a reranker into checked tokens, off the event loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from heddle.api.engine.types import PoolingJob, Text
-from heddle.api.errors import ApiError
+from heddle.api.errors import ApiError, ContextLengthError
 from heddle.api.inputs.fair_thread import FairThread
-from heddle.api.inputs.tokenize import check_reads_text, check_token_ids, oversized_prefix
+from heddle.api.inputs.tokenize import CUT_MARGIN, check_reads_text, check_token_ids, tokens_of_start
+from heddle.api.inputs.truncation import longest_first
 from heddle.core.models.config import PoolerConfig
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
-TEXTS_A_TURN = 64  # at the tokenizer's thread, so that other callers get theirs
+# What one turn at the tokenizer's thread takes at most, so that other callers get theirs.
+TEXTS_A_TURN = 64
+CHARACTERS_A_TURN = 2**16
 
 
 class TokenizedText(Struct, frozen=True, gc=False):
@@ -23,7 +26,26 @@ class TokenizedText(Struct, frozen=True, gc=False):
     first_segment: int  # how many of them belong to the first text of a pair
 
 
+class _Frame(Struct, frozen=True):
+    """The special tokens that a tokenizer puts around a text, or around and between a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    first_segment: int | None  # how many of them have the first text's token type. None if there is only one type
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
+
+    def around(self, first: list[int], second: list[int]) -> TokenizedText:
+        tokens = self.before + first + self.between + second + self.after
+        return TokenizedText(tokens, len(tokens) if self.first_segment is None else self.first_segment + len(first))
+
+
 class TextTokenizer:
+    """Texts are joined as tokens, so that a query is tokenized once for all its documents."""
+
     def __init__(
         self, tokenizer: "Tokenizer", thread: FairThread, vocab_size: int, context: int, pooler: PoolerConfig
     ) -> None:
@@ -35,53 +57,65 @@ class TextTokenizer:
         self._pooler = pooler
 
     async def tokenize(self, job: PoolingJob, caller: str) -> list[TokenizedText]:
-        query = job.query
-        if query:
-            query = await self._thread.run(caller, functools.partial(self._shortened, query))
+        query = None
+        if job.query is not None:
+            query = await self._thread.run(caller, functools.partial(self._encode, job, job.query, first=True))
         tokenized: list[TokenizedText] = []
-        for start in range(0, len(job.texts), TEXTS_A_TURN):
-            texts = job.texts[start : start + TEXTS_A_TURN]
-            turn = functools.partial(self._tokenize_all, job, query, texts, job.first_index + start)
-            tokenized += await self._thread.run(caller, turn)
+        for indices in _turns(job.texts):
+            tokenized += await self._thread.run(caller, functools.partial(self._tokenize_all, job, query, indices))
         return tokenized
 
-    def _tokenize_all(
-        self, job: PoolingJob, query: str | None, texts: Sequence[Text], first_index: int
-    ) -> list[TokenizedText]:
+    def _tokenize_all(self, job: PoolingJob, query: list[int] | None, indices: range) -> list[TokenizedText]:
         tokenized = []
-        for index, text in enumerate(texts, first_index):
+        for position in indices:
+            index = job.first_index + position
             try:
-                tokenized.append(self._tokenize(job, query, text, index))
+                tokenized.append(self._tokenize(job, query, job.texts[position], index))
             except ApiError as error:
                 error.index = index
                 raise
         return tokenized
 
-    def _tokenize(self, job: PoolingJob, query: str | None, text: Text, index: int) -> TokenizedText:
+    def _tokenize(self, job: PoolingJob, query: list[int] | None, text: Text, index: int) -> TokenizedText:
         if not text and query is None:
             raise ApiError(f"Invalid {job.field}: text {index} is empty.", param=job.field)
+        limit = self._limit(job)
         if isinstance(text, list):
-            check_token_ids(text, self._vocab_size, job.field)
-            tokens = text[: self._context] if job.truncate else text
-            first_segment = len(tokens)
+            tokens = text[:limit]
+            tokenized = TokenizedText(tokens, len(tokens))
+        elif query is None:
+            tokenized = self._framed(job, self._encode(job, text, first=True), [], limit)
         else:
-            check_reads_text(self._tokenizer, job.field)
-            limit = self._context if job.truncate else None
-            tokens, first_segment = self._tokenizer.encode_for_encoder(self._segments(query, text), limit)
-            check_token_ids(tokens, self._vocab_size, job.field)
-        if not 0 < len(tokens) <= self._context:
-            raise self._does_not_fit(job, index, len(tokens))
-        return TokenizedText(tokens, first_segment)
+            tokenized = self._framed(job, query, self._encode(job, text)[: job.max_document_tokens], limit)
+        if not 0 < len(tokenized.tokens) <= self._context:
+            raise self._does_not_fit(job, index, len(tokenized.tokens))
+        check_token_ids(tokenized.tokens, self._vocab_size, job.field)
+        return tokenized
 
-    def _segments(self, query: str | None, text: str) -> list[str]:
-        segments = [self._shortened(text)] if query is None else [query, self._shortened(text)]
-        segments[0] = self._pooler.prefix + segments[0]
-        return [segment.lower() for segment in segments] if self._pooler.lower_case else segments
+    def _limit(self, job: PoolingJob) -> int | None:
+        """The length to which the job wants its texts cut."""
+        if job.max_tokens is not None:
+            return min(job.max_tokens, self._context)
+        return self._context if job.truncate or job.max_document_tokens is not None else None
 
-    def _shortened(self, text: str) -> str:
-        """Of a huge text, a start that is still well beyond the context."""
-        found = oversized_prefix(self._tokenizer, text, 2 * self._context - 1, 16 * self._context)
-        return found[0] if found else text
+    def _framed(self, job: PoolingJob, first: list[int], second: list[int], limit: int | None) -> TokenizedText:
+        frame = _frame_of(self._tokenizer, pair=job.query is not None)
+        if limit is None:
+            return frame.around(first, second)
+        if limit <= frame.length:
+            problem = f"{limit} tokens leave no room for text, since this model adds {frame.length} of its own"
+            raise ApiError(f"Invalid truncate_prompt_tokens: {problem}.", param="truncate_prompt_tokens")
+        first_length, second_length = longest_first(len(first), len(second), limit - frame.length)
+        return frame.around(first[:first_length], second[:second_length])
+
+    def _encode(self, job: PoolingJob, text: str, first: bool = False) -> list[int]:
+        """Of a huge text, only a start that is still well beyond the context."""
+        check_reads_text(self._tokenizer, job.field)
+        if first:
+            text = self._pooler.prefix + text
+        if self._pooler.lower_case:
+            text = text.lower()
+        return tokens_of_start(self._tokenizer, text, 2 * self._context + CUT_MARGIN, 16 * self._context)
 
     def _does_not_fit(self, job: PoolingJob, index: int, count: int) -> ApiError:
         size = f"at least {count}" if count else "no"
@@ -89,4 +123,29 @@ class TextTokenizer:
             f"This model's maximum context length is {self._context} tokens, but text {index} has {size} tokens"
             f"{'' if job.query is None else ' with the query'}: split it, or set truncate."
         )
-        return ApiError(message, param=job.field, code="context_length_exceeded")
+        return ContextLengthError(message, job.field, count, self._context)
+
+
+def _turns(texts: list[Text]) -> Iterator[range]:
+    start = size = 0
+    for index, text in enumerate(texts):
+        if index > start and (index - start == TEXTS_A_TURN or size + len(text) > CHARACTERS_A_TURN):
+            yield range(start, index)
+            start = index
+            size = 0
+        size += len(text)
+    yield range(start, len(texts))
+
+
+@functools.lru_cache(64)
+def _frame_of(tokenizer: "Tokenizer", pair: bool) -> _Frame:
+    word = tokenizer.encode("a", bare=True)
+    tokens, first_segment = tokenizer.encode_for_encoder(["a", "a"] if pair else ["a"], None)
+    first = tokens.index(word[0])
+    second = tokens.index(word[0], first + len(word)) if pair else first
+    return _Frame(
+        before=tokens[:first],
+        between=tokens[first + len(word) : second],
+        after=tokens[second + len(word) :],
+        first_segment=first_segment - len(word) if first_segment < len(tokens) else None,
+    )

@@ -12,6 +12,7 @@ from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.request_templates import RequestTemplates
 from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template, render
+from heddle.api.inputs.truncation import last_tokens, newest_turns
 from heddle.core.errors import TemplateError
 from heddle.core.tokenization.detokenizer import Detokenizer
 
@@ -42,17 +43,16 @@ def check_reads_text(tokenizer: "Tokenizer", field: str) -> None:
         raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
 
 
-def oversized_prefix(tokenizer: "Tokenizer", text: str, max_tokens: int, length: int) -> tuple[str, int] | None:
-    """A start of the text that already has more than `max_tokens`, and its count of tokens, if there is one.
+def tokens_of_start(tokenizer: "Tokenizer", text: str, max_tokens: int, length: int) -> list[int]:
+    """The text's tokens, or only those of a start that already has more than `max_tokens`.
 
     It tries `length` characters and then doubles that, so the work follows the limit and not the text.
     """
-    while length < len(text):
-        count = len(tokenizer.encode(text[:length]))
-        if count > max_tokens:
-            return text[:length], count
+    while True:
+        tokens = tokenizer.encode(text[:length], bare=True)
+        if length >= len(text) or len(tokens) > max_tokens:
+            return tokens
         length *= 2
-    return None
 
 
 class PromptTokenizer:
@@ -76,13 +76,23 @@ class PromptTokenizer:
         self._request_templates = request_templates
 
     async def tokenize(
-        self, prompt: Prompt, caller: str, *, reserved: int, echo: bool = False, skip_special: bool = True
+        self,
+        prompt: Prompt,
+        caller: str,
+        *,
+        reserved: int,
+        echo: bool = False,
+        skip_special: bool = True,
+        keep_last: int | None = None,
     ) -> TokenizedPrompt:
         """For the model to run. `reserved` tokens of the context have to be left for the answer."""
         limit = self._context - reserved
-        if echo:
-            return await self._run(prompt, caller, lambda: self._with_text(prompt, limit, skip_special))
-        return TokenizedPrompt(await self._run(prompt, caller, lambda: self._tokens(prompt, limit)))
+
+        def tokenize() -> TokenizedPrompt:
+            cut = self._truncated(prompt, limit, keep_last)
+            return self._with_text(cut, limit, skip_special) if echo else TokenizedPrompt(self._tokens(cut, limit))
+
+        return await self._run(prompt, caller, tokenize)
 
     async def count(self, prompt: Prompt, caller: str, bare: bool) -> list[int]:
         """The tokens also beyond the context, since clients count them to learn how much to cut."""
@@ -104,6 +114,23 @@ class PromptTokenizer:
             return await (sandbox.thread if sandbox else self._thread).run(caller, function)
         except RecursionError:
             raise ApiError("Invalid tools: a schema or a call is nested too deeply.", param="tools") from None
+
+    def _truncated(self, prompt: Prompt, limit: int, keep_last: int | None) -> Prompt:
+        length = limit - self._context // 8
+        if isinstance(prompt, Chat) and prompt.truncate and not self._fits(prompt, length):
+            prompt = newest_turns(prompt, lambda chat: self._fits(chat, length))
+        if keep_last is None:
+            return prompt
+        tokens = self._tokens(prompt, max(self._context, MAX_COUNTED))
+        kept = last_tokens(tokens, length if keep_last < 0 else min(keep_last, limit), self._tokenizer.start_token)
+        return kept if len(kept) < len(tokens) else prompt
+
+    def _fits(self, chat: Chat, limit: int) -> bool:
+        try:
+            self._tokens(chat, limit)
+        except ContextLengthError:
+            return False
+        return True
 
     def _tokens(self, prompt: Prompt, limit: int, bare: bool = False) -> list[int]:
         if isinstance(prompt, Chat):
@@ -170,8 +197,10 @@ class PromptTokenizer:
         return tokens
 
     def _refuse_if_oversized(self, text: str, limit: int, field: str) -> None:
-        if found := oversized_prefix(self._tokenizer, text, limit + CUT_MARGIN, LONG_TEXT):
-            _, count = found
+        if len(text) <= LONG_TEXT:
+            return
+        count = len(tokens_of_start(self._tokenizer, text, limit + CUT_MARGIN, LONG_TEXT))
+        if count > limit + CUT_MARGIN:
             raise self._too_long(count - CUT_MARGIN, field, exact=False)
 
     def _too_long(self, tokens: int, field: str, exact: bool = True) -> ContextLengthError:
