@@ -31,6 +31,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repeat_last_n: int | None = None  # the window of all three penalties, in tokens of the prompt and the answer
     logit_bias: dict[int, float] = {}
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0  # no stop token is sampled before this many tokens

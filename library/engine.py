@@ -79,11 +79,11 @@ class Engine:
         return self._stream(listed) if stream else self._generate(listed, progress)
 
     def embed(self, texts: PromptInput, *, progress: bool = True, **fields: Any) -> np.ndarray:
-        """A float32 row for each text. The fields are `model`, `truncate` and `dimensions`."""
+        """A float32 row for each text. The fields are `model`, `dimensions` and those that cut."""
         return self._pool(jobs.for_embed(texts, fields), progress)
 
     def rerank(self, query: str, documents: Iterable[str], *, progress: bool = True, **fields: Any) -> np.ndarray:
-        """A float32 score for each document, in the documents' order. The fields are `model` and `truncate`."""
+        """A float32 score for each document, in the documents' order. The fields are `model` and those that cut."""
         return self._pool(jobs.for_rerank(query, documents, fields), progress)[:, 0]
 
     @overload

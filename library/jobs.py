@@ -18,11 +18,13 @@ from heddle.api.errors import ApiError, invalid
 from heddle.core.errors import one_line, suggestion
 from heddle.errors import translated_errors
 from heddle.plugins.embeddings import EmbeddingRequest, RerankRequest
-from heddle.plugins.openai.chat import ChatMessage, ChatRequest, chat_job
+from heddle.plugins.openai.chat import ChatRequest, chat_job
 from heddle.plugins.openai.completions import CompletionRequest, completion_job
+from heddle.plugins.openai.messages import ChatMessage
 
 R = TypeVar("R", bound=Struct)
 
+_REPLY_FIELDS = ["stream_options", "return_token_ids", "return_tokens_as_token_ids"]  # they shape only a reply's JSON
 _OPENAI_FORMATS = "text", "json_object", "json_schema"
 _SCHEMA_KEYWORDS = frozenset(["type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"])
 
@@ -60,41 +62,48 @@ class Texts(Struct, frozen=True):
 
 def for_generate(prompts: Any, fields: dict[str, Any]) -> Prompts:
     with translated_errors():
-        request = _request(CompletionRequest, {"prompt": ""}, fields, "generate", ["stream_options"])
+        request = _request(CompletionRequest, {"prompt": ""}, fields, "generate", _REPLY_FIELDS)
         job = completion_job(request)
 
     def job_of(prompt: Any) -> Job:
         return replace(job, prompts=[_decode(prompt, Text, "prompt")])
 
     items, is_list = _one_or_many(prompts, part=Integral)
-    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, _pydantic_class(fields), job_of)
+    return Prompts(items, is_list, request.model, _choices(job), _pydantic_class(fields), job_of)
 
 
 def for_chat(messages: Any, fields: dict[str, Any]) -> Prompts:
     with translated_errors():
-        request = _request(ChatRequest, {"messages": []}, fields, "chat", ["stream_options", "echo"])
-        chat_job(request, Options())  # so that a mistake in the fields shows even with no chats
+        request = _request(ChatRequest, {"messages": []}, fields, "chat", [*_REPLY_FIELDS, "echo", "include_reasoning"])
+        job = chat_job(request, Options())  # so that a mistake in the fields shows even with no chats
 
     def job_of(chat: Any) -> Job:
         return chat_job(replace(request, messages=_decode(chat, list[ChatMessage], "messages")), Options())
 
     items, is_list = _one_or_many(messages, part=Mapping)
-    return Prompts(items, is_list, request.model, request.best_of or request.n or 1, _pydantic_class(fields), job_of)
+    return Prompts(items, is_list, request.model, _choices(job), _pydantic_class(fields), job_of)
 
 
 def for_embed(texts: Any, fields: dict[str, Any]) -> Texts:
+    absent = ["encoding_format", "own_token_ids", "normalize", "embd_normalize", "use_activation"]
     with translated_errors():
-        request = _request(EmbeddingRequest, {"input": ""}, fields, "embed", ["encoding_format", "own_token_ids"])
+        request = _request(EmbeddingRequest, {"input": ""}, fields, "embed", absent)
+        job = PoolingJob([], **request.pooling_fields())
     items, _ = _one_or_many(texts, part=Integral)
-    return Texts(items, request.model, PoolingJob([], None, request.truncates), request.dimensions)
+    return Texts(items, request.model, job, request.dimensions)
 
 
 def for_rerank(query: Any, documents: Any, fields: dict[str, Any]) -> Texts:
     given = {"query": query, "documents": []}
     with translated_errors():
         request = _request(RerankRequest, given, fields, "rerank", ["top_n", "return_documents"])
+        job = PoolingJob([], request.query, **request.pooling_fields())
     items, _ = _one_or_many(documents, part=Integral)
-    return Texts(items, request.model, PoolingJob([], request.query, request.truncates))
+    return Texts(items, request.model, job)
+
+
+def _choices(job: Job) -> int:
+    return job.options.best_of or job.options.n or 1
 
 
 def _one_or_many(value: Any, part: type) -> tuple[list[Any], bool]:

@@ -1,23 +1,37 @@
 """OpenAI's `/v1/embeddings`, and `/v1/rerank` as Cohere and Jina have it."""
 
 import base64
+import math
 import struct
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from heddle.api.plugin import ApiError, Call, Route, hookimpl
+from heddle.api.plugin import ApiError, Call, Route, TokenLimit, hookimpl
+from heddle.plugins.openai.unsupported import OnlyTrue, Unsupported, UpToOne, UpToZero, one_of, refuse_unsupported
 
 
 class Request(Struct, frozen=True, kw_only=True):
     model: str | None = None
     truncate: bool | None = None
-    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to ask for truncation
+    truncate_prompt_tokens: TokenLimit | None = None  # vLLM's. -1 is the same as `truncate`
 
-    @property
-    def truncates(self) -> bool:
-        return bool(self.truncate or self.truncate_prompt_tokens)
+    activation: OnlyTrue = None
+    add_special_tokens: OnlyTrue = None
+    chat_template: Unsupported = None
+    chat_template_kwargs: Unsupported = None
+    instruction: Unsupported = None
+    lora_path: Unsupported = None
+    truncation_side: Annotated[Any, one_of("right")] = None
+    use_activation: OnlyTrue = None
+
+    def pooling_fields(self) -> dict[str, Any]:
+        """The keywords for `Model.embed` or `Model.rerank` that say how to cut the texts."""
+        refuse_unsupported(self)
+        if self.truncate_prompt_tokens == -1:
+            return {"truncate": True}
+        return {"truncate": self.truncate, "max_tokens": self.truncate_prompt_tokens}
 
 
 class EmbeddingRequest(Request, frozen=True, kw_only=True):
@@ -25,6 +39,18 @@ class EmbeddingRequest(Request, frozen=True, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     own_token_ids: bool | None = None
+
+    # Each may ask for vectors of length 1, but none can take a model's own normalization away.
+    normalize: OnlyTrue = None
+    embd_normalize: Annotated[Any, one_of(2)] = None  # llama.cpp's, where 2 is the Euclidean norm
+
+    embed_dtype: Annotated[Any, one_of("float32")] = None
+    endianness: Annotated[Any, one_of("native", "little")] = None
+    messages: Unsupported = None
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.normalize or self.embd_normalize or self.use_activation)
 
 
 class Document(Struct, frozen=True):
@@ -36,6 +62,15 @@ class RerankRequest(Request, frozen=True, kw_only=True):
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=0)] | None = None
     return_documents: bool | None = None
+    max_tokens_per_doc: Annotated[int, Meta(ge=0)] | None = None  # vLLM's clients send 0 for no limit
+
+    max_chunks_per_doc: UpToOne = None
+    max_tokens_per_query: UpToZero = None
+    rank_fields: Annotated[Any, one_of(["text"])] = None
+    raw_scores: Unsupported = None
+
+    def pooling_fields(self) -> dict[str, Any]:
+        return super().pooling_fields() | {"max_document_tokens": self.max_tokens_per_doc or None}
 
 
 class TextUsage(Struct):
@@ -82,11 +117,8 @@ async def embed(call: Call[EmbeddingRequest]) -> Vectors:
     """Turn each text into a vector."""
     request = call.body
     model = call.model(request.model, "embedder")
-    embedded = await model.embed(_inputs(request), truncate=request.truncates, dimensions=request.dimensions)
-    data = [
-        Vector(index, _base64(vector) if request.encoding_format == "base64" else vector.tolist())
-        for index, vector in enumerate(embedded.vectors)
-    ]
+    embedded = await model.embed(_inputs(request), dimensions=request.dimensions, **request.pooling_fields())
+    data = [Vector(index, _encoded(vector, request)) for index, vector in enumerate(embedded.vectors)]
     return Vectors(model.name, data, TextUsage(embedded.tokens, embedded.tokens))
 
 
@@ -95,7 +127,7 @@ async def rerank(call: Call[RerankRequest]) -> Ranking:
     request = call.body
     model = call.model(request.model, "reranker")
     texts = [document if isinstance(document, str) else document.text for document in request.documents]
-    scored = await model.rerank(request.query, texts, truncate=request.truncates)
+    scored = await model.rerank(request.query, texts, **request.pooling_fields())
     ranks = [
         Rank(index, score, None if request.return_documents is False else Document(text))
         for index, (text, [score]) in enumerate(zip(texts, scored.vectors, strict=True))
@@ -119,6 +151,17 @@ def _inputs(request: EmbeddingRequest) -> list[str | list[int]]:
         )
         raise ApiError(message, param="input")
     return [token_ids] if token_ids else texts
+
+
+def normalized(vector: Sequence[float]) -> list[float]:
+    norm = math.hypot(*vector) or 1
+    return [value / norm for value in vector]
+
+
+def _encoded(vector: Sequence[float], request: EmbeddingRequest) -> list[float] | str:
+    if request.normalizes:
+        vector = normalized(vector)
+    return _base64(vector) if request.encoding_format == "base64" else list(vector)
 
 
 def _base64(vector: Sequence[float]) -> str:

@@ -53,6 +53,7 @@ class Options(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None  # the penalties' window. -1 is the whole context
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=1024)] | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None

@@ -49,6 +49,7 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
 
 def validate_pooling(model: LoadedModel, job: PoolingJob) -> None:
     model.check_kind(job.kind)
+    _check_truncation(job.max_tokens)
     if not 0 < len(job.texts) <= MAX_TEXTS:
         message = f"Invalid {job.field}: it takes 1 to {MAX_TEXTS:,} texts, got {len(job.texts):,}."
         raise ApiError(message, param=job.field)
@@ -70,8 +71,15 @@ def _with_defaults(job: Job, info: ModelInfo) -> Options:
 def _check_ranges(job: Job, options: Options, vocab_size: int) -> None:
     check_token_ids(options.logit_bias or (), vocab_size, "logit_bias")
     check_token_ids(options.stop_token_ids or (), vocab_size, "stop_token_ids")
+    _check_truncation(job.truncate_prompt_tokens)
     if not 0 <= (job.logprobs or 0) <= MAX_TOP_LOGPROBS:
         raise ApiError(f"Invalid logprobs: it takes 0 to {MAX_TOP_LOGPROBS}, got {job.logprobs}.", param="logprobs")
+
+
+def _check_truncation(tokens: int | None) -> None:
+    if tokens == 0:
+        message = "Invalid truncate_prompt_tokens: 0 would leave nothing. Give a length, or -1 for all that fits."
+        raise ApiError(message, param="truncate_prompt_tokens")
 
 
 def _with_room_for_min_tokens(job: Job, options: Options) -> Options:
@@ -110,7 +118,14 @@ def _sampling_params(options: Options, logprobs: int | None, model: LoadedModel)
         "seed": secrets.randbits(64) if options.seed is None else options.seed % 2**64,
         "top_k": min(max(options.top_k or 0, 0), model.info.vocab_size),
         "min_tokens": min(options.min_tokens or 0, model.context),
+        "repeat_last_n": _penalty_window(options.repeat_last_n, model.context),
         "stop_tokens": end_tokens.union(options.stop_token_ids or ()),
         "logprobs": logprobs,
     }
     return SamplingParams(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _penalty_window(repeat_last_n: int | None, context: int) -> int | None:
+    if repeat_last_n is None:
+        return None
+    return context if repeat_last_n < 0 else min(repeat_last_n, context)

@@ -8,6 +8,7 @@ the position and the token, so there is no generator whose state would carry ove
 import copy
 import hashlib
 import struct
+from collections import Counter, deque
 from typing import Any
 
 import numpy as np
@@ -64,11 +65,17 @@ class Sampler:
         self._prompt_length = prompt_length
         self._length = prompt_length
         self.grammar_matcher = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
-        self._has_penalties = bool(
+        self._has_penalties = sampling.repeat_last_n != 0 and bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
-        self._counts: dict[int, int] = {}  # how often each token has been generated
-        self._edits = _initial_edits(sampling, tokens, prompt_length)  # grows with spare room at its end
+        self._window: deque[int] | None = None  # the last `repeat_last_n` tokens
+        self._counts: dict[int, int] = {}  # for each penalised token, how often presence and frequency count it
+        if self._has_penalties and sampling.repeat_last_n:
+            self._window = deque(tokens[:prompt_length], sampling.repeat_last_n)
+            self._counts = dict(Counter(self._window))
+        elif self._has_penalties and sampling.repetition_penalty != 1:
+            self._counts = dict.fromkeys(tokens[:prompt_length], 0)
+        self._edits = _initial_edits(sampling, self._counts)  # grows with spare room at its end
         self._edit_indices: dict[int, int] = {token: index for index, token in enumerate(self._edits["token"].tolist())}
         if sampling.min_tokens:
             for token in sampling.stop_tokens:
@@ -77,16 +84,21 @@ class Sampler:
             self.accept(token)
 
     def accept(self, token: int) -> None:
-        """Presence and frequency penalties count generated tokens only; the repetition penalty, the prompt's too."""
+        """The repetition penalty counts the prompt too, and the presence and frequency penalties only the answer.
+
+        With a window, all three count exactly the tokens in it, as in llama.cpp.
+        """
         sampling = self._sampling
         self._length += 1
         if self.grammar_matcher:
             self.grammar_matcher.accept(token)
         if self._has_penalties:
-            self._counts[token] = self._counts.get(token, 0) + 1
-            edit = self._edit(token)
-            edit["repetition"] = sampling.repetition_penalty
-            edit["penalty"] = sampling.presence_penalty + self._counts[token] * sampling.frequency_penalty
+            self._set_count(token, self._counts.get(token, 0) + 1)
+        if self._window is not None:
+            if len(self._window) == self._window.maxlen:
+                oldest = self._window[0]
+                self._set_count(oldest, self._counts[oldest] - 1)
+            self._window.append(token)
         if self._length - self._prompt_length == sampling.min_tokens:
             for stop_token in sampling.stop_tokens:
                 self._edit(stop_token)["bias"] = sampling.logit_bias.get(stop_token, 0)
@@ -96,6 +108,8 @@ class Sampler:
         other = copy.copy(self)
         if self.grammar_matcher:
             other.grammar_matcher = self.grammar_matcher.copy()
+        if self._window is not None:
+            other._window = self._window.copy()
         other._counts = dict(self._counts)
         other._edits = self._edits.copy()
         other._edit_indices = dict(self._edit_indices)
@@ -113,6 +127,13 @@ class Sampler:
         """The request for the logprobs of a known token, such as one of the prompt."""
         return SampleRequest(self._sampling, (0, 0), self._edits[:0], token)
 
+    def _set_count(self, token: int, count: int) -> None:
+        """A count of 0 lifts the token's penalties."""
+        self._counts[token] = count
+        edit = self._edit(token)
+        edit["repetition"] = self._sampling.repetition_penalty if count else 1
+        edit["penalty"] = _count_penalty(self._sampling, count)
+
     def _edit(self, token: int) -> Any:
         """A writable view of the token's edit, which starts as one that changes nothing."""
         if token not in self._edit_indices:
@@ -124,12 +145,16 @@ class Sampler:
         return self._edits[self._edit_indices[token]]
 
 
-def _initial_edits(sampling: SamplingParams, tokens: list[int], prompt_length: int) -> np.ndarray:
-    """The logit bias, and the repetition penalty of the prompt's tokens."""
-    repeated = set(tokens[:prompt_length]) if sampling.repetition_penalty != 1 else set()
-    edited = list(repeated | sampling.logit_bias.keys())
+def _count_penalty(sampling: SamplingParams, count: int) -> float:
+    return sampling.presence_penalty + count * sampling.frequency_penalty if count else 0
+
+
+def _initial_edits(sampling: SamplingParams, counts: dict[int, int]) -> np.ndarray:
+    """The logit bias, and the penalties of the prompt's tokens."""
+    edited = list(counts.keys() | sampling.logit_bias.keys())
     edits = np.zeros(len(edited), EDIT)
     edits["token"] = edited
     edits["bias"] = [sampling.logit_bias.get(token, 0) for token in edited]
-    edits["repetition"] = [sampling.repetition_penalty if token in repeated else 1 for token in edited]
+    edits["repetition"] = [sampling.repetition_penalty if token in counts else 1 for token in edited]
+    edits["penalty"] = [_count_penalty(sampling, counts.get(token, 0)) for token in edited]
     return edits

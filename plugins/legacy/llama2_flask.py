@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from heddle.api.plugin import EVENTS, ApiError, Call, Options, Route, Stream, hookimpl
+from heddle.plugins.legacy.models import find_generator
 from heddle.plugins.openai.chat import ChatRequest, Choice, answer
 from heddle.plugins.openai.common import Reply
 
@@ -29,10 +30,8 @@ def routes() -> list[Route]:
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
     """Answer a chat, as llama2-flask-api does."""
-    request = call.body
-    names = {model.name for model in call.models()}
-    model = call.model(request.model if request.model in names else None)  # old clients ask for gpt-3.5-turbo
-    return await answer(call.id, request, model, DEFAULTS, system=SYSTEM, full_deltas=True)
+    model = find_generator(call, call.body.model)
+    return await answer(call.id, call.body, model, DEFAULTS, system=SYSTEM, full_deltas=True)
 
 
 def error_body(error: ApiError) -> FlaskError:

@@ -4,9 +4,11 @@ import functools
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, Struct, field
 
-from heddle.api.plugin import ApiError, Call, Chat, Job, Message, Options, Route, Stream, hookimpl
+from heddle.api.plugin import ApiError, Call, Chat, Message, Options, Route, Stream, hookimpl
+from heddle.plugins.legacy.models import find_generator
+from heddle.plugins.openai.sampling import Sampling
 
 DEFAULTS = Options(temperature=1, top_p=1, top_k=-1, max_tokens=16)
 NDJSON = "application/x-ndjson"
@@ -20,18 +22,19 @@ class Settings(Struct, frozen=True):
     ] = "newline"
 
 
-class GenerateRequest(Options, frozen=True, kw_only=True):
+class GenerateRequest(Sampling, frozen=True, kw_only=True):
     prompt: str
+    model: str | None = None
     stream: bool | None = None
-    use_beam_search: bool | None = None
 
 
 class GenerateReply(Struct):
     text: list[str]
 
 
-class TurnRequest(Options, frozen=True, kw_only=True):
+class TurnRequest(Sampling, frozen=True, kw_only=True):
     prompt: str
+    model: str | None = None
     system_prompt: str | None = None
     history: list[Exchange] | None = None
 
@@ -65,9 +68,8 @@ def routes(settings: Settings) -> list[Route]:
 async def generate(delimiter: bytes, call: Call[GenerateRequest]) -> GenerateReply | Stream:
     """Continue a prompt. Each text starts with the prompt, and a stream repeats the whole reply as it grows."""
     request = call.body
-    if request.use_beam_search:
-        raise ApiError("This server does not support use_beam_search.", param="use_beam_search")
-    generation = await call.model().generate(Job([request.prompt], request, DEFAULTS, streamed=bool(request.stream)))
+    job = request.job([request.prompt], DEFAULTS, streamed=bool(request.stream))
+    generation = await find_generator(call, request.model).generate(job)
     if not request.stream:
         return GenerateReply([request.prompt + choice.text for choice in await generation.fold()])
 
@@ -89,7 +91,7 @@ async def turn(call: Call[TurnRequest]) -> TurnReply:
     for question, answer in history:
         messages += [Message("user", question), Message("assistant", answer)]
     chat = Chat([*messages, Message("user", request.prompt)])
-    generation = await call.model().generate(Job([chat], structs.replace(request, n=1)))
+    generation = await find_generator(call, request.model).generate(request.with_one_choice().job([chat]))
     choices = await generation.fold()
     return TurnReply(system, history, request.prompt, choices[0].text.strip())
 

@@ -8,7 +8,9 @@ from msgspec import Struct
 
 from heddle.api.plugin import Call, Kind, Model
 
-API_VERSION = "0.12.11"  # a release of Ollama, from which clients infer the server's features
+API_VERSION = (
+    "0.13.4"  # clients infer the server's features from this release of Ollama, and Codex takes none before it
+)
 NEVER = datetime(2200, 1, 1, tzinfo=UTC)  # when a loaded model expires
 
 
@@ -62,10 +64,12 @@ class Version(Struct):
 
 
 def find_model(call: Call[Any], name: str | None, kind: Kind = "generator") -> Model:
-    """Clients add the tag `latest` to a name that has none."""
-    is_exact = any(model.name == name for model in call.models())
-    if name and not is_exact:
-        name = name.removesuffix(":latest")
+    """Clients add the tag `latest` to a name that has none, and Ollama takes a name in any case."""
+    served = [model.name for model in call.models()]
+    if name and name not in served:
+        spellings = name.lower(), name.lower().removesuffix(":latest")
+        matches = [each for each in served if each.lower() in spellings]
+        name = matches[0] if len(matches) == 1 else name.removesuffix(":latest")
     return call.model(name, kind)
 
 
@@ -84,7 +88,8 @@ async def show(call: Call[ShowRequest]) -> Shown:
     model = find_model(call, call.body.model or call.body.name)
     details = Details()
     model_info = {"general.architecture": details.family, f"{details.family}.context_length": model.context}
-    return Shown(datetime.fromtimestamp(model.created, UTC), details, model_info, _capabilities(model))
+    modified_at = datetime.fromtimestamp(model.created, UTC)
+    return Shown(modified_at, details, model_info, _capabilities(model), template=model.chat_template)
 
 
 async def pull(call: Call[ShowRequest]) -> Pulled:

@@ -1,38 +1,31 @@
 """Requests to `/api/chat` and `/api/generate`, and their translation into jobs."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Chat, Job, Message, Options, Prompt, Shape
+from heddle.api.plugin import ApiError, Chat, Content, Job, Message, Prompt, Shape, TextPart, unseen
+from heddle.plugins.openai.calls import EarlierCall
 from heddle.plugins.openai.common import TopLogprobs
-from heddle.plugins.openai.shapes import ANY_OBJECT
-from heddle.plugins.openai.tools import EarlierCall, FunctionTool
+from heddle.plugins.openai.messages import role_of
+from heddle.plugins.openai.sampling import Sampling
+from heddle.plugins.openai.shapes import ANY_OBJECT, only_shape
+from heddle.plugins.openai.tools import ToolEntry, tools_of
+from heddle.plugins.openai.unsupported import Unsupported, refuse_unsupported, unsupported
 
-# Samplers that Heddle lacks, each with the value that turns it off.
-_UNSUPPORTED_SAMPLERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 
-
-class OllamaOptions(Options, frozen=True, kw_only=True):
+class OllamaOptions(Sampling, frozen=True, kw_only=True):
     """Those that tune Ollama's loading, such as num_ctx and num_gpu, are ignored as any unknown field is."""
 
-    num_predict: Annotated[int, Meta(ge=-2)] | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0, le=100)] | None = None
-    repeat_last_n: int | None = None
-    mirostat: float | None = None
-    typical_p: float | None = None
-    tfs_z: float | None = None
+    num_predict: int | None = None
+    top_k: int | None = None  # any below 1 keeps all tokens
 
-    def translated(self) -> Options:
-        for name, off in _UNSUPPORTED_SAMPLERS.items():
-            if getattr(self, name) not in (None, off):
-                raise ApiError(f"This server does not support options.{name}.", param=f"options.{name}")
+    def translated(self) -> Sampling:
         return structs.replace(
-            self,
-            n=1,
-            max_tokens=max(self.num_predict, -1) if self.num_predict else None,
+            self.with_one_choice(),
+            n_predict=self.num_predict or self.n_predict,
             seed=None if self.seed == -1 else self.seed,
-            repetition_penalty=1 if self.repeat_last_n == 0 else self.repeat_penalty or None,
+            top_k=None if self.top_k is None else max(self.top_k, 0),
         )
 
 
@@ -44,25 +37,30 @@ class OllamaRequest(Struct, frozen=True, kw_only=True):
     think: bool | str | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    truncate: bool | None = None
 
     def job(self, prompt: Prompt) -> Job:
         if isinstance(prompt, Chat):
+            prompt = structs.replace(prompt, adapt_system=True, truncate=bool(self.truncate))
             if isinstance(self.think, str):
-                prompt = structs.replace(prompt, adapt_system=True, effort=self.think)
+                prompt = structs.replace(prompt, effort=self.think)
             else:
-                prompt = structs.replace(prompt, adapt_system=True, thinking=self.think)
-        schema = ANY_OBJECT if self.format == "json" else self.format
-        return Job(
-            [prompt],
-            (self.options or OllamaOptions()).translated(),
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            streamed=self.stream is not False,
-            shape=Shape("json", schema, "format") if schema else None,
-        )
+                prompt = structs.replace(prompt, thinking=self.think)
+        options = (self.options or OllamaOptions()).translated()
+        if self.truncate and options.truncate_prompt_tokens is None:  # for what is too long even without earlier turns
+            options = structs.replace(options, truncate_prompt_tokens=-1)
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        job = options.job([prompt], within="options.", logprobs=logprobs, streamed=self.stream is not False)
+        return structs.replace(job, shape=only_shape(self._shape(), job.shape))
+
+    def _shape(self) -> Shape | None:
+        if self.format in (None, ""):
+            return None
+        return Shape("json", ANY_OBJECT if self.format in ("json", {}) else self.format, "format")
 
 
 class OllamaMessage(Struct, frozen=True):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: str
     content: str | None = None
     thinking: str | None = None
     images: list[Any] | None = None
@@ -70,42 +68,49 @@ class OllamaMessage(Struct, frozen=True):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def message(self) -> Message:
-        if self.images:
-            raise ApiError("This server does not support images.", param="images")
-        calls = [earlier.call() for earlier in self.tool_calls or ()]
-        return Message(self.role, self.content or "", self.tool_name, self.thinking or "", calls, self.tool_call_id)
+    def message(self, place: str) -> Message:
+        role = role_of(self.role.lower(), place)
+        calls = [earlier.call(place) for earlier in self.tool_calls or ()]
+        return Message(role, self._content(role), self.tool_name, self.thinking or "", calls, self.tool_call_id)
+
+    def _content(self, role: str) -> Content:
+        if not self.images:
+            return self.content or ""
+        if role not in ("tool", "assistant"):
+            raise unsupported("images")
+        text = [TextPart(self.content)] if self.content else []
+        return text + [unseen("An image")] * len(self.images)
 
 
 class OllamaChat(OllamaRequest, frozen=True, kw_only=True):
     messages: list[OllamaMessage] | None = None
-    tools: list[FunctionTool] | None = None
+    tools: list[ToolEntry] | None = None
 
     def prompt_or_none(self) -> Prompt | None:
         if not self.messages:
             return None
-        messages = [message.message() for message in self.messages]
+        messages = [message.message(f"messages[{index}]") for index, message in enumerate(self.messages)]
         last = messages[-1]
         continued = last.role == "assistant" and bool(last.text) and not last.tool_calls
-        tools = [tool.tool() for tool in self.tools or ()]
-        return Chat(messages, open_reply=not continued, continue_last=continued, tools=tools)
+        return Chat(messages, open_reply=not continued, continue_last=continued, tools=tools_of(self.tools))
 
 
 class OllamaGenerate(OllamaRequest, frozen=True, kw_only=True):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None
-    suffix: Any = None
-    template: Any = None
-    context: Any = None
-    images: Any = None
+
+    context: Unsupported = None
+    images: Unsupported = None
+    suffix: Unsupported = None
+    template: Unsupported = None
 
     def prompt_or_none(self) -> Prompt | None:
-        for name in ("suffix", "template", "context", "images"):
-            if getattr(self, name):
-                raise ApiError(f"This server does not support {name}.", param=name)
+        refuse_unsupported(self)
         if not self.prompt:
             return None
+        if self.raw and self.system:
+            raise ApiError("Invalid system: a raw prompt has no template, and so no place for it.", param="system")
         if self.raw:
             return self.prompt
         system = [Message("system", self.system)] if self.system else []

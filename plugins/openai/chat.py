@@ -2,47 +2,24 @@
 
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct
 
-from heddle.api.plugin import (
-    ApiError,
-    Call,
-    Chat,
-    Content,
-    Delta,
-    Finish,
-    Job,
-    Message,
-    Model,
-    Options,
-    ScoredToken,
-    Stream,
-    TextPart,
-    TokenLimit,
-)
-from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
-from heddle.plugins.openai.tools import EarlierCall, FunctionCall, FunctionTool, Invocation, ToolChoice, choice_fields
+from heddle.api.plugin import ApiError, Call, Chat, Delta, Finish, Job, Message, Model, Options, ScoredToken, Stream
+from heddle.plugins.openai.calls import CallWriter, ReplyCall
+from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs, spell_text
+from heddle.plugins.openai.messages import ChatMessage
+from heddle.plugins.openai.tools import ToolChoice, ToolEntry, choice_fields, tools_of
+from heddle.plugins.openai.unsupported import Unsupported
 
 
-class Part(Struct, frozen=True):
-    type: str
-    text: str | None = None
-
-
-class ChatMessage(Struct, frozen=True):
-    role: str
-    content: str | list[Part] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[EarlierCall] | None = None
-    tool_call_id: str | None = None
-    function_call: Any = None
+# SGLang's and Ollama's other way to set `reasoning_effort`.
+class ReasoningSwitch(Struct, frozen=True):
+    effort: str | None = None
+    enabled: bool | None = None
 
 
 class ChatRequest(Request, frozen=True, kw_only=True):
     messages: list[ChatMessage]
-    max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     add_generation_prompt: bool | None = None
@@ -50,9 +27,24 @@ class ChatRequest(Request, frozen=True, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
-    tools: list[FunctionTool] | None = None
+    reasoning: ReasoningSwitch | bool | None = None
+    include_reasoning: bool | None = None
+    verbosity: str | None = None
+    tools: list[ToolEntry] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+
+    add_special_tokens: Unsupported = None  # true would add a BOS to the template's own
+    task: Unsupported = None
+
+    @property
+    def all_tools(self) -> list[ToolEntry]:
+        return [*(self.tools or ()), *(tool for message in self.messages for tool in message.tools or ())]
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to report beside each token's logprob. None asks for no logprobs."""
+        return self.n_probs or ((self.top_logprobs or 0) if self.logprobs else None)
 
 
 class Alternative(Struct):
@@ -76,7 +68,7 @@ class Answer(Struct, omit_defaults=True):
     refusal: None
     reasoning: str | None = None  # some clients read this name, and others the next
     reasoning_content: str | None = None
-    tool_calls: list[FunctionCall] = []
+    tool_calls: list[ReplyCall] = []
 
 
 # The `delta` of a streamed chunk.
@@ -85,7 +77,7 @@ class Piece(Struct, omit_defaults=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[FunctionCall] = []
+    tool_calls: list[ReplyCall] = []
 
 
 class Choice(Struct):
@@ -93,6 +85,7 @@ class Choice(Struct):
     message: Answer
     logprobs: Logprobs | None
     finish_reason: Finish | None
+    token_ids: TokenIds = UNSET
 
 
 class ChunkChoice(Struct):
@@ -100,6 +93,7 @@ class ChunkChoice(Struct):
     delta: Piece
     logprobs: Logprobs | None = None
     finish_reason: Finish | None = None
+    token_ids: TokenIds = UNSET
 
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
@@ -119,11 +113,12 @@ async def answer(
     generation = await model.generate(job)
 
     writer = _ChoiceWriter(request, prompt, full_deltas)
-    reply_id = f"chatcmpl-{call_id}"
+    kind = "chat.completion.chunk" if request.stream else "chat.completion"
+    prompt_token_ids = generation.prompt_token_ids[0] if request.return_token_ids else UNSET
+    envelope = Envelope(f"chatcmpl-{call_id}", kind, model, generation, prompt_token_ids)
     if not request.stream:
-        return await Envelope(reply_id, "chat.completion", model, generation).whole(writer.whole)
-    opening = [writer.opening(index) for index in range(generation.choices)]
-    return Envelope(reply_id, "chat.completion.chunk", model, generation).stream(request, writer.chunk, opening)
+        return await envelope.whole(writer.whole)
+    return envelope.stream(request, writer.chunk, [writer.opening(index) for index in range(generation.choices)])
 
 
 class _ChoiceWriter:
@@ -134,14 +129,14 @@ class _ChoiceWriter:
         self._role = "assistant" if prompt.open_reply else prompt.messages[-1].role
         echoes = request.echo and prompt.messages[-1].role == self._role
         self._echo = prompt.messages[-1].text if echoes else ""
-        self._with_logprobs = request.logprobs
+        self._request = request
         self._full_deltas = full_deltas
-        self._announced_calls: set[str] = set()
+        self._calls = CallWriter({tool.custom.name for tool in request.all_tools if tool.custom and not tool.function})
 
     def whole(self, delta: Delta) -> Choice:
-        calls = [FunctionCall.of(piece) for piece in delta.calls]
+        calls = self._calls.whole(delta)
         text = self._echo + delta.text
-        reasoning = delta.reasoning or None
+        reasoning = self._reasoning(delta)
         message = Answer(
             role=self._role,
             content=None if calls and not text else text,
@@ -150,36 +145,33 @@ class _ChoiceWriter:
             reasoning_content=reasoning,
             tool_calls=calls,
         )
-        return Choice(delta.index, message, self._logprobs(delta), delta.finish)
+        return Choice(delta.index, message, self._logprobs(delta), delta.finish, self._token_ids(delta))
 
     def opening(self, index: int) -> ChunkChoice:
         return ChunkChoice(index, Piece(self._role, self._echo))
 
     def chunk(self, delta: Delta) -> ChunkChoice:
         piece = Piece(self._role, delta.text) if self._full_deltas else Piece(content=delta.text or None)
-        piece.reasoning = piece.reasoning_content = delta.reasoning or None
-        for call in delta.calls:
-            # Clients concatenate every field of a tool call's pieces, so only the first has the id and the name.
-            if call.id in self._announced_calls:
-                piece.tool_calls.append(FunctionCall(Invocation(call.arguments), index=call.index))
-            else:
-                piece.tool_calls.append(FunctionCall.of(call, call.index))
-                self._announced_calls.add(call.id)
-        return ChunkChoice(delta.index, piece, self._logprobs(delta), delta.finish)
+        piece.reasoning = piece.reasoning_content = self._reasoning(delta)
+        piece.tool_calls = self._calls.streamed(delta)
+        return ChunkChoice(delta.index, piece, self._logprobs(delta), delta.finish, self._token_ids(delta))
+
+    def _reasoning(self, delta: Delta) -> str | None:
+        return None if self._request.include_reasoning is False else delta.reasoning or None
 
     def _logprobs(self, delta: Delta) -> Logprobs | None:
-        return Logprobs([token_logprob(token) for token in delta.scored]) if self._with_logprobs else None
+        if self._request.alternatives is None:
+            return None
+        return Logprobs([token_logprob(token, self._request.speller) for token in delta.scored])
+
+    def _token_ids(self, delta: Delta) -> TokenIds:
+        return delta.token_ids if self._request.return_token_ids else UNSET
 
 
 def chat_job(request: ChatRequest, defaults: Options) -> Job:
-    request.check()
     if request.top_logprobs and not request.logprobs:
         raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
-    if request.max_completion_tokens is not None:
-        request = structs.replace(request, max_tokens=request.max_completion_tokens)
-    prompt = chat_of(request)
-    logprobs = (request.top_logprobs or 0) if request.logprobs else None
-    return Job([prompt], request, defaults, logprobs=logprobs, streamed=bool(request.stream), shape=request.shape())
+    return request.job([chat_of(request)], defaults, logprobs=request.alternatives, streamed=bool(request.stream))
 
 
 def chat_of(request: ChatRequest) -> Chat:
@@ -187,46 +179,23 @@ def chat_of(request: ChatRequest) -> Chat:
         raise ApiError(
             "Set only one of add_generation_prompt and continue_final_message.", param="add_generation_prompt"
         )
+    switch = request.reasoning
+    if not isinstance(switch, ReasoningSwitch):
+        switch = ReasoningSwitch(enabled=switch)
+    verbosity = {"verbosity": request.verbosity} if request.verbosity else {}
     return Chat(
-        [_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)],
+        [message.message(f"messages[{index}]") for index, message in enumerate(request.messages)],
         open_reply=request.add_generation_prompt is not False and not request.continue_final_message,
         continue_last=bool(request.continue_final_message),
-        variables=request.chat_template_kwargs or {},
+        variables=verbosity | (request.chat_template_kwargs or {}),
         template=None if request.chat_template == "None" else request.chat_template,  # OpenLLM's clients send "None"
-        tools=[tool.tool() for tool in request.tools or ()],
-        effort=request.reasoning_effort or None,
+        tools=tools_of(request.all_tools),
+        thinking=switch.enabled,
+        effort=request.reasoning_effort or switch.effort or None,
         **choice_fields(request.tool_choice, request.parallel_tool_calls),
     )
 
 
-def _message(message: ChatMessage, place: str) -> Message:
-    role: Any = "system" if message.role == "developer" else message.role
-    if role == "function" or message.function_call:
-        problem = "this server supports tools, but not the older functions"
-        raise ApiError(f"Invalid {place}: {problem}.", param=place, code="unsupported_parameter")
-    if role not in ("system", "user", "assistant", "tool"):
-        problem = f"expected system, developer, user, assistant or tool, got {role!r:.50}"
-        raise ApiError(f"Invalid {place}.role: {problem}.", param=f"{place}.role")
-    if message.content is None and role != "assistant":
-        raise ApiError(f"Invalid {place}.content: this field is required.", param=f"{place}.content")
-    reasoning = message.reasoning_content or message.reasoning or ""
-    calls = [earlier.call() for earlier in message.tool_calls or ()]
-    return Message(role, _content(message.content, place), message.name, reasoning, calls, message.tool_call_id)
-
-
-def _content(content: str | list[Part] | None, place: str) -> Content:
-    if isinstance(content, list):
-        return [_text_part(part, place) for part in content]
-    return content or ""
-
-
-def _text_part(part: Part, place: str) -> TextPart:
-    if part.type != "text" or part.text is None:
-        problem = f"this server takes only parts of type text, with their text, and got {part.type!r:.50}"
-        raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")
-    return TextPart(part.text)
-
-
-def token_logprob(token: ScoredToken) -> TokenLogprob:
-    top = [Alternative(token_text(other.data), other.logprob, list(other.data)) for other in token.top]
-    return TokenLogprob(token_text(token.data), token.logprob, list(token.data), top)
+def token_logprob(token: ScoredToken, spell: Speller = spell_text) -> TokenLogprob:
+    top = [Alternative(spell(other), other.logprob, list(other.data)) for other in token.top]
+    return TokenLogprob(spell(token), token.logprob, list(token.data), top)

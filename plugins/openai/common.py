@@ -6,50 +6,41 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from heddle.api.plugin import MAX_TOP_LOGPROBS, ApiError, Delta, Generation, Model, Stream, Usage
-from heddle.plugins.openai.shapes import Shaped
+from heddle.api.plugin import MAX_TOP_LOGPROBS, Candidate, Delta, Generation, Model, ScoredToken, Stream, Usage
+from heddle.plugins.openai.sampling import Sampling
+from heddle.plugins.openai.unsupported import Neutral, Unsupported, one_of
 
 C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-
-# An unsupported field with one of these values asks for nothing, and is accepted.
-_HARMLESS: tuple[Any, ...] = (None, "", [], "auto", "none", ["text"])
-
-
-class Unsupported(Shaped, frozen=True, kw_only=True):
-    """Fields of OpenAI's and vLLM's that would change the answer, and so cannot be ignored."""
-
-    functions: Any = None
-    function_call: Any = None
-    modalities: Any = None
-    audio: Any = None
-    web_search_options: Any = None
-    suffix: Any = None
-    documents: Any = None
-    use_beam_search: Any = None
-    prompt_logprobs: Any = None
-    truncate_prompt_tokens: Any = None
-    include_stop_str_in_output: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
+TokenIds = list[int] | UnsetType  # only with `return_token_ids`
+Speller = Callable[[Candidate | ScoredToken], str]  # names a token in logprobs
 
 
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class Request(Unsupported, frozen=True, kw_only=True):
+class Request(Sampling, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
+    n_probs: TopLogprobs | None = None  # llama.cpp's way to ask for logprobs
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
-    def check(self, *others: str) -> None:
-        """Refuse a request that sets an unsupported field, or one of the fields that `others` names."""
-        for name in (*Unsupported.__annotations__, *others):
-            value = getattr(self, name)
-            if value is not False and value not in _HARMLESS:
-                raise ApiError(f"This server does not support {name}.", param=name, code="unsupported_parameter")
+    audio: Unsupported = None
+    documents: Unsupported = None
+    function_call: Annotated[Any, one_of("auto", "none")] = None
+    functions: Unsupported = None
+    modalities: Annotated[Any, one_of(["text"])] = None
+    moderation: Unsupported = None
+    suffix: Unsupported = None
+    web_search_options: Annotated[Any, Neutral(lambda options: options is False)] = None  # even {} asks for a search
+
+    @property
+    def speller(self) -> Speller:
+        return _spell_id if self.return_tokens_as_token_ids else spell_text
 
 
 class PromptDetails(Struct):
@@ -85,12 +76,17 @@ class Reply(Struct, Generic[C]):
     model: str
     choices: list[C]
     usage: TokenUsage | UnsetType | None = UNSET
+    prompt_token_ids: TokenIds = UNSET  # of a chat
 
 
 class Envelope:
     """Wraps a generation's choices in a reply, or in a stream of chunks that all carry the same id and time."""
 
-    def __init__(self, reply_id: str, kind: str, model: Model, generation: Generation) -> None:
+    def __init__(
+        self, reply_id: str, kind: str, model: Model, generation: Generation, prompt_token_ids: TokenIds = UNSET
+    ) -> None:
+        """`prompt_token_ids` go into the reply, or into its first chunk."""
+        self._unsent_prompt = prompt_token_ids
         self._id = reply_id
         self._kind = kind
         self._created = int(time.time())
@@ -118,7 +114,16 @@ class Envelope:
         return Stream(events())
 
     def _reply(self, choices: list[C], usage: TokenUsage | UnsetType | None) -> Reply[C]:
-        return Reply(self._id, self._kind, self._created, self._model_name, choices, usage)
+        prompt, self._unsent_prompt = self._unsent_prompt, UNSET
+        return Reply(self._id, self._kind, self._created, self._model_name, choices, usage, prompt)
+
+
+def spell_text(token: Candidate | ScoredToken) -> str:
+    return token_text(token.data)
+
+
+def _spell_id(token: Candidate | ScoredToken) -> str:
+    return f"token_id:{token.token_id}"
 
 
 def token_text(data: bytes) -> str:

@@ -1,11 +1,12 @@
 """`/v1/completions`: continues prompts that are given as text or as token ids."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
-from heddle.api.plugin import ApiError, Call, Delta, Finish, Job, Options, Prompt, ScoredToken, Stream
-from heddle.plugins.openai.common import Envelope, Reply, Request, TopLogprobs, token_text
+from heddle.api.plugin import ApiError, Call, Delta, Finish, Generation, Job, Options, Prompt, ScoredToken, Stream
+from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs
+from heddle.plugins.openai.unsupported import Unsupported, one_of
 
 DEFAULTS = Options(max_tokens=16)
 
@@ -13,8 +14,8 @@ DEFAULTS = Options(max_tokens=16)
 class CompletionRequest(Request, frozen=True, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | bool | None = None
-    tools: Any = None
-    tool_choice: Any = None
+    tools: Unsupported = None
+    tool_choice: Annotated[Any, one_of("auto", "none")] = None
 
 
 class Logprobs(Struct):
@@ -29,6 +30,8 @@ class Choice(Struct):
     text: str
     logprobs: Logprobs | None
     finish_reason: Finish | None
+    token_ids: TokenIds = UNSET
+    prompt_token_ids: TokenIds = UNSET  # in a stream, only in the choice's first chunk
 
 
 async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
@@ -38,23 +41,37 @@ async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
     job = completion_job(request)
     generation = await model.generate(job)
     envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, generation)
+    write = _ChoiceWriter(request, job, generation).write
+    return envelope.stream(request, write, []) if request.stream else await envelope.whole(write)
 
-    def choice(delta: Delta) -> Choice:
-        return Choice(delta.index, delta.text, None if job.logprobs is None else _logprobs(delta.scored), delta.finish)
 
-    return envelope.stream(request, choice, []) if request.stream else await envelope.whole(choice)
+class _ChoiceWriter:
+    """Turns the engine's deltas into the choices of one reply."""
+
+    def __init__(self, request: CompletionRequest, job: Job, generation: Generation) -> None:
+        self._request = request
+        self._with_logprobs = job.logprobs is not None
+        prompts = generation.prompt_token_ids
+        n = generation.choices // len(prompts)
+        self._unsent_prompts = {index: prompts[index // n] for index in range(generation.choices)}
+
+    def write(self, delta: Delta) -> Choice:
+        logprobs = _logprobs(delta.scored, self._request.speller) if self._with_logprobs else None
+        choice = Choice(delta.index, delta.text, logprobs, delta.finish)
+        if self._request.return_token_ids:
+            choice.token_ids = delta.token_ids
+            choice.prompt_token_ids = self._unsent_prompts.pop(delta.index, UNSET)
+        return choice
 
 
 def completion_job(request: CompletionRequest) -> Job:
-    request.check("tools", "tool_choice")
-    return Job(
+    logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
+    return request.job(
         _prompts(request.prompt),
-        options=request,
-        defaults=DEFAULTS,
+        DEFAULTS,
         echo=bool(request.echo),
-        logprobs=None if request.logprobs is None or request.logprobs is False else int(request.logprobs),
+        logprobs=request.n_probs or logprobs,
         streamed=bool(request.stream),
-        shape=request.shape(),
     )
 
 
@@ -69,21 +86,21 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
     return list(prompt)
 
 
-def _logprobs(scored: list[ScoredToken]) -> Logprobs:
+def _logprobs(scored: list[ScoredToken], spell: Speller) -> Logprobs:
     return Logprobs(
-        tokens=[token_text(token.data) for token in scored],
+        tokens=[spell(token) for token in scored],
         token_logprobs=[token.logprob for token in scored],
-        top_logprobs=[_top_logprobs(token) for token in scored],
+        top_logprobs=[_top_logprobs(token, spell) for token in scored],
         text_offset=[token.offset for token in scored],
     )
 
 
-def _top_logprobs(token: ScoredToken) -> dict[str, float] | None:
+def _top_logprobs(token: ScoredToken, spell: Speller) -> dict[str, float] | None:
     """The token itself is always listed. Of two tokens with one spelling, the likelier is shown."""
     if token.logprob is None:
         return None
     logprobs: dict[str, float] = {}
     for candidate in token.top:
-        logprobs.setdefault(token_text(candidate.data), candidate.logprob)
-    logprobs.setdefault(token_text(token.data), token.logprob)
+        logprobs.setdefault(spell(candidate), candidate.logprob)
+    logprobs.setdefault(spell(token), token.logprob)
     return logprobs

@@ -1,10 +1,12 @@
-"""Structured outputs: `response_format`, and vLLM's `structured_outputs` and `guided_*` fields."""
+"""Structured outputs: `response_format`, and the fields that vLLM, llama.cpp and SGLang have for them."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from heddle.api.plugin import ApiError, Options, Shape
+from heddle.plugins.openai.unsupported import Unsupported, refuse_unsupported
 
 ANY_OBJECT = {"type": "object"}
 Schema = dict[str, Any] | str
@@ -34,7 +36,10 @@ class StructuredOutputs(Struct, frozen=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
-    structural_tag: Any = None
+    structural_tag: Unsupported = None
+    whitespace_pattern: Unsupported = None
+    disable_any_whitespace: Unsupported = None
+    disable_additional_properties: Unsupported = None
 
 
 # The sampling options, and every field that can constrain the answer.
@@ -45,20 +50,43 @@ class Shaped(Options, frozen=True, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
 
-    def shape(self) -> Shape | None:
-        """The one constraint that the request sets, if any."""
+    def shape(self, within: str = "") -> Shape | None:
+        """The one constraint that the request sets, if any. `within` is the path of these fields in the body."""
         outputs = self.structured_outputs or StructuredOutputs()
-        if outputs.structural_tag:
-            field = "structured_outputs.structural_tag"
-            raise ApiError(f"This server does not support {field}.", param=field, code="unsupported_parameter")
-        asked = [self.response_format.shape("response_format")] if self.response_format else []
-        if outputs.json_object:
-            asked.append(Shape("json", ANY_OBJECT, "structured_outputs.json_object"))
+        refuse_unsupported(outputs, f"{within}structured_outputs.")
+        return only_shape(
+            self.response_format.shape(f"{within}response_format") if self.response_format else None,
+            *(
+                Shape(kind, value, within + field)
+                for field, kind, value in self._constraints(outputs)
+                if _is_set(value)
+            ),
+        )
+
+    def _constraints(self, outputs: StructuredOutputs) -> Iterator[tuple[str, Any, Any]]:
+        """Each field's name, kind of shape and value."""
+        yield "structured_outputs.json_object", "json", ANY_OBJECT if outputs.json_object else None
         for kind in ("json", "regex", "choice", "grammar"):
-            asked.append(Shape(kind, getattr(outputs, kind), f"structured_outputs.{kind}"))
-            asked.append(Shape(kind, getattr(self, f"guided_{kind}"), f"guided_{kind}"))
-        shapes = [shape for shape in asked if shape and shape.value not in (None, "", [])]
-        if len(shapes) > 1:
-            raise ApiError(f"Set only one of {shapes[0].field} and {shapes[1].field}.", param=shapes[1].field)
-        return shapes[0] if shapes else None
+            yield f"structured_outputs.{kind}", kind, getattr(outputs, kind)
+            yield f"guided_{kind}", kind, getattr(self, f"guided_{kind}")
+        yield "json_schema", "json", self.json_schema
+        yield "regex", "regex", self.regex
+        yield "grammar", "grammar", self.grammar
+        yield "ebnf", "grammar", self.ebnf
+
+
+def only_shape(*asked: Shape | None) -> Shape | None:
+    shapes = [shape for shape in asked if shape]
+    if len(shapes) > 1:
+        raise ApiError(f"Set only one of {shapes[0].field} and {shapes[1].field}.", param=shapes[1].field)
+    return shapes[0] if shapes else None
+
+
+def _is_set(constraint: Any) -> bool:
+    """An empty schema is, since it asks for any JSON."""
+    return constraint not in (None, "", [])

@@ -3,13 +3,21 @@
 from msgspec import Struct
 
 from heddle.api.plugin import ApiError, Call, Route, hookimpl
-from heddle.plugins.openai.chat import ChatMessage, ChatRequest, chat_of
+from heddle.plugins.openai.chat import ChatRequest, chat_of
+from heddle.plugins.openai.messages import ChatMessage
+from heddle.plugins.openai.unsupported import OnlyTrue, Unsupported, refuse_unsupported, unsupported
 
 
 class TokenizeRequest(ChatRequest, frozen=True, kw_only=True):
     prompt: str | None = None
     messages: list[ChatMessage] | None = None  # type: ignore[assignment]
     add_special_tokens: bool | None = None
+    add_special: bool | None = None  # llama.cpp's name for that
+
+    parse_special: OnlyTrue = None
+    return_token_strs: Unsupported = None
+    truncate_prompt_tokens: Unsupported = None
+    with_pieces: Unsupported = None
 
 
 class Tokens(Struct):
@@ -41,8 +49,11 @@ async def tokenize(call: Call[TokenizeRequest]) -> Tokens:
     model = call.model(request.model)
     if (request.prompt is None) == (request.messages is None):
         raise ApiError("Set exactly one of prompt and messages.", param="prompt")
+    refuse_unsupported(request)
+    if request.add_special_tokens and request.prompt is None:
+        raise unsupported("add_special_tokens")
     prompt = chat_of(request) if request.prompt is None else request.prompt
-    tokens = await model.tokenize(prompt, bare=request.add_special_tokens is False)
+    tokens = await model.tokenize(prompt, bare=False in (request.add_special_tokens, request.add_special))
     return Tokens(tokens, len(tokens), model.context)
 
 

@@ -1,10 +1,10 @@
-"""Tools, `tool_choice` and tool calls in OpenAI's format, parts of which Ollama shares."""
+"""Tools and `tool_choice` in OpenAI's format, parts of which Ollama shares."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from heddle.api.plugin import ApiError, CallPiece, Tool, ToolCall, to_json
+from heddle.api.plugin import ApiError, Shape, Tool
 
 
 class Function(Struct, frozen=True):
@@ -13,70 +13,84 @@ class Function(Struct, frozen=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    def tool(self) -> Tool:
+        parameters = _without_go_zero_values(self.parameters) if self.parameters else self.parameters
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
 
-class FunctionTool(Struct, frozen=True):
-    function: Function
-    type: Literal["function", ""] | None = None
+
+class InputGrammar(Struct, frozen=True):
+    definition: str
+    syntax: Literal["lark", "regex"]
+
+
+class InputFormat(Struct, frozen=True):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+    def shape(self) -> Shape | None:
+        if self.type == "text":
+            return None
+        if not self.grammar:
+            raise ApiError("Invalid tools: a format of the type grammar needs its grammar.", param="tools")
+        return Shape("regex" if self.grammar.syntax == "regex" else "grammar", self.grammar.definition, "tools")
+
+
+# A tool that takes free text.
+class Custom(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    format: InputFormat | None = None
 
     def tool(self) -> Tool:
-        function = self.function
-        return Tool(function.name, function.description or "", function.parameters, bool(function.strict))
+        return Tool.custom(self.name, self.description or "", self.format.shape() if self.format else None)
+
+
+# A tool, or in `tool_choice` only its name. The key that is present tells its type.
+class ToolEntry(Struct, frozen=True):
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def definition(self, field: str) -> Function | Custom:
+        if definition := self.function or self.custom:
+            return definition
+        raise ApiError(f"Invalid {field}: a tool needs the key function or custom.", param=field)
 
 
 class Allowed(Struct, frozen=True):
-    tools: list[FunctionTool]
+    tools: list[ToolEntry]
     mode: Literal["auto", "required"] = "auto"
 
 
-class NamedChoice(Struct, frozen=True):
-    function: Function | None = None
+class NamedChoice(ToolEntry, frozen=True):
     allowed_tools: Allowed | None = None
 
 
 ToolChoice = Literal["auto", "none", "required", ""] | NamedChoice
 
 
+def tools_of(entries: list[ToolEntry] | None) -> list[Tool]:
+    return [entry.definition(f"tools[{index}]").tool() for index, entry in enumerate(entries or ())]
+
+
 def choice_fields(choice: ToolChoice | None, parallel: bool | None) -> dict[str, Any]:
-    """The fields of a `Chat` that say which tools the model may call. A named function is called exactly once."""
+    """The fields of a `Chat` that say which tools the model may call. A named tool is called exactly once."""
     fields: dict[str, Any] = {"parallel_calls": parallel is not False}
     if not isinstance(choice, NamedChoice):
         return fields | {"tool_choice": choice or "auto"}
-    if choice.function:
-        return {"tool_choice": "required", "allowed_tools": [choice.function.name], "parallel_calls": False}
+    if named := choice.function or choice.custom:
+        return {"tool_choice": "required", "allowed_tools": [named.name], "parallel_calls": False}
     allowed = choice.allowed_tools
     if not allowed:
-        raise ApiError("Invalid tool_choice: it needs a function or allowed_tools.", param="tool_choice")
-    return fields | {"tool_choice": allowed.mode, "allowed_tools": [tool.function.name for tool in allowed.tools]}
+        raise ApiError("Invalid tool_choice: it needs function, custom or allowed_tools.", param="tool_choice")
+    names = [entry.definition("tool_choice").name for entry in allowed.tools]
+    return fields | {"tool_choice": allowed.mode, "allowed_tools": names}
 
 
-class Invocation(Struct, omit_defaults=True):
-    arguments: str
-    name: str | None = None
-
-
-# A tool call in a reply, or a piece of one in a stream.
-class FunctionCall(Struct, omit_defaults=True):
-    function: Invocation
-    id: str | None = None
-    type: Literal["function"] | None = None
-    index: int | None = None  # only in a stream
-
-    @classmethod
-    def of(cls, piece: CallPiece, index: int | None = None) -> "FunctionCall":
-        return cls(Invocation(piece.arguments, piece.name), piece.id, "function", index)
-
-
-class EarlierInvocation(Struct, frozen=True):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-# A tool call in the history that a request sends.
-class EarlierCall(Struct, frozen=True):
-    function: EarlierInvocation
-    id: str | None = None
-
-    def call(self) -> ToolCall:
-        arguments = self.function.arguments or ""
-        text = arguments if isinstance(arguments, str) else to_json(arguments).decode()
-        return ToolCall(self.id or "", self.function.name, text)
+def _without_go_zero_values(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Clients in Go write the keywords that a tool lacks as null or "", on which chat templates fail."""
+    schema = {key: value for key, value in parameters.items() if value is not None}
+    if parameters.get("type") == "":
+        schema["type"] = "object"
+    if "properties" in parameters:
+        schema.setdefault("properties", {})
+    return schema

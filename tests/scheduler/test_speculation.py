@@ -64,12 +64,13 @@ def backends(heddle_toy, tmp_path_factory):
 
 
 @pytest.mark.parametrize("draft", ["lookup", "self", "twin", "stranger"])
-@pytest.mark.parametrize("way", ["penalties", "greedy", "grammar", "stop"])
+@pytest.mark.parametrize("way", ["penalties", "window", "greedy", "grammar", "stop"])
 def test_draft_tokens_change_no_token_and_no_score_alone_crowded_or_preempted(heddle_toy, backends, draft, way):
     tokenizer = Tokenizer(heddle_toy)
     compiled = TokenTable.of(tokenizer, tokenizer.size, frozenset()).compile("start: /([ab]=[01];){30}/")
     sampling = {
         "penalties": dict(logit_bias={5: 9.0, 6: 9.0, 250: 8.0}, stop_tokens=frozenset([7]), min_tokens=140),
+        "window": dict(logit_bias={5: 9.0, 6: 9.0, 250: 8.0}, repeat_last_n=6),
         "greedy": dict(temperature=0, **PLAIN),
         "grammar": dict(compiled=compiled, stop_tokens=frozenset([tokenizer.end_token])),
         "stop": dict(logit_bias={5: 20.0, 6: 20.0}, stop_tokens=frozenset([6]), **PLAIN | dict(min_tokens=40)),

@@ -6,18 +6,23 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
-from heddle.api.plugin import ApiError, Call, Job, Options, Record, Route, StartError, Temperature, TokenLimit, hookimpl
+from heddle.api.plugin import ApiError, Call, Options, Record, Route, StartError, Temperature, TokenLimit, hookimpl
 from heddle.plugins.legacy.learn_langchain.sessions import MAX_NAME, SessionLog, file_name
+from heddle.plugins.legacy.models import find_generator
+from heddle.plugins.openai.sampling import Sampling
+
+DEFAULTS = Options(top_p=1, top_k=0)  # the original server samples by temperature alone, whatever the model suggests
 
 
 class Settings(Struct, frozen=True):
     prompt_log_dir: Annotated[Path | None, Meta(description="Where /prompt keeps each logging_session.")] = None
 
 
-class PromptRequest(Options, frozen=True, kw_only=True):
+class PromptRequest(Sampling, frozen=True, kw_only=True):
     prompt: str
     temperature: Temperature
     max_new_tokens: TokenLimit
+    model: str | None = None
     logging_session: str | int | None = None
 
 
@@ -86,9 +91,12 @@ class LearnLangchain:
         if len(file_name(session).encode()) > MAX_NAME:
             message = f"Invalid logging_session: it is longer than {MAX_NAME} bytes."
             raise ApiError(message, status=422, param="logging_session")
-        options = structs.replace(request, max_tokens=request.max_new_tokens, n=1)
-        # The original server samples by temperature alone, whatever the model suggests.
-        generation = await call.model().generate(Job([request.prompt], options, Options(top_p=1, top_k=0)))
+        job = (
+            structs.replace(request, max_tokens=request.max_new_tokens)
+            .with_one_choice()
+            .job([request.prompt], DEFAULTS)
+        )
+        generation = await find_generator(call, request.model).generate(job)
         choices = await generation.fold()
         return PromptReply(choices[0].text)
 

@@ -15,10 +15,11 @@ from heddle.core.backends.reference import sampler as reference_sampler
 from heddle.core.plan import SamplingParams
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.toy import toy_model
-from support import logits_of, open_backend
+from support import logits_of, open_backend, random_tokens
 
 VOCAB_SIZE = 1003
 TOKENIZER_SIZE = 990
+PENALTIES = dict(repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.3)
 KERNELS = ["cpu", pytest.param("triton", marks=pytest.mark.triton)]
 
 
@@ -149,6 +150,38 @@ def test_penalties_follow_transformers_and_openais_formula(sample):
         for token, count in Counter(generated).items():
             expected[token] -= 0.2 + 0.3 * count
         assert sample(logits, make_requests(1, prompt + generated, 2, **params))[0][0] == expected.argmax()
+
+
+def penalised_as_in_llama_cpp(logits, tokens, window):
+    logits = logits.clone()
+    for token, count in Counter(tokens[-window:] if window else []).items():
+        logits[token] = logits[token] * 1.3 if logits[token] <= 0 else logits[token] / 1.3
+        logits[token] -= count * 0.3 + 0.2
+    return logits
+
+
+@pytest.mark.parametrize("window", [0, 1, 4, 100])
+def test_with_a_window_all_three_penalties_count_the_last_tokens_of_prompt_and_answer(sample, window):
+    for seed in range(12):
+        logits = random_logits(seed, spread=0.3)
+        logits[7:] = -50
+        tokens = random_tokens(12, vocab_size=7, seed=seed)
+        requests = make_requests(1, tokens, 1 + seed, repeat_last_n=window, temperature=0, **PENALTIES)
+        assert sample(logits, requests)[0][0] == penalised_as_in_llama_cpp(logits, tokens, window).argmax()
+
+
+def test_a_rejected_draft_token_leaves_the_window_as_it_was():
+    def edits(state):
+        return state.next_request().edits.tolist()
+
+    params = SamplingParams(repeat_last_n=3, **PENALTIES)
+    tokens = random_tokens(30, vocab_size=5)
+    stepped = Sampler(params, tokens[:4], 4)
+    for length in range(4, 30):
+        drafted = stepped.after(tokens[length])
+        stepped.after(9).after(8)
+        stepped.accept(tokens[length])
+        assert edits(stepped) == edits(drafted) == edits(Sampler(params, tokens[: length + 1], 4))
 
 
 def test_logprobs_are_the_raw_models(sample):

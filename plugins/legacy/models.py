@@ -1,0 +1,15 @@
+"""Which model answers a client of a server that had only one."""
+
+from typing import Any
+
+from heddle.api.plugin import ApiError, Call, Model
+
+
+def find_generator(call: Call[Any], name: str | None) -> Model:
+    """Old clients send any name, such as gpt-3.5-turbo. Where there is a choice, an unknown one is a mistake."""
+    try:
+        return call.model(name)
+    except ApiError:
+        if sum(model.kind == "generator" for model in call.models()) > 1:
+            raise
+        return call.model()
