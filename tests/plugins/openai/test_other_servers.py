@@ -25,7 +25,7 @@ GENERATING = {
 def server(heddle_server, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("adapter")
     write_adapter(toy_model(), adapter, dict(target_modules="all-linear"))
-    return heddle_server("--max-context", "256", "--lora", f"org/tuned={adapter}", "--extra-model", f"mini={MINILM}")
+    return heddle_server("--max-context", "1024", "--lora", f"org/tuned={adapter}", "--extra-model", f"mini={MINILM}")
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,6 @@ def test_a_custom_tools_call_is_the_same_whole_and_streamed_and_is_taken_back(cl
     sh = {"type": "custom", "custom": {"name": "sh"}}
     bias = {tokenizer.encode(letter)[0]: 50 for letter in ('ab"}' if ends else "ab")}
     fields = dict(model="toy", seed=1, logit_bias=bias, max_tokens=70, tools=[sh], tool_choice=sh)
-    fields["extra_body"] = {"truncate_prompt_tokens": 100}
     [choice] = client.chat.completions.create(messages=USER, **fields).choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.type, call.custom.name) == ("tool_calls" if ends else "length", "custom", "sh")
@@ -147,7 +146,7 @@ def test_a_prompt_keeps_its_end_and_a_text_to_embed_its_start_when_asked(client)
     def embed(text, **extra):
         return client.embeddings.create(model="mini", input=text, extra_body=extra).data
 
-    assert complete("a" * 300 + "hello", truncate_prompt_tokens=5) == complete("hello")
+    assert complete("a" * 1100 + "hello", truncate_prompt_tokens=5) == complete("hello")
     assert embed("a cat sits " * 300, truncate_prompt_tokens=4) == embed("a cat")
 
 
@@ -158,7 +157,7 @@ def test_an_ollama_chat_drops_its_oldest_turns_only_when_asked(server):
         return status, reply.get("prompt_eval_count"), reply.get("message")
 
     system = {"role": "system", "content": "Be brief."}
-    long = [{"role": "user", "content": "a" * 300}, {"role": "assistant", "content": "b" * 300}]
+    long = [{"role": "user", "content": "a" * 1100}, {"role": "assistant", "content": "b" * 1100}]
     assert post([system, *long, *USER])[0] == 400
     assert post([system, *long, *USER], truncate=True) == post([system, *USER])
     assert post(long[:1], truncate=True)[0] == 200
