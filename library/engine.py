@@ -79,11 +79,14 @@ class Engine:
         return self._stream(listed) if stream else self._generate(listed, progress)
 
     def embed(self, texts: PromptInput, *, progress: bool = True, **fields: Any) -> np.ndarray:
-        """A float32 row for each text. The fields are `model`, `dimensions` and those that cut."""
+        """A float32 row for each text. The fields are `model`, `dimensions`, `truncate`, `truncate_prompt_tokens`."""
         return self._pool(jobs.for_embed(texts, fields), progress)
 
     def rerank(self, query: str, documents: Iterable[str], *, progress: bool = True, **fields: Any) -> np.ndarray:
-        """A float32 score for each document, in the documents' order. The fields are `model` and those that cut."""
+        """A float32 score for each document, in the documents' order.
+
+        The fields are `model`, `truncate`, `truncate_prompt_tokens` and `max_tokens_per_doc`.
+        """
         return self._pool(jobs.for_rerank(query, documents, fields), progress)[:, 0]
 
     @overload

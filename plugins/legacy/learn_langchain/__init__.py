@@ -91,12 +91,8 @@ class LearnLangchain:
         if len(file_name(session).encode()) > MAX_NAME:
             message = f"Invalid logging_session: it is longer than {MAX_NAME} bytes."
             raise ApiError(message, status=422, param="logging_session")
-        job = (
-            structs.replace(request, max_tokens=request.max_new_tokens)
-            .with_one_choice()
-            .job([request.prompt], DEFAULTS)
-        )
-        generation = await find_generator(call, request.model).generate(job)
+        sampling = structs.replace(request, max_tokens=request.max_new_tokens).with_one_choice()
+        generation = await find_generator(call, request.model).generate(sampling.job([request.prompt], DEFAULTS))
         choices = await generation.fold()
         return PromptReply(choices[0].text)
 

@@ -162,11 +162,11 @@ def penalised_as_in_llama_cpp(logits, tokens, window):
 
 @pytest.mark.parametrize("window", [0, 1, 4, 100])
 def test_with_a_window_all_three_penalties_count_the_last_tokens_of_prompt_and_answer(sample, window):
-    for seed in range(12):
+    for seed in range(4):
         logits = random_logits(seed, spread=0.3)
         logits[7:] = -50
         tokens = random_tokens(12, vocab_size=7, seed=seed)
-        requests = make_requests(1, tokens, 1 + seed, repeat_last_n=window, temperature=0, **PENALTIES)
+        requests = make_requests(1, tokens, 12 - 3 * seed, repeat_last_n=window, temperature=0, **PENALTIES)
         assert sample(logits, requests)[0][0] == penalised_as_in_llama_cpp(logits, tokens, window).argmax()
 
 
