@@ -14,6 +14,10 @@ from heddle.api.config.fields import Setting
 from heddle.api.extensions.discovery import claim, errors_of_plugin
 from heddle.core.errors import StartError, one_line, suggestion
 
+# Kubernetes gives each container such variables for every service, whose name may be heddle or begin with it.
+_SERVICE_VARIABLE = re.compile(r".+_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
+_SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://([\d.]+|\[[\da-f:.]+\]):\d+")  # the value of its NAME_PORT
+
 
 class ConfigFile:
     def __init__(self, named: str | None) -> None:
@@ -47,7 +51,11 @@ class Configuration:
         """`structs` has a settings struct for each owner."""
         self._structs = structs
         self._file = file
-        self._variables = variables
+        self._variables = {
+            name: value
+            for name, value in variables.items()
+            if not (name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value))
+        }
         settings = []
         for owner, struct in structs.items():
             with errors_of_plugin(owner, "give its settings"):
@@ -105,10 +113,11 @@ class Configuration:
             raise StartError(f"{path} sets {twice[0]} twice.")
 
     def _check_variables(self) -> None:
-        """Others use this prefix too, as Kubernetes does for a service, so not every unknown one is an error."""
+        """Others use this prefix too, so not every unknown one is an error."""
         known = {"HEDDLE_CONFIG", *(setting.variable for setting in self.settings.values())}
         for variable in self._variables:
-            if variable.upper().startswith("HEDDLE_") and variable not in known:
+            is_unknown = variable not in known and not _SERVICE_VARIABLE.fullmatch(variable)
+            if variable.upper().startswith("HEDDLE_") and is_unknown:
                 if near := difflib.get_close_matches(variable.upper()[7:], [name[7:] for name in known], 1, 0.85):
                     raise StartError(f"{variable} is not a setting (did you mean HEDDLE_{near[0]}?).")
                 if re.search("KEY|SECRET|TOKEN|PASS|LOGIN|AUTH", variable.upper()):

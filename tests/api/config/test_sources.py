@@ -58,6 +58,41 @@ def test_a_mistake_in_the_file_is_named(resolve, text, cause):
         resolve(text, disabled=["openai"])
 
 
+def service_variables(name, address):
+    """What the kubelet sets for a service with a port called token and one for UDP."""
+    prefix = name.upper().replace("-", "_")
+    host = f"[{address}]" if ":" in address else address
+    variables = {"SERVICE_HOST": address, "SERVICE_PORT": "80", "SERVICE_PORT_TOKEN": "80", "PORT": f"tcp://{host}:80"}
+    for port, protocol in (80, "tcp"), (53, "udp"):
+        link = f"PORT_{port}_{protocol.upper()}"
+        variables[link] = f"{protocol}://{host}:{port}"
+        variables |= {f"{link}_PROTO": protocol, f"{link}_PORT": str(port), f"{link}_ADDR": address}
+    return {f"{prefix}_{key}": value for key, value in variables.items()}
+
+
+@pytest.mark.parametrize("name", ["heddle", "heddle-auth", "heddle-api-key", "heddle-tokenizer", "heddle-s"])
+@pytest.mark.parametrize("address", ["10.96.0.7", "fd00:10:96::7"])
+def test_the_variables_of_a_kubernetes_service_are_no_settings(resolve, name, address):
+    variables = service_variables(name, address)
+    assert resolve("port = 5", variables) == resolve("port = 5")
+    assert resolve("port = 5", variables | {"HEDDLE_PORT": "6"})["heddle"].port == 6
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("HEDDLE_PORT", "http://10.96.0.7:80", "bad value"),
+        ("HEDDLE_PORT", "tcp://80", "bad value"),
+        ("HEDDLE_THREADS", "tcp://10.96.0.7:80", "bad value"),
+        ("HEDDLE_PORTS", "80", "did you mean HEDDLE_PORT"),
+        ("HEDDLE_AUTH_TOKEN", "k", "no enabled plugin reads it"),
+    ],
+)
+def test_a_mistake_beside_those_variables_is_still_named(resolve, variable, value, cause):
+    with pytest.raises(StartError, match=cause):
+        resolve(env=service_variables("heddle", "10.96.0.7") | {variable: value})
+
+
 def test_a_file_that_came_with_a_model_is_not_read_unasked(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("heddle.toml").write_text("plugin = 'run.py'")
