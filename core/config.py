@@ -10,6 +10,7 @@ BackendName = Literal["cpu", "triton", "reference", "transformers"]
 DeviceName = Literal["cpu", "cuda"]
 Quantize = Literal["int16", "int8", "w8a8", "int4"]
 DraftKind = Literal["off", "lookup", "self"]
+FileStamp = tuple[int, int]  # a file's size, and the time of its last change
 
 DRAFT_BITS = 5  # for each weight of a draft model
 GROUP_BITS = 0.5  # each weight's share of its group's scale and offset
@@ -29,7 +30,7 @@ def cpu_bits(config: ModelConfig, quantize: Quantize | None) -> int:
 class WorkerConfig(Struct, frozen=True, kw_only=True):
     # Each host has its own values of these four.
     folder: str
-    stamp: str = "[]"  # `stamp_of` the weights, as they were when the server started
+    stamp: dict[str, FileStamp] = {}  # `stamp_of` the model's files, as they were when the server started
     adapters: list[str] = []  # the folders of the LoRA adapters
     threads: int  # for all of the host's ranks
 
@@ -40,6 +41,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     max_running: int
     max_context: int | None = None
     cache_memory: int | None = None  # bytes of KV cache, if the user set that
+    cache_pages: int | None = None  # at a restart, those that the KV cache had before
     stored_bits: float = 16  # for each weight of the checkpoint, once loaded
     quantize: Quantize | None = None
     draft: "DraftKind | WorkerConfig | None" = None  # None means "self" if there is memory to spare

@@ -1,26 +1,44 @@
-"""Tells whether a model's weights are the same: as at the start, by a stamp, and on another host, by a digest."""
+"""Tells whether a model's files are the same: as at the start, by a stamp, and on another host, by a digest."""
 
 import hashlib
 from pathlib import Path
 
 import msgspec
 
-from heddle.core.config import WorkerConfig
+from heddle.core.config import FileStamp, WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.models.config import RopeConfig
 from heddle.core.weights.files import weight_files
 
+# What a worker reads beside the weights: how they are laid out and quantized, and the vocabulary for grammars.
+_DESCRIPTIONS = (
+    "config.json",
+    "quantize_config.json",
+    "params.json",
+    "*.index.json",
+    "tokenizer.json",
+    "*.model",
+    "vocab.*",
+    "merges.txt",
+)
 
-def stamp_of(worker_config: WorkerConfig) -> str:
-    """Changes when a file of weights is written."""
-    return repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _files(worker_config)])
+
+def stamp_of(worker_config: WorkerConfig) -> dict[str, FileStamp]:
+    """For each file that the workers read, by its path."""
+    files = _weights(worker_config) + _descriptions(worker_config)
+    stamps = {str(file): stamp for file in files if (stamp := _file_stamp(file))}
+    draft = worker_config.draft
+    return stamps | stamp_of(draft) if isinstance(draft, WorkerConfig) else stamps
 
 
 def check_unchanged(worker_config: WorkerConfig) -> None:
-    if stamp_of(worker_config) != worker_config.stamp:
-        raise StartError(
-            f"The weights in {worker_config.folder} have changed since the server started: start it again."
-        )
+    """The known files come first, since a folder that is half written may not even be listed."""
+    for path, stamp in worker_config.stamp.items():
+        if (found := _file_stamp(Path(path))) != stamp:
+            raise _changed(Path(path), "has changed" if found else "has gone")
+    for path in stamp_of(worker_config):
+        if path not in worker_config.stamp:
+            raise _changed(Path(path), "is new")
 
 
 def digest_of(worker_config: WorkerConfig) -> str:
@@ -28,13 +46,40 @@ def digest_of(worker_config: WorkerConfig) -> str:
     # RoPE's frequencies may differ in their last bit between processors, and all ranks use the engine's.
     config = msgspec.structs.replace(worker_config.model, rope=RopeConfig(), sliding_rope=None)
     digest = hashlib.sha256(msgspec.json.encode(config))
-    for file in _files(worker_config):
+    for file in _weights(worker_config):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
 
 
-def _files(worker_config: WorkerConfig) -> list[Path]:
-    weights = [] if worker_config.random_weights else weight_files(Path(worker_config.folder))
+def _weights(worker_config: WorkerConfig) -> list[Path]:
+    weights = [file for folder in _folders(worker_config) for file in weight_files(folder)]
     adapters = [file for folder in worker_config.adapters for file in sorted(Path(folder).glob("adapter_*"))]
     return [file for file in weights + adapters if file.exists()]
+
+
+def _descriptions(worker_config: WorkerConfig) -> list[Path]:
+    return [file for folder in _folders(worker_config) for name in _DESCRIPTIONS for file in sorted(folder.glob(name))]
+
+
+def _folders(worker_config: WorkerConfig) -> list[Path]:
+    """The model's own, and those of an embedder's Dense modules."""
+    if worker_config.random_weights:
+        return []
+    pooler = worker_config.model.pooler
+    dense = [step for step in pooler.steps if step] if pooler else []
+    return [Path(worker_config.folder), *(Path(worker_config.folder, step) for step in dense)]
+
+
+def _file_stamp(file: Path) -> FileStamp | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _changed(file: Path, change: str) -> StartError:
+    """A converted model's folder holds links to the user's files. A link to a blob of the hub's has the better name."""
+    name = file.readlink() if file.is_symlink() and file.readlink().is_absolute() else file
+    return StartError(f"The model's files have changed since the server started ({name} {change}): start it again.")
