@@ -1,6 +1,7 @@
 """A worker's end of the socket to its supervisor: commands come in, and reports and heartbeats go out."""
 
 import os
+import resource
 import select
 import socket
 import threading
@@ -17,7 +18,8 @@ class Channel:
     """Once the supervisor is gone there is nothing left to finish, so the process just exits."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.backend_progress: Callable[[], int] = lambda: 0  # shows that a long step has not hung
+        self.backend_progress: Callable[[], int] = _disk_reads  # shows that a long load or step has not hung
+        self.gpu_is_idle: Callable[[], bool] = lambda: True
         self._connection = connection
         self._send_lock = threading.Lock()
         self._buffer = bytearray()
@@ -71,6 +73,15 @@ class Channel:
             del self._buffer[:end]
 
     def _send_heartbeats(self) -> None:
+        last_progress = None
         while True:
-            self.send(messages.Heartbeat(self._receive_calls + self.backend_progress()))
+            progress = self._receive_calls + self.backend_progress()
+            self.send(messages.Heartbeat(progress, gpu_busy=progress == last_progress and not self.gpu_is_idle()))
+            last_progress = progress
             time.sleep(HEARTBEAT_SECONDS)
+
+
+def _disk_reads() -> int:
+    """On a slow disk, one file of weights may take minutes."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt

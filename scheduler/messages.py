@@ -76,6 +76,7 @@ class Failure(Struct, frozen=True, tag=True):
 
 class Heartbeat(Struct, frozen=True, tag=True):
     progress: int  # grows while the worker computes, and while rank 0 waits for commands
+    gpu_busy: bool = False  # `progress` stands still, but the GPU has yet to finish what was launched
 
 
 class Update(Struct, frozen=True, array_like=True):

@@ -3,6 +3,8 @@
 import gc
 from typing import NoReturn
 
+import torch
+
 from heddle.core import self_check
 from heddle.core.backends.base import Backend, Capacity
 from heddle.core.config import WorkerConfig
@@ -16,6 +18,7 @@ from heddle.core.runner import ModelRunner
 from heddle.core.self_check_report import SelfCheckReport
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.step_cost import StepCost
+from heddle.core.weights.stamps import check_unchanged
 from heddle.scheduler.channel import Channel
 from heddle.scheduler.grammars import GrammarGate
 from heddle.scheduler.loop import StepLoop
@@ -28,8 +31,11 @@ def load_and_serve(channel: Channel, command: Load) -> NoReturn:
     worker_config = command.worker_config
     group = ProcessGroup(command.place, worker_config.device)
     backend, capacity, report = _load_model(channel, worker_config, group)
+    check_unchanged(worker_config)  # a file may have been written while it was read
     gc.freeze()  # a full collection over torch's and Numba's objects would stall a step
     channel.backend_progress = backend.progress
+    if worker_config.device == "cuda":
+        channel.gpu_is_idle = torch.cuda.current_stream(group.device).query
     if group.rank != 0:
         broadcast.follow(backend, group)
     if group.size > 1:

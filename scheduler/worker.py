@@ -48,7 +48,8 @@ def receive_load(channel: Channel) -> Load:
 
 def _tie_to_parent() -> None:
     """The worker ends when its parent does, and not before."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and requests have yet to finish
+    for number in (signal.SIGTERM, signal.SIGHUP):  # systemd sends them to every process, while requests still run
+        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # a stopped process would not notice its socket closing
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -15,6 +15,10 @@ from heddle.core.errors import StartError
 
 PACKET_BYTES = 2048  # a message that fits in one packet, as a decode step's does, takes one send
 LENGTH_BYTES = 4  # a message begins with its length
+# An idle rank waits for as long as no request comes, and a rank that has loaded waits for the slowest: NCCL's first
+# collective reads the store. Noticing a hang is the supervisor's job.
+COLLECTIVE_TIMEOUT = timedelta(days=3650)
+STORE_TIMEOUT = timedelta(days=20)  # its milliseconds have to fit in an int
 
 
 class ProcessGroup:
@@ -91,11 +95,11 @@ def _init_process_group(place: RankPlacement, transport: str) -> None:
             os.environ[variable] = _interface_of(place.address)
     # Given no socket, the store would listen on every address.
     store = distributed.TCPStore(
-        *place.store, place.ranks, is_master=place.rank == 0, master_listen_fd=place.store_socket
+        *place.store, place.ranks, is_master=place.rank == 0, timeout=STORE_TIMEOUT, master_listen_fd=place.store_socket
     )
-    # An idle rank waits for as long as no request comes. Noticing a hang is the supervisor's job.
-    timeout = timedelta(days=3650)
-    distributed.init_process_group(transport, timeout=timeout, world_size=place.ranks, rank=place.rank, store=store)
+    distributed.init_process_group(
+        transport, timeout=COLLECTIVE_TIMEOUT, world_size=place.ranks, rank=place.rank, store=store
+    )
 
 
 def _interface_of(address: str) -> str:

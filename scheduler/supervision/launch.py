@@ -56,11 +56,11 @@ class Launch:
                 self.is_ready |= isinstance(report, Ready)
                 return report
 
-    async def stop(self) -> None:
+    async def stop(self, seconds: float) -> None:
         self.is_ready = False
         if self._watching:
             self._watching.cancel()
-        await self._processes.stop()
+        await self._processes.stop(seconds)
 
     async def _watch(self) -> None:
         self._inbox.put_nowait(await self.watchdog.wait_for_hang())

@@ -1,6 +1,7 @@
 """The worker processes of one host."""
 
 import asyncio
+import logging
 import signal
 import socket
 import subprocess
@@ -15,6 +16,9 @@ from heddle.scheduler.messages import HEARTBEAT_SECONDS, Command, Failure, Load,
 Inbox = asyncio.Queue[tuple[int, Report]]  # each report with the rank that it is from
 
 STOPPED_CHECKS = 3  # in a row, so that pausing the whole server does not look like one stopped worker
+EXIT_SECONDS = 30  # for a killed worker to give back its memory. One that is stuck in a driver never does
+
+log = logging.getLogger("heddle")
 
 
 class _WorkerProcess:
@@ -61,9 +65,16 @@ class _WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
 
-    async def wait_closed(self) -> None:
-        await self._exit_status()
-        (self._writer or self._socket).close()
+    async def wait_closed(self, seconds: float) -> None:
+        try:
+            await asyncio.wait_for(self._exit_status(), seconds)
+        except TimeoutError:
+            message = "Process %d was killed but has not ended: it may be stuck in a driver, and still hold its memory"
+            log.warning(message, self._process.pid)
+        if self._writer:
+            self._writer.transport.abort()  # a close would wait for the worker to read what is left
+        else:
+            self._socket.close()
 
     async def _exit_status(self) -> int:
         while (status := self._process.poll()) is None:
@@ -86,11 +97,10 @@ class WorkerProcesses:
         """To the first worker, which is rank 0 on the front's host."""
         self._workers[0].send(commands)
 
-    async def stop(self) -> None:
-        """Returns when the processes have given back their memory."""
+    async def stop(self, seconds: float = EXIT_SECONDS) -> None:
+        """Returns when the processes have given back their memory, or after that long."""
         for task in self._tasks:
             task.cancel()
         for worker in self._workers:
             worker.kill()
-        for worker in self._workers:
-            await worker.wait_closed()
+        await asyncio.gather(*(worker.wait_closed(seconds) for worker in self._workers))

@@ -8,29 +8,36 @@ from msgspec.structs import replace
 
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
+from heddle.core.plan import PAGE_SIZE
 from heddle.scheduler.messages import Cancel, Failure, Loading, Pause, Ready, Stats, StepOutput, Task, Update
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import ABSENT_SECONDS
 from heddle.scheduler.multihost.leader import Leader
 from heddle.scheduler.supervision.launch import Launch
+from heddle.scheduler.supervision.processes import EXIT_SECONDS
 from heddle.scheduler.supervision.replay import ReplayLog
 
 STALLED_SECONDS = 4  # without progress, after which the workers count as unhealthy
 STRANDED_SECONDS = 10  # for which tasks wait for a missing host
 MAX_CRASHES = 10  # in a row, with no token made and no task given up. To find the task at fault takes up to six
 STABLE_SECONDS = 600  # of running, after which earlier crashes are forgotten
+LAST_EXIT_SECONDS = 5  # for killed workers to end, when no restart needs their memory
 
 log = logging.getLogger("heddle")
 
 
 class Supervisor:
-    def __init__(self, cluster: Cluster, hang_seconds: float) -> None:
-        """Spawns this host's workers at once, so that their imports overlap with whatever comes before `start`."""
+    def __init__(self, cluster: Cluster, hang_seconds: float, name: str | None = None) -> None:
+        """Spawns this host's workers at once, so that their imports overlap with whatever comes before `start`.
+
+        The log calls the model by its `name`, if it has to be told from others.
+        """
         self.cluster = cluster
         self.stats = Stats()
         self.restarts = 0
         self.preemptions = 0  # over all restarts
         self.stranded = False  # a host has been missing for too long
+        self._log_prefix = f"{name}: " if name else ""
         self._hang_seconds = hang_seconds
         self._leader = Leader(cluster, hang_seconds)
         self._launch = Launch(cluster, self._leader, hang_seconds)
@@ -42,7 +49,7 @@ class Supervisor:
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await self._launch.stop()
+        await self._launch.stop(LAST_EXIT_SECONDS)
         await self._leader.close(None if error is None else str(error))
 
     @property
@@ -72,7 +79,7 @@ class Supervisor:
                 case Failure(reason):
                     raise StartError(reason)
                 case Ready() as ready:
-                    self._restart_config = replace(config, max_context=ready.context)  # live tasks rely on it
+                    self._restart_config = _as_loaded(config, ready)
                     return ready
 
     def submit(self, tasks: list[Task]) -> None:
@@ -100,14 +107,14 @@ class Supervisor:
             match await self._launch.receive():
                 case StepOutput() as step:
                     yield self._record_step(step)
-                case Ready():
-                    log.info("The engine is back")
+                case Ready() as ready:
+                    log.info("%sThe engine is back; the cache holds %d tokens", self._log_prefix, ready.cache_tokens)
                 case Failure() as failure:
                     try:
                         given_up = self._record_crash(failure, time.monotonic() - launched_at)
                     finally:  # the surviving ranks give their memory back, also if there is no restart
                         self._leader.stop_workers()
-                        await self._launch.stop()
+                        await self._launch.stop(EXIT_SECONDS)
                     yield given_up
                     self._launch = Launch(self.cluster, self._leader, self._hang_seconds)
                     if not await self._leader.all_present(STRANDED_SECONDS):
@@ -139,7 +146,7 @@ class Supervisor:
         if len(self._crash_reasons) >= MAX_CRASHES:
             first = self._crash_reasons[0]
             raise StartError(f"The engine failed {MAX_CRASHES} times in a row. The first time: {first}")
-        log.warning("%s Restarting, with %d choices to carry on", failure.reason, len(self._tasks))
+        log.warning("%s%s Restarting, with %d choices to carry on", self._log_prefix, failure.reason, len(self._tasks))
         self.stats = Stats(waiting=len(self._tasks) - self._tasks.paused)
         self.restarts += 1
         return given_up
@@ -153,3 +160,13 @@ class Supervisor:
         if not await self._leader.all_present(ABSENT_SECONDS):
             raise StartError(f"Host {self._leader.missing[0]} has been out of reach for {ABSENT_SECONDS} seconds.")
         self.stranded = False
+
+
+def _as_loaded(config: WorkerConfig, ready: Ready) -> WorkerConfig:
+    """A restart repeats what the start chose, since other models have taken their share of the memory by then.
+
+    Live tasks rely on the context, too.
+    """
+    if config.draft is None and config.speculates:
+        config = replace(config, draft="self" if ready.draft == "self" else "lookup")
+    return replace(config, max_context=ready.context, cache_pages=ready.cache_tokens // PAGE_SIZE, memory_kept=0)
