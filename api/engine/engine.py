@@ -5,6 +5,7 @@ The HTTP server and the Python library are both thin users of it. All of it runs
 
 import asyncio
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -30,7 +31,8 @@ class AsyncEngine:
     ) -> None:
         """With `max_queued`, a model that has that many choices running or waiting refuses more."""
         self.models = ModelRegistry(settings, cluster, catalog)
-        self.draining = False  # it takes no new requests
+        self.draining = False  # it is no longer ready, but serves the requests that still arrive
+        self._closed = False
         self._max_queued = max_queued
         self._truncate_texts = settings.truncate_texts
 
@@ -38,7 +40,7 @@ class AsyncEngine:
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        self.draining = True
+        self._closed = True
         await self.models.close(error)
 
     async def generate(self, model: ServedModel, job: Job, caller: Caller, arrived: float) -> Generation:
@@ -86,15 +88,20 @@ class AsyncEngine:
         return await asyncio.to_thread(mean_embedding, config, tokens), len(tokens)
 
     def check_health(self) -> list[str]:
-        """Names the models that could not answer now. Raises ApiError if the server as a whole is not ready."""
+        """Names the extra models that could not answer now. Raises ApiError if the server as a whole is not ready.
+
+        That goes by the first model, so that an extra one cannot make a readiness probe take the others away.
+        """
+        if self.draining:
+            raise shutting_down()
         first, *extras = self.models.loaded()
         self._check_open(first)
         if not first.client.supervisor.healthy:
             raise ApiError("The model's engine is restarting or not responding.", status=503)
-        return [model.info.name for model in extras if not model.client.supervisor.healthy]
+        return [_public_name(model.info.name) for model in extras if not model.client.supervisor.healthy]
 
     def _check_open(self, model: LoadedModel) -> None:
-        if self.draining:
+        if self._closed:
             raise shutting_down()
         model.client.check_reachable()
 
@@ -111,3 +118,8 @@ class AsyncEngine:
         if queued + choices > self._max_queued and own + choices > (2 * self._max_queued - queued) // 2:
             message = f"The server is overloaded: its queue is full, with {own} choices of yours. Try again shortly."
             raise ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})
+
+
+def _public_name(name: str) -> str:
+    """Anyone may ask for the server's health, so a model that is named by its path shows only the last part."""
+    return Path(name).name if name.startswith(("/", ".", "~")) else name

@@ -1,6 +1,7 @@
 """Owns the models: it loads them, divides the memory among them, finds them by name, and ends them."""
 
 import asyncio
+import functools
 import logging
 from contextlib import AsyncExitStack
 from typing import NoReturn
@@ -40,7 +41,8 @@ class ModelRegistry:
     async def spawn_workers(self) -> None:
         """The first of three steps, so that the workers' imports overlap with the second."""
         for settings, cluster in zip(self._settings, self._clusters, strict=True):
-            supervisor = Supervisor(cluster, settings.hang_seconds)
+            name = settings.name if len(self._settings) > 1 else None
+            supervisor = Supervisor(cluster, settings.hang_seconds, name)
             self._supervisors.append(await self._lifetimes.enter_async_context(supervisor))
 
     def open(self) -> list[OpenedModel]:
@@ -58,6 +60,8 @@ class ModelRegistry:
             info = replace(info, worker_config=_with_memory_share(configs, index))
             models.append(await loading.load_model(info, tokenizer, self._supervisors[index]))
             self._lifetimes.callback(models[-1].close)
+            if index > 0:
+                models[-1].client.receive_loop.add_done_callback(functools.partial(_log_failure, info.name))
         self._models = models
         return self.served()
 
@@ -89,10 +93,13 @@ class ModelRegistry:
         raise ApiError(message, status=404, param="model", code="model_not_found")
 
     async def wait_for_failure(self) -> NoReturn:
-        """Raises the cause once any model's workers have failed for good. The other models work on."""
-        loops = [model.client.receive_loop for model in self._models]
-        ended, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
-        raise ended.pop().result()
+        """Raises the cause once the first model's workers have failed for good. An extra model's are only logged."""
+        raise await asyncio.shield(self._models[0].client.receive_loop)
+
+
+def _log_failure(name: str, receive_loop: asyncio.Task[Exception]) -> None:
+    if not receive_loop.cancelled():
+        log.error("%s is given up, and the other models go on. %s", name, receive_loop.result())
 
 
 def _settings_of_each_model(first: EngineSettings) -> list[EngineSettings]:
