@@ -5,10 +5,8 @@ import errno
 import gc
 import logging
 import os
-import resource
 from contextlib import AsyncExitStack, suppress
 
-from aiohttp import web
 from yarl import URL
 
 from heddle.api.config.settings import Settings
@@ -17,6 +15,7 @@ from heddle.api.engine.model import ServedModel
 from heddle.api.errors import engine_failed, shutting_down
 from heddle.api.extensions.manager import PluginManager
 from heddle.api.http.app import App
+from heddle.api.http.connections import Connections, connection_limit
 from heddle.api.http.guard import Guard
 from heddle.api.http.transport import drop_stalled
 from heddle.api.signals import Signals
@@ -29,13 +28,16 @@ log = logging.getLogger("heddle")
 
 
 async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) -> None:
-    """Returns on SIGINT or SIGTERM. It listens before it loads, so that a busy port shows at once."""
+    """Returns on a signal to stop. It listens before it loads, so that a busy port shows at once."""
     engine = AsyncEngine(settings, cluster, plugins.template_catalog(), MAX_QUEUED)
     guard = Guard(settings, plugins)
     async with AsyncExitStack() as stack:
         app = App(engine, plugins, guard, await plugins.start(stack))
         signals = Signals()  # only now, since a plugin's start may block the loop
-        url = await _listen(app, settings, stack)
+        limit = connection_limit(workers=cluster.ranks + len(settings.extra_model))
+        connections = await stack.enter_async_context(Connections(app.web, limit))
+        url = await _listen(connections, settings)
+        stack.callback(asyncio.create_task(drop_stalled(connections.server, settings.stall_seconds)).cancel)
         await stack.enter_async_context(engine)
         await engine.models.spawn_workers()
         models = await signals.unless_stopped(_load(engine))
@@ -44,21 +46,24 @@ async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) ->
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         log.info("Auth: %s", ", ".join(plugins.authenticators) or "none")
         log.info("Serving %s at %s", ", ".join(model.name for model in models), url / "v1")
-        await _run_until_stopped(app, engine, signals, settings.drain_seconds)
+        await _run_until_stopped(app, connections, engine, signals, settings.drain_seconds)
 
 
 async def _load(engine: AsyncEngine) -> list[ServedModel]:
     return await engine.models.load(await asyncio.to_thread(engine.models.open))
 
 
-async def _run_until_stopped(app: App, engine: AsyncEngine, signals: Signals, drain_seconds: float) -> None:
-    """Raises StartError if a model fails for good, so that whatever runs the server can start it afresh."""
+async def _run_until_stopped(
+    app: App, connections: Connections, engine: AsyncEngine, signals: Signals, drain_seconds: float
+) -> None:
+    """Raises StartError if the first model fails for good, so that whatever runs the server can start it afresh."""
     failure = asyncio.create_task(engine.models.wait_for_failure())
     try:
         await signals.unless_stopped(asyncio.shield(failure))
         log.info("Stopping: running requests have %g seconds. Another signal ends them now", drain_seconds)
         engine.draining = True
-        await signals.unless_stopped(app.wait_until_idle(drain_seconds), failure)
+        with suppress(TimeoutError):
+            await signals.unless_stopped(asyncio.wait_for(connections.drain(), drain_seconds), failure)
         if not failure.cancel():
             failure.result()
     except Exception as cause:
@@ -67,26 +72,12 @@ async def _run_until_stopped(app: App, engine: AsyncEngine, signals: Signals, dr
     app.abort(shutting_down())
 
 
-async def _listen(app: App, settings: Settings, stack: AsyncExitStack) -> URL:
-    runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=2)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    _raise_open_file_limit()
+async def _listen(connections: Connections, settings: Settings) -> URL:
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+        host, port = await connections.listen(settings.host, settings.port)
     except OSError as error:
         raise _cannot_listen(settings, error) from None
-    assert runner.server
-    stack.callback(asyncio.create_task(drop_stalled(runner.server, settings.stall_seconds)).cancel)
-    host, port, *_ = runner.addresses[0]
     return URL.build(scheme="http", host=host, port=port)
-
-
-def _raise_open_file_limit() -> None:
-    """Each connection is a file, and the usual soft limit is 1,024."""
-    with suppress(ValueError, OSError):
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _cannot_listen(settings: Settings, error: OSError) -> StartError:

@@ -110,7 +110,10 @@ def test_sigterm_stops_admitting_lets_requests_finish_and_exits_0(start):
         for process in (engine, server.process):  # as systemd does
             process.terminate()
         server.wait_for("Stopping")
-        assert fetch(f"{server.url}/health")[0] == fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 503
+        front = psutil.Process(server.process.pid)
+        eventually(lambda: all(each.status != psutil.CONN_LISTEN for each in front.net_connections()))
+        with pytest.raises(OSError, match="refused"):
+            fetch(f"{server.url}/health")
         assert response.read().endswith(b'"finish_reason":"length"}]}\n\ndata: [DONE]\n\n')
     assert server.wait_for_exit() == 0
     assert is_gone(engine)

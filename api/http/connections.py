@@ -1,0 +1,242 @@
+"""Accepts connections, keeps their number within the limit on open files, and drains them at shutdown.
+
+A connection is busy while it has a whole request to answer. Otherwise it waits for its client, and may be evicted.
+"""
+
+import asyncio
+import ctypes
+import heapq
+import logging
+import resource
+import select
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import cast
+
+from aiohttp import hdrs, web
+
+BACKLOG = 4096
+RESERVED_FILES = 64  # for logs, sandboxes and the models' files
+FILES_PER_WORKER = 4
+POLL_SECONDS = 0.02
+EVICT_SECONDS = 0.5  # of idleness, before which a client is taken to be about to send
+LINGER_SECONDS = 1  # of idleness at shutdown, in which a proxy may still use a connection that it has kept
+MIN_UPLOAD_RATE = 2**12  # bytes a second, below which a client falls idle although it sends
+MAX_PAUSE_SECONDS = 5  # that a fast upload earns
+HANDSHAKE_SECONDS = 0.05
+SO_ATTACH_FILTER = 26
+
+log = logging.getLogger("heddle")
+
+
+def connection_limit(workers: int) -> int:
+    """Raises the soft limit on open files, which is usually 1,024, and leaves enough of it to restart the workers."""
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return max(files - RESERVED_FILES - FILES_PER_WORKER * workers, files // 4)
+
+
+class _Connection(asyncio.Protocol):
+    """Stands between a transport and aiohttp's protocol, to see what the client sends."""
+
+    def __init__(self, handler: web.RequestHandler, on_lost: Callable[[web.RequestHandler], None]) -> None:
+        self.transport: asyncio.Transport | None = None
+        self.request: web.BaseRequest | None = None  # while its handler runs
+        self.idle_since = time.monotonic()  # bytes that arrive move it on, even into the future
+        self._handler = handler
+        self._on_lost = on_lost
+
+    @property
+    def waits_for_client(self) -> bool:
+        if not self.transport or self.transport.is_closing() or self.transport.get_write_buffer_size():
+            return False
+        return self.request is None or not self.request.content.is_eof()
+
+    def close(self) -> None:
+        assert self.transport
+        self.transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._handler.connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        earned = len(data) / MIN_UPLOAD_RATE
+        self.idle_since = min(self.idle_since + earned, time.monotonic() + MAX_PAUSE_SECONDS)
+        self._handler.data_received(data)
+
+    def eof_received(self) -> None:
+        self._handler.eof_received()
+
+    def pause_writing(self) -> None:
+        self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._handler.resume_writing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_lost(self._handler)
+        self._handler.connection_lost(error)
+
+
+class Connections:
+    """It accepts for itself, since the event loop would take connections until no file is left."""
+
+    def __init__(self, application: web.Application, limit: int) -> None:
+        application.on_response_prepare.append(self._limit_keep_alive)
+        self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=2)
+        self._limit = limit
+        self._loop = asyncio.get_running_loop()
+        self._listeners: list[socket.socket] = []
+        self._open: dict[web.RequestHandler, _Connection] = {}
+        self._opening: set[asyncio.Task[None]] = set()
+        self._draining = False
+        self._was_full = False
+
+    async def __aenter__(self) -> "Connections":
+        await self._runner.setup()
+        assert self._runner.server
+        self.server = self._runner.server
+        self._handle = self.server.request_handler
+        self.server.request_handler = self._handle_tracked
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stop_listening()
+        await self._runner.cleanup()
+
+    async def listen(self, host: str, port: int) -> tuple[str, int]:
+        """Returns the first of the addresses that it has bound."""
+        bound = await self._loop.create_server(asyncio.Protocol, host, port, start_serving=False)
+        self._listeners = [socket.fromfd(each.fileno(), each.family, each.type) for each in bound.sockets]
+        bound.close()
+        for listener in self._listeners:
+            listener.setblocking(False)
+            listener.listen(BACKLOG)
+            self._watch(listener)
+        return self._listeners[0].getsockname()[:2]
+
+    async def drain(self) -> None:
+        """Refuses new connections, and returns when every request on the others has been answered.
+
+        A proxy takes a refused connection to another server. But it does not repeat a POST that it has sent, whether
+        the reply is a 503 or a connection that closes. So whatever arrives is served.
+        """
+        self._draining = True
+        began = time.monotonic()
+        for listener in self._listeners:
+            _ignore_new_handshakes(listener)
+        await asyncio.sleep(HANDSHAKE_SECONDS)
+        while self._listeners or self._open:
+            if not any(map(_has_backlog, self._listeners)):
+                self._stop_listening()
+            if time.monotonic() > began + LINGER_SECONDS:
+                for connection in self._idle_for(LINGER_SECONDS):
+                    if not connection.request:
+                        connection.close()
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _stop_listening(self) -> None:
+        while self._listeners:
+            with self._listeners.pop() as listener:
+                self._loop.remove_reader(listener)
+
+    async def _limit_keep_alive(self, _request: web.Request, response: web.StreamResponse) -> None:
+        """A client that is told that its connection will close sends nothing more into it."""
+        if (self._draining or len(self._open) >= self._limit) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+            response.force_close()
+            response.headers[hdrs.CONNECTION] = "close"
+
+    async def _handle_tracked(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = self._open.get(request.protocol)
+        if not connection:  # its client has left
+            return await self._handle(request)
+        connection.request = request
+        connection.idle_since = max(connection.idle_since, time.monotonic())  # its body may follow its headers
+        try:
+            return await self._handle(request)
+        finally:
+            connection.request = None
+            connection.idle_since = time.monotonic()
+
+    def _watch(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
+            self._loop.add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        """Called when a client is in the listener's backlog. It stays there while every connection is busy."""
+        if len(self._open) >= self._limit:
+            self._make_room(listener)
+        while len(self._open) < self._limit:
+            try:
+                client, _ = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:  # something else has taken the files
+                self._make_room(listener)
+                return
+            handler = self.server()
+            self._open[handler] = _Connection(handler, self._forget)
+            task = asyncio.create_task(self._attach(client, handler))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _attach(self, client: socket.socket, handler: web.RequestHandler) -> None:
+        connection = self._open[handler]
+        try:
+            await self._loop.connect_accepted_socket(lambda: connection, client)
+        except OSError:
+            client.close()
+            self._forget(handler)
+
+    def _forget(self, handler: web.RequestHandler) -> None:
+        self._open.pop(handler, None)
+
+    def _make_room(self, listener: socket.socket) -> None:
+        """Evicts several at once, so that a flood of connections does not cost a search for each."""
+        if not self._was_full:
+            self._was_full = True
+            log.warning("%d connections are open, and idle ones have to make room: raise `ulimit -n`", len(self._open))
+        count = 1 + len(self._open) // 4
+        for connection in heapq.nsmallest(count, self._idle_for(EVICT_SECONDS), key=lambda each: each.idle_since):
+            connection.close()
+        self._loop.remove_reader(listener)
+        self._loop.call_later(POLL_SECONDS, self._watch, listener)
+
+    def _idle_for(self, seconds: float) -> list[_Connection]:
+        latest = time.monotonic() - seconds
+        return [each for each in self._open.values() if each.idle_since < latest and each.waits_for_client]
+
+
+def _has_backlog(listener: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(listener, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _ignore_new_handshakes(listener: socket.socket) -> None:
+    """Closing a listener resets the connections that the kernel has just taken, whose requests may be on their way.
+
+    So first a socket filter drops each SYN. Its client sends it again a second later, and is then refused.
+    """
+    if sys.platform != "linux":
+        return
+    instructions = [
+        (0x30, 0, 0, 13),  # load the byte of TCP's flags
+        (0x45, 0, 1, 0x02),  # unless SYN is set, skip an instruction
+        (0x06, 0, 0, 0),  # drop the packet
+        (0x06, 0, 0, 0xFFFFFFFF),  # keep all of it
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
+    with suppress(OSError):
+        description = struct.pack("HP", len(instructions), ctypes.addressof(program))
+        listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, description)
