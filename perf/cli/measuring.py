@@ -24,6 +24,8 @@ from heddle.perf.reports.report import html_report
 from heddle.perf.reports.results import Result, Run, ServerInfo
 from heddle.perf.reports.standings import standings
 
+UNKNOWN_EXIT_STATUS = 3  # 1 is a failure, and 2 is a mistake on the command line
+
 # Reads the options that follow one server of a race, and stops at the next server.
 _SERVER_PARSER = click.Command(
     "compare",
@@ -122,7 +124,13 @@ def _measure(servers: list[Server], plan: Plan, outputs: _Outputs) -> None:
             run = uvloop.run(_race_and_print(servers, plan, pauser, outputs))
     except Unmeasurable as error:
         raise click.ClickException(str(error)) from None
+    statuses = {result.status for result in run.results}
+    for status in ("cached", "unknown"):
+        if status in statuses:
+            click.echo(f"{status}: {tables.MARKS[status]}", err=True)
     _raise_if_any_failed(run.results)
+    if "unknown" in statuses:
+        raise click.exceptions.Exit(UNKNOWN_EXIT_STATUS)
 
 
 async def _race_and_print(servers: list[Server], plan: Plan, pauser: Pauser, outputs: _Outputs) -> Run:
@@ -140,8 +148,8 @@ async def _race_and_print(servers: list[Server], plan: Plan, pauser: Pauser, out
     if not outputs.as_json:
         click.echo(table.head())
     try:
-        async for result in race(ready, plan, pauser):
-            run.results.append(result)
+        async for measured in race(ready, plan, pauser):
+            result = run.add(measured)
             outputs.save(run)
             click.echo(msgspec.json.encode(result) if outputs.as_json else table.row(result))
     finally:
@@ -182,6 +190,8 @@ def _raise_if_any_failed(results: list[Result]) -> None:
     failures: Counter[str] = Counter()
     for result in results:
         failures.update(result.failures)
+    sent = sum(result.sent for result in results)
     raise click.ClickException(
-        f"{len(errors)} requests failed ({tables.causes(failures)}), and are not counted. The first: {errors[0]}."
+        f"{len(errors)} of {sent} requests failed ({tables.causes(failures)}), and are not counted. "
+        f"The first: {errors[0]}."
     )

@@ -14,6 +14,7 @@ from heddle.perf.loadgen.dialects import DIALECTS, Json, Reply, as_messages
 from heddle.perf.loadgen.workloads import Prompt, Request
 
 HINTS = {401: "give its key with --api-key", 404: "check the URL, --model and --dialect"}
+DONE = b"[DONE]"  # the last event of OpenAI's streams
 
 _decode = msgspec.json.Decoder(Json).decode
 
@@ -46,8 +47,10 @@ class Timing(Struct, frozen=True):
     ended: float
     prompt: Prompt
     answers: list[str]  # the text of each choice
-    prompt_tokens: int
-    new_tokens: int
+    prompt_tokens: int | None  # a count is None if it is unknown
+    new_tokens: int | None
+    cached_tokens: int | None = None
+    is_all_text: bool = True  # `answers` lack no reasoning and no tool call
 
 
 class Client:
@@ -92,32 +95,46 @@ class Client:
             reply.texts[0] = str(request.prompt)
         with self._failures():
             async with self._session.post(url, data=body, allow_redirects=False) as response:
-                async for data in self._events(response):
+                async for arrived, data in self._events(response):
                     self._read(data, reply)
                     if self.server.stream and reply.chunks > len(arrivals):
-                        arrivals.append(time.perf_counter())
+                        arrivals.append(arrived)
         ended = time.perf_counter()
-        if self.dialect.has_usage and reply.new_tokens is None:
-            raise Failure("bad reply", f"{url} ended without reporting its usage, so its tokens cannot be counted")
-        if self.server.stream and not arrivals:  # the answer's tokens have no text
-            arrivals = [ended]
+        if reply.aborted:
+            raise Failure("error event", f"{url} aborted an answer")
+        if not (reply.finished if self.server.stream else reply.texts or reply.prompt_tokens):
+            raise Failure("bad reply", f"{url} ended its reply without a whole answer")
+        if self.server.stream and not arrivals and 1 in (request.max_tokens, reply.new_tokens):
+            arrivals = [ended]  # the only token has no text
         echo = len(request.prompt) if self.dialect.echoes else 0
-        answers = [text[echo:] for _, text in sorted(reply.texts.items())] or [""]
-        return Timing(due, arrivals, ended, request.prompt, answers, reply.prompt_tokens or 0, reply.new_tokens or 0)
+        return Timing(
+            due,
+            arrivals,
+            ended,
+            request.prompt,
+            answers=[text[echo:] for _, text in sorted(reply.texts.items())] or [""],
+            prompt_tokens=reply.prompt_tokens,
+            new_tokens=reply.new_tokens,
+            cached_tokens=reply.cached_tokens,
+            is_all_text=reply.is_all_text,
+        )
 
     async def counted(self, timing: Timing) -> Timing:
-        """Where a dialect has no usage, the server's `/tokenize` counts the texts. Without that the counts are 0."""
-        if self.dialect.has_usage:
-            return timing
-        asked: Json = {"messages": as_messages(timing.prompt)} if self.dialect.is_chat else {"prompt": timing.prompt}
-        new_tokens = [await self._count(prompt=answer, add_special_tokens=False) for answer in timing.answers]
-        return replace(timing, prompt_tokens=await self._count(**asked), new_tokens=sum(new_tokens))
+        """The server's `/tokenize`, if it has one, gives the counts that the reply lacked."""
+        if timing.prompt_tokens is None:
+            prompt = timing.prompt
+            asked: Json = {"messages": as_messages(prompt)} if self.dialect.is_chat else {"prompt": prompt}
+            timing = replace(timing, prompt_tokens=await self._count(**asked))
+        if timing.new_tokens is None and timing.is_all_text:
+            counts = [await self._count(prompt=answer, add_special_tokens=False) for answer in timing.answers]
+            timing = replace(timing, new_tokens=total(counts))
+        return timing
 
-    async def _count(self, **fields: Any) -> int:
+    async def _count(self, **fields: Any) -> int | None:
         match await self._ask("POST", "/tokenize", {"model": self.server.model, **fields}):
             case {"count": int(count)}:
                 return count
-        return 0
+        return None
 
     async def _ask(self, method: str, route: str, body: Json | None = None) -> Json | None:
         """Calls a route that a server need not have. Returns None if the reply is no JSON object."""
@@ -127,28 +144,36 @@ class Client:
                 return _decode(await response.read())
         return None
 
-    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-        """The JSON texts of a reply: all of it, or server-sent events, or objects that a newline or a NUL ends."""
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
+        """The JSON texts of a reply, each with the time at which it came.
+
+        They are all of the reply, or server-sent events, or objects that a newline or a NUL ends.
+        """
         status = response.status
         if status >= 300:
             text = (await response.read())[:300].decode(errors="replace")
             hint = f": {HINTS[status]}" if status in HINTS else ""
             raise Failure(f"HTTP {status}", f"{response.url} answered {status}, {text!r}{hint}")
         if not self.server.stream or response.content_type == "text/html":
-            yield await response.read()
+            whole = await response.read()
+            yield time.perf_counter(), whole
             return
         if response.content_type == "application/json":
             raise Failure("bad reply", f"{response.url} does not stream: add --no-stream")
         rest = b""
         while (chunk := await response.content.readany()) or rest:
+            arrived = time.perf_counter()
             unread = rest + (chunk or b"\n")  # the stream's end also ends its last line
             *lines, rest = unread.replace(b"\0", b"\n").split(b"\n")
             for line in lines:
                 data = line.removeprefix(b"data:").strip()
-                if data.startswith(b"{"):
-                    yield data
+                if data.startswith(b"{") or data == DONE:
+                    yield arrived, data
 
     def _read(self, data: bytes, reply: Reply) -> None:
+        if data == DONE:
+            reply.finished = True
+            return
         try:
             event = _decode(data)
             if event.get("error") or event.get("detail") or event.get("type") in ("error", "response.failed"):
@@ -168,6 +193,12 @@ class Client:
             raise Failure("timeout", f"no whole answer came within --timeout, {self.server.timeout:g} s") from None
         except aiohttp.ClientError as error:
             raise Failure("connection", " ".join(str(error).split()) or repr(error)) from None
+
+
+def total(counts: list[int | None]) -> int | None:
+    """Unknown if any of the counts is."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if len(known) == len(counts) else None
 
 
 def _merged(own: Json, extra: Json) -> Json:

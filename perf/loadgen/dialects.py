@@ -19,7 +19,11 @@ class Reply:
     def __init__(self) -> None:
         self.texts: defaultdict[int, str] = defaultdict(str)  # by the choice's index
         self.chunks = 0  # of the first choice, counting those with reasoning or tool calls
+        self.is_all_text = True  # it has no reasoning and no tool call
+        self.finished = False  # the server has said that the answer is over
+        self.aborted = False  # and that it gave up on it
         self.prompt_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self.new_tokens: int | None = None
 
     def add(self, text: str | None, choice: int = 0, other: object = None) -> None:
@@ -27,6 +31,18 @@ class Reply:
         self.texts[choice] += text or ""
         if choice == 0 and (text or other):
             self.chunks += 1
+        if other:
+            self.is_all_text = False
+
+    def count(self, prompt_tokens: Any, new_tokens: Any, cached_tokens: Any = None) -> None:
+        """Takes the usage that the server reports. Some servers fill it with 0 or -1, which is no count."""
+        self.prompt_tokens = _at_least(1, prompt_tokens)
+        self.new_tokens = _at_least(1 if self.chunks else 0, new_tokens)
+        self.cached_tokens = _at_least(0, cached_tokens)
+
+
+def _at_least(least: int, count: Any) -> int | None:
+    return int(count) if count is not None and int(count) >= least else None
 
 
 class Dialect(Struct, frozen=True):
@@ -35,7 +51,6 @@ class Dialect(Struct, frozen=True):
     read: Callable[[Json, Reply], None]  # adds one event, or a whole answer, to the reply
     is_chat: bool
     streams: bool = True
-    has_usage: bool = True
     echoes: bool = False  # each answer starts with the prompt
     headers: dict[str, str] = {}
     key_header: str | None = None  # a header that takes the API key, besides Authorization
@@ -78,9 +93,12 @@ def _read_openai(event: Json, reply: Reply) -> None:
         message = choice.get("delta") or choice.get("message") or {}
         other = message.get("reasoning_content") or message.get("reasoning") or message.get("tool_calls")
         reply.add(choice.get("text") or message.get("content"), choice.get("index") or 0, other)
+        reply.finished |= bool(choice.get("finish_reason"))
+        reply.aborted |= choice.get("finish_reason") in ("abort", "error")
     if usage := event.get("usage"):
-        reply.prompt_tokens = int(usage["prompt_tokens"])
-        reply.new_tokens = int(usage["completion_tokens"])
+        reply.finished |= not event.get("choices")  # some servers also report the usage so far with each chunk
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        reply.count(usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
 
 
 def _responses(request: Request, stream: bool) -> Json:
@@ -89,13 +107,17 @@ def _responses(request: Request, stream: bool) -> Json:
 
 def _read_responses(event: Json, reply: Reply) -> None:
     if delta := event.get("delta"):
-        reply.add(delta if event["type"] == "response.output_text.delta" else "", other=delta)
+        is_text = event["type"] == "response.output_text.delta"
+        reply.add(delta if is_text else "", other=not is_text)
     for item in event.get("output") or ():
-        if item["type"] == "message":
-            reply.add("".join(part.get("text", "") for part in item["content"]))
-    if usage := event.get("response", event).get("usage"):
-        reply.prompt_tokens = int(usage["input_tokens"])
-        reply.new_tokens = int(usage["output_tokens"])
+        is_text = item["type"] == "message"
+        reply.add("".join(part.get("text", "") for part in item["content"]) if is_text else "", other=not is_text)
+    response = event.get("response", event)
+    reply.finished |= event.get("type") in ("response.completed", "response.incomplete")
+    reply.aborted |= response.get("status") in ("cancelled", "failed")
+    if usage := response.get("usage"):
+        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
+        reply.count(usage.get("input_tokens"), usage.get("output_tokens"), cached)
 
 
 def _anthropic(request: Request, stream: bool) -> Json:
@@ -105,14 +127,18 @@ def _anthropic(request: Request, stream: bool) -> Json:
 
 def _read_anthropic(event: Json, reply: Reply) -> None:
     if event["type"] == "content_block_delta":
-        reply.add(event["delta"].get("text"), other=event["delta"])
+        reply.add(event["delta"].get("text"), other="text" not in event["delta"])
     for block in event.get("content") or ():
-        reply.add(block.get("text"))
+        reply.add(block.get("text"), other="text" not in block)
+    reply.finished |= event["type"] in ("message_delta", "message_stop")
     if usage := event.get("message", event).get("usage"):
+        # A stream's first event has the prompt's counts, which its last need not repeat.
         kinds = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        reply.prompt_tokens = max(reply.prompt_tokens or 0, sum(usage.get(kind) or 0 for kind in kinds))
-        if event["type"] != "message_start":
-            reply.new_tokens = int(usage["output_tokens"])
+        reply.count(
+            max(reply.prompt_tokens or 0, sum(usage.get(kind) or 0 for kind in kinds)),
+            None if event["type"] == "message_start" else usage.get("output_tokens"),
+            usage.get("cache_read_input_tokens") or reply.cached_tokens,
+        )
 
 
 def _ollama(request: Request, stream: bool) -> Json:
@@ -131,9 +157,9 @@ def _read_ollama(event: Json, reply: Reply) -> None:
     message = event.get("message", event)
     other = message.get("thinking") or message.get("tool_calls")
     reply.add(message.get("content") or message.get("response"), other=other)
-    if event["done"]:  # Ollama leaves out a count of zero
-        reply.prompt_tokens = int(event.get("prompt_eval_count", 0))
-        reply.new_tokens = int(event.get("eval_count", 0))
+    if event["done"]:
+        reply.finished = True
+        reply.count(event.get("prompt_eval_count"), event.get("eval_count", 0))  # Ollama leaves out a count of zero
 
 
 def _vllm_demo(request: Request, stream: bool) -> Json:
@@ -141,7 +167,8 @@ def _vllm_demo(request: Request, stream: bool) -> Json:
 
 
 def _read_vllm_demo(event: Json, reply: Reply) -> None:
-    """Each event repeats the whole text so far."""
+    """Each event repeats the whole text so far, and any of them may be the last."""
+    reply.finished = True
     for choice, whole in enumerate(event["text"]):
         reply.add(whole[len(reply.texts[choice]) :], choice)
 
@@ -176,9 +203,7 @@ DIALECTS = {
     "ollama-generate": Dialect("/api/generate", _ollama_generate, _read_ollama, is_chat=False),
     "ollama-chat": Dialect("/api/chat", _ollama_chat, _read_ollama, is_chat=True),
     "llama2-flask": Dialect("/chat/completions", _chat, _read_openai, is_chat=True),
-    "vllm-demo": Dialect("/generate", _vllm_demo, _read_vllm_demo, is_chat=False, has_usage=False, echoes=True),
-    "wizardlm": Dialect("/api", _wizardlm, _read_field("ASSISTANT"), is_chat=True, streams=False, has_usage=False),
-    "learn-langchain": Dialect(
-        "/prompt", _learn_langchain, _read_field("response"), is_chat=False, streams=False, has_usage=False
-    ),
+    "vllm-demo": Dialect("/generate", _vllm_demo, _read_vllm_demo, is_chat=False, echoes=True),
+    "wizardlm": Dialect("/api", _wizardlm, _read_field("ASSISTANT"), is_chat=True, streams=False),
+    "learn-langchain": Dialect("/prompt", _learn_langchain, _read_field("response"), is_chat=False, streams=False),
 }

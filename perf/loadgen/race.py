@@ -10,7 +10,7 @@ from heddle.perf.loadgen import load
 from heddle.perf.loadgen.client import Client, Failure, Server
 from heddle.perf.loadgen.pausing import Pauser
 from heddle.perf.loadgen.progress import progress
-from heddle.perf.loadgen.workloads import Prose, Request, Source, Workload
+from heddle.perf.loadgen.workloads import Prompt, Prose, Request, Source, Workload
 from heddle.perf.reports.results import Limits, Result, sum_up
 
 SAMPLE_WORDS = 200  # in the prompt that measures a tokenizer's tokens per word
@@ -30,17 +30,19 @@ class Unmeasurable(Exception):
 
 
 async def prepare(servers: list[Server], plan: Plan) -> list[Server]:
-    """Name each server's model, and see that it answers. The first one's tokenizer sizes the prompts for all."""
+    """Name each server's model, and see that it answers. The first that counts tokens sizes all the prompts."""
     ready: list[Server] = []
+    needs_sizing = plan.source is plan.prose
     for server in servers:
         async with _connected(server) as client:
             client.server = replace(server, model=server.model or await client.find_model())
-            one_word = await _warm_up(client, plan.prose)
-            if plan.source is plan.prose:
-                # The difference leaves out the tokens that a chat template adds.
-                tokens = await _warm_up(client, plan.prose, SAMPLE_WORDS) - one_word
-                if not ready and tokens > 0:
-                    plan.prose.tokens_per_word = tokens / (SAMPLE_WORDS - 1)
+            one_word = await _warm_up(client, plan.prose.sample(1))
+            if needs_sizing and one_word:
+                sample = await _warm_up(client, plan.prose.sample(SAMPLE_WORDS))
+                if sample and sample > one_word:
+                    # The difference leaves out the tokens that a chat template adds.
+                    plan.prose.tokens_per_word = (sample - one_word) / (SAMPLE_WORDS - 1)
+                    needs_sizing = False
             ready.append(client.server)
     return ready
 
@@ -54,14 +56,21 @@ async def race(servers: list[Server], plan: Plan, pauser: Pauser) -> AsyncIterat
             shared, requests = plan.source.requests(workload, round_index * len(plan.workloads) + index)
             for server in order:
                 pauser.pause_all_but(server.pid)
+                label = f"{server.name}, {workload.name}, round {round_index + 1} of {plan.rounds}"
                 async with _connected(server) as client:
-                    await _warm_up(client, plan.prose)  # the server may have died, or unloaded its model while idle
+                    # The server may have died, or unloaded its model while idle.
+                    common_tokens = await _warm_up(client, plan.prose.sample(1))
+                    sized = workload
                     if shared:  # fills the server's prefix cache
-                        await client.complete(Request(shared, max_tokens=1, seed=0))
-                    label = f"{server.name}, {workload.name}, round {round_index + 1} of {plan.rounds}"
-                    with progress(label if len(servers) > 1 else workload.name, workload) as watch:
-                        outcome = await load.send(client, workload, requests, watch)
-                yield sum_up(outcome, server, workload, plan.limits, round_index + 1)
+                        common_tokens = await _warm_up(client, shared, max_tokens=1)
+                        sized = replace(workload, shared_tokens=common_tokens or workload.shared_tokens)
+                    with progress(label if len(servers) > 1 else workload.name, sized) as watch:
+                        outcome = await load.send(client, sized, requests, watch)
+                # A user's prompts may share anything, and a chat's turns share its history.
+                should_miss = plan.source is plan.prose and (workload.turns == 1 or workload.counts_prompt)
+                yield sum_up(
+                    outcome, server, sized, plan.limits, round_index + 1, common_tokens if should_miss else None
+                )
 
 
 @asynccontextmanager
@@ -74,7 +83,7 @@ async def _connected(server: Server) -> AsyncIterator[Client]:
         raise Unmeasurable(f"Cannot measure {server.name}: {failure}.") from None
 
 
-async def _warm_up(client: Client, prose: Prose, words: int = 1) -> int:
-    """Sends a short request, and returns its number of prompt tokens."""
-    timing = await client.complete(Request(prose.sample(words), max_tokens=2, seed=0))
+async def _warm_up(client: Client, prompt: Prompt, max_tokens: int = 2) -> int | None:
+    """Sends a request that is not measured, and returns its number of prompt tokens."""
+    timing = await client.complete(Request(prompt, max_tokens, seed=0))
     return (await client.counted(timing)).prompt_tokens

@@ -31,9 +31,11 @@ class Workload(Struct, frozen=True):
     rate: float | None = None  # arrivals a second in an open loop, which ignores `clients`
     sizes: str = ""  # for the results' title: any sizes that the user has set
 
-    def counted(self, prompt_tokens: int, new_tokens: int) -> int:
-        """The tokens of one request that count towards throughput."""
-        return max(prompt_tokens - self.shared_tokens, 0) if self.counts_prompt else new_tokens
+    def counted(self, prompt_tokens: int | None, new_tokens: int | None) -> int | None:
+        """The tokens of one request that count towards throughput, or None if they are unknown."""
+        if not self.counts_prompt:
+            return new_tokens
+        return None if prompt_tokens is None else max(prompt_tokens - self.shared_tokens, 0)
 
 
 WORKLOADS = {

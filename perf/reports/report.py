@@ -40,16 +40,18 @@ def _body(run: Run, title: str) -> list[Element]:
         tag("ul", [tag("li", _server_line(server)) for server in run.servers]),
     ]
     if len(run.servers) > 1:
-        note = "A ratio is the median of the rounds' ratios. Measurements with a failed request are left out."
+        note = "A ratio is the median of the rounds' ratios. Only the rounds without a mark count."
         body += [tag("h2", "Standings"), tag("p", note), _table(tables.of_standings(run))]
     legend = f"Times are {tables.PERCENTILES}. Prefill counts prompt tokens, and the rest new ones."
+    statuses = {result.status for result in run.results}
     body += [
         tag("h2", "Plots"),
-        tag("p", "Each point is one load, marked with its number of clients or its rate of arrivals."),
+        tag("p", "Each dot is one load, with its clients or its rate of arrivals. A cross is one that does not count."),
         tag("div", [plot for _, plot in plots(run)]),
         tag("h2", "Measurements"),
         tag("p", legend + _goodput_note(run.limits)),
         _table(tables.of_results(run)),
+        *(tag("p", f"{status}: {meaning}") for status, meaning in tables.MARKS.items() if status in statuses),
     ]
     errors = [f"{result.server}: {error}" for result in run.results for error in result.errors]
     if errors:

@@ -25,7 +25,7 @@ async def complete(request):
         await asyncio.sleep(0.01)
     if quirks.get("key") and request.headers.get("Authorization") != f"Bearer {quirks['key']}":
         return web.json_response({"error": {"message": "Unauthorized"}}, status=401)
-    if words[-1] == "REFUSE":
+    if words[-1] == "REFUSE" or body["max_tokens"] == quirks.get("refuse_at"):
         return web.Response(status=429, text="<script>alert(1)</script> is too much")
     if body["max_tokens"] == quirks.get("die_at"):
         os._exit(1)
@@ -33,6 +33,9 @@ async def complete(request):
         await asyncio.Event().wait()
     count = min(body["max_tokens"], quirks.get("most", 10**6))
     usage = {"prompt_tokens": len(words), "completion_tokens": count}
+    if quirks.get("cached"):
+        usage["prompt_tokens_details"] = {"cached_tokens": len(words) - 1}
+    usage = quirks.get("usage", usage)
     if not body.get("stream") or quirks.get("whole"):
         return web.json_response({"choices": [{"text": " word" * count}], "usage": usage})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -45,15 +48,21 @@ async def complete(request):
     seed = body.get("seed")
     for index in range(count):
         await asyncio.sleep(began + quirks.get("first", 0) + index * quirks.get("gap", 0) - time.monotonic())
-        await send(choices=[{"index": 0, "text": f" word{seed}"}])
+        await send(choices=[{"index": 0, "text": f" word{seed}"}], usage=usage if quirks.get("running_usage") else None)
     if words[-1] == "DROP":
         request.transport.abort()
     elif words[-1] == "BREAK":
         await send(error={"message": "It broke"})
+    elif words[-1] == "ABORT":
+        await send(choices=[{"index": 0, "text": "", "finish_reason": "abort"}], usage=usage)
     elif words[-1] != "CUT":
         await send(choices=[], usage=usage)
         await response.write(b"data: [DONE]\r\n\r\n")
     return response
+
+
+async def tokenize(request):
+    return web.json_response({"count": len((await request.json())["prompt"].split())})
 
 
 async def take_seen(_request):
@@ -68,6 +77,7 @@ async def page(_request):
 
 app = web.Application()
 app.add_routes([web.post("/v1/completions", complete), web.get("/seen", take_seen), web.get("/health", page)])
+app.add_routes([web.post("/counting/v1/completions", complete), web.post("/counting/tokenize", tokenize)])
 app.add_routes([web.route("*", "/site/{rest:.*}", page)])
 listener = socket.create_server(("127.0.0.1", 0))
 print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)

@@ -48,6 +48,21 @@ def test_all_four_workloads_run_at_their_stated_sizes(bench, server, mode):
     assert bool(chat["first_token"]) == bool(chat["gap"]) == bool(chat["per_token"]) == (mode == "--stream")
 
 
+@pytest.mark.parametrize("dialect", ["completions", "chat", "responses", "anthropic"])
+def test_a_seed_that_the_server_has_cached_is_marked(bench, server, dialect):
+    flags = (
+        "-w",
+        "prefill",
+        "--requests=1",
+        "--prompt-tokens=300",
+        "--dialect",
+        dialect,
+        "--seed",
+        len(dialect) + ord(dialect[0]),
+    )
+    assert [bench.json(server.url, *flags)[0]["status"] for _ in range(2)] == ["ok", "cached"]
+
+
 def test_the_table_names_the_model_and_the_workload(bench, server):
     result = bench(server.url.removeprefix("http://"), "-w", "chat", "--clients", "2")
     lines = result.stdout.splitlines()

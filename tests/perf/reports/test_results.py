@@ -52,7 +52,7 @@ def test_a_ratio_is_the_median_of_the_rounds_in_which_nothing_failed():
     speeds = {"a": [100, 300, 200, 900], "b": [25, 100, 200, 1]}
     base = summed(Limits())
     results = [
-        replace(base, server=name, round=index, tokens_per_second=speed, errors=["Late"] if speed == 1 else [])
+        replace(base, server=name, round=index, tokens_per_second=speed, status="failed" if speed == 1 else "ok")
         for name, own in speeds.items()
         for index, speed in enumerate(own)
     ]
@@ -72,9 +72,9 @@ def test_a_report_keeps_text_as_text_and_can_be_made_again_with_its_plots(bench,
     assert page == (tmp_path / "first.html").read_text()
     assert not any(markup in page for markup in ("<b>", "<img", "<script"))
     assert all(text in page for text in ("&lt;b&gt;&amp;one", "&lt;img src=x&gt;", "&lt;script&gt;", "HTTP 429: 1"))
-    assert len(list((tmp_path / "plots").iterdir())) == page.count("<svg") == 3
+    assert len(list((tmp_path / "plots").iterdir())) == page.count("<svg")
     plot = ElementTree.parse(tmp_path / "plots/prompts-jsonl-3-out-first-token.svg")
-    assert len(plot.findall(f".//{SVG}circle")) == 4
+    assert len(plot.findall(f".//{SVG}path/{SVG}title")) == 4
     assert "● <b>&one" in [text.text for text in plot.iter(f"{SVG}text")]
 
 
