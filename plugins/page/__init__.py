@@ -8,11 +8,13 @@ from msgspec import Struct
 
 from heddle.api.plugin import Call, Kind, Model, Route, hookimpl
 
+SCRIPTS = ("answer", "chat", "dom", "live", "markdown", "server")
 # For each path: the file, and its content type.
 FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("chat", "live", "markdown", "server")},
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in SCRIPTS},
+    "/page/markdown-it.js": ("vendor/markdown-it.esm.min.mjs", "text/javascript"),
 }
 HEADERS = {
     # Even if a model's text became markup, it could run nothing and reach no other site.

@@ -1,104 +1,80 @@
 // The chat, and the controls around it.
 
+import { Answer } from "./answer.js";
+import { element } from "./dom.js";
 import { showState } from "./live.js";
-import { element, render } from "./markdown.js";
-import { chunks, request } from "./server.js";
+import { chunks, getJson, request } from "./server.js";
 
 const POLL_MILLISECONDS = 1000;
-const [model, turns, notice, composer, message, send, settings, key, system, toggle, clear] =
-  "model turns notice composer message send settings key system toggle clear"
+const REFUSED_MILLISECONDS = 5000; // a refused key is tried less often, since each refusal is a line in the server's log
+const [model, turns, notice, composer, message, send, settings, key, system, seed, toggle, clear] =
+  "model turns notice composer message send settings key system seed toggle clear"
     .split(" ")
     .map((id) => document.getElementById(id));
 
 let history = [];
 let answering = null; // the AbortController of the answer under way
-let refusedKey = null; // a refused key is not tried again, since each refusal is a line in the server's log
-let pollProblem = null;
+let refusal = null; // the key that a poll last had refused, and when to try it again
+let serverProblem = null; // what the last poll found
+let questionProblem = null; // why the last question failed
 
 function openSettings(open) {
   toggle.setAttribute("aria-expanded", open);
 }
 
-function showError(error) {
-  const text = error?.message ?? "";
+function showProblems() {
+  const text = [...new Set([serverProblem, questionProblem])].filter(Boolean).join("\n");
   if (notice.textContent !== text) notice.textContent = text; // a screen reader speaks each change
-  if (error?.status === 401) openSettings(true);
+}
+
+function showModels(states) {
+  const names = states.filter((state) => state.kind === "generator").map((state) => state.name);
+  if (JSON.stringify(names) === JSON.stringify([...model.options].map((option) => option.value))) return;
+  const chosen = model.value;
+  model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
 async function poll() {
   const offered = key.value.trim();
-  if (document.hidden || offered === refusedKey) return;
+  if (document.hidden || (offered === refusal?.key && performance.now() < refusal.until)) return;
+  let problem = null;
   try {
-    const states = await (await request("page/state", offered)).json();
-    const names = states.filter((state) => state.kind === "generator").map((state) => state.name);
-    if (JSON.stringify(names) !== JSON.stringify([...model.options].map((option) => option.value))) {
-      model.replaceChildren(...names.map((name) => new Option(name, name)));
-    }
-    showState(states.find((state) => state.name === model.value) ?? states[0]);
-    if (notice.textContent === pollProblem) showError(null);
-    refusedKey = pollProblem = null;
+    const states = await getJson("page/state", offered);
+    refusal = null;
+    showModels(states);
+    const { not_ready: down = [] } = await getJson("health", offered);
+    const shown = states.find((state) => state.name === model.value) ?? states[0];
+    showState(down.includes(shown.name) ? null : shown);
+    if (down.length) problem = `The engine is down for ${down.join(", ")}.`;
   } catch (error) {
     showState(null);
-    showError(error);
-    pollProblem = error.message;
-    if (error.status === 401) refusedKey = offered;
+    problem = error.message;
+    if (error.status === 401) {
+      if (!refusal) openSettings(true);
+      refusal = { key: offered, until: performance.now() + REFUSED_MILLISECONDS };
+    }
   }
+  if (questionProblem === serverProblem && problem !== serverProblem) questionProblem = null;
+  serverProblem = problem;
+  showProblems();
 }
 
 function body(question) {
   const numbers = [...new FormData(settings)].filter(([, value]) => value).map(([name, value]) => [name, Number(value)]);
-  return JSON.stringify({
-    model: model.value,
+  const json = JSON.stringify({
+    model: model.value || undefined,
     messages: [...(system.value.trim() ? [{ role: "system", content: system.value }] : []), ...history, question],
     stream: true,
     stream_options: { include_usage: true },
     ...Object.fromEntries(numbers),
   });
-}
-
-// An answer as it grows. It is drawn at most once a frame, and follows the end unless the reader has scrolled away.
-class Answer {
-  content = "";
-  reasoning = "";
-  #thoughts = element("div");
-  #details = element("details", [element("summary", ["Reasoning"]), this.#thoughts], { hidden: true });
-  #text = element("div");
-  #note = element("small", ["Waiting…"]);
-  #frame = 0;
-  node = element("article", [this.#details, this.#text, this.#note], { className: "assistant", ariaBusy: "true" });
-
-  add(delta) {
-    this.content += delta.content ?? "";
-    this.reasoning += delta.reasoning ?? "";
-    if (this.content || this.reasoning) this.#frame ||= requestAnimationFrame(() => this.#draw(""));
-  }
-
-  end(note) {
-    cancelAnimationFrame(this.#frame);
-    this.#draw(note);
-    this.node.ariaBusy = "false";
-  }
-
-  #draw(note) {
-    const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-    this.#frame = 0;
-    this.#details.hidden = !this.reasoning;
-    this.#thoughts.textContent = this.reasoning;
-    this.#note.textContent = note;
-    // Blocks that have not changed stay, and so does a selection in them.
-    const before = [...this.#text.children];
-    const after = [...render(this.content).children];
-    let same = 0;
-    while (after[same] && before[same]?.isEqualNode(after[same])) same++;
-    for (const block of before.slice(same)) block.remove();
-    for (const block of after.slice(same)) this.#text.append(block);
-    if (following) turns.scrollTop = turns.scrollHeight;
-  }
+  // A Number would round a seed of over 53 bits, and JSON.stringify takes no BigInt.
+  return seed.value.trim() ? `${json.slice(0, -1)},"seed":${BigInt(seed.value)}}` : json;
 }
 
 async function ask(content) {
   const question = { role: "user", content };
-  const answer = new Answer();
+  const answer = new Answer(turns);
   const chat = history; // "New chat" may replace the history while the answer is under way
   const asked = element("article", [content], { className: "user" });
   const notes = [];
@@ -109,18 +85,21 @@ async function ask(content) {
     const options = { method: "POST", body: body(question), signal: answering.signal };
     for await (const { choices, usage } of chunks(await request("v1/chat/completions", key.value.trim(), options))) {
       answer.add(choices[0]?.delta ?? {});
-      if (answer.content || answer.reasoning) began ||= performance.now();
+      if (!answer.isEmpty) began ||= performance.now();
       if (choices[0]?.finish_reason === "length") notes.push("Cut off at the token limit");
       if (usage) notes.push(speed(usage.completion_tokens, began));
     }
   } catch (error) {
-    if (error.name !== "AbortError") showError(error);
-    notes.push(error.name === "AbortError" ? "Stopped" : "Failed");
-    if (!answer.content && !answer.reasoning) {
-      // No text came, so the question goes back into the box to be sent again.
+    const stopped = error.name === "AbortError";
+    if (!stopped) questionProblem = error.message;
+    if (error.status === 401) openSettings(true);
+    showProblems();
+    notes.push(stopped ? "Stopped" : "Failed");
+    if (answer.isEmpty) {
+      // The question goes back into the box to be sent again, before anything that has been typed since.
       asked.remove();
       answer.node.remove();
-      if (chat === history) message.value ||= content;
+      if (chat === history) message.value = [content, message.value].filter(Boolean).join("\n\n");
       return;
     }
   }
@@ -134,6 +113,11 @@ function speed(tokens, began) {
   return seconds > 0.2 ? `${count} · ${Math.round((tokens - 1) / seconds)} tokens/s` : count;
 }
 
+// The first click of a double click turns Send into Stop, or Stop into Send.
+send.addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault();
+});
+
 composer.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (answering) return answering.abort();
@@ -144,16 +128,21 @@ composer.addEventListener("submit", async (event) => {
   answering = new AbortController();
   message.value = "";
   send.textContent = "Stop";
-  showError(null);
-  await ask(content);
-  answering = null;
-  send.textContent = "Send";
+  questionProblem = null;
+  if (refusal) refusal.until = 0;
+  showProblems();
+  try {
+    await ask(content);
+  } finally {
+    answering = null;
+    send.textContent = "Send";
+  }
 });
 
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!answering) composer.requestSubmit();
+  if (!answering && !event.repeat) composer.requestSubmit();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -164,7 +153,8 @@ clear.addEventListener("click", () => {
   answering?.abort();
   history = [];
   turns.replaceChildren();
-  showError(null);
+  questionProblem = null;
+  showProblems();
   message.focus();
 });
 

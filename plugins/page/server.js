@@ -1,5 +1,18 @@
 // Requests to the server. Paths are relative, so that the page also works below a proxy's prefix.
 
+const PATIENCE_MILLISECONDS = 4000;
+
+// The JSON of a route that answers at once unless the server hangs.
+export async function getJson(path, key) {
+  const signal = AbortSignal.timeout(PATIENCE_MILLISECONDS);
+  try {
+    return await (await request(path, key, { signal })).json();
+  } catch (error) {
+    if (signal.aborted) throw failure("The server is not responding.");
+    throw "status" in error ? error : failure("The server's reply cannot be read.");
+  }
+}
+
 export async function request(path, key, options = {}) {
   if (/[^ -~]/.test(key)) throw failure("The API key has characters that no key has.", 401);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};

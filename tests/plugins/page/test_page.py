@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from heddle.core.toy import toy_tokenizer, write_toy
@@ -14,6 +15,10 @@ from support import eventually, fetch, send
 pytestmark = pytest.mark.full
 
 KEY = {"x-api-key": "k"}
+CHECKS = [
+    *("chat", "keyboard", "phone", "markdown", "characters", "streaming", "reasoning", "hostile", "raw_and_copy"),
+    *("outage", "lost_question", "refused_key", "seed", "double_click"),
+]
 KEEP_ALIVES = {
     "/v1/chat/completions": b": keep-alive",
     "/v1/messages": b"event: ping",
@@ -36,6 +41,7 @@ def server(heddle_server, tmp_path_factory):
     folder = write_toy(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
     tokenizer = toy_tokenizer()
     tokenizer.eos_token = None
+    tokenizer.chat_template += "{% if messages[0].content == 'Think' %}<think>{% endif %}{# until </think> #}"
     tokenizer.save_pretrained(folder)
     return heddle_server("--api-key=k", "--served-model-name=toy", "--max-running=1", "--threads=1", model=folder)
 
@@ -57,11 +63,26 @@ def proxy(server, tmp_path_factory):
             process.terminate()
 
 
-@pytest.mark.parametrize("check", ["chat", "keyboard", "markdown", "hostile", "phone"])
-def test_the_page_works_in_chromium(proxy, environment, tmp_path, check):
+@pytest.fixture
+def browse(server, environment, tmp_path):
     assert shutil.which("chromium"), "Install chromium."
     python = environment("playwright", "playwright") / "python"
-    subprocess.run([python, Path(__file__).with_name("browser.py"), proxy, "k", check, tmp_path], check=True)
+
+    def run(url, check):
+        pids = [server.process.pid, *(worker.pid for worker in psutil.Process(server.process.pid).children())]
+        script = Path(__file__).with_name("browser.py")
+        subprocess.run([python, script, url, "k", check, tmp_path, *map(str, pids)], check=True)
+
+    return run
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_page_works_in_chromium(browse, proxy, check):
+    browse(proxy, check)
+
+
+def test_an_answer_is_copied_over_plain_http_from_another_host(browse, proxy):
+    browse(proxy.replace("127.0.0.1", "lan.test"), "raw_and_copy")
 
 
 @pytest.mark.parametrize(("path", "keep_alive"), KEEP_ALIVES.items())
