@@ -70,12 +70,12 @@ def _module_tensors(kind, bits, codes, scales, zeros, groups):
     return tensors
 
 
-def write_quantized(model, folder, kind, bits=4, size=32, shuffled=False, name="model.safetensors"):
+def write_quantized(model, folder, kind, bits=4, size=32, shuffled=False, name="model.safetensors", modules=("_proj",)):
     """`kind` is gptq, gptq_v2, awq or compressed. The model's weights become what the file means."""
     tensors = {key: value.clone() for key, value in model.state_dict().items()}
     generator = torch.Generator().manual_seed(0)
     for module, linear in model.named_modules():
-        if module.endswith("_proj"):
+        if module.endswith(modules):
             del tensors[f"{module}.weight"]
             codes, scales, zeros, groups = _quantize(linear, bits, size, shuffled, generator)
             parts = _module_tensors(kind, bits, codes, scales, zeros, groups if shuffled else None)
@@ -117,8 +117,11 @@ def write_meta(model, folder, shards, table_axis=1, **params):
     return folder
 
 
-def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None):
-    """As llama.cpp's converter lays it out. With `scores`, the tokenizer is SentencePiece's."""
+def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, metadata=None):
+    """As llama.cpp's converter lays it out. With `scores`, the tokenizer is SentencePiece's.
+
+    `metadata` has more keys, in which {} stands for the architecture.
+    """
     config = model.config
     family = config.model_type.replace("_text", "").replace("_", "")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -126,6 +129,9 @@ def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None):
     _add_gguf_config(writer, model, family, head_dim)
     _add_gguf_tokenizer(writer, tokenizer, pre, scores)
     _add_gguf_tensors(writer, model, family, head_dim, kind)
+    for key, value in (metadata or {}).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key.format(family), value, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

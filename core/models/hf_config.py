@@ -9,7 +9,7 @@ import transformers
 from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
-from heddle.core.models import rope, sentence
+from heddle.core.models import own_code, rope, sentence
 from heddle.core.models.config import ModelConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import (
@@ -74,8 +74,12 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
         raise ValueError("it has both an encoder and a decoder")
     text_config = hf_config.get_text_config()
     is_masked_lm = type(text_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if is_masked_lm or sentence.has_pooler(folder, text_config):
+    pools = is_masked_lm or sentence.has_pooler(folder, text_config)
+    own_code.check_model(hf_config, pools)
+    if pools:
         return _pooling_config(folder, text_config, use_transformers)
+    if getattr(text_config, "is_causal", None) is False:
+        raise ValueError("is_causal is false, so it generates no text, and it has no modules.json to embed by")
     if use_transformers or text_config.model_type not in DECODERS:
         config = _transformers_config(hf_config, transformers.AutoModelForCausalLM)
         return replace(config, context=rope.context_length(text_config, None))
@@ -127,6 +131,7 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
     """The transformers back end needs only enough to size the weights and the KV cache."""
     if getattr(hf_config, "quantization_config", None):
         raise ValueError(f"it is quantized, which only these families may be: {', '.join(DECODERS)}")
+    rope.check_for_transformers(hf_config.get_text_config())
     fields = _common_fields(hf_config.get_text_config())
     with torch.device("meta"):
         parameters = auto_class.from_config(hf_config).num_parameters()

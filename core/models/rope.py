@@ -11,6 +11,17 @@ from heddle.core.models.families.base import DecoderFamily, HFConfig, Unsupporte
 # "dynamic" changes nothing within the model's own context.
 ROPE_TYPES = "default", "linear", "dynamic", "yarn", "llama3", "longrope"
 
+# The keys that transformers reads, and those that change nothing for text.
+_COMMON_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
+    *("finetuned", "mrope_section", "mrope_interleaved"),
+}
+# These come from YaRN's own code and from vLLM, and transformers passes over them. At these values that does no harm.
+_YARN_KEYS = {"attn_factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
+_LONGROPE_KEYS = "short_mscale", "long_mscale"
+
 
 def context_length(hf_config: HFConfig, max_context: int | None) -> int:
     """The model's limit, given the context that the user asked for.
@@ -44,11 +55,18 @@ def read_rope(
         rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
         if rotary_dim % 2 or head_dim % 2 or (rotary_dim != head_dim and not family.partial_rope):
             raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
-        if rope_type == "default":
-            exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
-            return RopeConfig((1 / parameters["rope_theta"] ** exponents).tolist())
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=context, layer_type=layer_type)
-        return RopeConfig(frequencies.tolist(), float(scale))
+        for key, value in parameters.items():
+            if value is not None and key not in (*_COMMON_KEYS, *_YARN_KEYS, *_LONGROPE_KEYS):
+                raise Unsupported(f"its RoPE sets {key}")
+        exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
+        frequencies = unscaled = 1 / parameters["rope_theta"] ** exponents
+        scale = 1.0
+        if rope_type != "default":
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=context, layer_type=layer_type)
+        stated = {key: value for key, value in parameters.items() if value is not None}
+        if rope_type == "yarn" and stated.get("extrapolation_factor", 1) != 1:
+            frequencies = torch.lerp(unscaled / stated["factor"], frequencies, stated["extrapolation_factor"])
+        return RopeConfig(frequencies.tolist(), _attention_factor(stated, float(scale), context))
 
     parameters = hf_config.rope_parameters
     if "full_attention" not in parameters:
@@ -56,3 +74,24 @@ def read_rope(
     full = read(parameters["full_attention"], "full_attention")
     sliding = read(parameters["sliding_attention"], "sliding_attention")
     return full, sliding
+
+
+def _attention_factor(parameters: dict[str, Any], computed: float, context: int) -> float:
+    """`computed` is transformers' value, which is final if the config states it."""
+    if "attention_factor" in parameters:
+        return computed
+    if parameters["rope_type"] == "longrope":
+        is_long = context > parameters["original_max_position_embeddings"]
+        computed = parameters.get("long_mscale" if is_long else "short_mscale", computed)
+    elif not parameters.get("apply_yarn_scaling", True):
+        computed = 1.0
+    return float(computed * parameters.get("attn_factor", 1))
+
+
+def check_for_transformers(hf_config: HFConfig) -> None:
+    """Refuses the keys that the transformers back end would pass over."""
+    parameters = getattr(hf_config, "rope_parameters", None) or {}
+    for each in parameters, *(value for value in parameters.values() if isinstance(value, dict)):
+        for key, neutral in _YARN_KEYS.items():
+            if each.get(key) not in (None, neutral):
+                raise ValueError(f"its RoPE sets {key}, which only Heddle's own kernels apply")

@@ -12,6 +12,14 @@ from heddle.core.weights.files import read_json, read_optional_json
 
 _LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
+# The other settings that change the result, each with the values at which it changes nothing.
+_UNSERVED_SETTINGS: dict[str, tuple[object, ...]] = {
+    "model_type": ("SentenceTransformer", "CrossEncoder"),
+    "transformer_task": ("feature-extraction", "sequence-classification"),
+    **dict.fromkeys(("truncate_dim", "use_residual", "processing_kwargs", "tokenizer_name_or_path"), ()),
+    **dict.fromkeys(("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"), ()),
+}
+
 
 class _Module(Struct):
     """An entry of `modules.json`."""
@@ -40,13 +48,34 @@ def read_max_tokens(folder: Path) -> int:
 
 
 def read_pooler(folder: Path, hf_config: HFConfig) -> PoolerConfig:
-    lower_case = bool(read_optional_json(folder / "sentence_bert_config.json").get("do_lower_case"))
-    settings = read_optional_json(folder / "config_sentence_transformers.json")
+    lower_case = bool(_read_settings(folder / "sentence_bert_config.json").get("do_lower_case"))
+    settings = _read_settings(folder / "config_sentence_transformers.json")
+    modules = _read_modules(folder / "modules.json")
     prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
     if _is_reranker(hf_config):
         sigmoid = _score_activation(folder, hf_config, settings) == "Sigmoid"
         return PoolerConfig(pooling="score", sigmoid=sigmoid, lower_case=lower_case, prefix=prefix)
-    return _embedding_pooler(folder, hf_config.hidden_size, lower_case, prefix)
+    return _embedding_pooler(folder, modules, hf_config.hidden_size, lower_case, prefix)
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
+    """Refuses those that are not served."""
+    settings = read_optional_json(file)
+    for key, neutral_values in _UNSERVED_SETTINGS.items():
+        value = settings.get(key)
+        if isinstance(value, dict):  # sentence-transformers does not take this from a file either
+            value = {name: each for name, each in value.items() if name != "trust_remote_code"}
+        if value and value not in neutral_values:
+            raise StartError(f"{file} sets {key} to {value!r:.80}, which is not served.")
+    return settings
+
+
+def _read_modules(file: Path) -> list[_Module]:
+    modules = read_json(file, list[_Module]) if file.exists() else []
+    for module in modules:
+        if not module.type.startswith("sentence_transformers."):
+            raise StartError(f"{file} has the module {module.type}, and no code from a model is run.")
+    return modules
 
 
 def _is_reranker(hf_config: HFConfig) -> bool:
@@ -71,9 +100,8 @@ def _score_activation(folder: Path, hf_config: HFConfig, settings: dict[str, Any
     return activation
 
 
-def _embedding_pooler(folder: Path, width: int, lower_case: bool, prefix: str) -> PoolerConfig:
+def _embedding_pooler(folder: Path, modules: list[_Module], width: int, lower_case: bool, prefix: str) -> PoolerConfig:
     file = folder / "modules.json"
-    modules = read_json(file, list[_Module]) if file.exists() else []
     pooling: Any = "mean"
     steps = []
     for module in modules:
@@ -85,6 +113,7 @@ def _embedding_pooler(folder: Path, width: int, lower_case: bool, prefix: str) -
         elif kind == "Normalize":
             steps.append("")
         elif dense and dense.activation_function.endswith(("Tanh", "Identity")):
+            _read_settings(config_file)
             steps.append(module.path)
             width = dense.out_features
         elif kind != "Transformer" or module.path:

@@ -1,17 +1,21 @@
 """Builds transformers' tokenizer from a folder, a bare `tokenizer.model` or a GGUF file."""
 
 import base64
-import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer, LlamaTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from heddle.core.errors import StartError
+from heddle.core.errors import StartError, one_line
+from heddle.core.models import own_code
+from heddle.core.tokenization import corrections
+from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
+from heddle.core.tokenization.gguf import read_gguf_tokenizer
+from heddle.core.tokenization.pipeline import set_sentencepiece_spaces, wrapped
 from heddle.core.weights.files import read_optional_json, unreadable
 
 # Llama 3's file lacks its 256 special tokens. These are Llama 3.1's, whose ids Llama 3 shares where it has them.
@@ -30,18 +34,12 @@ _END_TOKENS = (
     "<|endoftext|>",
     "<eos>",
 )
-# What transformers may read of a tokenizer's folder.
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json"),
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
 )
+# What else transformers may read of a tokenizer's folder, but for the chat templates.
+_SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json", "merges.txt"
 _LLAMA_DEFAULTS = dict(bos_token="<s>", eos_token="</s>", unk_token="<unk>", add_bos_token=True)
-
-# GGUF's token types.
-_CONTROL = 3
-_USER_DEFINED = 4
-_PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # Phi-3's other special tokens swallow the whitespace after them
 
 
 class _LocalTikTokenConverter(TikTokenConverter):
@@ -53,25 +51,52 @@ class _LocalTikTokenConverter(TikTokenConverter):
         return {base64.b64decode(token): int(rank) for token, rank in pairs}
 
 
-def read_folder(folder: Path) -> Any:
-    if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
-        settings = read_optional_json(folder / "tokenizer_config.json")
-        if settings.get("tokenizer_class", "LlamaTokenizer").lower().startswith("llamatokenizer"):
-            # The Llama repositories of 2023 leave BOS to a default that has since changed, and some name it "".
-            unset = {key: value for key, value in _LLAMA_DEFAULTS.items() if settings.get(key) in (None, "")}
-            return LlamaTokenizer.from_pretrained(folder, **unset)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+def read_folder(folder: Path, model_folder: Path | None = None) -> Any:
+    """`model_folder` has the config of the model that the tokenizer is for, if that is elsewhere."""
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    pools = _pools(model_folder or folder)
+    try:
+        own_code.check_tokenizer(settings, pools)
+    except ValueError as error:
+        raise StartError(f"{folder / 'tokenizer_config.json'} cannot be served: {one_line(error)}.") from None
+    tokenizer = _load(folder, settings)
+    tokenizer.chat_template = read_chat_templates(folder)
+    corrections.let_template_take_text(tokenizer)
+    corrections.apply_bos_and_eos(tokenizer, settings, pools)
+    corrections.fix_mistral_regex(tokenizer, settings, read_optional_json(folder / "config.json"))
+    return tokenizer
 
 
-def read_tokenizer(path: Path) -> Any:
+def _pools(model_folder: Path) -> bool:
+    """Whether the model is an embedder or a reranker."""
+    architectures = read_optional_json(model_folder / "config.json").get("architectures") or ()
+    is_reranker = any(name.endswith("ForSequenceClassification") for name in architectures)
+    return is_reranker or (model_folder / "modules.json").exists()
+
+
+def _load(folder: Path, settings: dict[str, Any]) -> Any:
+    is_bare = (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
+    if is_bare and settings.get("tokenizer_class", "LlamaTokenizer").lower().startswith("llamatokenizer"):
+        # The Llama repositories of 2023 leave BOS to a default that has since changed, and some name it "".
+        unset = {key: value for key, value in _LLAMA_DEFAULTS.items() if settings.get(key) in (None, "")}
+        return LlamaTokenizer.from_pretrained(folder, **unset)
+    # transformers' own fix_mistral_regex would rewrite any large vocabulary on Mistral's architecture.
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False
+    )
+
+
+def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
     """`path` is a folder, a JSON file that stands for its folder, a GGUF file or a `tokenizer.model`."""
     if path.is_dir() and not any((path / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
-        path /= "tokenizer.model"
+        tokenizer = read_tokenizer(path / "tokenizer.model")
+        tokenizer.chat_template = read_chat_templates(path)
+        return tokenizer
     try:
-        if path.suffix == ".gguf":
-            return _from_gguf(path)
         if path.is_dir() or path.suffix == ".json":
-            return read_folder(path if path.is_dir() else path.parent)
+            return read_folder(path if path.is_dir() else path.parent, model_folder)
+        if path.suffix == ".gguf":
+            return read_gguf_tokenizer(path)
         if path.read_bytes().startswith(b"\n"):  # a protocol buffer's first field
             return _from_sentencepiece(path)
         return _from_tiktoken(path)
@@ -83,11 +108,10 @@ def read_tokenizer(path: Path) -> Any:
 
 def tokenizer_files(path: Path) -> list[Path]:
     """The files that the result of `read_tokenizer(path)` may depend on. Some may not exist."""
-    if path.is_dir():
-        return sorted(path.iterdir())
-    if path.suffix == ".json":
-        return [path, *(path.with_name(name) for name in _TOKENIZER_FILES)]
-    return [path]
+    if not path.is_dir() and path.suffix != ".json":
+        return [path]
+    folder = path if path.is_dir() else path.parent
+    return [*(folder / name for name in VOCABULARY_FILES + _SETTINGS_FILES), *template_files(folder)]
 
 
 def end_tokens(tokenizer: Any) -> list[int]:
@@ -99,69 +123,14 @@ def end_tokens(tokenizer: Any) -> list[int]:
 def _from_sentencepiece(file: Path) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(file, Path(folder, "tokenizer.model"))
-        return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
+        llama = LlamaTokenizer.from_pretrained(folder)
+    adds_space = SentencePieceProcessor(model_file=str(file)).normalize("a") != "a"
+    set_sentencepiece_spaces(llama.backend_tokenizer, adds_space)
+    return wrapped(llama.backend_tokenizer, _LLAMA_DEFAULTS)
 
 
 def _from_tiktoken(file: Path) -> Any:
     """Llama 3's `tokenizer.model`."""
     special_tokens = [f"<|{name}|>" for name in _LLAMA_3_SPECIAL_TOKENS]
     tokenizer = _LocalTikTokenConverter(str(file), extra_special_tokens=special_tokens).converted()
-    return _wrapped(tokenizer, dict(bos_token="<|begin_of_text|>", eos_token="<|end_of_text|>", add_bos_token=True))
-
-
-def _from_gguf(file: Path) -> Any:
-    from transformers.integrations.gguf import gguf_tokenizer_mapping as gguf
-
-    architecture, fields, settings = gguf.get_gguf_tokenizer(str(file))
-    tokens = fields["tokens"]
-    while re.fullmatch(r"\[PAD\d+\]", tokens[-1]):  # these only stand for the LM head's spare rows
-        tokens.pop()
-    if fields["tokenizer_type"] == "gpt2":
-        pre_tokenizer = fields.get("pre_tokenizer_type", "default")
-        like_llama_3 = pre_tokenizer in ("llama3", "llama-v3", "llama-bpe", "tekken")
-        vocabulary = {text: token for token, text in enumerate(tokens)}
-        tokenizer = Tokenizer(models.BPE(vocabulary, gguf.get_merges(fields), ignore_merges=like_llama_3))
-        _set_pre_tokenizer(tokenizer, pre_tokenizer, gguf.GGUF_PRE_TOKENIZER_SPLITS.get(pre_tokenizer), file)
-        settings = {"add_bos_token": like_llama_3} | settings
-    else:
-        tokenizer = gguf.select_tokenizer_builder(architecture, fields["tokenizer_type"])(fields).backend_tokenizer
-        if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Metaspace):
-            # As in training, the text after each special token begins with a space too.
-            tokenizer.pre_tokenizer.prepend_scheme = "always" if fields.get("add_prefix_space", True) else "never"
-    _add_gguf_tokens(tokenizer, architecture, tokens, fields.get("token_type") or [])
-    return _wrapped(tokenizer, {name: value for name, value in settings.items() if name != "pad_token"})
-
-
-def _set_pre_tokenizer(tokenizer: Any, name: str, pattern: str | None, file: Path) -> None:
-    """A GGUF file only names its way of splitting text, so an unknown name is refused."""
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
-    if pattern:
-        steps.insert(0, pre_tokenizers.Split(Regex(pattern), "isolated"))
-    elif name in ("smollm", "starcoder", "refact"):
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    elif name != "gpt-2":
-        raise StartError(f"{file} splits text as {name!r}, which is unknown: name its source model with --tokenizer.")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    tokenizer.decoder = decoders.ByteLevel()
-    if "qwen" in name:
-        tokenizer.normalizer = normalizers.NFC()
-
-
-def _add_gguf_tokens(tokenizer: Any, architecture: str, tokens: list[str], token_types: list[int]) -> None:
-    """Registers the control and user-defined tokens, so that they are matched whole."""
-    strips_whitespace = architecture == "phi3" and not isinstance(tokenizer.decoder, decoders.ByteLevel)
-    for text, token_type in zip(tokens, token_types, strict=False):
-        if token_type not in (_CONTROL, _USER_DEFINED) or tokenizer.token_to_id(text) is None:
-            continue
-        rstrip = strips_whitespace and text not in _PHI_3_UNSTRIPPED
-        if token_type == _CONTROL:
-            tokenizer.add_special_tokens([AddedToken(text, normalized=False, special=True, rstrip=rstrip)])
-        else:
-            tokenizer.add_tokens([AddedToken(text, normalized=False, special=False, rstrip=rstrip)])
-
-
-def _wrapped(tokenizer: Any, settings: dict[str, Any]) -> Any:
-    """Wraps a tokenizer of the tokenizers library in transformers' class."""
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
-    wrapped.add_bos_token = bool(settings.get("add_bos_token"))
-    return wrapped
+    return wrapped(tokenizer, dict(bos_token="<|begin_of_text|>", eos_token="<|end_of_text|>", add_bos_token=True))

@@ -16,9 +16,10 @@ import platformdirs
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.machine import sources_digest
-from heddle.core.tokenization.convert import end_tokens, read_tokenizer, tokenizer_files
-from heddle.core.weights.files import weight_files
-from heddle.core.weights.formats import gguf, meta
+from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
+from heddle.core.tokenization.convert import VOCABULARY_FILES, end_tokens, read_tokenizer, tokenizer_files
+from heddle.core.weights.files import read_optional_json, weight_files
+from heddle.core.weights.formats import gguf_config, meta
 from heddle.core.weights.hub import ModelSource
 
 _CONFIG_PATTERNS = (
@@ -40,7 +41,31 @@ def folder_for(model: ModelSource, tokenizer: Path | None) -> Path:
         return model.folder
     tokenizer = tokenizer or _default_tokenizer(model)
     linked = _files_to_link(model)
-    return _cached(_cache_key(linked, tokenizer), lambda folder: _fill(folder, linked, tokenizer))
+    is_gguf = _weights_suffix(model) == ".gguf"
+    templates = linked[0] if is_gguf else model.folder
+    key = _cache_key(linked if is_gguf else linked + template_files(model.folder), tokenizer)
+    return _cached(key, lambda folder: _fill(folder, linked, tokenizer, templates))
+
+
+def adapter_tokenizer_folder(adapter: Path, model_folder: Path) -> Path:
+    """A folder with the tokenizer that an adapter was saved with. What the adapter lacks of one is the model's."""
+    has_vocabulary = any((adapter / name).exists() for name in VOCABULARY_FILES)
+    templates = read_chat_templates(adapter)
+    if has_vocabulary and (templates or not read_chat_templates(model_folder)):
+        return adapter
+    settings = read_optional_json(adapter / "tokenizer_config.json")
+    if not (has_vocabulary or templates or settings):
+        return model_folder
+
+    def fill(folder: Path) -> None:
+        tokenizer = read_tokenizer(adapter if has_vocabulary else model_folder)
+        tokenizer.chat_template = templates or read_chat_templates(model_folder)
+        for name in "bos_token", "eos_token":
+            if token := settings.get(name):
+                setattr(tokenizer, name, token["content"] if isinstance(token, dict) else token)
+        tokenizer.save_pretrained(folder)
+
+    return _cached(_cache_key(tokenizer_files(model_folder), adapter), fill)
 
 
 def _weights_suffix(model: ModelSource) -> str:
@@ -79,28 +104,36 @@ def _cache_key(linked: list[Path], tokenizer: Path) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
-def _fill(folder: Path, linked: list[Path], tokenizer_path: Path) -> None:
+def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path: Path) -> None:
+    """The chat template is the tokenizer's, or else the model's own in `templates_path`."""
     for file in linked:
         (folder / file.name).symlink_to(file)
     if (folder / "config.json").exists():
-        tokenizer = read_tokenizer(tokenizer_path)
+        tokenizer = read_tokenizer(tokenizer_path, folder)
     else:
         # The originals are read, not the links, so that errors name the user's files.
         originals = [linked[0].with_name(file.name) for file in weight_files(folder)]
-        fields, tokenizer = _derive_config_and_tokenizer(originals, tokenizer_path)
-        fields["eos_token_id"] = sorted({*fields.get("eos_token_id", ()), *end_tokens(tokenizer)})
-        (folder / "config.json").write_text(json.dumps(fields))
+        tokenizer = _write_configs(folder, originals, tokenizer_path)
+    tokenizer.chat_template = tokenizer.chat_template or read_chat_templates(templates_path)
     tokenizer.save_pretrained(folder)
 
 
-def _derive_config_and_tokenizer(files: list[Path], tokenizer_path: Path) -> tuple[dict[str, Any], Any]:
+def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any:
+    """Derives them from Meta's or GGUF's files. Returns the tokenizer, which they depend on."""
+    generation: dict[str, Any] = {}
     if files[0].suffix == ".pth":
         tokenizer = read_tokenizer(tokenizer_path)
-        return meta.config_of(files, len(tokenizer)), tokenizer
-    try:
-        return gguf.config_of(files), read_tokenizer(tokenizer_path)
-    except KeyError as error:
-        raise StartError(f"{files[0]} is not a whole language model: it lacks {error}.") from None
+        config = meta.config_of(files, len(tokenizer))
+    else:
+        try:
+            config, generation = gguf_config.configs_of(files)
+        except KeyError as error:
+            raise StartError(f"{files[0]} is not a whole language model: it lacks {error}.") from None
+        tokenizer = read_tokenizer(tokenizer_path)
+    generation["eos_token_id"] = sorted({*generation.get("eos_token_id", ()), *end_tokens(tokenizer)})
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return tokenizer
 
 
 def _cached(key: str, fill: Callable[[Path], None]) -> Path:

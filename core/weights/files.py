@@ -28,6 +28,11 @@ class LazyTensor(NamedTuple):
 
     file: Path
     read: Callable[[], Any]  # returns a Weight
+    read_rows: Callable[[Any], Any] | None = None  # for a format in which `read` is more work than a view of the file
+
+    def rows(self, indices: Any) -> Any:
+        """Some rows of a matrix, for work and memory that follow their number."""
+        return self.read_rows(indices) if self.read_rows else self.read()[indices, :]
 
     def then(self, transform: Callable[[Any], Any]) -> "LazyTensor":
         return LazyTensor(self.file, lambda: transform(self.read()))
@@ -49,6 +54,11 @@ def choose(names: Collection[str], location: object, selector: str | None = None
     if selector:
         return _choose_selected(candidates, location, selector)
     return _choose_standard(candidates) or _choose_freely_named(candidates, location) or _lone_index(candidates)
+
+
+def has_standard(names: Collection[str]) -> bool:
+    """Whether the files hold weights under the names that transformers or Meta gives them."""
+    return bool(_choose_standard(list(names)))
 
 
 def _choose_standard(names: list[str]) -> list[str]:

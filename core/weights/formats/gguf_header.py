@@ -14,6 +14,7 @@ from heddle.core.weights.files import unreadable
 _NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING = 8
 _ARRAY = 9
+_MAX_LAYERS = 512  # an array of up to this many numbers may have one for each layer
 
 
 class TensorInfo(NamedTuple):
@@ -25,7 +26,7 @@ class TensorInfo(NamedTuple):
 
 
 class Header(NamedTuple):
-    metadata: dict[str, Any]  # arrays are skipped, and stand as None
+    metadata: dict[str, Any]  # a vocabulary's arrays are skipped, and stand as None
     tensors: list[TensorInfo]
 
 
@@ -76,21 +77,23 @@ class _Parser:
         if value_type == _STRING:
             return self._string()
         if value_type == _ARRAY:
-            self._skip_array()
-            return None
+            return self._array()
         return self._unpack(_NUMBER_FORMATS[value_type])[0]
 
     def _string(self) -> str:
         (length,) = self._unpack("Q")
         return self._unpack(f"{length}s")[0].decode(errors="replace")
 
-    def _skip_array(self) -> None:
+    def _array(self) -> list[Any] | None:
         value_type, count = self._unpack("IQ")
-        if value_type in _NUMBER_FORMATS:
-            self._position += count * struct.calcsize(_NUMBER_FORMATS[value_type])
-        else:
+        if value_type not in _NUMBER_FORMATS:
             for _ in range(count):
                 self._value(value_type)
+        elif count > _MAX_LAYERS:
+            self._position += count * struct.calcsize(_NUMBER_FORMATS[value_type])
+        else:
+            return list(self._unpack(f"{count}{_NUMBER_FORMATS[value_type]}"))
+        return None
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._position)

@@ -46,7 +46,7 @@ def config_of(files: list[Path], tokenizer_size: int) -> dict[str, Any]:
     """The fields of a `config.json` for the model. What Meta does not store follows from the release of Llama."""
     shards = [containers.open_tensors(file) for file in files]
     _check_shards(files[0], shards, tokenizer_size)
-    params = read_json(files[0].parent / "params.json", Params)
+    params = _read_params(files[0].parent / "params.json")
     is_llama_1 = shards[0]["output.weight"].read().dtype == torch.float16  # the later ones came in bfloat16
     is_llama_3_2 = params.use_scaled_rope and params.dim in (2048, 3072)
     return dict(
@@ -62,6 +62,14 @@ def config_of(files: list[Path], tokenizer_size: int) -> dict[str, Any]:
         rope_parameters=_rope_parameters(params, is_llama_3_2),
         tie_word_embeddings=is_llama_3_2,
     )
+
+
+def _read_params(file: Path) -> Params:
+    """Mistral's folders look like Meta's, and differ in fields such as sliding_window."""
+    for field, value in read_json(file, dict[str, Any]).items():
+        if value and field not in (*Params.__struct_fields__, "max_seq_len", "max_batch_size"):
+            raise StartError(f"{file} sets {field}, which is not served in Meta's format: serve safetensors instead.")
+    return read_json(file, Params)
 
 
 def _intermediate_size(params: Params) -> int:
@@ -112,17 +120,22 @@ def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
     shards = [names.renamed(containers.open_tensors(file), _TENSOR_NAMES) for file in files]
     tensors = {}
     for name in shards[0]:
-        tensor = LazyTensor(files[0], functools.partial(_merge_shards, shards, name, config.hidden))
+        read = functools.partial(_merge_shards, shards, name, config.hidden)
+        tensor = LazyTensor(files[0], read, read_rows=read)
         if "q_proj" in name or "k_proj" in name:
             tensor = names.deinterleave_rope(tensor, config.head_dim)
         tensors[name] = tensor
     return tensors
 
 
-def _merge_shards(shards: list[Tensors], name: str, hidden_size: int) -> torch.Tensor:
+def _merge_shards(shards: list[Tensors], name: str, hidden_size: int, rows: torch.Tensor | None = None) -> torch.Tensor:
     parts = [shard[name].read() for shard in shards]
     if len(parts) == 1 or parts[0].dim() == 1:
-        return parts[0]
+        return parts[0] if rows is None else parts[0][rows]
     # Llama 1 and 2 split the embedding table by columns, and Llama 3 by rows.
-    by_columns = "o_proj" in name or "down_proj" in name or parts[0].shape[1] != hidden_size
-    return torch.cat(parts, 1 if by_columns else 0)
+    if "o_proj" in name or "down_proj" in name or parts[0].shape[1] != hidden_size:
+        return torch.cat(parts if rows is None else [part[rows] for part in parts], 1)
+    if rows is None:
+        return torch.cat(parts)
+    places = (divmod(row, len(parts[0])) for row in rows.tolist())
+    return torch.stack([parts[shard][row] for shard, row in places])

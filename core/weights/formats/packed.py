@@ -51,53 +51,59 @@ def merge_quantized_modules(tensors: Tensors, quantization: dict[str, Any]) -> N
             continue
         present = [part for part in (suffix, *_COMPANIONS[suffix]) if f"{module}.{part}" in tensors]
         parts = {part: tensors.pop(f"{module}.{part}") for part in present}
-        tensors[f"{module}.weight"] = LazyTensor(parts[suffix].file, functools.partial(_read, parts, quantization))
+        read = functools.partial(_read, parts, quantization)
+        tensors[f"{module}.weight"] = LazyTensor(parts[suffix].file, read, read_rows=read)
 
 
-def _read(lazy_parts: Tensors, quantization: dict[str, Any]) -> Grouped:
+def _read(lazy_parts: Tensors, quantization: dict[str, Any], rows: torch.Tensor | None = None) -> Grouped:
     parts = {name: tensor.read() for name, tensor in lazy_parts.items()}
-    return _read_gptq_or_awq(parts, quantization) if "qweight" in parts else _read_compressed_tensors(parts)
+    if "qweight" in parts:
+        return _read_gptq_or_awq(parts, quantization, rows)
+    return _read_compressed_tensors(parts, rows)
 
 
-def _read_gptq_or_awq(parts: dict[str, torch.Tensor], quantization: dict[str, Any]) -> Grouped:
+def _read_gptq_or_awq(
+    parts: dict[str, torch.Tensor], quantization: dict[str, Any], rows: torch.Tensor | None
+) -> Grouped:
     packed_codes = parts["qweight"]
     scales = parts["scales"]  # [groups, outputs]
     packed_zeros = parts["qzeros"]
     bits = 32 * packed_zeros.shape[1] // scales.shape[1]
     is_awq = packed_codes.shape[1] != scales.shape[1]  # AWQ packs along the outputs, and GPTQ along the inputs
     if is_awq:
-        codes = _unpack_awq(packed_codes).T
-        zeros = _unpack_awq(packed_zeros).T
+        codes = _unpack_awq(packed_codes, rows).T
+        zeros = _unpack_awq(packed_zeros, rows).T
     else:
-        codes = _unpack(packed_codes.T, bits)
-        zeros = _unpack(packed_zeros, bits).T
+        codes = _unpack(_select(packed_codes.T, rows), bits)
+        zeros = _unpack(packed_zeros, bits, rows).T
         if "gptq_v2" not in (quantization.get("checkpoint_format"), quantization.get("format")):
             zeros = (zeros + 1) & (2**bits - 1)  # the first version stores each zero point less one
     groups = parts.get("g_idx")
     if groups is None:
         groups = _contiguous_groups(codes.shape[1], len(scales), quantization.get("group_size"))
-    return _grouped(codes, scales.T, zeros, groups, bits)
+    return _grouped(codes, _select(scales.T, rows), zeros, groups, bits)
 
 
-def _read_compressed_tensors(parts: dict[str, torch.Tensor]) -> Grouped:
-    scales = parts["weight_scale"]
+def _read_compressed_tensors(parts: dict[str, torch.Tensor], rows: torch.Tensor | None) -> Grouped:
+    scales = torch.atleast_2d(parts["weight_scale"])
     zeros = parts.get("weight_zero_point")
     if "weight" in parts:
         if parts["weight"].dtype != torch.int8:
             raise ValueError(f"its codes are {parts['weight'].dtype}")
         bits = 8
-        codes = parts["weight"].view(torch.uint8) ^ 128  # adds 128, to make them unsigned
+        outputs = len(parts["weight"])
+        codes = _select(parts["weight"], rows).view(torch.uint8) ^ 128  # adds 128, to make them unsigned
         if zeros is not None:
-            zeros = zeros.reshape(scales.shape).int() + 128
+            zeros = _select(zeros.reshape(scales.shape).expand(outputs, -1), rows).int() + 128
     else:
         outputs, inputs = parts["weight_shape"].tolist()
         bits = 32 * parts["weight_packed"].shape[1] // inputs
-        codes = _unpack(parts["weight_packed"], bits)[:, :inputs]
+        codes = _unpack(_select(parts["weight_packed"], rows), bits)[:, :inputs]
         if zeros is not None:
-            zeros = _unpack(zeros.T, bits).T[:outputs]
+            zeros = _unpack(zeros.T, bits, rows).T[: len(codes)]
     if zeros is None:  # symmetric quantization
         zeros = torch.tensor(2 ** (bits - 1))
-    scales = torch.atleast_2d(scales).expand(len(codes), -1)
+    scales = _select(scales.expand(outputs, -1), rows)
     groups = parts.get("weight_g_idx")
     if groups is None or (groups < 0).any():
         groups = _contiguous_groups(codes.shape[1], scales.shape[1], None)
@@ -122,14 +128,22 @@ def _grouped(
     return Grouped(codes, scales.float(), scales.float() * -zeros.float(), groups.long(), bits)
 
 
-def _unpack_awq(words: torch.Tensor) -> torch.Tensor:
+def _select(tensor: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    return tensor if rows is None else tensor[rows]
+
+
+def _unpack_awq(words: torch.Tensor, columns: torch.Tensor | None) -> torch.Tensor:
+    if columns is not None:
+        return _unpack(words, 4, columns - columns % 8 + torch.tensor(_AWQ_ORDER)[columns % 8])
     return _unpack(words, 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
 
 
-def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """Splits int32 words into codes along the last axis, from the lowest bits up."""
+def _unpack(words: torch.Tensor, bits: int, columns: torch.Tensor | None = None) -> torch.Tensor:
+    """Splits int32 words into codes along the last axis, from the lowest bits up: all, or those in `columns`."""
     if bits not in (2, 4, 8) or words.dtype != torch.int32:
         raise ValueError(f"it has {bits} bits in {words.dtype}, and only 2, 4 or 8 in int32 are served")
-    data = words.flatten().view(torch.uint8).view(len(words), -1)
     mask = 2**bits - 1
+    if columns is not None:
+        return ((words[:, columns * bits // 32] >> columns * bits % 32) & mask).to(torch.uint8)
+    data = words.flatten().view(torch.uint8).view(len(words), -1)
     return torch.stack([(data >> shift) & mask for shift in range(0, 8, bits)], 2).flatten(1)

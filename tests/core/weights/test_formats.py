@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from tokenizers.normalizers import Prepend, Replace, Sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf, write_meta, write_quantized
 
@@ -135,7 +136,8 @@ def test_a_gguf_files_tokenizer_gives_its_sources_ids(tmp_path, smol_folder, kin
     if kind == "sentencepiece":
         source = write_pieces_tokenizer(tmp_path)
         reader = train_sentencepiece(tmp_path)
-        source.backend_tokenizer.pre_tokenizer.prepend_scheme = "always"
+        source.backend_tokenizer.pre_tokenizer = None  # as in Llama 2's own tokenizer.json
+        source.backend_tokenizer.normalizer = Sequence([Prepend("\u2581"), Replace(" ", "\u2581")])
         scores = [reader.get_score(token) for token in range(len(reader))]
     file = write_gguf(toy_model(vocab_size=len(source)), source, tmp_path / "a.gguf", scores=scores)
     tokenizer = Tokenizer(prepared(file))
@@ -189,7 +191,7 @@ def test_metas_folder_matches_with_sentencepieces_own_ids(tmp_path, shards, axis
     folder = prepared(write_meta(model, tmp_path / "7B", shards, axis))
     assert_matches(folder, model)
     assert (read_model_config(folder).context, read_generation_config(folder).end_tokens) == (4096, [2])
-    for text in TEXTS[0], *TEXTS[2:]:
+    for text in TEXTS:
         assert Tokenizer(folder).encode(text) == reader.encode(text, add_bos=True)
 
 

@@ -1,0 +1,43 @@
+"""Refuses a model that needs code of its own, which Heddle never runs. An `auto_map` names such code.
+
+transformers would silently run its own class for the model type in that code's place, with other results.
+"""
+
+from typing import Any
+
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+from heddle.core.models.families.base import HFConfig
+
+
+def check_model(hf_config: HFConfig, pools: bool) -> None:
+    """A generator such as Phi-3 may carry a copy of transformers' file, from before that was released.
+
+    An embedder's copy is there to differ, as by attending in both directions, so no name excuses it.
+    """
+    module = f"modeling_{model_type_to_module_name(hf_config.model_type)}"
+    for auto_class, reference in (getattr(hf_config, "auto_map", None) or {}).items():
+        is_copy = _has_transformers_name(reference) and f"{module}." in str(reference)
+        if auto_class.startswith("AutoModel") and (pools or not is_copy):
+            raise ValueError(_refusal(reference))
+
+
+def check_tokenizer(settings: dict[str, Any], pools: bool) -> None:
+    """`settings` are those of `tokenizer_config.json`, which names a slow class and a fast one."""
+    auto_map = settings.get("auto_map") or {}
+    references = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    for reference in [references] if isinstance(references, str) else references or ():
+        if reference and (pools or not _has_transformers_name(reference.removesuffix("Fast"))):
+            raise ValueError(_refusal(reference))
+
+
+def _has_transformers_name(reference: object) -> bool:
+    return str(reference).rpartition(".")[2] in dir(transformers)
+
+
+def _refusal(reference: object) -> str:
+    return (
+        f"its auto_map names {reference}, and no code from a model is run. "
+        "If transformers' own class does the same, remove auto_map"
+    )

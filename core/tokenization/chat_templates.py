@@ -1,0 +1,65 @@
+"""Finds a model's chat templates, in each place where a tokenizer, a processor or a GGUF file keeps them."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from heddle.core.weights.files import read_json, unreadable
+from heddle.core.weights.formats.gguf_header import read_header
+
+# One template, or several by name, of which transformers takes `tool_use` for a chat with tools and else `default`.
+ChatTemplates = str | dict[str, str]
+
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+_DEFAULT_TEMPLATE = "chat_template.jinja"
+_JSON_FILES = "tokenizer_config.json", "chat_template.json", "processor_config.json"  # in order of preference
+_GGUF_KEY = "tokenizer.chat_template"
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _Settings(Struct):
+    chat_template: str | dict[str, str] | list[_NamedTemplate] | None = None
+
+
+def read_chat_templates(path: Path) -> ChatTemplates | None:
+    """`path` is a folder or a GGUF file."""
+    templates = _in_gguf(path) if path.suffix == ".gguf" and path.is_file() else _in_jinja(path) or _in_json(path)
+    return templates["default"] if templates.keys() == {"default"} else templates or None
+
+
+def template_files(folder: Path) -> list[Path]:
+    """The files that a folder's templates depend on. Some may not exist."""
+    return [*(folder / name for name in (_DEFAULT_TEMPLATE, *_JSON_FILES)), *sorted(folder.glob(NAMED_TEMPLATES))]
+
+
+def _in_jinja(folder: Path) -> dict[str, str]:
+    templates = {}
+    for file in template_files(folder):
+        if file.suffix == ".jinja" and file.exists():
+            try:
+                templates["default" if file.parent == folder else file.stem] = file.read_text("utf-8")
+            except (OSError, ValueError) as error:
+                raise unreadable(file, error) from None
+    return templates
+
+
+def _in_json(folder: Path) -> dict[str, str]:
+    for file in (folder / name for name in _JSON_FILES):
+        if file.exists() and (found := read_json(file, _Settings).chat_template):
+            if isinstance(found, list):
+                return {each.name: each.template for each in found}
+            return found if isinstance(found, dict) else {"default": found}
+    return {}
+
+
+def _in_gguf(file: Path) -> dict[str, str]:
+    return {
+        key.removeprefix(_GGUF_KEY).removeprefix(".") or "default": text
+        for key, text in read_header(file).metadata.items()
+        if text and (key == _GGUF_KEY or key.startswith(f"{_GGUF_KEY}."))
+    }
