@@ -12,23 +12,22 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.adapters import SAMPLE_TEXT, open_adapter_tokenizer
 from heddle.api.engine.client import EngineClient
-from heddle.api.engine.model import LoadedModel, ModelInfo
+from heddle.api.engine.model import LoadedModel, ModelInfo, OpenedModel
 from heddle.api.engine.resolve import resolve_model
 from heddle.api.engine.types import Options, checked, merged
 from heddle.api.inputs.template_probe import TemplateTraits, probe_template
 from heddle.api.inputs.templates import Template, TemplateCatalog
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError, TemplateError
+from heddle.core.weights.files import weight_files
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.supervision.supervisor import Supervisor
 
 if TYPE_CHECKING:
-    from heddle.core.models.hf_config import GenerationConfig
     from heddle.core.tokenization.tokenizer import Tokenizer
-
-OpenedModel = tuple[ModelInfo, "Tokenizer"]
 
 SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
 
@@ -40,29 +39,38 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
     template = catalog.choose(settings.chat_template) if settings.chat_template else None
     log.info("Opening %s", settings.model)
     config = resolve_model(settings, cluster)
-    from heddle.core.models.hf_config import read_generation_config  # slow to import, so only once the model is found
-
     tokenizer = _open_tokenizer(settings, config)
-    generation_config = read_generation_config(Path(config.folder))
-    template = template or _template_for_meta(config, tokenizer, catalog)
     _check_template(template, settings, tokenizer)
-    vocab_size = config.model.vocab_size
-    end_tokens = {*generation_config.end_tokens, tokenizer.end_token}
-    info = ModelInfo(
-        name=settings.name,
-        adapter_names=settings.adapter_names,
-        worker_config=replace(config, tokenizer_size=min(tokenizer.size, vocab_size)),
-        end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
-        settings_defaults=merged(settings),
-        model_defaults=_model_defaults(generation_config, settings, config.folder),
-        template=template,
-        template_traits=TemplateTraits()
-        if config.model.pooler
-        else probe_template(template, tokenizer, catalog.tool_formats),
-        end_of_turn=_end_of_turn(template, tokenizer, vocab_size),
-        allow_request_templates=settings.allow_request_templates,
-    )
-    return info, tokenizer
+    config = replace(config, tokenizer_size=min(tokenizer.size, config.model.vocab_size))
+
+    def describe(folder: str, tokenizer: "Tokenizer", base: ModelInfo | None = None) -> OpenedModel:
+        """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
+        chosen = template or _template_for_meta(config, tokenizer, catalog)
+        end_tokens, defaults = _read_generation_config(folder, settings, base)
+        end_tokens |= {tokenizer.end_token}
+        vocab_size = config.model.vocab_size
+        info = ModelInfo(
+            name=settings.name,
+            adapter_names=settings.adapter_names,
+            worker_config=config,
+            end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+            settings_defaults=merged(settings),
+            model_defaults=defaults,
+            template=chosen,
+            template_traits=TemplateTraits()
+            if config.model.pooler
+            else probe_template(chosen, tokenizer, catalog.tool_formats),
+            end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
+            allow_request_templates=settings.allow_request_templates,
+        )
+        return info, tokenizer
+
+    info, _ = describe(config.folder, tokenizer)
+    adapters = [
+        describe(folder, open_adapter_tokenizer(Path(folder), Path(config.folder), tokenizer), info)
+        for folder in config.adapters
+    ]
+    return replace(info, adapters=adapters), tokenizer
 
 
 async def load_model(info: ModelInfo, tokenizer: "Tokenizer", supervisor: Supervisor) -> LoadedModel:
@@ -124,15 +132,19 @@ def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenize
             f"{vocab_size}: name its own with --tokenizer."
         )
     if isinstance(config.draft, WorkerConfig) and not config.random_weights:
-        sample = "The draft's ids for 12 words, naïve or 漢字, have to be the same.\n"
-        if Tokenizer(Path(config.draft.folder), stand_in=1).encode_plain(sample) != tokenizer.encode_plain(sample):
+        draft_tokenizer = Tokenizer(Path(config.draft.folder), stand_in=1)
+        if draft_tokenizer.reads_text:
+            fits = draft_tokenizer.encode_plain(SAMPLE_TEXT) == tokenizer.encode_plain(SAMPLE_TEXT)
+        else:  # transformers downloads no tokenizer for a draft model
+            fits = config.draft.model.vocab_size == vocab_size
+        if not fits:
             raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
     return tokenizer
 
 
 def _template_for_meta(config: WorkerConfig, tokenizer: "Tokenizer", catalog: TemplateCatalog) -> Template | None:
     """Meta's folders come without a chat template."""
-    if tokenizer.has_template or not Path(config.folder, "params.json").exists():
+    if tokenizer.has_template or not any(file.suffix == ".pth" for file in weight_files(Path(config.folder))):
         return None
     return catalog.templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
 
@@ -152,11 +164,19 @@ def _end_of_turn(template: Template | None, tokenizer: "Tokenizer", vocab_size: 
     return token if token is not None and token < vocab_size else template.end_of_turn
 
 
-def _model_defaults(generation_config: "GenerationConfig", settings: EngineSettings, folder: str) -> Options:
+def _read_generation_config(
+    folder: str, settings: EngineSettings, base: ModelInfo | None
+) -> tuple[set[int | None], Options]:
+    """The end tokens and the sampling defaults. An adapter also ends where its `base` does."""
+    from heddle.core.models.hf_config import read_generation_config  # slow to import, so only once the model is found
+
+    if base and not Path(folder, "generation_config.json").exists():
+        return {*base.end_tokens}, base.model_defaults
+    generation_config = read_generation_config(Path(folder))
     greedy = Options(temperature=0 if generation_config.do_sample is False else None)
     defaults = merged(greedy, generation_config)
     try:
         checked(merged(settings, defaults))  # a value that a setting overrides is never used
     except msgspec.ValidationError as error:
         raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
-    return defaults
+    return {*generation_config.end_tokens, *(base.end_tokens if base else ())}, defaults

@@ -45,6 +45,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     template_traits: TemplateTraits
     end_of_turn: int | str | None  # that template's marker: a token where the model has one, or else text
     allow_request_templates: bool
+    adapters: list["OpenedModel"] = []  # the model as each adapter's own tokenizer, template and defaults make it
 
     @property
     def kind(self) -> Kind:
@@ -63,6 +64,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         return pooler.width if pooler else None
 
 
+OpenedModel = tuple[ModelInfo, "Tokenizer"]
+
+
 class LoadedModel:
     def __init__(self, info: ModelInfo, tokenizer: "Tokenizer", client: EngineClient, ready: Ready) -> None:
         self.info = info
@@ -75,7 +79,11 @@ class LoadedModel:
         self._cache_pages = ready.cache_tokens // PAGE_SIZE
         self._thread = FairThread("tokenizer")
         self._request_templates = RequestTemplates(info.worker_config.folder) if info.allow_request_templates else None
-        self.prompts = PromptTokenizer(
+        self.prompts = self._prompt_tokenizer(info, tokenizer)
+        self.adapter_prompts = [self._prompt_tokenizer(*adapter) for adapter in info.adapters]
+
+    def _prompt_tokenizer(self, info: ModelInfo, tokenizer: "Tokenizer") -> PromptTokenizer:
+        return PromptTokenizer(
             tokenizer,
             self._thread,
             info.vocab_size,
@@ -138,20 +146,30 @@ class ServedModel(Struct, frozen=True):
     adapter: int = NO_ADAPTER
 
     @property
+    def info(self) -> ModelInfo:
+        """An adapter's has its own chat template, end tokens and sampling defaults."""
+        return self._opened[0]
+
+    @property
     def prompts(self) -> PromptTokenizer:
-        return self.base.prompts
+        return self.base.prompts if self.adapter == NO_ADAPTER else self.base.adapter_prompts[self.adapter]
 
     @property
     def template_traits(self) -> TemplateTraits:
-        return self.base.info.template_traits
+        return self.info.template_traits
 
     @property
     def end_of_turn(self) -> int | str | None:
-        return self.base.info.end_of_turn
+        return self.info.end_of_turn
 
     @property
     def template_text(self) -> str:
         """The Jinja text of its chat template. Empty if it has none, or if that is a function."""
-        template = self.base.info.template
-        text = template.render if template else self.base.tokenizer.template_text
+        info, tokenizer = self._opened
+        text = info.template.render if info.template else tokenizer.template_text
         return text if isinstance(text, str) else ""
+
+    @property
+    def _opened(self) -> OpenedModel:
+        base = self.base
+        return (base.info, base.tokenizer) if self.adapter == NO_ADAPTER else base.info.adapters[self.adapter]

@@ -68,7 +68,7 @@ class _ModelFiles:
         self._random_weights = settings.random_weights
         self._whole_folder: Path | None = None
         self._tokenizer = hub.fetch(settings.tokenizer, None, hub.DESCRIPTION) if settings.tokenizer else None
-        paths = [hub.fetch(split_name(entry)[1], None, ["adapter_*"]) for entry in settings.lora]
+        paths = [hub.fetch(split_name(entry)[1], None, ["adapter_*", *hub.DESCRIPTION]) for entry in settings.lora]
         self.adapters = [path.parent if path.is_file() else path for path in paths]
         for folder in self.adapters:
             adapter.read_config(folder)
