@@ -2,18 +2,18 @@
 
 import glob
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 from msgspec import Struct
 
-from heddle.core.errors import StartError, one_line
+from heddle.core.errors import StartError
+from heddle.core.tokenization.chat_templates import NAMED_TEMPLATES
 from heddle.core.weights import files
+from heddle.core.weights.repository import Repository
 
-# The small files that describe a model: its configs and its tokenizer.
+# The small files that describe a model: its configs, its tokenizer and its chat template.
 DESCRIPTION = [
-    *("*config*.json", "params.json", "modules.json", "chat_template.jinja"),
+    *("*config*.json", "params.json", "modules.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
 ]
 _SENTENCE_MODULES = "?_*/*"  # the folders of sentence-transformers' modules, such as 1_Pooling
@@ -21,19 +21,22 @@ _HUB_ID = re.compile(
     r"(?:hf\.co/)?(?P<repository>\w[\w.-]*/[\w.-]+)"
     r"(?::(?P<quantization>[\w.-]+)|/(?P<file>.+\.(?:gguf|safetensors|pt)))?"
 )
-_NOT_CACHED = errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError
 
 
 class ModelSource(Struct, frozen=True):
     folder: Path  # has the config and the tokenizer: enough to tell whether the weights are worth downloading
     weights: dict[str, int]  # the size of each file of weights
-    repository: str | None = None
+    repository: Repository | None = None
     chosen_by_user: bool = False  # the model's name selects some of the folder's weights
 
     def fetch_weights(self) -> None:
         """Downloads the weights into the folder, from the same commit."""
-        if self.repository and self.weights:
-            _snapshot(self.repository, self.folder.name, [glob.escape(name) for name in self.weights])
+        if not self.repository:
+            return
+        if missing := [name for name in self.weights if not (self.folder / name).exists()]:
+            self.repository.download([glob.escape(name) for name in missing])
+        elif not self.weights and self.repository.listed_sizes() is None:
+            raise self.repository.lacks("the weights")
 
 
 def locate(model: str, revision: str | None = None) -> ModelSource:
@@ -61,61 +64,39 @@ def _locate_in_folder(folder: Path, selector: str | None = None) -> ModelSource:
 
 
 def _locate_on_hub(model: str, revision: str | None) -> ModelSource:
-    repository = model
+    name = model
     selector = None
     if match := _HUB_ID.fullmatch(model):
-        repository = match["repository"]
+        name = match["repository"]
         selector = match["quantization"] or match["file"]
-    folder = fetch(repository, revision, DESCRIPTION)
-    tree = get_cached_repo_tree(repository, revision=folder.name)
-    sizes = {file.path: file.size for file in tree if "/" not in file.path or file.path.endswith(".gguf")}
-    return _choose_weights(folder, sizes, repository, selector)
+    repository = Repository(name, revision)
+    folder = _fetch_description(repository, DESCRIPTION)
+    cached = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    listed = repository.listed_sizes()
+    source = _choose_weights(folder, listed or cached, repository, selector)
+    # transformers may have been asked for another of the repository's formats than the one that is preferred here.
+    if not selector and source.weights.keys() - cached.keys() and files.has_standard(cached) and repository.outage:
+        return _choose_weights(folder, cached, repository, None)
+    return source
 
 
-def _choose_weights(folder: Path, sizes: dict[str, int], repository: str | None, selector: str | None) -> ModelSource:
+def _choose_weights(
+    folder: Path, sizes: dict[str, int], repository: Repository | None, selector: str | None
+) -> ModelSource:
     if selector and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", selector):
         selector = None  # a file of the standard checkpoint stands for all of it
-    chosen = files.choose(sizes, repository or folder, selector)
+    names = [name for name in sizes if "/" not in name or name.endswith(".gguf")]
+    chosen = files.choose(names, repository.name if repository else folder, selector)
     return ModelSource(folder, {name: sizes[name] for name in chosen}, repository, chosen_by_user=bool(selector))
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     """`name` if it is a path on this machine, or else a folder with the repository's files that match `patterns`."""
     path = Path(name).expanduser()
-    if path.exists():
-        return path
-    folder = _snapshot(name, revision, patterns, ignored="*/*")
-    if (folder / "modules.json").exists():
-        return _snapshot(name, folder.name, [_SENTENCE_MODULES])
-    return folder
+    return path if path.exists() else _fetch_description(Repository(name, revision), patterns)
 
 
-def _snapshot(model: str, revision: str | None, patterns: list[str], ignored: str | None = None) -> Path:
-    """Uses the network only if the hub's cache lacks some of the files."""
-
-    def snapshot(local: bool) -> Path:
-        found = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, local_files_only=local
-        )
-        return Path(str(found))
-
-    try:
-        with suppress(*_NOT_CACHED):
-            # Without the list of its files, a copy that another program began would pass for a whole one.
-            get_cached_repo_tree(model, revision=revision)
-            return snapshot(local=True)
-        return snapshot(local=False)
-    except errors.GatedRepoError:
-        raise StartError(
-            f"{model} is gated: ask for access at https://huggingface.co/{model}, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise StartError(f"{model} has no revision {revision!r}.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartError(
-            f"{model} is neither a folder nor a model on the hub: check the name, or run `hf auth login` if it is "
-            "private."
-        ) from None
-    except (OSError, errors.HTTPError) as error:
-        cause = one_line(error.__cause__ or error)
-        raise StartError(f"{model} is not a folder, and could not be downloaded from the hub ({cause}).") from None
+def _fetch_description(repository: Repository, patterns: list[str]) -> Path:
+    folder = repository.fetch(patterns, ignored="*/*")
+    modules = [_SENTENCE_MODULES] if (folder / "modules.json").exists() else []
+    return repository.fetch([NAMED_TEMPLATES, *modules])
