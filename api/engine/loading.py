@@ -133,9 +133,9 @@ def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenize
         )
     if isinstance(config.draft, WorkerConfig) and not config.random_weights:
         draft_tokenizer = Tokenizer(Path(config.draft.folder), stand_in=1)
-        if draft_tokenizer.reads_text:
+        if draft_tokenizer.reads_text or Path(str(settings.draft)).expanduser().exists():
             fits = draft_tokenizer.encode_plain(SAMPLE_TEXT) == tokenizer.encode_plain(SAMPLE_TEXT)
-        else:  # transformers downloads no tokenizer for a draft model
+        else:  # transformers leaves a draft model in the hub's cache without its tokenizer
             fits = config.draft.model.vocab_size == vocab_size
         if not fits:
             raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
