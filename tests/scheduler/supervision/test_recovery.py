@@ -76,6 +76,7 @@ def test_ranks_on_one_host_listen_only_on_loopback_and_sleep_when_idle(server):
 
 
 def test_an_idle_rank_that_stops_is_replaced(server):
+    assert health(server) == 200
     ranks_of(server)[1].suspend()
     eventually(lambda: health(server) == 503)
     assert fetch(f"{server.url}/v1/completions", {"prompt": "a"})[0] == 200
