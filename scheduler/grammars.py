@@ -1,9 +1,10 @@
 """Holds back a task with structured output until a thread has compiled its grammar, so that no step waits for that."""
 
 import functools
+import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,9 +12,8 @@ from msgspec.structs import replace
 from heddle.core.config import WorkerConfig
 from heddle.core.plan import Grammar
 from heddle.core.sampling.grammar import CompiledGrammar, TokenTable
+from heddle.scheduler.compile_pool import CompilePool
 from heddle.scheduler.messages import Cancel, Command, Task, Update
-
-CACHED_GRAMMARS = 64  # compiled ones, beside those that live tasks hold
 
 
 class GrammarGate:
@@ -21,19 +21,21 @@ class GrammarGate:
         """`wake` is called, from any thread, when a grammar has been compiled."""
         self._worker_config = worker_config
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._pool = CompilePool(self._compile)
         self._held: dict[int, tuple[Task, Future[CompiledGrammar]]] = {}
-        self._compilation = functools.lru_cache(CACHED_GRAMMARS)(self._start_compiling)
         self._token_table = functools.cache(self._read_token_table)
+        self._table_lock = threading.Lock()  # so that one thread reads a vocabulary, and not each
 
     def filter(self, commands: list[Command]) -> tuple[list[Command], list[Update]]:
         """The commands that the scheduler can have now, and the last update of each task whose grammar failed."""
         passed: list[Command] = []
         for command in commands:
             if isinstance(command, Task) and command.sampling.grammar:
-                self._held[command.id] = command, self._compilation(command.sampling.grammar)
+                future = self._pool.submit(command.caller, command.sampling.grammar)
+                future.add_done_callback(lambda _: self._wake())
+                self._held[command.id] = command, future
             elif isinstance(command, Cancel) and command.id in self._held:
-                del self._held[command.id]
+                self._held.pop(command.id)[1].cancel()
             else:
                 passed.append(command)
         compiled, failed = self._release_finished()
@@ -53,10 +55,10 @@ class GrammarGate:
                 compiled.append(replace(task, sampling=replace(task.sampling, compiled=future.result())))
         return compiled, failed
 
-    def _start_compiling(self, grammar: Grammar) -> Future[CompiledGrammar]:
-        future = self._thread.submit(lambda: self._token_table(grammar.spelled).compile(grammar.lark))
-        future.add_done_callback(lambda _: self._wake())
-        return future
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
+        with self._table_lock:
+            token_table = self._token_table(grammar.spelled)
+        return token_table.compile(grammar.lark)
 
     def _read_token_table(self, spelled: frozenset[int]) -> TokenTable:
         # The tokenizer is slow to import, and many workers never meet a grammar.

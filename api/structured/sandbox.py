@@ -1,12 +1,14 @@
 """Runs the programs that requests bring, templates and grammars, where they can harm nobody.
 
 Either can loop, allocate or recurse without end, even while it is compiled. So a helper process loads what it needs
-once, and forks a child with limits for each request. Lines of JSON pass over its standard input and output.
+once, and forks a child with limits for each request. The helper's standard input is a socket, over
+which it is handed one more socket for each request.
 """
 
 import os
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -18,69 +20,92 @@ import psutil
 CPU_SECONDS = 1
 MEMORY = 256 * 2**20
 STACK = 2**20  # well below a thread's, so that what passes here cannot overflow a worker's
-OVERRUN = f"it needs more than {CPU_SECONDS} s or {MEMORY // 2**20} MiB, or is nested too deeply"
+
+_BEGUN = b"+"  # a child's first byte, which tells an overrun from a helper that has ended
+
+
+def overrun(cpu_seconds: int) -> str:
+    return f"it needs more than {cpu_seconds} s or {MEMORY // 2**20} MiB, or is nested too deeply"
+
+
+OVERRUN = overrun(CPU_SECONDS)
 
 
 class Sandbox:
-    """One thread at a time may ask. The helper ends when its input closes, so it cannot outlive this process."""
+    """Several threads may ask at once. The helper ends when its input closes, so it cannot outlive this process."""
 
     def __init__(self, module: str, *arguments: str) -> None:
         """The module calls `serve` when it is run."""
+        self._module = module
         self._command = [sys.executable, "-P", "-m", module, *arguments]
         self._helper: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
         self._closed = False
-        self._lock = threading.Lock()  # since another thread closes it
+        self._lock = threading.Lock()
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self) -> socket.socket:
         with self._lock:
             if self._closed:
                 raise RuntimeError("The sandbox is closed.")
-            if not self._helper or self._helper.poll() is not None:
-                self._helper = subprocess.Popen(
-                    self._command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    process_group=0,
-                )
-            return self._helper
+            if not self._control or not self._helper or self._helper.poll() is not None:
+                self._stop()
+                self._control, helper_end = socket.socketpair()
+                with helper_end:
+                    self._helper = subprocess.Popen(
+                        self._command,
+                        stdin=helper_end.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        process_group=0,
+                    )
+            return self._control
 
     def close(self) -> None:
-        with self._lock, suppress(OSError):  # a request may still be in the pipe
+        with self._lock:
             self._closed = True
-            if self._helper and self._helper.poll() is None:
-                with self._helper:  # closes the pipes, and waits
-                    os.killpg(self._helper.pid, signal.SIGKILL)
+            self._stop()
 
     def ask(self, request: bytes) -> bytes | None:
         """None if the work overran a limit."""
-        helper = self.start()
-        assert helper.stdin and helper.stdout
-        helper.stdin.write(request + b"\n")
-        helper.stdin.flush()
-        if not (line := helper.stdout.readline()):
-            raise RuntimeError(f"The helper {self._command[3]} has ended.")
-        return line.strip() or None
+        connection, child_end = socket.socketpair()
+        with connection, connection.makefile("rb") as reader:
+            with child_end:
+                socket.send_fds(self.start(), [b"."], [child_end.fileno()])
+            if reader.read(1) != _BEGUN:
+                raise RuntimeError(f"The helper {self._module} has ended.")
+            try:
+                connection.sendall(request)
+                connection.shutdown(socket.SHUT_WR)
+                reply = reader.read()
+            except ConnectionError:
+                return None
+        return reply[:-1] if reply.endswith(b"\n") else None
+
+    def _stop(self) -> None:
+        if self._control:
+            self._control.close()
+        if self._helper and self._helper.poll() is None:
+            os.killpg(self._helper.pid, signal.SIGKILL)
+            self._helper.wait()
 
 
-def serve(work: Callable[[bytes], bytes]) -> None:
-    for line in sys.stdin.buffer:
-        reading, writing = os.pipe()
-        if not (child := os.fork()):
-            with suppress(BaseException), open(writing, "wb") as pipe:
-                _limit()
-                pipe.write(work(line) + b"\n")
-            os._exit(0)
-        os.close(writing)
-        with open(reading, "rb") as answer:
-            result = answer.read()
-        os.waitpid(child, 0)
-        sys.stdout.buffer.write(result if result.endswith(b"\n") else b"\n")
-        sys.stdout.buffer.flush()
+def serve(work: Callable[[bytes], bytes], cpu_seconds: int = CPU_SECONDS) -> None:
+    """`work` returns one line."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
+    control = socket.socket(fileno=sys.stdin.fileno())
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if not os.fork():
+                with suppress(BaseException):
+                    control.close()
+                    connection.sendall(_BEGUN)
+                    _limit(cpu_seconds)
+                    connection.sendall(work(connection.makefile("rb").read()) + b"\n")
+                os._exit(0)
 
 
-def _limit() -> None:
+def _limit(cpu_seconds: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
     resource.setrlimit(resource.RLIMIT_STACK, (STACK, STACK))
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal kills, even inside one long multiplication
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal kills, even inside one long multiplication
