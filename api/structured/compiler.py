@@ -3,21 +3,24 @@
 llguidance bounds most of its work, but not all: a long chain of rules overflows its stack.
 """
 
-import functools
+import asyncio
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from heddle.api.engine.types import Shape
+from heddle.api.engine.types import Shape, Tool
 from heddle.api.errors import ApiError
-from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.structured import sandbox
 from heddle.api.structured.grammar import write_grammar
+from heddle.api.structured.outline import outlines
 from heddle.core.plan import Grammar
+from heddle.scheduler.compile_pool import CompilePool
 
+CPU_SECONDS = 4
 MAX_FORMAT_BYTES = 2**20  # of JSON, with all tools and schemas
-CACHED_GRAMMARS = 64
+MAX_FAILED_TRIALS = 8  # in the search for the tools that are to blame, since each may take CPU_SECONDS
 
 
 class Refusal(Struct, frozen=True):
@@ -27,31 +30,80 @@ class Refusal(Struct, frozen=True):
 
 class GrammarCompiler:
     def __init__(self) -> None:
-        self._thread = FairThread("grammars")  # not the tokenizer's, so that a slow grammar delays no plain request
+        self._pool = CompilePool(self._compile)
         self._sandbox = sandbox.Sandbox(__name__)
-        self._ask = functools.lru_cache(CACHED_GRAMMARS)(self._sandbox.ask)
 
     async def compile(self, answer_format: AnswerFormat, caller: str) -> Grammar:
-        lark = await self._thread.run(caller, lambda: self._lark(answer_format))
-        return Grammar(lark, answer_format.marker_tokens)
-
-    def close(self) -> None:
-        self._thread.close()
-        self._sandbox.close()
-
-    def _lark(self, answer_format: AnswerFormat) -> str:
         field = answer_format.field
-        request = msgspec.json.encode(answer_format)
-        if len(request) > MAX_FORMAT_BYTES:
-            problem = f"tools and formats take {len(request):,} bytes, and the most is {MAX_FORMAT_BYTES:,}"
-            raise ApiError(f"Invalid {field}: {problem}.", param=field)
-        reply = self._ask(request)
-        if not reply:
-            raise ApiError(f"Invalid {field}: {sandbox.OVERRUN}.", param=field)
-        result = msgspec.json.decode(reply, type=str | Refusal)
+        answer_format = replace(answer_format, tools=[replace(tool, description="") for tool in answer_format.tools])
+        try:
+            result = await self._result(answer_format, caller)
+        except RecursionError:
+            raise ApiError(f"Invalid {field}: it is nested too deeply.", param=field) from None
         if isinstance(result, Refusal):
             raise ApiError(result.message, param=result.param)
+        return Grammar(result, answer_format.marker_tokens)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._sandbox.close()
+
+    async def _result(self, answer_format: AnswerFormat, caller: str) -> str | Refusal:
+        request = msgspec.json.encode(answer_format)
+        if len(request) > MAX_FORMAT_BYTES:  # what no loosening could save is neither decoded again nor cached
+            loosest = msgspec.json.encode(_loosest(answer_format))
+            if refusal := _too_large(loosest, answer_format.field):
+                return refusal
+        return await asyncio.wrap_future(self._pool.submit(caller, request))
+
+    def _compile(self, request: bytes) -> str | Refusal:
+        answer_format = msgspec.json.decode(request, type=AnswerFormat)
+        result = self._try(answer_format)
+        if isinstance(result, str) or all(tool.strict for tool in answer_format.tools):
+            return result
+        if isinstance(refusal := self._try(_loosest(answer_format)), Refusal):
+            return refusal  # the format or a strict tool is to blame
+        return self._try_loosened(answer_format)
+
+    def _try_loosened(self, answer_format: AnswerFormat) -> str | Refusal:
+        """Loosens each tool that fails by itself. If they still fail together, the largest give way first."""
+        forms = [[tool] if tool.strict else [tool, *outlines(tool)] for tool in answer_format.tools]
+        failures = 0
+        for ladder in forms:
+            while len(ladder) > 1 and failures < MAX_FAILED_TRIALS:
+                if isinstance(self._try(replace(answer_format, shape=None, tools=ladder[:1])), str):
+                    break
+                failures += 1
+                del ladder[0]
+        count = 1
+        while isinstance(result := self._try(replace(answer_format, tools=[each[0] for each in forms])), Refusal):
+            if not (ladders := [ladder for ladder in forms if len(ladder) > 1]):
+                break
+            ladders.sort(key=lambda ladder: len(msgspec.json.encode(ladder[0])), reverse=True)
+            for ladder in ladders[:count]:
+                del ladder[0]
+            count *= 4
         return result
+
+    def _try(self, answer_format: AnswerFormat) -> str | Refusal:
+        field = answer_format.field
+        request = msgspec.json.encode(answer_format)
+        if refusal := _too_large(request, field):
+            return refusal
+        if not (reply := self._sandbox.ask(request)):
+            return Refusal(f"Invalid {field}: {sandbox.overrun(CPU_SECONDS)}.", field)
+        return msgspec.json.decode(reply, type=str | Refusal)
+
+
+def _loosest(answer_format: AnswerFormat) -> AnswerFormat:
+    return replace(answer_format, tools=[tool if tool.strict else Tool(tool.name) for tool in answer_format.tools])
+
+
+def _too_large(request: bytes, field: str) -> Refusal | None:
+    if len(request) <= MAX_FORMAT_BYTES:
+        return None
+    problem = f"tools and formats take {len(request):,} bytes, and the most is {MAX_FORMAT_BYTES:,}"
+    return Refusal(f"Invalid {field}: {problem}.", field)
 
 
 def _reply_to(request: bytes) -> bytes:
@@ -63,4 +115,4 @@ def _reply_to(request: bytes) -> bytes:
 
 if __name__ == "__main__":
     _reply_to(msgspec.json.encode(AnswerFormat(shape=Shape("json", {}))))  # so that no child pays for the imports
-    sandbox.serve(_reply_to)
+    sandbox.serve(_reply_to, CPU_SECONDS)

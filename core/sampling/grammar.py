@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 
 _SPECIAL_PREFIX = b"\xff"  # llguidance's mark on a special token, which no text matches
 
+# llguidance's defaults are too low for hundreds of tools or optional properties, and for long enums.
+_LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 5_000_000,
+    # These bound the time for which one mask can hold up a step.
+    "step_lexer_fuel": 2_000_000,
+    "max_items_in_row": 8_000,
+    "step_max_items": 400_000,
+}
+
 
 class GrammarError(Exception):
     """The grammar is malformed, too large, or matches nothing."""
@@ -42,7 +51,7 @@ class TokenTable:
         self._encode = encode
         self._tokenizer: Any = None  # llguidance already calls the table while it builds this
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(**_LIMITS, verbose_errors=False)
         self._new_matcher = functools.partial(llguidance.LLMatcher, self._tokenizer, log_level=0, limits=limits)
 
     @classmethod

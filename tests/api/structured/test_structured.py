@@ -130,7 +130,7 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
 
 
-UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True, "maxItems": 0}}}
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 
 
 @pytest.mark.parametrize(
@@ -156,9 +156,9 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         ({"guided_grammar": "start: absent"}, "guided_grammar", "absent"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos", "the grammar ends"),
-        (tool(ENDLESS), "tools", "(f): the schema is endless"),
-        (tool({"properties": {"a": {"type": "colour"}}}), "tools", "(f): Invalid type"),
-        (tool({"type": "string"}), "tools", "object"),
+        (tool(ENDLESS, strict=True), "tools", "(f): `$ref` at #/properties/next/$ref makes the schema endless"),
+        (tool({"properties": {"a": {"type": "colour"}}}, strict=True), "tools", "(f): `type` at #/properties/a/type"),
+        (tool({"type": "string"}, strict=True), "tools", "object"),
         (tool(UNIQUE, strict=True), "tools", "uniqueItems"),
         (tool({}, name='a"b'), "tools", "letters"),
         (tool({}) | {"tool_choice": {"function": {"name": "g"}}}, "tool_choice", "not among"),
@@ -168,6 +168,13 @@ def test_a_bad_format_or_tool_is_a_400_that_names_its_cause(server, fields, para
     status, body = chat(server, stream=True, **fields)
     assert (status, body["error"]["param"]) == (400, param)
     assert cause in body["error"]["message"]
+
+
+def test_an_object_with_600_optional_properties_gets_a_valid_answer(server):
+    schema = COLOUR | {"properties": {f"p{n}": {"type": "null"} for n in range(600)}, "required": []}
+    status, body = chat(server, **fitting(schema))
+    assert status == 200, body
+    jsonschema.validate(json.loads(body["choices"][0]["message"]["content"]), schema)
 
 
 def test_a_required_call_is_valid_or_cut_and_no_stop_string_ends_it(server):
