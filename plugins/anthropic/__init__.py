@@ -5,7 +5,19 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from heddle.api.plugin import EVENTS, ApiError, Block, Blocks, Call, Generation, Route, Stream, Usage, hookimpl
+from heddle.api.plugin import (
+    EVENTS,
+    ApiError,
+    Block,
+    Blocks,
+    Call,
+    ContextLengthError,
+    Generation,
+    Route,
+    Stream,
+    Usage,
+    hookimpl,
+)
 from heddle.plugins.anthropic.request import MessagesRequest
 
 _ERROR_TYPES = {
@@ -71,6 +83,13 @@ class AnthropicError(Struct, tag="error"):
     error: AnthropicProblem
 
 
+class _Limits(Struct, frozen=True):
+    """Either one cuts an answer off."""
+
+    max_tokens: int | None
+    context: int
+
+
 @hookimpl
 def routes() -> list[Route]:
     return [
@@ -82,14 +101,17 @@ def routes() -> list[Route]:
 async def create(call: Call[MessagesRequest]) -> MessageReply | Stream:
     """Answer a chat, in Anthropic's Messages API."""
     model = call.model(call.body.model)
-    generation = await model.generate(call.body.job())
+    job = call.body.job()
+    generation = await model.generate(job)
+    limits = _Limits(job.options.max_tokens, model.context)
     reply_id = f"msg_{call.id}"
     if call.body.stream:
         empty_reply = MessageReply(reply_id, model.name, _usage(generation.usage))
-        return Stream(_events(empty_reply, generation), named=True, keep_alive=_PING)
+        return Stream(_events(empty_reply, generation, limits), named=True, keep_alive=_PING)
     blocks = await Blocks(generation).fold()
     content = [_content(block) for block in blocks.all]
-    return MessageReply(reply_id, model.name, _usage(generation.usage), content, _stop_reason(blocks), blocks.stop)
+    stop_reason = _stop_reason(blocks, generation.usage, limits)
+    return MessageReply(reply_id, model.name, _usage(generation.usage), content, stop_reason, blocks.stop)
 
 
 async def count_tokens(call: Call[MessagesRequest]) -> TokenCount:
@@ -101,12 +123,15 @@ async def count_tokens(call: Call[MessagesRequest]) -> TokenCount:
 
 def error_body(error: ApiError) -> AnthropicError:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    # Clients know by these words that they should shorten the history.
+    # Clients know by these words that they should shorten the history, and by the numbers how much.
+    if isinstance(error, ContextLengthError):
+        maximum = min(error.context, error.tokens - 1)  # a prompt of the context's length leaves no room for an answer
+        return AnthropicError(AnthropicProblem(kind, f"prompt is too long: {error.tokens} tokens > {maximum} maximum"))
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     return AnthropicError(AnthropicProblem(kind, lead + error.message))
 
 
-async def _events(message: MessageReply, generation: Generation) -> AsyncIterator[dict[str, Any]]:
+async def _events(message: MessageReply, generation: Generation, limits: _Limits) -> AsyncIterator[dict[str, Any]]:
     yield dict(type="message_start", message=message)
     blocks = Blocks(generation)
     async for stage, block, text in blocks:
@@ -117,7 +142,7 @@ async def _events(message: MessageReply, generation: Generation) -> AsyncIterato
             yield dict(type="content_block_delta", index=block.index, delta={"type": kind, key: text})
         else:
             yield dict(type="content_block_stop", index=block.index)
-    ending = dict(stop_reason=_stop_reason(blocks), stop_sequence=blocks.stop)
+    ending = dict(stop_reason=_stop_reason(blocks, generation.usage, limits), stop_sequence=blocks.stop)
     yield dict(type="message_delta", delta=ending, usage=_usage(generation.usage))
     yield dict(type="message_stop")
 
@@ -129,7 +154,10 @@ def _content(block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
     return TextBlock(block.text) if block.kind == "text" else ThinkingBlock(block.text)
 
 
-def _stop_reason(blocks: Blocks) -> str:
+def _stop_reason(blocks: Blocks, usage: Usage, limits: _Limits) -> str:
+    is_full = usage.total_tokens >= limits.context and usage.completion_tokens != limits.max_tokens
+    if blocks.finish == "length" and is_full:
+        return "model_context_window_exceeded"
     return "stop_sequence" if blocks.stop else _STOP_REASONS[blocks.finish or "stop"]
 
 

@@ -1,199 +1,122 @@
 """A request to `/v1/responses`, and its translation into a job."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Chat, Job, Message, Options, TextPart, TokenLimit, Tool, ToolCall, to_json
-from heddle.plugins.openai.shapes import ResponseFormat
+from heddle.api.plugin import ApiError, Chat, Job, TokenLimit
+from heddle.plugins.agents.request import AgentRequest
+from heddle.plugins.openai.common import TopLogprobs
+from heddle.plugins.openai.unsupported import Neutral, Unsupported, refuse_unsupported
+from heddle.plugins.responses.history import STATELESS, InputItem, Reasoning, TextConfig, TextFormat, read_items
+from heddle.plugins.responses.tools import ClientTool, OfferedTool, Toolbox, ToolUpdate
 
-# A custom tool takes free text. The model sees it as a function with this one parameter.
-CUSTOM_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_STATELESS = "this server stores nothing, so send the whole conversation as input"
-_EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
-
-
-class InputPart(Struct, frozen=True):
-    type: str
-    text: str | None = None
+_STORED = ("previous_response_id", "conversation", "prompt", "background")
 
 
-class InputItem(Struct, frozen=True):
-    type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[InputPart] | None = None
-    summary: list[InputPart] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | None = None
-    input: str | None = None
-    output: str | list[InputPart] | None = None
-
-
-class OfferedTool(Struct, frozen=True, omit_defaults=True):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    format: dict[str, Any] | None = None  # of a custom tool's input
-    tools: "list[OfferedTool] | None" = None  # the members of a namespace
-
-
-class ClientTool(NamedTuple):
-    """A tool that the client runs, and so one that the model may call."""
-
-    full_name: str  # with its namespace, as the model sees it
-    namespace: str | None
-    offered: OfferedTool
-
-
-class ChosenTool(Struct, frozen=True, omit_defaults=True):
+class ChosenTool(Struct, frozen=True):
     type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
-    mode: Literal["auto", "required"] | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "none", "required"] | None = None
     tools: list[OfferedTool] | None = None
 
-
-class TextConfig(Struct, frozen=True):
-    format: ResponseFormat | None = None
-
-
-class Reasoning(Struct, frozen=True):
-    effort: str | None = None
+    @property
+    def references(self) -> list[OfferedTool]:
+        if self.type == "allowed_tools":
+            return [tool for tool in self.tools or () if tool.type in ("function", "custom")]
+        return [OfferedTool(self.type, self.name, self.namespace)]
 
 
-class ResponsesRequest(Options, frozen=True, kw_only=True):
+class Configuration(Struct, frozen=True):
+    """The settings that input items can change, as they stand after the last item."""
+
+    tools: list[ClientTool]
+    effort: str | None
+    format: TextFormat | None
+
+
+class ResponsesRequest(AgentRequest, frozen=True, kw_only=True):
     input: str | list[InputItem] | None = None
-    model: str | None = None
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
-    stream: bool | None = None
     tools: list[OfferedTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: Reasoning | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    include: list[str] | None = None
+    top_logprobs: TopLogprobs | None = None
+
+    # The response only repeats these.
     metadata: dict[str, str] | None = None
+    max_tool_calls: int | None = None  # of hosted tools
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
     background: Any = None
-    top_logprobs: Any = None
+    context_management: Unsupported = None
+    moderation: Unsupported = None
+    prompt_cache_options: Annotated[dict[str, Any] | None, Neutral(lambda fields: not fields.get("prewarm"))] = None
+    # vLLM's.
+    enable_response_messages: Unsupported = None
+    previous_input_messages: Unsupported = None
+    previous_response: Unsupported = None
 
-    def job(self) -> Job:
-        for name in ("previous_response_id", "conversation", "prompt", "background"):
+    def job(self) -> Job:  # type: ignore[override]
+        for name in _STORED:
             if getattr(self, name):
-                raise ApiError(f"Invalid {name}: {_STATELESS}.", param=name, code="unsupported_parameter")
-        if self.top_logprobs:
-            message = "This route does not support top_logprobs: use /v1/chat/completions."
-            raise ApiError(message, param="top_logprobs", code="unsupported_parameter")
+                raise ApiError(f"Invalid {name}: {STATELESS}.", param=name, code="unsupported_parameter")
+        refuse_unsupported(self.reasoning or Reasoning(), "reasoning.")
+        configuration = self.configuration()
+        shape = configuration.format.shape("text.format") if configuration.format else None
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        logprobs = (self.top_logprobs or 0) if wants_logprobs else None
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
-        shape = self.text.format.shape("text.format") if self.text and self.text.format else None
-        options = structs.replace(self, max_tokens=limit, n=1)
-        return Job([self._chat()], options, streamed=bool(self.stream), shape=shape)
+        return structs.replace(self, max_tokens=limit).chat_job(self._chat(configuration), shape, logprobs)
 
-    def client_tools(self) -> Iterator[ClientTool]:
-        """Hosted tools are left out, since they would have to run on this server."""
-        for outer in self.tools or ():
-            namespace = outer.name if outer.type == "namespace" else None
-            members = (outer.tools or []) if namespace else [outer]
-            for tool in members:
-                if tool.type in ("function", "custom"):
-                    yield ClientTool(_full_name(namespace, tool.name), namespace, tool)
+    def configuration(self) -> Configuration:
+        toolbox = Toolbox(self.tools or [])
+        effort = self.reasoning.effort if self.reasoning else None
+        text_format = self.text.format if self.text else None
+        for item in self._items():
+            if item.type in ("additional_tools", "tool_search_output"):
+                toolbox.add(item.listed_tools, found=item.type == "tool_search_output")
+            elif item.type == "configuration_update":
+                effort = (item.reasoning or Reasoning()).effort or effort
+                text_format = (item.text or TextConfig()).format or text_format
+                if isinstance(item.tools, ToolUpdate):
+                    toolbox.update(item.tools)
+        for reference in self.tool_choice.references if isinstance(self.tool_choice, ChosenTool) else ():
+            toolbox.switch(reference, True)
+        return Configuration(toolbox.offered(), effort, text_format)
 
-    def _messages(self) -> list[Message]:
+    def _items(self) -> list[InputItem]:
         if not self.input:
             raise ApiError("Invalid input: it is empty.", param="input")
-        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += [_message(item, f"input[{index}]") for index, item in enumerate(items)]
-        return _merge_turns(messages)
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def _chat(self) -> Chat:
+    def _chat(self, configuration: Configuration) -> Chat:
+        keeps_old_reasoning = not self.reasoning or self.reasoning.context != "current_turn"
         chat = Chat(
-            self._messages(),
-            tools=[_tool(tool.full_name, tool.offered) for tool in self.client_tools()],
+            read_items(self.instructions, self._items(), keeps_old_reasoning),
+            variables={"verbosity": self.text.verbosity} if self.text and self.text.verbosity else {},
+            tools=[tool.tool() for tool in configuration.tools],
             parallel_calls=self.parallel_tool_calls is not False,
-            effort=self.reasoning.effort if self.reasoning else None,
-            adapt_system=True,
+            effort=configuration.effort,
+            truncate=self.truncation == "auto",
         )
+        return self.extended(self._with_tool_choice(chat))
+
+    def _with_tool_choice(self, chat: Chat) -> Chat:
         choice = self.tool_choice
         if not isinstance(choice, ChosenTool):
             return structs.replace(chat, tool_choice=choice or "auto")
+        allowed = list(dict.fromkeys(reference.full_name for reference in choice.references))
         if choice.type == "allowed_tools":
-            allowed = [tool.name for tool in choice.tools or () if tool.name]
             return structs.replace(chat, tool_choice=choice.mode or "auto", allowed_tools=allowed)
-        return structs.replace(chat, tool_choice="required", allowed_tools=[choice.name or ""], parallel_calls=False)
-
-
-def _full_name(namespace: str | None, name: str | None) -> str:
-    return f"{namespace}.{name}" if namespace else name or ""
-
-
-def _tool(name: str, tool: OfferedTool) -> Tool:
-    description = tool.description or ""
-    if tool.type == "function":
-        return Tool(name, description, tool.parameters, bool(tool.strict))
-    if grammar := (tool.format or {}).get("definition"):
-        description += f"\nThe input's grammar:\n{grammar}"
-    return Tool(name, description, CUSTOM_INPUT)
-
-
-def _message(item: InputItem, place: str) -> Message:
-    match item.type:
-        case "message" | None if item.role:
-            parts = _text_parts(item.content, f"{place}.content")
-            return Message("system" if item.role == "developer" else item.role, parts)
-        case "reasoning":
-            reasoning = Message("assistant", _text_parts(item.content or item.summary, f"{place}.content"))
-            return Message("assistant", "", reasoning=reasoning.text)
-        case "function_call" | "custom_tool_call":
-            arguments = item.arguments if item.input is None else to_json({"input": item.input}).decode()
-            call = ToolCall(item.call_id or "", _full_name(item.namespace, item.name), arguments or "")
-            return Message("assistant", "", tool_calls=[call])
-        case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", _text_parts(item.output, f"{place}.output"), tool_call_id=item.call_id)
-        case "item_reference":
-            raise ApiError(f"Invalid {place}: {_STATELESS}.", param=place)
-    problem = "expected a message with its role, reasoning, a tool call or its output"
-    raise ApiError(f"Invalid {place}: {problem}, got the type {item.type!r:.50}.", param=place)
-
-
-def _merge_turns(messages: list[Message]) -> list[Message]:
-    """An assistant's turn comes as several items in a row, and the system's may too."""
-    merged: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda message: message.role):
-        if role in ("assistant", "system"):
-            merged.append(_one_turn(list(run)))
-        else:
-            merged += run
-    return merged
-
-
-def _one_turn(messages: list[Message]) -> Message:
-    """Each message that has text becomes a paragraph."""
-    parts: list[TextPart] = []
-    for message in messages:
-        if text := message.text:
-            if parts:
-                parts.append(_EMPTY_LINE)
-            parts.append(TextPart(text))
-    reasoning = "".join(message.reasoning for message in messages)
-    calls = [call for message in messages for call in message.tool_calls]
-    return Message(messages[0].role, parts, reasoning=reasoning, tool_calls=calls)
-
-
-def _text_parts(content: str | list[InputPart] | None, place: str) -> list[TextPart]:
-    if not isinstance(content, list):
-        return [TextPart(content or "")]
-    parts = []
-    for part in content:
-        if not part.type.endswith("text") or part.text is None:
-            problem = f"this server takes only text parts, with their text, and got {part.type!r:.50}"
-            raise ApiError(f"Invalid {place}: {problem}.", param=place)
-        parts.append(TextPart(part.text))
-    return parts
+        return structs.replace(chat, tool_choice="required", allowed_tools=allowed, parallel_calls=False)

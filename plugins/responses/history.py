@@ -1,0 +1,218 @@
+"""A request's input items, as the engine's messages."""
+
+import itertools
+from typing import Annotated, Any
+
+from msgspec import Struct, structs
+
+from heddle.api.plugin import ApiError, Message, TextPart, ToolCall, to_json, unseen
+from heddle.plugins.agents.results import result_parts
+from heddle.plugins.openai.messages import File
+from heddle.plugins.openai.shapes import ResponseFormat
+from heddle.plugins.openai.unsupported import Unsupported, one_of
+from heddle.plugins.responses.tools import OfferedTool, ToolUpdate, client_tools, full_name
+
+STATELESS = "this server stores nothing, so send the whole conversation as input"
+_EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
+# Hosted tools' items that hold both the call and its result.
+_ANSWERED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
+_ARGUMENTS = ("action", "actions", "operation", "queries", "code", "revised_prompt", "start_seconds", "end_seconds")
+
+
+class TextFormat(ResponseFormat, frozen=True):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextConfig(Struct, frozen=True):
+    format: TextFormat | None = None
+    verbosity: str | None = None
+
+
+class Reasoning(Struct, frozen=True):
+    effort: str | None = None
+    summary: str | None = None
+    context: str | None = None
+    mode: Annotated[Any, one_of("standard")] = None
+    experimental: Unsupported = None
+
+
+class InputPart(Struct, frozen=True, gc=False):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    file_data: str | None = None
+    filename: str | None = None
+    encrypted_content: str | None = None  # Codex's name for a call's argument, which no model here has encrypted
+
+
+# An item of any type.
+class InputItem(Struct, frozen=True, gc=False):
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] | None = None
+    # Of a call.
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    server_label: str | None = None
+    arguments: Any = None
+    input: str | None = None
+    action: Any = None
+    actions: Any = None
+    operation: Any = None
+    queries: Any = None
+    code: Any = None
+    revised_prompt: Any = None
+    start_seconds: Any = None
+    end_seconds: Any = None
+    # Of a call's result.
+    output: Any = None
+    outputs: Any = None
+    result: Any = None
+    results: Any = None
+    error: Any = None
+    status: Any = None
+    approval_request_id: str | None = None
+    approve: bool | None = None
+    reason: str | None = None
+    # Of the items that change the settings, or remind the model.
+    tools: list[OfferedTool] | ToolUpdate | None = None
+    reasoning: Reasoning | None = None
+    text: TextConfig | None = None
+    current_time: str | None = None
+    deadline: str | None = None
+
+    def __post_init__(self) -> None:
+        # This ends the decoding at once, where a body of empty items would become millions of these wide structs.
+        if not (self.type or self.role):
+            raise ValueError(f"{STATELESS}, in which each item has its type or its role")
+
+    @property
+    def listed_tools(self) -> list[OfferedTool]:
+        return self.tools if isinstance(self.tools, list) else []
+
+
+def read_items(instructions: str | None, items: list[InputItem], keeps_old_reasoning: bool) -> list[Message]:
+    """Old reasoning is that from before the user's last message."""
+    last_user = max((index for index, item in enumerate(items) if item.role == "user"), default=-1)
+    messages = [Message("system", instructions)] if instructions else []
+    for index, item in enumerate(items):
+        if item.type != "reasoning" or keeps_old_reasoning or index > last_user:
+            messages += _messages(item, f"input[{index}]")
+    return _merge_turns(messages)
+
+
+def _messages(item: InputItem, place: str) -> list[Message]:
+    match item.type:
+        case "message" | None if item.role == "assistant":
+            return [Message("assistant", _parts(item.content))]
+        case "message" | None if item.role in ("user", "system", "developer"):
+            return [Message("user" if item.role == "user" else "system", _own_parts(item.content, f"{place}.content"))]
+        case "message" | None:
+            problem = f"a message's role is system, developer, user or assistant, got {item.role!r:.50}"
+        case "agent_message":  # from another of Codex's agents
+            return [Message("user", _parts(item.content))]
+        case "reasoning":
+            reasoning = Message("assistant", _parts(item.content or item.summary))
+            return [Message("assistant", "", reasoning=reasoning.text)]
+        case "additional_tools" | "configuration_update":
+            return []
+        case "compaction" | "compaction_summary" | "context_compaction":
+            return [Message("user", [unseen("An encrypted summary of earlier turns")])]
+        case "current_time_reminder":
+            return [Message("system", f"The time is {item.current_time}.")]
+        case "reasoning_deadline":
+            return [Message("system", f"The deadline for reasoning is {item.deadline}.")]
+        case "mcp_approval_response":
+            parts = result_parts({"approved": bool(item.approve), "reason": item.reason})
+            return [Message("tool", parts, tool_call_id=item.approval_request_id)]
+        case kind if kind in (*_ANSWERED_CALLS, "mcp_list_tools"):
+            return [_call(item), _result(item)]
+        case str(kind) if kind.endswith("_call") or kind in ("program", "mcp_approval_request"):
+            return [_call(item)]
+        case str(kind) if kind.endswith("_output"):
+            return [_result(item)]
+        case "item_reference":
+            problem = STATELESS
+        case "compaction_trigger":
+            problem = "this server does not compact a conversation, so have the client summarize it"
+        case _:
+            problem = f"expected a message, reasoning, a call or its output, got the type {item.type!r:.50}"
+    raise ApiError(f"Invalid {place}: {problem}.", param=place)
+
+
+def _call(item: InputItem) -> Message:
+    """A built-in tool's call is named after its type, such as `shell` for a `shell_call`."""
+    name = full_name(item.namespace or item.server_label, item.name or (item.type or "").removesuffix("_call"))
+    arguments = item.arguments if item.input is None else {"input": item.input}
+    if arguments is None:
+        arguments = {key: value for key in _ARGUMENTS if (value := getattr(item, key)) is not None}
+    text = arguments if isinstance(arguments, str) else to_json(arguments).decode()
+    return Message("assistant", "", tool_calls=[ToolCall(item.call_id or item.id or "", name, text)])
+
+
+def _result(item: InputItem) -> Message:
+    if item.type == "image_generation_call" and item.result:
+        parts = [unseen("An image")]
+    elif item.tools is not None:
+        parts = [TextPart(f"Tools: {', '.join(tool.full_name for tool in client_tools(item.listed_tools)) or 'none'}")]
+    else:
+        parts = result_parts([item.output, item.outputs, item.result, item.results, {"error": item.error}])
+    if item.status == "failed" or not parts:
+        parts = result_parts({"status": item.status}) + parts
+    call_id = item.call_id or item.id
+    return Message("tool", parts, name=None if call_id else item.name, tool_call_id=call_id)
+
+
+def _parts(content: str | list[InputPart] | None) -> list[TextPart]:
+    """Of a message that no person wrote, in which nothing is refused."""
+    if not isinstance(content, list):
+        return [TextPart(content or "")]
+    return result_parts([structs.asdict(part) if (text := _text(part)) is None else text for part in content])
+
+
+def _own_parts(content: str | list[InputPart] | None, place: str) -> list[TextPart]:
+    """A person's own image is refused, since the answer would be about something that the model has not seen."""
+    if not isinstance(content, list):
+        return [TextPart(content or "")]
+    parts = []
+    for part in content:
+        if (text := _text(part)) is None:
+            problem = f"this server takes only text parts, with their text, and got {part.type!r:.50}"
+            raise ApiError(f"Invalid {place}: {problem}.", param=place)
+        parts.append(TextPart(text))
+    return parts
+
+
+def _text(part: InputPart) -> str | None:
+    if part.type == "input_file":
+        return File(part.file_data, part.filename).text()
+    return part.text if part.type.endswith("text") else part.encrypted_content or part.refusal
+
+
+def _merge_turns(messages: list[Message]) -> list[Message]:
+    """An assistant's turn comes as several items in a row, and the system's may too."""
+    merged: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        if role in ("assistant", "system"):
+            merged.append(_one_turn(list(run)))
+        else:
+            merged += run
+    return merged
+
+
+def _one_turn(messages: list[Message]) -> Message:
+    """Each message that has text becomes a paragraph."""
+    parts: list[TextPart] = []
+    for message in messages:
+        if text := message.text:
+            if parts:
+                parts.append(_EMPTY_LINE)
+            parts.append(TextPart(text))
+    reasoning = "".join(message.reasoning for message in messages)
+    calls = [call for message in messages for call in message.tool_calls]
+    return Message(messages[0].role, parts, reasoning=reasoning, tool_calls=calls)
