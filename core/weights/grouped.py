@@ -5,6 +5,9 @@ from collections import Counter
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.core.weights.balance import bounded_column_scales
 
 # The kernels take groups of this many inputs.
 MIN_GROUP_SIZE = 16
@@ -20,6 +23,7 @@ class Grouped(Struct, frozen=True):
     offsets: torch.Tensor  # float32 [outputs, groups]
     groups: torch.Tensor  # [inputs]: each input's group, in any order, as GPTQ's act-order needs
     bits: int
+    column_scales: torch.Tensor | None = None  # [inputs]: if it was balanced, these multiply its columns
 
     @classmethod
     def in_order(cls, codes: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, bits: int) -> "Grouped":
@@ -34,9 +38,8 @@ class Grouped(Struct, frozen=True):
 
     def __getitem__(self, index: tuple[slice | torch.Tensor, ...]) -> "Grouped":
         rows, columns = index
-        return Grouped(
-            self.codes[rows, columns], self.scales[rows], self.offsets[rows], self.groups[columns], self.bits
-        )
+        fields = self.codes[rows, columns], self.scales[rows], self.offsets[rows], self.groups[columns]
+        return Grouped(*fields, self.bits, None if self.column_scales is None else self.column_scales[columns])
 
 
 Weight = torch.Tensor | Grouped
@@ -49,13 +52,15 @@ class Layout(Struct, frozen=True):
     bits: int = 16
     size: int = 0  # the group size: each run of this many columns is a group
     order: torch.Tensor | None = None  # the input that each column takes, or -1 for padding
+    column_scales: torch.Tensor | None = None  # [matrix of the stack, column]: factors for the activations
 
 
 def dequantized(weight: Weight) -> torch.Tensor:
     """The weight, dequantized if it is quantized."""
     if isinstance(weight, torch.Tensor):
         return weight
-    return torch.addcmul(weight.offsets[:, weight.groups], weight.scales[:, weight.groups], weight.codes)
+    floats = torch.addcmul(weight.offsets[:, weight.groups], weight.scales[:, weight.groups], weight.codes)
+    return floats if weight.column_scales is None else floats.mul_(weight.column_scales.to(floats.device))
 
 
 def equal(one: Weight, other: Weight) -> bool:
@@ -64,10 +69,11 @@ def equal(one: Weight, other: Weight) -> bool:
     return all(torch.equal(dequantized(one[chunk]), dequantized(other[chunk])) for chunk in chunks)
 
 
-def laid_out(parts: list[Weight]) -> Layout:
+def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     """Sorts the inputs by group, and pads the groups of which a rank holds only some inputs.
 
     Parts that differ in their bits or groups get the finer of them. Those with too little in common are dequantized.
+    The parts make up a stack of `count` matrices.
     """
     grouped = [part for part in parts if isinstance(part, Grouped)]
     if len(grouped) < len(parts):
@@ -79,7 +85,16 @@ def laid_out(parts: list[Weight]) -> Layout:
         return Layout([dequantized(part) for part in parts])
     order = None if torch.equal(padded_order, torch.arange(len(groups))) else padded_order
     bits = 4 if max(part.bits for part in grouped) <= 4 else 8
-    return Layout([_regrouped(part, order, group_size, bits) for part in grouped], bits, group_size, order)
+    regrouped: list[Weight] = [_regrouped(part, order, group_size, bits) for part in grouped]
+    return Layout(regrouped, bits, group_size, order, _stacked_column_scales(grouped, count, padded_order))
+
+
+def _stacked_column_scales(parts: list[Grouped], count: int, order: torch.Tensor) -> torch.Tensor | None:
+    """The parts of one matrix were balanced together, so its first part speaks for them all."""
+    rows = [part.column_scales for part in parts[:: len(parts) // count]]
+    if all(row is None for row in rows):
+        return None
+    return torch.stack([torch.ones(len(order)) if row is None else row[order] for row in rows])
 
 
 def _common_groups(parts: list[Grouped]) -> torch.Tensor:
@@ -115,17 +130,47 @@ def _regrouped(part: Grouped, order: torch.Tensor | None, group_size: int, bits:
     return Grouped.in_order(codes, part.scales[:, groups] / 2**shift, part.offsets[:, groups], bits)
 
 
-def quantized(weight: Weight, bits: int) -> Weight:
-    """Round-to-nearest quantization. A matrix that is coarse enough already, or that groups do not divide, stays."""
-    inputs = weight.shape[1]
-    if (isinstance(weight, Grouped) and weight.bits <= bits) or inputs % MIN_GROUP_SIZE:
-        return weight
+def quantized(parts: list[Weight], bits: int) -> list[Weight]:
+    """Round-to-nearest quantization of a fused matrix, which stays as it is if groups do not divide it."""
+    if parts[0].shape[1] % MIN_GROUP_SIZE:
+        return parts
+    if any(isinstance(part, Grouped) for part in parts):  # their small columns have lost their bits already
+        return [part if _is_coarse(part, bits) else _quantize_part(dequantized(part), bits, None) for part in parts]
+    floats = [dequantized(part) for part in parts]
+    column_scales = bounded_column_scales(floats)
+    return [_quantize_part(part, bits, column_scales) for part in floats]
+
+
+def with_balanced_groups(parts: list[Weight]) -> list[Weight]:
+    """Balances the whole groups of a fused matrix that a checkpoint has quantized, which changes no weight."""
+    grouped = [part for part in parts if isinstance(part, Grouped) and part.column_scales is None]
+    if len(grouped) < len(parts) or not all(torch.equal(part.groups, grouped[0].groups) for part in grouped):
+        return parts
+    factors = bounded_column_scales([part.scales.abs() * 2**part.bits + part.offsets.abs() for part in grouped])
+    if factors is None:
+        return parts
+    columns = factors[grouped[0].groups]
+    factors = factors.to(grouped[0].scales.device)
+    return [
+        replace(part, scales=part.scales / factors, offsets=part.offsets / factors, column_scales=columns)
+        for part in grouped
+    ]
+
+
+def _is_coarse(weight: Weight, bits: int) -> bool:
+    return isinstance(weight, Grouped) and weight.bits <= bits
+
+
+def _quantize_part(floats: torch.Tensor, bits: int, column_scales: torch.Tensor | None) -> Grouped:
+    inputs = floats.shape[1]
     group_size = math.gcd(inputs, 32 if bits == 4 else MAX_GROUP_SIZE)
-    floats = dequantized(weight)
     chunk_values = 2**26 if floats.is_cuda else 2**18  # few enough to stay in a processor's cache
-    chunks = [_quantize_rows(rows, group_size, bits) for rows in floats.split(max(1, chunk_values // inputs))]
+    chunks = []
+    for rows in floats.split(max(1, chunk_values // inputs)):
+        balanced = rows if column_scales is None else rows / column_scales.to(rows.device)
+        chunks.append(_quantize_rows(balanced, group_size, bits))
     codes, scales, offsets = (torch.cat(tensors) for tensors in zip(*chunks, strict=True))
-    return Grouped.in_order(codes, scales, offsets, bits)
+    return replace(Grouped.in_order(codes, scales, offsets, bits), column_scales=column_scales)
 
 
 def _quantize_rows(rows: torch.Tensor, group_size: int, bits: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
-from heddle.core.weights.grouped import Weight, dequantized, quantized
+from heddle.core.weights.grouped import Weight, dequantized, quantized, with_balanced_groups
 
 # The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
 _QUANTIZE_BITS = {"int8": 8, "int4": 4}
@@ -68,10 +68,12 @@ class Weights:
         """A tensor that is never quantized at load, such as a bias or a norm's weights."""
         return dequantized(self.source.take(name, *axes))
 
-    def matrix(self, module: str, outputs: Axis, inputs: Axis, min_bits: int = 4) -> Weight:
-        weight = self.source.take(f"{module}.weight", outputs, inputs)
-        bits = _QUANTIZE_BITS.get(self.quantize or "")
-        return quantized(weight, max(bits, min_bits)) if bits else weight
+    def matrix(self, outputs: dict[str, Axis], inputs: Axis, min_bits: int = 4) -> list[Weight]:
+        """The weights of modules that are fused into one matrix."""
+        parts = [self.source.take(f"{module}.weight", axis, inputs) for module, axis in outputs.items()]
+        if bits := _QUANTIZE_BITS.get(self.quantize or ""):
+            parts = quantized(parts, max(bits, min_bits))
+        return with_balanced_groups(parts)
 
     def lora_stacks(self, outputs: dict[str, Axis], inputs: Axis) -> tuple[list[Weight], list[Weight]] | None:
         """Each adapter's A, and each adapter's B, for modules that are fused into one matrix.

@@ -47,6 +47,7 @@ class _Recording:
         self._head_count = RowCount(LOGIT_ROWS)
         self._head_rows = np.zeros(LOGIT_ROWS, np.int64)
         self._logits = model.logits(recorder.gather(self._hidden, self._head_rows, self._head_count))
+        self._logits.keep_floats()
         if isinstance(model, Decoder):
             self.sampler = CpuSampler(self._logits, tokenizer_size, pool)
 

@@ -8,7 +8,7 @@ import torch
 
 from heddle.core.backends.cpu.linear import GROUP_ROWS, GROUP_WORDS, quantized_words, row_words
 from heddle.core.backends.cpu.memory import Arena, padded
-from heddle.core.backends.cpu.rowwise import KEEPS_FLOATS, OPTION_WORDS, QUANTIZED_BITS
+from heddle.core.backends.cpu.rowwise import BITS, KEEPS_FLOATS, Quantization
 
 
 class RowCount:
@@ -19,6 +19,7 @@ class RowCount:
         max_groups = max_rows // GROUP_ROWS + 1 + matrices
         self.rows = np.zeros(2 + GROUP_WORDS * max_groups, np.int64)  # the number of rows, and then `groups`
         self.groups = self.rows[1:]  # the number of row groups, and then each one's fields
+        self.row_matrices = np.zeros(max_rows, np.int64)  # each row's matrix, where it is multiplied by a stack
 
     def set(self, rows: int) -> None:
         groups = -(-rows // GROUP_ROWS)
@@ -39,33 +40,36 @@ class Buffer:
         self.count = count
         self.width = width
         self.quantized = quantized
-        self.quantized_bits = 0  # 0 until `quantized` holds these rows
+        self.quantization = Quantization()  # of what `quantized` holds
         self._floats = floats
         self._writer_options: np.ndarray | None = None
 
     @property
     def floats(self) -> np.ndarray:
         """The rows as floats. Asking for them tells their writer to keep them."""
+        self.keep_floats()
+        return self._floats
+
+    def keep_floats(self) -> None:
         if self._writer_options is not None:
             self._writer_options[KEEPS_FLOATS] = True
-        return self._floats
 
     def as_output(self) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
         """The output arguments of a kernel that can quantize its rows, and writes only what later calls ask for."""
-        self._writer_options = np.zeros(OPTION_WORDS, np.int64)
+        self._writer_options = Quantization().options(keeps_floats=False)
         return self.width, self._floats, self.quantized, self._writer_options
 
-    def request_quantized(self, bits: int) -> bool:
+    def request_quantized(self, quantization: Quantization) -> bool:
         """Ask the rows' writer to quantize them too. Returns whether they will be there with no further call."""
-        if self._writer_options is not None and not self._writer_options[QUANTIZED_BITS]:
-            self._writer_options[QUANTIZED_BITS] = self.quantized_bits = bits
-        return self.quantized_bits == bits
+        if self._writer_options is not None and not self._writer_options[BITS]:
+            self._writer_options[:KEEPS_FLOATS] = self.quantization = quantization
+        return self.quantization == quantization
 
     def for_update(self) -> np.ndarray:
         """The floats, for a call that changes them in place and so outdates the quantized rows."""
         floats = self.floats
         self._writer_options = None
-        self.quantized_bits = 0
+        self.quantization = Quantization()
         return floats
 
     def view(self) -> "Buffer":

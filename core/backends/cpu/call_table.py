@@ -25,7 +25,7 @@ class CallTable:
 
     def add(self, kernel: Kernel, count: np.ndarray, multiplier: int, *arguments: np.ndarray | int | None) -> None:
         """`count[0]` is read at each replay. An array is passed as a pointer, and None as a null one."""
-        entry = [kernel.compiled.address, *map(self._word, (count, multiplier, *arguments))]
+        entry = [kernel.compiled.address, *map(self.word, (count, multiplier, *arguments))]
         self._entries.append(entry + [0] * (ENTRY_WORDS - len(entry)))
 
     def cut(self, callback: Callable[[], object] = lambda: None) -> None:
@@ -40,7 +40,8 @@ class CallTable:
             run(entries)
             callback()
 
-    def _word(self, argument: np.ndarray | int | None) -> int:
+    def word(self, argument: np.ndarray | int | None) -> int:
+        """An argument as a kernel gets it. An array lives for as long as the table does."""
         if isinstance(argument, np.ndarray):
             self._arrays.append(argument)
             return argument.ctypes.data

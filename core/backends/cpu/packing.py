@@ -2,20 +2,24 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.core.backends.cpu import grouped, linear, rowwise, w8a8
+from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
+from heddle.core.backends.cpu.outliers import MAX_MATRIX_NOISE, MAX_ROW_NOISE, NOISE, OUTLIER, TYPICAL, Outliers
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cpu.tile import PANEL
+from heddle.core.config import DRAFT_BITS
 from heddle.core.models.config import Activation
+from heddle.core.weights.balance import QUANTIZED_TOLERANCE, TOLERANCE, column_scales
 from heddle.core.weights.grouped import Grouped, Layout, Weight, dequantized, laid_out
 
 PACK_ROWS = 8 * PANEL  # rows of weights that are converted to float32 at a time
@@ -33,15 +37,26 @@ class PackedMatrix(Struct, frozen=True):
     order: np.ndarray | None  # the input that each column takes, if the groups are shuffled
     activation: Activation | None
     gated: bool
+    column_scales: np.ndarray | None  # [matrix of the stack, column]: the weights were divided by these
+    outliers: Outliers | None  # weights that are left out of `words`
 
     @property
     def is_w8a8(self) -> bool:
         return (self.bits, self.group_size) == (8, 0)
 
 
+class _Findings(Struct):
+    """What packing one matrix of a stack has left out of its panels, and how much it would lose in fewer bits."""
+
+    column_scales: torch.Tensor | None
+    outlier_places: list[np.ndarray] = []
+    outlier_values: list[np.ndarray] = []
+    squared_noise: float = 0  # summed over its rows
+
+
 class Packer:
     def __init__(self, pool: ThreadPool, bits: int) -> None:
-        """Weights that have more than `bits` are requantized to that. 8 means W8A8, for all weights."""
+        """Weights that have more than `bits` are requantized to that, unless they would lose too much. 8 means W8A8."""
         self.stored = Counter[int]()  # how many weights are stored in each number of bits
         self._pool = pool
         self._bits = bits
@@ -57,7 +72,7 @@ class Packer:
     def pack(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
     ) -> PackedMatrix:
-        layout = Layout(weights) if self._bits == 8 else laid_out(weights)
+        layout = Layout(weights) if self._bits == 8 else laid_out(weights, count)
         parts_per_matrix = len(layout.parts) // count
         outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
         inputs = layout.parts[0].shape[1]
@@ -70,18 +85,26 @@ class Packer:
         # Weights that are requantized below are temporary, and the arena never frees memory.
         zeros = np.zeros if bits > self._bits else self._arena.zeros
         words = zeros((count, padded(outputs, PANEL) // PANEL, panel_words), np.uint32)
+        findings = []
         for index, panels in enumerate(words):
             parts = layout.parts[index * parts_per_matrix :][:parts_per_matrix]
             if layout.size:
                 self._pack_grouped(parts, outputs, inputs, bits, layout.size, panels)
+                findings.append(_Findings(None if layout.column_scales is None else layout.column_scales[index]))
             else:
-                self._pack_plain([dequantized(part) for part in parts], outputs, inputs, bits, panels)
+                findings.append(self._pack_plain([dequantized(part) for part in parts], inputs, bits, panels))
         if bias is not None:  # it is the last line of each panel
             words[0].view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
         order = None if layout.order is None else layout.order.numpy()
         gated = bool(activation) and parts_per_matrix == 2
-        matrix = PackedMatrix(words, outputs, inputs, bits, layout.size, order, activation, gated)
-        matrix = self.requantized(matrix, self._bits)
+        left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings)
+        matrix = PackedMatrix(words, outputs, inputs, bits, layout.size, order, activation, gated, *left_out)
+        noise = math.sqrt(sum(found.squared_noise for found in findings) / (count * outputs))
+        if noise > MAX_MATRIX_NOISE and DRAFT_BITS < self._bits < bits:  # a draft's errors only cost time
+            matrix = replace(matrix, words=self._arena.zeros(words.shape, np.uint32))
+            matrix.words[:] = words
+        else:
+            matrix = self.requantized(matrix, self._bits)
         self.stored[matrix.bits] += count * outputs * inputs
         return matrix
 
@@ -107,22 +130,37 @@ class Packer:
         self._run(grouped.pack, outputs, codes, scales, offsets, inputs, bits, group_size, panels)
         self._add_corrections(panels, len(panels), inputs, bits, group_size)
 
-    def _pack_plain(self, parts: list[torch.Tensor], outputs: int, inputs: int, bits: int, words: np.ndarray) -> None:
-        """Quantize rows of weights just as rows of activations are, and transpose them into panels."""
-        floats = np.empty((PACK_ROWS, linear.row_words(inputs)), np.float32)
+    def _pack_plain(self, parts: list[torch.Tensor], inputs: int, bits: int, words: np.ndarray) -> _Findings:
+        """Balance rows of weights, quantize them just as rows of activations are, and transpose them into panels."""
+        findings = _Findings(column_scales(parts, QUANTIZED_TOLERANCE if bits == 8 else TOLERANCE))
+        scales = _padded_scales(findings.column_scales, inputs)
         quantized = np.empty((PACK_ROWS, linear.quantized_words(inputs)), np.uint32)
-        options = rowwise.quantize_options(bits, w8a8.UNSIGNED)
+        options = rowwise.Quantization(bits, w8a8.UNSIGNED).options()
         width = w8a8.half_width(inputs) if bits == 8 else inputs
-        for first in range(0, outputs, PACK_ROWS):
-            start = -first
-            panels = words[first // PANEL :][: PACK_ROWS // PANEL]
-            for part in parts:
-                piece = part[max(-start, 0) : max(PACK_ROWS - start, 0)]
-                torch.from_numpy(floats[max(start, 0) :][: len(piece), :inputs]).copy_(piece)
-                start += len(part)
-            floats[start:] = 0
-            self._run(rowwise.quantize, len(panels) * PANEL, inputs, floats, quantized, options, self.scratch(inputs))
-            self._run(linear.pack, len(panels), quantized, width, panels)
+        for first, floats in _float_chunks(parts, inputs):
+            if findings.column_scales is not None:
+                self._run(rowwise.scale_columns, len(floats), floats, inputs, 1 / scales)
+            self._take_outliers(floats, first, inputs, scales, findings)
+            self._run(rowwise.quantize, len(floats), inputs, floats, quantized, options, self.scratch(inputs))
+            self._run(linear.pack, len(floats) // PANEL, quantized, width, words[first // PANEL :])
+        return findings
+
+    def _take_outliers(
+        self, floats: np.ndarray, first: int, inputs: int, scales: np.ndarray, findings: _Findings
+    ) -> None:
+        """Move the outliers of noisy rows from `floats` to the findings, and add the noise that remains."""
+        measures = np.empty((len(floats), outliers.MEASURE_WORDS), np.float32)
+        arguments = floats, inputs, np.minimum(scales, 1), measures
+        self._run(outliers.measure, len(floats), *arguments)
+        noisy = np.flatnonzero(measures[:, NOISE] > MAX_ROW_NOISE)
+        if len(noisy):
+            indices, columns = np.nonzero(np.abs(floats[noisy]) > OUTLIER * measures[noisy, TYPICAL, None])
+            rows = noisy[indices]
+            findings.outlier_places.append(np.stack([first + rows, columns], 1))
+            findings.outlier_values.append(floats[rows, columns] * scales[columns])
+            floats[rows, columns] = 0
+            self._run(outliers.measure, len(floats), *arguments)
+        findings.squared_noise += np.square(measures[:, NOISE], dtype=float).sum()
 
     def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, bits: int, group_size: int) -> None:
         if SPARE_ADDERS:  # only then does a tile use Winograd's identity, and read them
@@ -132,3 +170,39 @@ class Packer:
         table = CallTable()
         table.add(kernel, np.array([tasks], np.int64), 1, *arguments)
         table.replay(self._pool.run)
+
+
+def _float_chunks(parts: list[torch.Tensor], inputs: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The parts' rows in float32, a few whole panels at a time, each with the index of its first row."""
+    outputs = sum(map(len, parts))
+    floats = np.zeros((PACK_ROWS, linear.row_words(inputs)), np.float32)
+    for first in range(0, outputs, PACK_ROWS):
+        start = -first
+        for part in parts:
+            piece = part[max(-start, 0) : max(PACK_ROWS - start, 0)]
+            torch.from_numpy(floats[max(start, 0) :][: len(piece), :inputs]).copy_(piece)
+            start += len(part)
+        floats[start:] = 0
+        yield first, floats[: padded(start, PANEL)]
+
+
+def _padded_scales(scales: torch.Tensor | None, inputs: int) -> np.ndarray:
+    row = np.ones(linear.row_words(inputs), np.float32)
+    if scales is not None:
+        row[:inputs] = scales.numpy()
+    return row
+
+
+def _stacked_scales(findings: list[_Findings], inputs: int) -> np.ndarray | None:
+    if all(found.column_scales is None for found in findings):
+        return None
+    return np.stack([_padded_scales(found.column_scales, inputs) for found in findings])
+
+
+def _stacked_outliers(findings: list[_Findings]) -> Outliers | None:
+    starts = np.cumsum([0, *(sum(map(len, found.outlier_values)) for found in findings)])
+    if not starts[-1]:
+        return None
+    places = np.concatenate([places for found in findings for places in found.outlier_places])
+    values = np.concatenate([values for found in findings for values in found.outlier_values])
+    return Outliers(starts, places, values)

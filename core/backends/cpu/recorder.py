@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from heddle.core.backends.base import Capacity, MatrixStacks, rope_tables
-from heddle.core.backends.cpu import attention, grouped, kv_cache, linear, routing, rowwise, w8a8
+from heddle.core.backends.cpu import attention, grouped, kv_cache, linear, outliers, routing, rowwise, w8a8
 from heddle.core.backends.cpu.batch_layout import BatchLayout, QueryBlocks
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, Routes, RowCount
 from heddle.core.backends.cpu.call_table import ONCE, CallTable
@@ -12,6 +12,7 @@ from heddle.core.backends.cpu.collectives import Collectives, SharedMemory
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import PackedMatrix, Packer
+from heddle.core.backends.cpu.rowwise import Quantization
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import shard_of
@@ -75,6 +76,11 @@ class Recorder:
             self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
         else:
             self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format_arguments(table))
+        if table.column_scales is not None:
+            self.table.add(rowwise.scale_columns, out.count.rows, 1, out.floats, out.width, table.column_scales)
+        if table.outliers:
+            lookup = ids, first, _floats(scale), out.floats, out.width
+            self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
         return out
 
     def norm(self, x: Buffer, weight: np.ndarray, add: Buffer | None = None) -> Buffer:
@@ -140,15 +146,10 @@ class Recorder:
     def logit_rows_of(self, x: Buffer) -> Buffer:
         return self.gather(x, self.layout.logit_indices, self.layout.logit_count)
 
-    def gather(self, x: Buffer, sources: np.ndarray, count: RowCount, quantized_suffices: bool = False) -> Buffer:
-        """Copy the rows that `sources` names. If only an int16 matmul will read them, the quantized rows suffice."""
+    def gather(self, x: Buffer, sources: np.ndarray, count: RowCount) -> Buffer:
+        """Copy the rows that `sources` names."""
         out = self.buffers.take(count, x.width)
-        if quantized_suffices and x.request_quantized(16):
-            out.quantized_bits = 16
-            source, destination = x.quantized, out.quantized
-        else:
-            source, destination = x.floats, out.floats
-        self.table.add(rowwise.gather, count.rows, 1, sources, source, source.shape[1], destination)
+        self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, *out.as_output(), self.packer.scratch(x.width))
         return out
 
     def _multiply(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
@@ -156,7 +157,8 @@ class Recorder:
         if matrix.order is not None:
             x = self._reordered(x, matrix.order)
         bits = 8 if matrix.is_w8a8 else 16
-        self._quantize(x, bits)
+        addresses = self.table.word(matrix.column_scales), self.table.word(x.count.row_matrices)
+        self._quantize(x, Quantization(bits, 0, *addresses))
         out = self.buffers.take(x.count, matrix.outputs)
         width = w8a8.half_width(x.width) if matrix.is_w8a8 else x.width
         panels = matrix.words.shape[1]
@@ -165,6 +167,9 @@ class Recorder:
             self.table.add(grouped.multiply, x.count.groups, panels, *arguments, *self._format_arguments(matrix))
         else:
             self.table.add(linear.multiply, x.count.groups, panels, *arguments, bits)
+        if matrix.outliers:
+            rows = x.count.row_matrices, x.floats, x.width, out.floats, out.width
+            self.table.add(outliers.add_products, x.count.rows, 1, *matrix.outliers, *rows)
         return out
 
     def _reordered(self, x: Buffer, order: np.ndarray) -> Buffer:
@@ -172,12 +177,12 @@ class Recorder:
         self.table.add(linear.reorder, x.count.rows, 1, x.floats, x.width, order, out.width, out.floats)
         return out
 
-    def _quantize(self, x: Buffer, bits: int) -> None:
+    def _quantize(self, x: Buffer, quantization: Quantization) -> None:
         """Record a call that fills `x.quantized`, unless the kernel that writes `x` can do so."""
-        if not x.request_quantized(bits):
-            arguments = x.width, x.floats, x.quantized, rowwise.quantize_options(bits), self.packer.scratch(x.width)
+        if not x.request_quantized(quantization):
+            arguments = x.width, x.floats, x.quantized, quantization.options(), self.packer.scratch(x.width)
             self.table.add(rowwise.quantize, x.count.rows, 1, *arguments)
-            x.quantized_bits = bits
+            x.quantization = quantization
 
     def _adapter_routes(self, count: RowCount, adapters: MatrixStacks) -> Routes:
         """A row has the same LoRA adapter in every layer, so each call table sorts the rows only once."""
@@ -191,12 +196,12 @@ class Recorder:
 
     def _sort(self, routes: Routes) -> None:
         inputs = routes.count.rows, routes.top_k, routes.choices, len(routes.tally), routes.tally
-        self.table.add(routing.sort, ONCE, 1, *inputs, routes.sorted_count.rows, routes.sources, routes.destinations)
+        outputs = routes.sorted_count.rows, routes.sorted_count.row_matrices, routes.sources, routes.destinations
+        self.table.add(routing.sort, ONCE, 1, *inputs, *outputs)
 
     def _multiply_routed(self, x: Buffer, routes: Routes, stacks: MatrixStacks, out: Buffer, accumulate: bool) -> None:
         """Send each row through the matrices that it chose, and write or add the weighted results to `out`."""
-        quantized_suffices = stacks.first.order is None and not stacks.first.is_w8a8
-        rows = self.gather(x, routes.sources, routes.sorted_count, quantized_suffices)
+        rows = self.gather(x, routes.sources, routes.sorted_count)
         results = self.linear(self.linear(rows, stacks.first), stacks.second)
         arguments = routes.top_k, routes.destinations, routes.weights, results.floats, out.width, accumulate, out.floats
         self.table.add(routing.combine, x.count.rows, 1, *arguments)

@@ -52,6 +52,7 @@ def sort(
     matrices: int,
     tally: Ints,
     counts: Ints,
+    row_matrices: Ints,
     sources: Ints,
     destinations: Ints,
 ) -> None:
@@ -76,6 +77,7 @@ def sort(
         destinations[choice] = -1
         if choices[choice] >= 0:
             destinations[choice] = tally[choices[choice]]
+            row_matrices[tally[choices[choice]]] = choices[choice]
             sources[tally[choices[choice]]] = choice // top_k
             tally[choices[choice]] += 1
 

@@ -4,13 +4,14 @@ Which forms of a row are needed is known only when its readers are recorded, so 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import float32
 
-from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline
+from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
 from heddle.core.backends.cpu.linear import panel_words, quantize_row, quantized_words, row_words
+from heddle.core.backends.cpu.primitives import as_floats, as_ints
 from heddle.core.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -26,13 +27,21 @@ from heddle.core.backends.cpu.vectors import (
 )
 from heddle.core.backends.cpu.w8a8 import half_width, quantize_bytes
 
-# The fields of `options`: the bits to quantize to or 0, whether the floats are kept, and what is added to each int8.
-QUANTIZED_BITS, KEEPS_FLOATS, OFFSET, OPTION_WORDS = range(4)
+
+class Quantization(NamedTuple):
+    """How a matmul needs its rows."""
+
+    bits: int = 0  # 0 if no matmul reads them
+    offset: int = 0  # added to each int8
+    column_scales: int = 0  # the address of a row of factors for each matrix of the stack, or 0 if there are none
+    row_matrices: int = 0  # the address of each row's index into that stack
+
+    def options(self, keeps_floats: bool = True) -> np.ndarray:
+        return np.array([*self, keeps_floats], np.int64)
 
 
-def quantize_options(bits: int, offset: int = 0) -> np.ndarray:
-    """The options of the `quantize` kernel."""
-    return np.array([bits, True, offset], np.int64)
+# The fields of `options`: those of `Quantization`, and then whether the floats are kept.
+BITS, OFFSET, COLUMN_SCALES, ROW_MATRICES, KEEPS_FLOATS = range(5)
 
 
 @inline
@@ -41,15 +50,21 @@ def _destination(row: int, thread: int, width: int, out: Floats, options: Ints, 
     return out + row * row_words(width) if options[KEEPS_FLOATS] else scratch + thread * panel_words(width)
 
 
-@inline
+@routine
 def _quantize(
     row: int, thread: int, floats: Floats, width: int, quantized: Words, options: Ints, scratch: Floats
 ) -> None:
-    if options[QUANTIZED_BITS] == 16:
+    thread_scratch = scratch + thread * panel_words(width)
+    if options[COLUMN_SCALES]:
+        scales = as_floats(options[COLUMN_SCALES]) + as_ints(options[ROW_MATRICES])[row] * row_words(width)
+        for i in range(0, width, LANES):
+            store(thread_scratch + i, load(floats + i) * load(scales + i))
+        floats = thread_scratch
+    if options[BITS] == 16:
         quantize_row(floats, width, quantized + row * quantized_words(width))
-    elif options[QUANTIZED_BITS] == 8:
+    elif options[BITS] == 8:
         out = quantized + row * quantized_words(half_width(width))
-        quantize_bytes(floats, width, out, scratch + thread * panel_words(width), options[OFFSET])
+        quantize_bytes(floats, width, out, thread_scratch, options[OFFSET])
 
 
 @Kernel
@@ -129,6 +144,25 @@ def activate(
 
 
 @Kernel
-def gather(row: int, thread: int, sources: Ints, x: Words, stride: int, out: Words) -> None:
-    for i in range(0, stride, LANES):
-        store(out + row * stride + i, load(x + sources[row] * stride + i))
+def gather(
+    row: int,
+    thread: int,
+    sources: Ints,
+    x: Floats,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    result = _destination(row, thread, width, out, options, scratch)
+    for i in range(0, row_words(width), LANES):
+        store(result + i, load(x + sources[row] * row_words(width) + i))
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
+def scale_columns(row: int, thread: int, x: Floats, width: int, scales: Floats) -> None:
+    values = x + row * row_words(width)
+    for i in range(0, width, LANES):
+        store(values + i, load(values + i) * load(scales + i))

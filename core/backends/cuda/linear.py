@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previous
-from heddle.core.backends.cuda.matrix import Matrix, block_of, product, reordered
+from heddle.core.backends.cuda.matrix import Matrix, as_input, block_of, product
 from heddle.core.backends.cuda.tiles import Tile, tile_for
 
 
@@ -27,7 +27,7 @@ def multiply(
 
     `lora_deltas` are added to the rows whose entry in `adapters` is not -1.
     """
-    x = reordered(x, matrix)
+    x = as_input(x, matrix)
     rows = len(x)
     outputs, inputs = matrix.shape
     out = gpu.empty(rows, outputs >> matrix.gated, dtype=None if matrix.activation else torch.float32)

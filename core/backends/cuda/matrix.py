@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
     bits: int = 16
     group_size: int = 0
     order: torch.Tensor | None = None  # the input that each column takes, if the groups are shuffled
+    column_scales: torch.Tensor | None = None  # [matrix of the stack, column]: factors for the activations
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,12 +83,21 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     pairs = [torch.stack([p.scales * levels, p.offsets + p.scales * (levels // 2)], 2) * BOOST.value for p in parts]
     groups = pad(joined(pairs, torch.float16).flatten(1).view(torch.int32), (0, padding // layout.size)).T.contiguous()
     order = None if layout.order is None else layout.order.to(gpu.device)
-    return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order)
+    scales = None if layout.column_scales is None else layout.column_scales.to(gpu.device)
+    return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
 
 
-def reordered(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    """`x` with its columns in the order of the matrix's groups."""
-    return x if matrix.order is None else torch.where(matrix.order < 0, 0, x[:, matrix.order])
+def as_input(x: torch.Tensor, matrix: Matrix, choices: torch.Tensor | None = None) -> torch.Tensor:
+    """`x` with its columns in the order of the matrix's groups, and times the matrix's column scales.
+
+    Each matrix of a stack has its own scales, so there the result has a row for each of the `choices`.
+    """
+    if matrix.order is not None:
+        x = torch.where(matrix.order < 0, 0, x[:, matrix.order])
+    if matrix.column_scales is None:
+        return x
+    scales = matrix.column_scales if choices is None else matrix.column_scales[choices].unflatten(0, (len(x), -1))
+    return (x[:, None] * scales).flatten(0, 1).to(x.dtype)
 
 
 @triton.jit

@@ -53,7 +53,7 @@ class TritonOps:
         activation: Activation | None = None,
         count: int = 1,
     ) -> Matrix:
-        matrix = upload(self._gpu, laid_out(parts), bias, activation, count)
+        matrix = upload(self._gpu, laid_out(parts, count), bias, activation, count)
         self.stored[matrix.bits] += count * math.prod(matrix.shape)
         return matrix
 
@@ -74,7 +74,7 @@ class TritonOps:
         inputs = tokens, layout.sampled, table.weights, table.groups
         arguments = *inputs, out, first, count, scale, table.bits, table.group_size
         self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
-        return out
+        return out if table.column_scales is None else out.mul_(table.column_scales)
 
     def norm(self, x: torch.Tensor, weight: FloatNormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
         out = self._gpu.empty(*x.shape)

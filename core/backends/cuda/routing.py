@@ -12,7 +12,7 @@ import triton.language as tl
 
 from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previous
 from heddle.core.backends.cuda.linear import epilogue
-from heddle.core.backends.cuda.matrix import Matrix, product, reordered
+from heddle.core.backends.cuda.matrix import Matrix, as_input, product
 from heddle.core.backends.cuda.tiles import tile_for
 from heddle.core.models.config import MoEConfig
 
@@ -55,6 +55,7 @@ def sort(gpu: Gpu, choices: torch.Tensor, matrices: int) -> Routes:
 
 def multiply(gpu: Gpu, x: torch.Tensor, stack: Matrix, routes: Routes, dtype: torch.dtype | None) -> torch.Tensor:
     """A row for each assignment, from an `x` that has a row for each assignment or for each token."""
+    x = as_input(x, stack, routes.choices)
     assignments = len(routes.choices)
     outputs, inputs = stack.shape
     out = gpu.empty(assignments, outputs >> stack.gated, dtype=dtype)
@@ -65,7 +66,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, stack: Matrix, routes: Routes, dtype: to
     gpu.launch(
         _multiply_routed,
         (triton.cdiv(mean_rows, tile.rows), triton.cdiv(outputs, tile.outputs), stack.stacked),
-        reordered(x, stack),
+        x,
         stack.weights,
         stack.groups,
         routes.assignments,

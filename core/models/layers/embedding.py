@@ -10,7 +10,8 @@ from heddle.core.weights.grouped import Weight
 
 def load_table(context: LoadContext, module: str) -> Weight:
     """This rank's rows of a [vocabulary, hidden] table, which is never quantized below 8 bits at load."""
-    return context.weights.matrix(module, context.vocab_axis, context.config.hidden, min_bits=8)
+    [table] = context.weights.matrix({module: context.vocab_axis}, context.config.hidden, min_bits=8)
+    return table
 
 
 class VocabParallelEmbedding:

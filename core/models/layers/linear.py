@@ -26,9 +26,8 @@ class ColumnParallelLinear:
         bias = None
         if has_bias:
             bias = torch.cat([weights.exact(f"{module}.bias", axis) for module, axis in outputs.items()])
-        parts = [weights.matrix(module, axis, hidden) for module, axis in outputs.items()]
         self._ops = context.ops
-        self._matrix = context.ops.matrix(parts, bias, activation)
+        self._matrix = context.ops.matrix(weights.matrix(outputs, hidden), bias, activation)
         self._lora = _load_lora(context, outputs, hidden)
 
     def __call__(self, x: Rows) -> Rows:
@@ -45,7 +44,7 @@ class RowParallelLinear:
         if context.rank != 0:
             bias = None  # the all-reduce must add it only once
         self._ops = context.ops
-        self._matrix = context.ops.matrix([weights.matrix(module, hidden, inputs)], bias)
+        self._matrix = context.ops.matrix(weights.matrix({module: hidden}, inputs), bias)
         self._lora = _load_lora(context, {module: hidden}, inputs)
 
     def __call__(self, x: Rows) -> Rows:

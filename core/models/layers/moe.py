@@ -2,6 +2,7 @@
 
 from heddle.core.backends.base import Matrix, MatrixStacks, Rows
 from heddle.core.models.layers.context import LoadContext
+from heddle.core.weights.source import Axis
 
 
 class MoE:
@@ -21,12 +22,15 @@ class MoE:
 
 
 def _load_gate_up(context: LoadContext, experts: list[str]) -> Matrix:
-    modules = [f"{expert}.{projection}" for expert in experts for projection in ("gate_proj", "up_proj")]
-    parts = [context.weights.matrix(module, context.expert_axis, context.config.hidden) for module in modules]
+    parts = []
+    for expert in experts:
+        outputs: dict[str, Axis] = {f"{expert}.{name}": context.expert_axis for name in ("gate_proj", "up_proj")}
+        parts += context.weights.matrix(outputs, context.config.hidden)
     return context.ops.matrix(parts, None, context.config.activation, len(experts))
 
 
 def _load_down(context: LoadContext, experts: list[str]) -> Matrix:
-    modules = [f"{expert}.down_proj" for expert in experts]
-    parts = [context.weights.matrix(module, context.config.hidden, context.expert_axis) for module in modules]
+    parts = []
+    for expert in experts:
+        parts += context.weights.matrix({f"{expert}.down_proj": context.config.hidden}, context.expert_axis)
     return context.ops.matrix(parts, count=len(experts))

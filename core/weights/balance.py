@@ -1,0 +1,87 @@
+"""Column balancing, which makes the error of integer weights independent of how a checkpoint scales its channels.
+
+Integers share a scale along a row, so a small column keeps few bits. That is harmless only while its activations are
+no larger than the others, and a checkpoint is free to make them thousands of times larger. So each column is divided by
+a power of two that evens it out, and its activations are multiplied by that. Then every column has the same relative
+error, as in floating point, and no activation can magnify it. Nothing needs calibration data.
+"""
+
+import torch
+
+SAMPLED_ROWS = 128  # of each part. They give a column's size to within a tenth.
+MAX_EXPONENT = 32  # of a scale, which keeps the squares of activations within float32
+CLIP = 8  # a weight counts as at most this many times its row's mean, so that an outlier does not set its column's size
+SLACK = 4  # how far a column may stay from the common size, where there is reason to leave it there
+LOWERED_SHARE = 64  # at most one column in this many takes its size from a single part
+
+# A matrix is left as it is while all its columns are within this factor of the median.
+TOLERANCE = 2
+# In 8 bits or fewer, balancing costs a GPU one more kernel and W8A8's activations their bits, so it is the exception.
+QUANTIZED_TOLERANCE = 16
+
+_TINY = 1e-30
+
+
+def column_scales(parts: list[torch.Tensor], tolerance: float) -> torch.Tensor | None:
+    """A power of two for each column of a fused matrix, or None if it is even enough.
+
+    Rows outside the sample may be large in a column that gets a small scale, and the caller has to allow for that.
+    """
+    samples = [_sample(part) for part in parts]
+    weights = torch.cat(samples)
+    if not weights.any():
+        return None
+    sizes = _column_sizes(weights, [len(sample) for sample in samples])
+    if sizes.max() <= tolerance and sizes.min() >= 1 / tolerance:
+        return None
+    return sizes.log2().round().clamp(-MAX_EXPONENT, MAX_EXPONENT).exp2()
+
+
+def bounded_column_scales(parts: list[torch.Tensor]) -> torch.Tensor | None:
+    """The scales for a quantized format, which cannot set outliers aside: none makes a large weight much larger."""
+    scales = column_scales(parts, QUANTIZED_TOLERANCE)
+    if scales is None:
+        return None
+    peaks = torch.stack([torch.maximum(part.amax(0), -part.amin(0)).float().cpu() for part in parts]).amax(0)
+    usual_peak = (peaks / scales)[scales >= 1].median()
+    floors = (peaks / usual_peak / SLACK).nan_to_num().clamp(max=1)
+    return torch.maximum(scales, floors.log2().floor().exp2())
+
+
+def _sample(part: torch.Tensor) -> torch.Tensor:
+    rows = torch.randperm(len(part), generator=torch.Generator().manual_seed(0))[:SAMPLED_ROWS]
+    return part[rows].to("cpu", torch.float32).nan_to_num_(0, 0, 0)
+
+
+def _column_sizes(weights: torch.Tensor, part_rows: list[int]) -> torch.Tensor:
+    """Each column's size over the median's. Rows may have any sizes, since each has a scale of its own."""
+    # Sinkhorn's iteration, on square roots at first, where an outlier weighs little.
+    roots = weights.abs().sqrt_()
+    sizes = torch.ones(weights.shape[1])
+    for _ in range(3):
+        sizes = _inverse(roots @ _inverse(sizes)) @ roots
+    sizes = sizes.square()
+    sizes = sizes * _evened(weights, sizes).abs_().mean(0)
+    even = _evened(weights, sizes)
+    part_means = torch.stack([part.mean(0) for part in even.abs().split(part_rows)])
+
+    # An LM head's large columns are nearly constant, and meet its largest activations. They keep their extra bits.
+    spreads = (even - even.mean(0)).abs_().mean(0)
+    corrections = torch.maximum(spreads, part_means.mean(0) / SLACK)
+    median = (sizes * corrections)[sizes > 0].median()
+
+    # Values all but ignore the few massive channels that queries and keys read, and must not get their error.
+    ceilings = SLACK * part_means.amin(0)
+    lowered = (ceilings * _inverse(corrections)).masked_fill(sizes == 0, torch.inf)
+    lowered = lowered.topk(len(sizes) // LOWERED_SHARE, largest=False).indices
+    corrections[lowered] = torch.minimum(corrections, ceilings)[lowered]
+    return sizes * corrections * _inverse(median)
+
+
+def _evened(weights: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    even = weights * _inverse(sizes)
+    return even.mul_(_inverse(even.abs().mean(1, keepdim=True))).clamp_(-CLIP, CLIP)
+
+
+def _inverse(sizes: torch.Tensor) -> torch.Tensor:
+    return sizes.clamp(min=_TINY).reciprocal()
