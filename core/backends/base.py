@@ -52,7 +52,7 @@ class Ops(Protocol):
         """
 
     def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
-        """Load an RMS norm's weight, or with a bias a layer norm's."""
+        """Load an RMS norm's weight or another vector, or with a bias a layer norm's."""
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> Rows:
         """Look up the step's tokens, or `by_position` its `Batch.position_ids`, in an embedding table.
@@ -69,10 +69,13 @@ class Ops(Protocol):
     def experts(self, x: Rows, scores: Rows, experts: MatrixStacks) -> Rows:
         """An MoE layer: the outputs of each row's top-k experts, weighted by the softmax of the router's scores."""
 
-    def rotate_and_store(self, qkv: Rows, layer: int, qk_norm: NormWeight | None = None) -> Rows:
+    def rotate_and_store(
+        self, qkv: Rows, layer: int, qk_norm: NormWeight | None, key_offsets: NormWeight | None
+    ) -> Rows:
         """Apply RoPE to the queries and keys, write the keys and values to the KV cache, and return the queries.
 
         With `qk_norm`, which is the query's weight and then the key's, each head goes through an RMS norm first.
+        `key_offsets` are subtracted from the rotated keys, which the softmax does not notice.
         """
 
     def attend(self, queries: Rows, layer: int, only_logit_rows: bool = False) -> Rows:

@@ -44,7 +44,7 @@ def bounded_column_scales(parts: list[torch.Tensor]) -> torch.Tensor | None:
         return None
     peaks = torch.stack([torch.maximum(part.amax(0), -part.amin(0)).float().cpu() for part in parts]).amax(0)
     usual_peak = (peaks / scales)[scales >= 1].median()
-    floors = (peaks / usual_peak / SLACK).nan_to_num().clamp(max=1)
+    floors = (peaks / usual_peak).nan_to_num().clamp(max=1)
     return torch.maximum(scales, floors.log2().floor().exp2())
 
 

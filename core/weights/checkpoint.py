@@ -12,7 +12,7 @@ from heddle.core.weights import names
 from heddle.core.weights.files import Tensors, read_json, weight_files
 from heddle.core.weights.formats import gguf, meta, packed
 from heddle.core.weights.formats.containers import open_tensors
-from heddle.core.weights.grouped import Weight
+from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.source import Axis, full_shape, shard_slice
 
 _FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
@@ -77,6 +77,9 @@ class Checkpoint:
             raise StartError(f"{name} in {file} is {weight.dtype}, and not bfloat16, float16 or float32.")
         self._on_progress(1 - len(self._unread) / self._count)
         return weight[tuple(map(shard_slice, axes))]
+
+    def largest(self) -> float:
+        return max((dequantized(self.peek(name)).abs().max().item() for name in self._unread), default=0)
 
     def finish(self) -> None:
         if not self._strict:

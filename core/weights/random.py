@@ -24,5 +24,8 @@ class RandomWeights:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device).normal_(mean, std, generator=generator)
         return tensor[tuple(map(shard_slice, axes))]
 
+    def largest(self) -> float:
+        return 2.0
+
     def finish(self) -> None:
         pass

@@ -47,6 +47,9 @@ class Source(Protocol):
     def take(self, name: str, *axes: Axis) -> Weight:
         """This rank's shard of a tensor. Each tensor may be taken once."""
 
+    def largest(self) -> float:
+        """The size of the largest number in the tensors that have not been taken. It reads them all."""
+
     def finish(self) -> None:
         """Called when the model has taken all that it needs."""
 

@@ -77,6 +77,8 @@ def rotate_and_store(
     has_qk_norm: int,
     qk_norm: Floats,
     eps: Floats,
+    has_key_offsets: int,
+    key_offsets: Floats,
 ) -> None:
     """A task is one KV head of one query block. It rotates its queries in place, and stores its keys and values."""
     index, kv_head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
@@ -97,6 +99,9 @@ def rotate_and_store(
             if has_qk_norm:
                 _rms_norm(vector, dim, qk_norm + member // queries_per_kv * dim, eps[0])
             _rotate(vector, rotary_pairs, rope + position * 2 * rotary_pairs)
+        if has_key_offsets:
+            for i in range(dim):
+                key[i] -= key_offsets[kv_head * dim + i]
         offset = position % PAGE_SIZE
         for pair in range(dim // 2):
             keys[pair * PAGE_SIZE + offset] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16

@@ -114,11 +114,14 @@ class Recorder:
         self._multiply_routed(x, routes, experts, out, accumulate=False)
         return out
 
-    def rotate_and_store(self, qkv: Buffer, layer: int, qk_norm: np.ndarray | None = None) -> Buffer:
+    def rotate_and_store(
+        self, qkv: Buffer, layer: int, qk_norm: np.ndarray | None, key_offsets: np.ndarray | None
+    ) -> Buffer:
         blocks = self.layout.blocks
         rope = self._rope_tables[layer]
         norm = qk_norm is not None, qk_norm, _floats(self._config.norm_eps)
-        arguments = *self._cache_arguments(blocks, layer), qkv.floats, rope, rope.shape[2], *norm
+        offsets = key_offsets is not None, key_offsets
+        arguments = *self._cache_arguments(blocks, layer), qkv.floats, rope, rope.shape[2], *norm, *offsets
         self.table.add(kv_cache.rotate_and_store, blocks.count, self._config.kv_heads, *arguments)
         return qkv
 

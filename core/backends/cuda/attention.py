@@ -43,6 +43,7 @@ def rotate_and_store(
     cache: tl.tensor,
     qk_norm: tl.tensor,
     eps: tl.tensor,
+    key_offsets: tl.tensor,
     PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -77,6 +78,10 @@ def rotate_and_store(
         low = tl.where(rotates, low * scale[:, None] * tl.load(norm_weight + first, inside), low)
         high = tl.where(rotates, high * scale[:, None] * tl.load(norm_weight + second, inside), high)
     low, high = tl.where(rotates, low * cos - high * sin, low), tl.where(rotates, high * cos + low * sin, high)
+    if key_offsets is not None:
+        is_key = inside & rotates & (head >= HEADS)
+        low -= tl.load(key_offsets + (head - HEADS) * DIM + first, is_key, 0.0)
+        high -= tl.load(key_offsets + (head - HEADS) * DIM + second, is_key, 0.0)
     query = queries + (row * HEADS + head) * DIM
     tl.store(query + first, low, inside & (head < HEADS))
     tl.store(query + second, high, inside & (head < HEADS))

@@ -22,6 +22,8 @@ from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
 OVERLAPPED_ROWS = 16  # in larger steps, kernels that start early take SMs from those that are running
+# A checkpoint with a larger weight has rescaled some channels, whose activations may be beyond float16's range.
+MAX_FLOAT16_WEIGHT = 64
 
 
 class TritonBackend:
@@ -48,7 +50,7 @@ class TritonBackend:
     ) -> None:
         torch.set_num_threads(1)  # a step's small copies would wake all of torch's threads
         self._gpu = gpu = Gpu(group.device)
-        if config.pooler and gpu.dtype == torch.bfloat16:
+        if config.pooler and gpu.dtype == torch.bfloat16 and weights.source.largest() <= MAX_FLOAT16_WEIGHT:
             gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision, not range
         self.arithmetic = (
             f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"

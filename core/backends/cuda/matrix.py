@@ -5,6 +5,7 @@ of int32 words therefore holds several slabs of adjacent inputs, the first in th
 word with its range and its centre in float16, and those words lie [group, output].
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from heddle.core.weights.grouped import Grouped, Layout
 
 SLAB = tl.constexpr(32)  # inputs in a slab, unless a group has fewer
 BOOST = tl.constexpr(256.0)  # keeps small ranges clear of float16's subnormal numbers
+MAX_FLOAT16 = torch.finfo(torch.float16).max
 
 
 class Matrix(NamedTuple):
@@ -81,9 +83,14 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     words = codes.view(torch.int32)
     pairs = [torch.stack([p.scales * levels, p.offsets + p.scales * (levels // 2)], 2) * BOOST.value for p in parts]
+    scales = layout.column_scales
+    peak = torch.stack([pair.abs().max() for pair in pairs]).max().item()
+    if MAX_FLOAT16 < peak < math.inf:  # the activations take what float16 has no range for
+        excess = 2.0 ** math.ceil(math.log2(peak / MAX_FLOAT16))
+        pairs = [pair / excess for pair in pairs]
+        scales = (torch.ones(count, inputs) if scales is None else scales) * excess
     groups = pad(joined(pairs, torch.float16).flatten(1).view(torch.int32), (0, padding // layout.size)).T.contiguous()
-    order = None if layout.order is None else layout.order.to(gpu.device)
-    scales = None if layout.column_scales is None else layout.column_scales.to(gpu.device)
+    order, scales = (None if tensor is None else tensor.to(gpu.device) for tensor in (layout.order, scales))
     return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
 
 

@@ -97,7 +97,9 @@ class TritonOps:
         results = self._multiply_routed(x, experts, routing.sort(gpu, choices, moe.count))
         return routing.combine(gpu, results, choices, weights, moe.top_k)
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None, key_offsets: FloatNormWeight | None
+    ) -> torch.Tensor:
         config = self._config
         layout = self.layout
         block = 16
@@ -105,7 +107,8 @@ class TritonOps:
         grid = len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, block)
         rope = self._rope_tables[layer]
         norm = qk_norm.weight if qk_norm else None, config.norm_eps
-        arguments = qkv, rope, layout.positions, layout.pages, queries, self.cache[layer], *norm, rope.shape[2]
+        offsets = key_offsets.weight if key_offsets else None
+        arguments = qkv, rope, layout.positions, layout.pages, queries, self.cache[layer], *norm, offsets, rope.shape[2]
         self._gpu.launch(
             attention.rotate_and_store,
             grid,

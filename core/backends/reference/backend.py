@@ -136,7 +136,9 @@ class ReferenceBackend:
             routing_weights /= routing_weights.sum(1, keepdim=True)
         return self._add_routed(x, choices, routing_weights, experts, torch.zeros_like(x))
 
-    def rotate_and_store(self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None = None) -> torch.Tensor:
+    def rotate_and_store(
+        self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None, key_offsets: FloatNormWeight | None
+    ) -> torch.Tensor:
         config = self._config
         cos, sin = self._rope_tables[layer][self._attention.positions, None].unbind(2)
 
@@ -148,7 +150,10 @@ class ReferenceBackend:
 
         heads = qkv.unflatten(1, (-1, config.head_dim))
         queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
-        self._attention.store(layer, rotated(keys, 1), values)
+        keys = rotated(keys, 1)
+        if key_offsets:
+            keys -= key_offsets.weight.view(config.kv_heads, -1)
+        self._attention.store(layer, keys, values)
         return rotated(queries, 0)
 
     def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:

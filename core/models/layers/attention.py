@@ -1,8 +1,12 @@
 """Self-attention over the paged KV cache. Each rank holds some of the heads."""
 
+import math
 from typing import Self
 
+import torch
+
 from heddle.core.backends.base import NormWeight, Rows
+from heddle.core.models.config import ModelConfig
 from heddle.core.models.layers.context import LoadContext
 from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLinear
 from heddle.core.models.layers.norm import load_qk_norm
@@ -23,6 +27,10 @@ class Attention:
         self._ops = context.ops
         self._qk_norm = qk_norm
         self._cache_layer = cache_layer
+        self._key_offsets = None
+        if qkv_proj.biases and qk_norm is None:
+            _, key_bias, _ = qkv_proj.biases
+            self._key_offsets = context.ops.norm_weight(_steady_part(key_bias, context.config, cache_layer))
         self.qkv_proj = qkv_proj
         self.o_proj = o_proj
 
@@ -45,9 +53,22 @@ class Attention:
 
     def attend(self, x: Rows, only_logit_rows: bool = False) -> Rows:
         """Applies RoPE, writes every row's keys and values to the KV cache, and returns the heads' outputs."""
-        queries = self._ops.rotate_and_store(self.qkv_proj(x), self._cache_layer, self._qk_norm)
+        queries = self._ops.rotate_and_store(self.qkv_proj(x), self._cache_layer, self._qk_norm, self._key_offsets)
         return self._ops.attend(queries, self._cache_layer, only_logit_rows=only_logit_rows)
 
 
 def _qkv_outputs(context: LoadContext, query: str, key: str, value: str) -> dict[str, Axis]:
     return {query: context.query_axis, key: context.kv_axis, value: context.kv_axis}
+
+
+def _steady_part(key_bias: torch.Tensor, config: ModelConfig, layer: int) -> torch.Tensor:
+    """The keys' bias, in the channels where RoPE hardly turns it within the context.
+
+    Qwen2.5 has biases in the hundreds there, beside which a 16-bit KV cache would keep little of the keys themselves.
+    """
+    rope = config.sliding_rope if config.sliding_rope and layer in config.sliding_windows else config.rope
+    # Up to a sixth of a turn, a vector is closer to where it began than to zero.
+    is_slow = torch.tensor(rope.frequencies) * config.context <= math.pi / 3
+    factors = torch.ones(config.head_dim)
+    factors[: 2 * len(is_slow)] = is_slow.repeat(2) * rope.attention_factor
+    return (key_bias.float().cpu().view(-1, config.head_dim) * factors).flatten()

@@ -23,9 +23,8 @@ class ColumnParallelLinear:
     ) -> None:
         weights = context.weights
         hidden = context.config.hidden
-        bias = None
-        if has_bias:
-            bias = torch.cat([weights.exact(f"{module}.bias", axis) for module, axis in outputs.items()])
+        self.biases = [weights.exact(f"{module}.bias", axis) for module, axis in outputs.items() if has_bias]
+        bias = torch.cat(self.biases) if has_bias else None
         self._ops = context.ops
         self._matrix = context.ops.matrix(weights.matrix(outputs, hidden), bias, activation)
         self._lora = _load_lora(context, outputs, hidden)

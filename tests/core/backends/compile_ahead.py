@@ -68,7 +68,7 @@ pooler = PoolerConfig(pooling="mean", positions=(0, 1024))
 plain = Weights(UnwrittenWeights("cpu"))
 adapted = Weights(UnwrittenWeights("cpu"), "int4", [UnwrittenAdapter()])
 models = [
-    (ModelConfig(layers=1, context=1024, rope=RopeConfig([1] * 64), **LLAMA_8B), plain, 2304),
+    (ModelConfig(layers=1, context=1024, qkv_bias=True, rope=RopeConfig([1] * 64), **LLAMA_8B), plain, 2304),
     (ModelConfig(**small, **gemma, experts=experts, moe_intermediate_size=256), adapted, 512),
     (ModelConfig(**small | dict(kv_heads=4), activation="gelu", pooler=pooler), plain, 1),
 ]
