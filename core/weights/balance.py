@@ -10,7 +10,7 @@ import torch
 
 SAMPLED_ROWS = 128  # of each part. They give a column's size to within a tenth.
 MAX_EXPONENT = 32  # of a scale, which keeps the squares of activations within float32
-CLIP = 8  # a weight counts as at most this many times its row's mean, so that an outlier does not set its column's size
+CLIP = 8  # a weight counts as at most this many times its column's size, so that an outlier does not set that
 SLACK = 4  # how far a column may stay from the common size, where there is reason to leave it there
 LOWERED_SHARE = 64  # at most one column in this many takes its size from a single part
 
@@ -54,33 +54,32 @@ def _sample(part: torch.Tensor) -> torch.Tensor:
 
 
 def _column_sizes(weights: torch.Tensor, part_rows: list[int]) -> torch.Tensor:
-    """Each column's size over the median's. Rows may have any sizes, since each has a scale of its own."""
-    # Sinkhorn's iteration, on square roots at first, where an outlier weighs little.
+    """Each column's size over the median column's. Zeros do not count, and neither do the sizes of whole rows."""
+    # A first estimate, from square roots, in which an outlier weighs little.
     roots = weights.abs().sqrt_()
-    sizes = torch.ones(weights.shape[1])
-    for _ in range(3):
-        sizes = _inverse(roots @ _inverse(sizes)) @ roots
-    sizes = sizes.square()
-    sizes = sizes * _evened(weights, sizes).abs_().mean(0)
-    even = _evened(weights, sizes)
-    part_means = torch.stack([part.mean(0) for part in even.abs().split(part_rows)])
+    nonzero = roots.sign()
+    counts = nonzero.sum(0).clamp_(min=1)
+    row_factors = nonzero.sum(1) * _inverse(roots.sum(1))
+    rough = (row_factors @ roots / counts).square()
+    even = (weights * row_factors[:, None]).mul_(row_factors[:, None]).mul_(_inverse(rough)).clamp_(-CLIP, CLIP)
+    magnitudes = even.abs()
 
     # An LM head's large columns are nearly constant, and meet its largest activations. They keep their extra bits.
-    spreads = (even - even.mean(0)).abs_().mean(0)
-    corrections = torch.maximum(spreads, part_means.mean(0) / SLACK)
-    median = (sizes * corrections)[sizes > 0].median()
+    spreads = (even - even.sum(0) / counts).mul_(nonzero).abs_().sum(0)
+    sizes = rough * torch.maximum(spreads, magnitudes.sum(0) / SLACK) / counts
+    median = sizes[sizes > 0].median()
+
+    # Enlarging a column's activations costs all the others bits, which is fair only if most rows are large in it.
+    large = sizes > SLACK * median
+    majorities = rough[large] * magnitudes[:, large].median(0).values
+    sizes[large] = torch.minimum(sizes[large], (SLACK * majorities).clamp(min=median))
 
     # Values all but ignore the few massive channels that queries and keys read, and must not get their error.
-    ceilings = SLACK * part_means.amin(0)
-    lowered = (ceilings * _inverse(corrections)).masked_fill(sizes == 0, torch.inf)
-    lowered = lowered.topk(len(sizes) // LOWERED_SHARE, largest=False).indices
-    corrections[lowered] = torch.minimum(corrections, ceilings)[lowered]
-    return sizes * corrections * _inverse(median)
-
-
-def _evened(weights: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
-    even = weights * _inverse(sizes)
-    return even.mul_(_inverse(even.abs().mean(1, keepdim=True))).clamp_(-CLIP, CLIP)
+    if len(part_rows) > 1:
+        ceilings = SLACK * rough * torch.stack([part.mean(0) for part in magnitudes.split(part_rows)]).amin(0)
+        lowest = (ceilings / sizes).nan_to_num(torch.inf).topk(len(sizes) // LOWERED_SHARE, largest=False).indices
+        sizes[lowest] = torch.minimum(sizes, ceilings)[lowest]
+    return sizes / median
 
 
 def _inverse(sizes: torch.Tensor) -> torch.Tensor:
