@@ -53,7 +53,7 @@ def _llama_2_turns(chat: Chat) -> list[str]:
     roles = [message.role for message in chat.messages]
     texts = [message.text for message in chat.messages]
     for tag in LLAMA_2_TAGS:
-        if any(tag in text for text in texts):
+        if any(tag in message.text for message in chat.messages if message.role != "assistant"):
             raise TemplateError(f"a message holds {tag}, which llama-2 could not tell from its own")
     if roles[0] == "system" and len(roles) > 1:
         roles = roles[1:]

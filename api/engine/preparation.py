@@ -6,7 +6,9 @@ from msgspec.structs import replace
 from heddle.api.engine.types import Chat, Prompt
 from heddle.api.engine.validation import Request, check_size
 from heddle.api.errors import ApiError
+from heddle.api.inputs.reasoning import THINK
 from heddle.api.inputs.tokenize import TokenizedPrompt
+from heddle.api.inputs.tools import distinct
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.core.plan import Grammar
 
@@ -73,6 +75,7 @@ async def _tokenize(request: Request, prompt: Prompt) -> TokenizedPrompt:
         reserved=0 if request.options.max_tokens == 0 else 1,
         echo=request.job.echo,
         skip_special=request.options.skips_special_tokens,
+        keep_last=request.job.truncate_prompt_tokens,
     )
 
 
@@ -87,8 +90,8 @@ def _answer_format(request: Request, prompt: Prompt, tokens: list[int]) -> Answe
         answer_format = _chat_format(request, prompt, tokens)
     else:
         answer_format = AnswerFormat(shape=request.job.shape)
-    if answer_format == AnswerFormat():  # plain text, in which a marker is a special token like any other
-        return answer_format
+    if answer_format.reasoning == "none" and not answer_format.needs_grammar:
+        return answer_format  # plain text, in which a marker is a special token like any other
     return replace(answer_format, marker_tokens=request.model.template_traits.marker_tokens)
 
 
@@ -100,9 +103,10 @@ def _chat_format(request: Request, chat: Chat, tokens: list[int]) -> AnswerForma
         reasoning = "none"  # the grammar enforces that, even if the template has no switch for it
     return AnswerFormat(
         reasoning=reasoning,
+        reasoning_format=traits.reasoning_format_for(chat) or THINK,
         shape=request.job.shape,
         tool_format=traits.tool_format_for(chat) if chat.tools else None,
-        tools=chat.callable_tools,
+        tools=distinct(chat.callable_tools),
         call_required=chat.tool_choice == "required",
         parallel_calls=chat.parallel_calls,
     )

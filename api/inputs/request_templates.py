@@ -6,11 +6,17 @@ from pathlib import Path
 import msgspec
 
 from heddle.api.engine.types import Chat, Message
-from heddle.api.errors import ApiError
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.templates import Template, render
+from heddle.api.inputs.turns import MarkedMessage
 from heddle.api.structured import sandbox
 from heddle.core.errors import TemplateError
+
+
+class _MarkedChat(Chat, frozen=True):
+    """A chat as the helper reads it, with the markup of its messages."""
+
+    messages: list[MarkedMessage]  # type: ignore[assignment]
 
 
 class RequestTemplates:
@@ -37,10 +43,10 @@ def main() -> None:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
     def work(line: bytes) -> bytes:
-        chat = msgspec.json.decode(line, type=Chat)
+        chat = msgspec.json.decode(line, type=_MarkedChat)
         try:
             return msgspec.json.encode(render(Template(chat.template or ""), chat, tokenizer))
-        except (TemplateError, ApiError) as error:
+        except TemplateError as error:
             return msgspec.json.encode(str(error))
 
     tokenizer = Tokenizer(Path(sys.argv[1]))

@@ -1,16 +1,18 @@
 """Chat templates: how a chat becomes tokens."""
 
-import hashlib
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Message
-from heddle.api.inputs.tools import ToolFormat, arguments_of, tool_for_template
-from heddle.core.errors import StartError, one_line, suggestion
+from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in, with_reasoning_markup
+from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
+from heddle.api.inputs.turns import rearrangements, text_of
+from heddle.core.errors import StartError, TemplateError, one_line, suggestion
+from heddle.core.tokenization.markup import MarkedText
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
@@ -52,38 +54,67 @@ class TemplateCatalog(Struct, frozen=True):
 
 
 def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
-    """None stands for the model's own template."""
+    """None stands for the model's own template. Only a chat that the template refuses is rearranged."""
+    try:
+        return render_unchanged(template, chat, tokenizer)
+    except TemplateError as error:
+        refusal = error
+    for rearranged in rearrangements(chat):
+        try:
+            return render_unchanged(template, rearranged, tokenizer)
+        except TemplateError as error:
+            refusal = error  # the last names what no rearranging can mend
+    raise refusal
+
+
+def render_unchanged(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
     text = template.render if template else None
     if callable(text):
         return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
+    try:
+        tokens = _encode(text, chat, tokenizer)
+    except TemplateError:
+        if not _prefills_reasoning(chat):
+            raise
+        # Templates cut the reasoning out of a message or respace it, and then transformers cannot continue it.
+        earlier = replace(chat, messages=chat.messages[:-1], open_reply=True, continue_last=False)
+        tokens = _encode(text, earlier, tokenizer, prefill=text_of(chat.messages[-1]))
+    return tokenizer.encode("") + tokens if template and template.add_bos else tokens
+
+
+def _prefills_reasoning(chat: Chat) -> bool:
+    if not chat.continue_last or len(chat.messages) < 2:
+        return False
+    last = chat.messages[-1]
+    return last.role == "assistant" and not last.tool_calls and reasoning_format_in(last.text) is not None
+
+
+def _encode(jinja: str | None, chat: Chat, tokenizer: "Tokenizer", prefill: MarkedText | None = None) -> list[int]:
     names = chat.called_names
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
-    tokens = tokenizer.encode_chat(
+    return tokenizer.encode_chat(
         [_for_jinja(message, names) for message in chat.messages],
         {name: value for name, value in switches.items() if value is not None} | chat.variables,
         open_reply=chat.open_reply,
         continue_last=chat.continue_last,
-        template=text,
+        template=jinja,
         tools=[tool_for_template(tool) for tool in chat.tools] or None,
+        markers=REASONING_MARKERS,
+        prefill=prefill,
     )
-    return tokenizer.encode("") + tokens if template and template.add_bos else tokens
 
 
 def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
     """Templates ask whether a key is there, so an empty one is left out."""
     calls = [
-        {"id": _short_id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        {"id": short_id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
         for call in message.tool_calls
     ]
     optional = {
         "name": message.name or (message.role == "tool" and tool_names.get(message.tool_call_id or "")),
-        "reasoning_content": message.reasoning,
+        "reasoning_content": message.reasoning and with_reasoning_markup(message.reasoning),
         "tool_calls": calls,
-        "tool_call_id": message.role == "tool" and _short_id(message.tool_call_id or ""),
+        "tool_call_id": message.role == "tool" and short_id(message.tool_call_id or ""),
     }
-    return {"role": message.role, "content": message.text} | {key: value for key, value in optional.items() if value}
-
-
-def _short_id(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
-    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    required = {"role": message.role, "content": text_of(message)}
+    return required | {key: value for key, value in optional.items() if value}

@@ -3,12 +3,13 @@
 from msgspec import Struct
 
 from heddle.api.engine.types import Shape, Tool
-from heddle.api.inputs.template_probe import ReasoningState
+from heddle.api.inputs.reasoning import THINK, ReasoningFormat, ReasoningState
 from heddle.api.inputs.tools import ToolFormat
 
 
 class AnswerFormat(Struct, frozen=True, kw_only=True):
     reasoning: ReasoningState = "none"
+    reasoning_format: ReasoningFormat = THINK
     shape: Shape | None = None
     tool_format: ToolFormat | None = None  # if the prompt shows any tools
     tools: list[Tool] = []  # those that may be called
@@ -24,8 +25,3 @@ class AnswerFormat(Struct, frozen=True, kw_only=True):
     def field(self) -> str:
         """The request's field that an error in the grammar names."""
         return self.shape.field if self.shape else "tools"
-
-    @property
-    def first_heads(self) -> list[str]:
-        """For each tool, all that comes before its arguments in an answer's first call."""
-        return [self.tool_format.first_head_of(tool.name) for tool in self.tools] if self.tool_format else []

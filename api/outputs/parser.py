@@ -9,9 +9,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from heddle.api.engine.types import CallPiece
-from heddle.api.inputs.template_probe import END_THINK, THINK
 from heddle.api.outputs.answer_format import AnswerFormat
-from heddle.api.outputs.stops import start_of_partial
+from heddle.api.outputs.call_syntax import BLANKS, HeadReader
 
 State = Callable[[], "State | None"]
 
@@ -31,19 +30,26 @@ class AnswerParser:
         self.in_reasoning = answer_format.reasoning == "begun"
         self._format = answer_format
         self._buffer = ""
+        self._blanks: list[str] = []  # follow the buffer
         self._at_end = False
         self._parsed = Parsed()
+        self._answer: State = self._text_or_calls if answer_format.tools else self._text
         first_states = {"none": self._answer, "possible": self._opening, "begun": self._newlines}
         self._state: State = first_states[answer_format.reasoning]
-        # The tool's name for each text that can come before the next call's arguments.
-        self._heads = dict(zip(answer_format.first_heads, (tool.name for tool in answer_format.tools), strict=True))
+        self._start = answer_format.tool_format.start if answer_format.tool_format else ""
+        self._heads = HeadReader(answer_format.tool_format, answer_format.tools) if answer_format.tool_format else None
         self._call_id = self._call_name = ""
         self._json = _JsonScanner()
 
     def add(self, text: str, last: bool = False) -> Parsed:
-        self._buffer += text
-        self._at_end = last
         self._parsed = Parsed()
+        if not last and not text.strip() and self._state not in (self._text, self._arguments, self._newlines):
+            # The other states hold whitespace back, and would read a long run of it again with each piece.
+            self._blanks.append(text)
+            return self._parsed
+        self._buffer += "".join(self._blanks) + text
+        self._blanks.clear()
+        self._at_end = last
         while state := self._state():
             self._state = state
         return self._parsed
@@ -59,15 +65,17 @@ class AnswerParser:
             return self._take(end).rstrip(), True
         if self._at_end:
             return self._take(len(self._buffer)), False
-        certain = self._buffer[: start_of_partial(self._buffer, marker)].rstrip()
+        certain = self._buffer[: _start_of_partial(self._buffer, marker)].rstrip()
         return self._take(len(certain)), False
 
     def _opening(self) -> State | None:
-        if self._buffer.startswith(THINK):
-            self._take(len(THINK))
+        marker = self._format.reasoning_format.start
+        stripped = self._buffer.lstrip(BLANKS)
+        if stripped.startswith(marker):
+            self._buffer = stripped.removeprefix(marker)
             self.in_reasoning = True
             return self._newlines
-        may_become_marker = THINK.startswith(self._buffer) and not self._at_end
+        may_become_marker = marker.startswith(stripped) and not self._at_end
         return None if may_become_marker else self._answer
 
     def _newlines(self) -> State | None:
@@ -78,53 +86,44 @@ class AnswerParser:
         return self._reasoning if self.in_reasoning else self._answer
 
     def _reasoning(self) -> State | None:
-        self._parsed.reasoning, ended = self._take_until(END_THINK)
+        marker = self._format.reasoning_format.end
+        self._parsed.reasoning, ended = self._take_until(marker)
         if not ended:
             return None
-        self._take(len(END_THINK))
+        self._take(len(marker))
         self.in_reasoning = False
         return self._newlines
 
-    def _answer(self) -> State | None:
-        """Beside a shape, whose strings may hold anything, calls can only come first."""
-        tool_format = self._format.tool_format
-        if tool_format and tool_format.start and self._heads and not self._format.shape:
-            return self._text_before_calls
-        stripped = self._buffer.lstrip("\n")
-        if any(stripped.startswith(head) for head in self._heads):
-            self._buffer = stripped
+    def _text_or_calls(self) -> State | None:
+        assert self._heads
+        if self._format.call_required or self._heads.read(self._buffer, is_first=True):
             return self._head
-        may_become_call = any(head.startswith(stripped) for head in self._heads)
-        if may_become_call and (self._format.call_required or not self._at_end):
-            return None
-        return self._text
+        if self._heads.may_become_first(self._buffer):
+            if not self._at_end:
+                return None
+            if self._start and self._buffer.lstrip(BLANKS).startswith(self._start):
+                return self._head  # it was cut off
+        # Beside a shape, whose strings may hold anything, calls can only come first.
+        return self._text_before_calls if self._start and not self._format.shape else self._text
 
     def _text(self) -> None:
         self._parsed.text += self._take(len(self._buffer))
 
     def _text_before_calls(self) -> State | None:
-        assert self._format.tool_format
-        self._parsed.text, ended = self._take_until(self._format.tool_format.start)
+        self._parsed.text, ended = self._take_until(self._start)
         return self._head if ended else None
 
     def _head(self) -> State | None:
-        head = next((head for head in self._heads if self._buffer.startswith(head)), None)
+        assert self._heads
+        head = self._heads.read(self._buffer, is_first=not self.calls)
         if not head:
             return None
-        self._take(len(head))
+        self._take(head.length)
         self._call_id = f"call_{secrets.token_hex(12)}"
-        self._call_name = self._heads[head]
+        self._call_name = head.name
         self.in_call = True
         self.calls += 1
-        if self.calls == 1:
-            self._heads = self._later_heads()
         return self._arguments
-
-    def _later_heads(self) -> dict[str, str]:
-        tool_format = self._format.tool_format
-        assert tool_format
-        separator = tool_format.tail + (tool_format.between or "")
-        return {separator + tool_format.head_of(tool.name): tool.name for tool in self._format.tools}
 
     def _arguments(self) -> State | None:
         end = self._json.find_end(self._buffer)
@@ -133,6 +132,14 @@ class AnswerParser:
             piece = CallPiece(self.calls - 1, self._call_id, self._call_name, arguments, complete=not self.in_call)
             self._parsed.calls.append(piece)
         return None if self.in_call else self._head
+
+
+def _start_of_partial(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins the marker starts."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start
 
 
 class _JsonScanner:

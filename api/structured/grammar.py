@@ -2,40 +2,30 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from heddle.api.engine.types import Shape
 from heddle.api.errors import ApiError
-from heddle.api.inputs.template_probe import END_THINK, THINK
 from heddle.api.outputs.answer_format import AnswerFormat
+from heddle.api.outputs.call_syntax import BLANK, CallSyntax, Phrases, any_word, literal, pattern_of, word_pattern
 from heddle.api.structured.json_schema import answer_rule, arguments_rule
 from heddle.core.errors import one_line
 from heddle.core.sampling.grammar import GrammarError, byte_token_table
 
-_JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
+MAX_SPACING = 24  # characters in a row outside free text, since a model that may write them without end often does
 
 
 def write_grammar(answer_format: AnswerFormat) -> str:
     """Raises ApiError unless it compiles. A hostile format can hang or crash it, so it runs in a sandbox."""
-    rules = ["ANY: /(?s:.*)/", f"NO_THOUGHT: ANY & ~({_quoted(THINK)} ANY)"]
+    rules = ["ANY: /(?s:.*)/", f"SPACE: /{BLANK}{{1,{MAX_SPACING}}}/"]
     if answer_format.shape:
         with _errors_in(answer_format.shape.field):
             rules.append(f"shaped: {_shape_rule(answer_format.shape)}")
     for number, tool in enumerate(answer_format.tools):
         with _errors_in("tools", f" ({tool.name})"):
             rules.append(f"arguments_{number}: {arguments_rule(tool)}")
-    body = _body(answer_format, rules, "body", "ANY")
-    # The parser drops the newlines after the reasoning. Free text covers them itself.
-    gap = r"/\n{1,2}/? " if answer_format.shape or answer_format.call_required else ""
-    if answer_format.reasoning == "none":
-        rules.append(f"start: {body}")
-    elif answer_format.reasoning == "begun":
-        rules += [f"start: thought {gap}{body}", f"thought[lazy]: ANY {_quoted(END_THINK)}"]
-    else:
-        rules.append(f"start: thought {gap}{body} | {_body(answer_format, rules, 'direct', 'NO_THOUGHT')}")
-        rules.append(f"thought[lazy]: {_quoted(THINK)} ANY {_quoted(END_THINK)}")
-    lark = "\n".join([*rules, *_call_rules(answer_format)])
+    lark = "\n".join([*rules, *_answer_rules(answer_format), *_call_rules(answer_format)])
     try:
         _check(lark)
     except GrammarError:
@@ -45,8 +35,30 @@ def write_grammar(answer_format: AnswerFormat) -> str:
     return lark
 
 
-def _body(answer_format: AnswerFormat, rules: list[str], name: str, text: str) -> str:
-    """Adds the rule `name`, for what follows any reasoning. Its free text has to match the terminal `text`."""
+def _answer_rules(answer_format: AnswerFormat) -> Iterator[str]:
+    start, end = map(_quoted, (answer_format.reasoning_format.start, answer_format.reasoning_format.end))
+    # The parser drops the whitespace before the reasoning, and the newlines after it. Free text covers those itself.
+    if answer_format.call_required:
+        before, after = "SPACE?", "SPACE?"
+    elif answer_format.shape:
+        before, after = "SPACE?", r"/\n{1,2}/?"
+    else:
+        before, after = f"/{BLANK}*/", ""
+    yield from _body_rules(answer_format, "body", "ANY")
+    if answer_format.reasoning == "none":
+        yield "start: body"
+    elif answer_format.reasoning == "begun":
+        yield f"start: thought {after} body"
+        yield f"thought[lazy]: ANY {end}"
+    else:
+        yield f"start: thought {after} body | direct"
+        yield f"thought[lazy]: {before} {start} ANY {end}"
+        yield f"NO_THOUGHT: ANY & ~({before} {start} ANY)"
+        yield from _body_rules(answer_format, "direct", "NO_THOUGHT")
+
+
+def _body_rules(answer_format: AnswerFormat, name: str, text: str) -> Iterator[str]:
+    """The rule `name`, for what follows any reasoning. Its free text has to match the terminal `text`."""
     tool_format = answer_format.tool_format
     alternatives = []
     if answer_format.call_required or answer_format.shape:
@@ -54,44 +66,64 @@ def _body(answer_format: AnswerFormat, rules: list[str], name: str, text: str) -
             alternatives.append("calls")
         if not answer_format.call_required:
             alternatives.append("shaped")
-    elif tool_format and tool_format.start:
-        start = _quoted(tool_format.start)
-        rules.append(f"{name.upper()}: {text} & ~(ANY {start} ANY)")
-        alternatives.append(f"{name.upper()}?")
-        if answer_format.tools:
-            rules.append(f"{name}_lead[lazy]: {text} & (ANY {start})")
-            alternatives.append(f"{name}_lead rest")
-    elif answer_format.tools:
-        heads = [_quoted(head) for head in answer_format.first_heads]
-        rules.append(rf"{name.upper()}: {text} & ~(/\n*/ ({' | '.join(heads)}) ANY)")
-        rules += [rf"{name}_{number}[lazy]: /\n*/ {head}" for number, head in enumerate(heads)]
-        alternatives += [
-            f"{name.upper()}?",
-            *(f"{name}_{number} arguments_{number} more" for number in range(len(heads))),
-        ]
     else:
-        alternatives.append(f"{text}?")
-    rules.append(f"{name}: {' | '.join(alternatives)}")
-    return name
+        if tool_format and answer_format.tools and not tool_format.needs_start:
+            text += " & ~(BARE_HEAD ANY)"
+            alternatives.append("bare_calls")
+        if tool_format and tool_format.start:
+            if answer_format.tools:
+                yield f"{name}_lead[lazy]: {text} & (ANY {_quoted(tool_format.start)})"
+                alternatives.append(f"{name}_lead rest")
+            text += f" & ~(ANY {_quoted(tool_format.start)} ANY)"
+        yield f"{name.upper()}: {text}"
+        alternatives.append(f"{name.upper()}?")
+    yield f"{name}: {' | '.join(alternatives)}"
 
 
-def _call_rules(answer_format: AnswerFormat) -> list[str]:
+def _call_rules(answer_format: AnswerFormat) -> Iterator[str]:
+    """The lexer never steps back. A call may begin like the JSON beside it, so each of its words is a lexeme."""
     tool_format = answer_format.tool_format
     if not tool_format or not answer_format.tools:
-        return []
-    heads = [tool_format.head_of(tool.name) for tool in answer_format.tools]
-    # The lexer never steps back. Where a call may begin like the JSON beside it, both need the same lexemes.
-    spell = _lexemes if answer_format.shape and not tool_format.start else _quoted
-    calls = " | ".join(f"{spell(head)} arguments_{number}" for number, head in enumerate(heads))
-    further = ""
-    if answer_format.parallel_calls and tool_format.between:
-        further = f"({_quoted(tool_format.between)} call {_quoted(tool_format.tail)})*"
-    return [
-        f"calls: {_quoted(tool_format.start)} rest",
-        f"rest: {spell(tool_format.opening)} call more",
-        f"call: {calls}",
-        f"more: {_quoted(tool_format.tail)} {further} {_quoted(tool_format.closing)}",
-    ]
+        return
+    syntax = CallSyntax.of(tool_format)
+    prefix, suffix = any_word(syntax.name_prefixes), any_word(syntax.name_suffixes)
+    names = [literal(tool_format.spelling_of(tool.name)) for tool in answer_format.tools]
+    calls = (f"/{prefix}{name}{suffix}/ after_name arguments_{number}" for number, name in enumerate(names))
+    further, trailing = "", f"/{BLANK}/?"  # a model that wants to write on would use up any more whitespace
+    if answer_format.parallel_calls and tool_format.between is not None:
+        further = f"({_words(syntax.between)} call {_words(syntax.tails)})*"
+        trailing = "SPACE?"  # so that whitespace does not bind the model to another call
+    # A lazy lexeme wins over all others, so that what the parser takes for a call cannot go on as the shape.
+    start = "start_marker" if tool_format.needs_start else "start_marker?" if tool_format.start else ""
+    if start:
+        yield f"start_marker[lazy]: {_quoted(tool_format.start)}"
+    keys = sorted({word for words in syntax.after_name for word in words if len(word) > 1})  # such as "arguments"
+    yield from (f"key_{number}[lazy]: /{word_pattern(word)}/" for number, word in enumerate(keys))
+    yield f"after_name: {_words(syntax.after_name, keys)} SPACE?"
+    yield f"calls: {start} rest"
+    yield f"rest: {_words(syntax.opening)} call more"
+    yield f"call: {_words(syntax.before_name)} SPACE? ({' | '.join(calls)})"
+    yield f"more: {_words(syntax.tails)} {further} {_words(syntax.closing)} {trailing}"
+    if not (tool_format.needs_start or answer_format.call_required or answer_format.shape):
+        yield from _bare_call_rules(syntax, names)
+
+
+def _bare_call_rules(syntax: CallSyntax, names: list[str]) -> Iterator[str]:
+    """Without a start, an answer may be free text until a whole head is written. So that is one lexeme."""
+    yield f"BEFORE_NAME: /{pattern_of(syntax.opening)}{syntax.up_to_name()}/"
+    yield f"AFTER_NAME: /{syntax.from_name()}/"
+    yield f"BARE_HEAD: BEFORE_NAME /{'|'.join(names)}/ AFTER_NAME"
+    yield from (f"bare_head_{number}[lazy]: BEFORE_NAME /{name}/ AFTER_NAME" for number, name in enumerate(names))
+    calls = (f"bare_head_{number} SPACE? arguments_{number}" for number in range(len(names)))
+    yield f"bare_calls: ({' | '.join(calls)}) more"
+
+
+def _words(phrases: Phrases, keys: Sequence[str] = ()) -> str:
+    def lexeme(word: str) -> str:
+        return f"key_{keys.index(word)}" if word in keys else f"/{word_pattern(word)}/"
+
+    alternatives = (" ".join(f"SPACE? {lexeme(word)}" for word in words) or '""' for words in phrases)
+    return f"({' | '.join(alternatives)})"
 
 
 def _shape_rule(shape: Shape) -> str:
@@ -137,8 +169,4 @@ def _errors_in(field: str, detail: str = "") -> Iterator[None]:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _lexemes(text: str) -> str:
-    return " ".join(map(_quoted, _JSON_LEXEME.findall(text)))
+    return json.dumps(text, ensure_ascii=False)

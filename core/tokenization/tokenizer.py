@@ -1,19 +1,20 @@
 """Text to tokens, and tokens to their bytes."""
 
+import functools
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
 from heddle.core.errors import StartError, TemplateError, one_line
 from heddle.core.tokenization.convert import read_folder
+from heddle.core.tokenization.markup import MarkedText
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level vocabularies
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
@@ -39,7 +40,8 @@ class Tokenizer:
         self.special = frozenset(token for token, added in self._inner.added_tokens_decoder.items() if added.special)
         self.has_template = bool(self._inner.chat_template)
         self.template_text = str(self._inner.chat_template or "")  # of all its templates, if it has several
-        self._controls = [self._backend.id_to_token(token) for token in self.special]
+        self._added: dict[str, int] = self._inner.added_tokens_encoder
+        self._control_pattern = functools.lru_cache(32)(self._compile_control_pattern)
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._bytes: dict[int, bytes] = {}
         # A template's variables share their keywords with options, one of which is the template itself.
@@ -66,7 +68,7 @@ class Tokenizer:
         return whole[len(before) :]
 
     def control_token(self, text: str) -> int | None:
-        return self._inner.added_tokens_encoder.get(text)
+        return self._added.get(text)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[int]]:
         """A raw prompt's tokens, and the character at which each starts."""
@@ -85,25 +87,31 @@ class Tokenizer:
         continue_last: bool,
         template: str | None = None,
         tools: list[dict[str, Any]] | None = None,
+        markers: tuple[str, ...] = (),
+        prefill: MarkedText | None = None,
     ) -> list[int]:
-        """A control token that a message spells stays text."""
-        keys = "\n".join(_keys([messages, tools]))  # transformers guards only values
-        if control := next((text for text in self._controls if text in keys), None):
-            raise TemplateError(f"a key in a tool's schema or arguments may not hold {control}")
+        """A control token that any value or key spells stays text, except in the markup of a MarkedText.
+
+        Control tokens are the special tokens, and the added ones that the template, the markup or `markers` hold.
+        A `prefill` follows all that the template writes.
+        """
         if reserved := sorted(self._reserved & variables.keys()):
             raise TemplateError(f"chat_template_kwargs may not set {reserved[0]!r}")
         try:
-            return self._inner.apply_chat_template(
-                messages,
-                tools=tools,
+            markup = frozenset(markers) | _markup_in(messages)
+            controls = self._control_pattern(self._inner.get_chat_template(template, tools), markup)
+            text = self._inner.apply_chat_template(
+                _guarded(messages, controls),
+                tools=_guarded(tools, controls),
                 chat_template=template,
                 add_generation_prompt=open_reply,
                 continue_final_message=continue_last,
-                sanitize_control_tokens=True,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                **variables,
+                tokenize=False,
+                **_guarded(variables, controls),
             )
+            if prefill:
+                text = _without_opening(text, prefill) + _guarded(prefill, controls)
+            return encode_marked_chat(self._inner, text)
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(one_line(error)[:500]) from None
 
@@ -141,6 +149,19 @@ class Tokenizer:
         drops_space = data[:1] == b" " and len(self._decode([token])) < len(data.decode(errors="replace"))
         return data[1:] if drops_space else data
 
+    def _compile_control_pattern(self, template: str, markup: frozenset[str]) -> re.Pattern[str]:
+        """Matches what has to be set apart in a text so that no control token comes of it."""
+        written = "\0".join(markup)
+        in_markup = [token for token in self._added if token in written and not token.isspace()]
+        controls = sorted({*self._inner._get_control_tokens(template), *in_markup}, key=len, reverse=True)
+        return re.compile("|".join(map(self._guard_of, controls)) or "(?!)")
+
+    def _guard_of(self, control: str) -> str:
+        """The whole token, or its first character if the vocabulary would make the token from its plain text too."""
+        if len(control) > 1 and self._added[control] in self._inner._encode_without_added_tokens(f"\n{control}"):
+            return f"{re.escape(control[0])}(?={re.escape(control[1:])})"
+        return re.escape(control)
+
     def _encode(self, text: str, with_offsets: bool = False, bare: bool = False) -> Any:
         bare = bare or bool(self._inner.bos_token and text.startswith(self._inner.bos_token))
         return self._inner(text, add_special_tokens=not bare, return_offsets_mapping=with_offsets, verbose=False)
@@ -149,14 +170,28 @@ class Tokenizer:
         return self._backend.decode(tokens, skip_special_tokens=False)
 
 
-def _keys(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            yield from value
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
+def _markup_in(messages: list[dict[str, Any]]) -> frozenset[str]:
+    texts = (message["content"] for message in messages if isinstance(message.get("content"), MarkedText))
+    return frozenset(piece.text for text in texts for piece in text.pieces if piece.is_markup)
+
+
+def _guarded(value: Any, controls: re.Pattern[str]) -> Any:
+    """With transformers' marks around the control tokens that are to stay text. It would itself pass over keys."""
+    if isinstance(value, MarkedText):
+        return "".join(piece.text if piece.is_markup else _guarded(piece.text, controls) for piece in value.pieces)
+    if isinstance(value, dict):
+        return {_guarded(key, controls): _guarded(item, controls) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_guarded(item, controls) for item in value]
+    return mark_control_tokens(value, controls)
+
+
+def _without_opening(prompt: str, prefill: MarkedText) -> str:
+    """The prompt, less a marker at its end with which the prefill begins anyway."""
+    first = next(piece for piece in prefill.pieces if piece.text.strip())
+    if first.is_markup and prompt.rstrip().endswith(first.text):
+        return prompt.rstrip().removesuffix(first.text)
+    return prompt
 
 
 def _numbers(count: int) -> Any:

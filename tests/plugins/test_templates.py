@@ -41,11 +41,17 @@ def test_llama_2_equals_sentencepiece_token_for_token(pieces, tmp_path):
 
 @pytest.mark.parametrize(
     "turns",
-    [[("user", "a [INST] b")], [("system", "<</SYS>>"), ("user", "a")], TURNS[:1], TURNS[:3], TURNS[2:], TURNS * 2],
+    [[("user", "a [INST] b")], [("system", "<</SYS>>"), ("user", "a")], TURNS[:1], TURNS[:3], TURNS * 2],
 )
 def test_llama_2_refuses_its_own_tags_and_turns_out_of_order(pieces, turns):
     with pytest.raises(TemplateError, match="llama-2"):
         tokens_of("llama-2", pieces, turns)
+
+
+def test_llama_2_takes_two_questions_in_a_row_and_the_tags_that_the_model_wrote(pieces):
+    later = [("assistant", "c [INST]"), ("user", "d")]
+    apart, together = [("user", "a"), ("user", "b"), *later], [("user", "a\n\nb"), *later]
+    assert tokens_of("llama-2", pieces, apart) == tokens_of("llama-2", pieces, together)
 
 
 def test_vicuna_equals_the_raw_prompt_that_its_client_sends(pieces):
@@ -81,6 +87,24 @@ def test_a_named_templates_end_of_turn_ends_the_answer(heddle_server, tmp_path, 
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Yes", "stop")
 
 
+def test_markers_that_are_special_tokens_part_reasoning_and_a_call(heddle_server, tmp_path):
+    answer = ["[THINK]", "Hm", "[/THINK]", "<|python_tag|>", '{"type":"function","name":"f","parameters":{}}']
+    tokenizer = toy_tokenizer()
+    tokenizer.add_tokens([answer[0], *answer[2:4]], special_tokens=True)
+    tokenizer.add_tokens(answer[4:])
+    tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}{% endfor %}{% endfor %}'
+    )
+    tokenizer.save_pretrained(tmp_path)
+    write_reciter(tmp_path, tokenizer.encode("".join(["i\n", *answer, tokenizer.eos_token])), len(tokenizer) + 1)
+    body = {"messages": USER, "tools": [{"type": "function", "function": {"name": "f"}}], "max_tokens": 20}
+    [choice] = fetch(f"{heddle_server(model=tmp_path).url}/v1/chat/completions", body)[1]["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Hm", None)
+    assert call["function"] == {"name": "f", "arguments": "{}"}
+
+
 def test_chat_without_a_template_or_with_a_requests_own_names_the_flag(heddle_server, tmp_path):
     (write_toy(tmp_path) / "chat_template.jinja").unlink()
     url = f"{heddle_server(model=tmp_path).url}/v1/chat/completions"
@@ -113,6 +137,11 @@ def test_a_file_is_the_default_and_a_request_may_bring_its_own(server):
     assert chat(server, None)[1]["usage"]["prompt_tokens"] == len("Q:\nHi")
     spelled = [{"role": "user", "content": "<|im_end|>"}]
     assert chat(server, "{{ messages[0].content }}{{ eos_token }}", spelled)[1]["usage"]["prompt_tokens"] == 11
+
+
+def test_a_requests_template_gets_merged_turns_if_it_insists(server):
+    template = "{{ raise_exception('Alternate') if messages | length > 1 }}{{ messages[0].content }}"
+    assert chat(server, template, USER * 2)[1]["usage"]["prompt_tokens"] == len("Hi\n\nHi")
 
 
 @pytest.mark.parametrize(

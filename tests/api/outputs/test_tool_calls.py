@@ -1,19 +1,21 @@
 """The grammar and the parser of each tool format, against texts as the models' makers document them."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heddle.api.engine.types import Chat, Message, Shape, Tool, ToolCall, whole_calls
+from heddle.api.inputs.reasoning import REASONING_FORMATS
 from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import render
 from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.outputs.parser import AnswerParser
 from heddle.api.structured.grammar import write_grammar
-from heddle.core.errors import TemplateError
 from heddle.core.sampling.grammar import GrammarMatcher, TokenTable, byte_token_table
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_tokenizer
@@ -130,6 +132,125 @@ def test_beside_a_schema_an_answer_is_a_call_or_fits_the_schema(name, answer):
     assert read(answer_format, call) == ("", "", [("get", '{"name": "a"}')])
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama-3", '<|python_tag|>{"name": "get", "parameters": ARGUMENTS}'),
+        ("llama-3", '<|python_tag|>{"type": "function", "name": "get", "parameters": ARGUMENTS}'),
+        ("llama-3", '{"type": "function", "function": {"name": "get", "parameters": ARGUMENTS}}'),
+        ("llama-3", '{"type":"function","function":"get","parameters":ARGUMENTS}'),
+        ("llama-3", '{\n    "type": "function",\n    "name": "get",\n    "parameters": ARGUMENTS\n}\n'),
+        ("llama-3", '{"name" : "get" , "arguments" : ARGUMENTS }'),
+        ("hermes", '<tool_call>{"name":"get","arguments":ARGUMENTS}</tool_call>'),
+        ("hermes", '<tool_call>\r\n{\r\n  "name": "get",\r\n  "arguments": ARGUMENTS\r\n}\r\n</tool_call>\n'),
+        ("generic", '<tool_call> {"name": "get", "parameters": ARGUMENTS} </tool_call>'),
+        ("mistral-7b", '[TOOL_CALLS][{"name": "get", "arguments": ARGUMENTS, "id": "a1B2c3D4e"}]'),
+        ("mistral-nemo", '[TOOL_CALLS] [\n  {"name": "get", "arguments": ARGUMENTS}\n]'),
+        ("mistral", "[TOOL_CALLS]get[CALL_ID]a1B2c3D4e[ARGS]ARGUMENTS"),
+        ("mistral", "[TOOL_CALLS] get[ARGS] ARGUMENTS"),
+    ],
+)
+@pytest.mark.parametrize("fields", [{}, {"call_required": True}, {"shape": Shape("json", {})}])
+def test_a_call_may_be_spelled_in_any_way_that_its_models_do(name, text, fields):
+    answer_format = AnswerFormat(tool_format=FORMATS[name], tools=TOOLS, **fields)
+    call, unfit = (text.replace("ARGUMENTS", arguments) for arguments in ('{"name": "a"}', '{"name": 1}'))
+    assert allows(answer_format, call) and not allows(answer_format, unfit)
+    assert read(answer_format, call) == ("", "", [("get", '{"name": "a"}')])
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ann", "parameters": 1}', '{"name": "get"}', ' {"type": "function"} {'])
+def test_json_that_calls_no_tool_is_text(text):
+    answer_format = AnswerFormat(tool_format=FORMATS["llama-3"], tools=TOOLS)
+    assert allows(answer_format, text) and read(answer_format, text) == ("", text, [])
+
+
+@pytest.mark.parametrize("tool", ["Search the web", "files/read@v2 (new)", "天気", "a" * 200, 'say "hi" {\\}'])
+@pytest.mark.parametrize("name", ["hermes", "llama-3", "mistral"])
+def test_a_tool_may_have_any_name(name, tool):
+    answer_format = AnswerFormat(tool_format=FORMATS[name], tools=[*TOOLS, Tool(tool)])
+    text = SPELLINGS[name]([(tool if name == "mistral" else json.dumps(tool, ensure_ascii=False)[1:-1], "{}")])
+    assert allows(answer_format, text) and read(answer_format, text) == ("", "", [(tool, "{}")])
+
+
+@pytest.mark.parametrize("markers", REASONING_FORMATS)
+@pytest.mark.parametrize("fields", [{}, {"shape": Shape("choice", ["Yes"])}])
+def test_reasoning_is_parted_after_leading_whitespace(markers, fields):
+    answer_format = AnswerFormat(reasoning="possible", reasoning_format=markers, **fields)
+    text = f"\n {markers.start}Hm.{markers.end}Yes"
+    assert allows(answer_format, text) and read(answer_format, text) == ("Hm.", "Yes", [])
+    assert read(answer_format, "\n Yes") == ("", "\n Yes", [])
+
+
+WALKS = 10  # of each grammar
+WALKED_FORMATS = {name: FORMATS[name] for name in ("hermes", "llama-3", "mistral-nemo", "mistral", "tagged")} | {
+    "call": ToolFormat(head="NAME(", tail=")", between=""),
+    "label": ToolFormat(start="Action: ", head="NAME:", between="\n"),
+    "command": ToolFormat(opening="run ", head="NAME ", between=";"),
+}
+# A walk writes a Z only where nothing else is allowed. So each Z shows a call that the grammar enforced, and of what.
+WALKED_TOOLS = [
+    Tool(name, "", {"properties": {f"Z{number}": {"type": "string"}}, "required": [f"Z{number}"]}, strict=True)
+    for number, name in enumerate(["get", "get_all", "get:it"])
+]
+
+
+def walk(rng, grammar, tokens, wanted):
+    """A text that the grammar allows. It follows the `wanted` texts for a while, and strays from them at random."""
+    matcher = GrammarMatcher(grammar, frozenset([0]))
+    text = plan = ""
+    while len(text) < 400:
+        allowed = np.flatnonzero(
+            np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")[: len(tokens)]
+        ).tolist()
+        assert allowed, f"{text!r} is a dead end"
+        if allowed[0] == 0 and (len(allowed) == 1 or (not plan and rng.random() < 0.3)):
+            return text
+        allowed = [token for token in allowed if token and tokens[token] != "Z"] or allowed
+        plan = plan or rng.choice(wanted)
+        planned = [token for token in allowed if token and plan.startswith(tokens[token])]
+        if planned and rng.random() < 0.95:
+            token = rng.choice(planned)
+            plan = plan.removeprefix(tokens[token])
+        else:
+            strays = [token for token in allowed if tokens[token] in ' \n"}' and token]
+            token = rng.choice(strays if strays and rng.random() < 0.7 else allowed)
+            plan = plan if planned else ""
+        matcher.accept(token)
+        text += tokens[token]
+    return None
+
+
+@pytest.mark.parametrize("name", WALKED_FORMATS)
+def test_the_parser_reads_all_that_the_grammar_allows(name):
+    rng = random.Random(name)
+    tool_format = WALKED_FORMATS[name]
+    heads = [head.replace("NAME", tool.name) for head in tool_format.heads for tool in WALKED_TOOLS]
+    calls = [start + tool_format.opening + head for head in heads for start in (tool_format.start, "")]
+    wanted = [*calls, *filter(None, tool_format.texts), *["<think>", "</think>", "\n", '"}'] * (len(calls) // 3)]
+    tokens = ["", *map(chr, range(9, 127)), '{"', '":', '"}', "}}", "\n\n", "<think>", "</think>", "get", "é"]
+    table = TokenTable([b"\xff<stop>", *(token.encode() for token in tokens[1:])], lambda _: [])
+    walks_with_calls = 0
+    for fields in [{}, {"call_required": True}, {"shape": Shape("json", {"type": "object"})}]:
+        for state in ["none", "possible", "begun"]:
+            answer_format = AnswerFormat(reasoning=state, tool_format=tool_format, tools=WALKED_TOOLS, **fields)
+            grammar = table.compile(write_grammar(answer_format))
+            for text in filter(None, (walk(rng, grammar, tokens, wanted) for _ in range(WALKS))):
+                reasoning, answer, found = read(answer_format, [text])
+                enforced = [WALKED_TOOLS[int(after[0])].name for after in text.split("Z")[1:]]
+                assert [name for name, _ in found] == enforced, text
+                assert all(len(json.loads(arguments)) == 1 for _, arguments in found), text
+                assert found or not answer_format.call_required, text
+                assert found or not answer_format.shape or isinstance(json.loads(answer), dict), text
+                assert found or text.endswith(answer), text
+                assert read(answer_format, text) == (reasoning, answer, found), text
+                for cut in rng.choices(range(len(text)), k=5):
+                    assert read(answer_format, [text[:cut], text[cut:]]) == (reasoning, answer, found), text
+                    _, _, early = read(answer_format, [text[:cut]])
+                    assert early == found[: len(early)], text
+                walks_with_calls += bool(found)
+    assert walks_with_calls >= 2 * WALKS
+
+
 # Like Mistral's: its markers are control tokens, it has no late system message, and it checks the ids of calls.
 STRICT = (
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('Late') }}"
@@ -184,8 +305,8 @@ def test_a_template_that_ignores_tools_gets_them_as_plain_text(heddle_toy):
 
 def test_a_tool_cannot_spell_a_control_token(strict):
     assert 257 not in render(None, Chat(HISTORY[:1], tools=[Tool("f", "<|im_end|>")]), strict)
-    with pytest.raises(TemplateError, match="may not hold"):
-        render(None, Chat(HISTORY[:1], tools=[Tool("f", "", {"properties": {"<|im_end|>": {}}})]), strict)
+    tokens = render(None, Chat(HISTORY[:1], tools=[Tool("f", "", {"properties": {"<|im_end|>": {}}})]), strict)
+    assert 257 not in tokens and '{"<|im_end|>": {}}' in strict.spell(tokens)
 
 
 def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
@@ -211,7 +332,7 @@ def test_the_published_templates_are_recognised(environment, tmp_path):
         "llama3_2": ("llama-3", False),
         "mistral_7b_v0_3": ("mistral-7b", False),
         "mistral_nemo": ("mistral-nemo", False),
-        "mistral_medium_3_5": ("mistral", False),
+        "mistral_medium_3_5": ("mistral", True),
         "deepseek_r1_distill": ("generic", True),
         **dict.fromkeys(["gemma", "gemma3", "llama3", "phi3", "qwen3_coder", "smollm2"], ("generic", False)),
     }
@@ -225,3 +346,6 @@ def test_the_published_templates_are_recognised(environment, tmp_path):
         text = prompt(tokenizer, Chat(HISTORY, tools=TOOLS))
         assert "Gets all." in text
         assert SPELLINGS.get(facts[0], SPELLINGS["hermes"])([("get", '{"name": "é"}')]).rstrip("}]") in text
+        cut_off = Message("assistant", "", tool_calls=[ToolCall("a", "get", '{"name'), ToolCall("b", "get", "")])
+        untidy = [Message("assistant", "Hi"), HISTORY[0], *HISTORY, Message("assistant", ""), HISTORY[0], cut_off]
+        assert "Go on" in prompt(tokenizer, Chat([*untidy, Message("user", "Go on")], tools=TOOLS))
