@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import re
 
 import anthropic
 import openai
@@ -161,12 +162,17 @@ def test_a_clients_tool_search_is_called_with_its_own_item(server):
     assert (call["type"], call["execution"], call["arguments"]["low"]) == ("tool_search_call", "client", -1.5)
 
 
+def test_a_custom_tools_input_fits_its_grammar(server):
+    [call] = respond(server, tools=[CUSTOM], tool_choice={"type": "custom", "name": "f"})["output"]
+    assert re.fullmatch(CUSTOM["format"]["definition"], call["input"])
+
+
 def cut_off_in_its_arguments(ask):
     """The first limit of tokens at which a call has begun, and a few more."""
     return bisect.bisect_left(range(100), True, lo=1, key=lambda limit: bool(ask(limit))) + 5
 
 
-@pytest.mark.parametrize("tool", [CUSTOM, SEARCH], ids=lambda tool: tool["type"])
+@pytest.mark.parametrize("tool", [FUNCTION, CUSTOM, SEARCH], ids=lambda tool: tool["type"])
 def test_responses_takes_back_a_call_that_was_cut_off(server, tool):
     fields = dict(tools=[tool], tool_choice="required")
     limit = cut_off_in_its_arguments(lambda limit: respond(server, max_output_tokens=limit, **fields)["output"])
