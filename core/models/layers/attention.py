@@ -12,6 +12,10 @@ from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLi
 from heddle.core.models.layers.norm import load_qk_norm
 from heddle.core.weights.source import Axis
 
+# A key bias counts as steady if RoPE hardly turns it in this many positions. Far beyond them, subtracting it makes the
+# rounding error 1.4 times as large on average, which is still less than that of applying RoPE in bfloat16.
+STEADY_POSITIONS = 512
+
 
 class Attention:
     """A layer calls `attend`, and then `o_proj` on the result."""
@@ -62,13 +66,13 @@ def _qkv_outputs(context: LoadContext, query: str, key: str, value: str) -> dict
 
 
 def _steady_part(key_bias: torch.Tensor, config: ModelConfig, layer: int) -> torch.Tensor:
-    """The keys' bias, in the channels where RoPE hardly turns it within the context.
+    """The keys' bias, in the channels that RoPE turns slowly or not at all.
 
     Qwen2.5 has biases in the hundreds there, beside which a 16-bit KV cache would keep little of the keys themselves.
     """
     rope = config.sliding_rope if config.sliding_rope and layer in config.sliding_windows else config.rope
     # Up to a sixth of a turn, a vector is closer to where it began than to zero.
-    is_slow = torch.tensor(rope.frequencies) * config.context <= math.pi / 3
+    is_slow = torch.tensor(rope.frequencies) * STEADY_POSITIONS <= math.pi / 3
     factors = torch.ones(config.head_dim)
     factors[: 2 * len(is_slow)] = is_slow.repeat(2) * rope.attention_factor
     return (key_bias.float().cpu().view(-1, config.head_dim) * factors).flatten()
