@@ -8,6 +8,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from heddle.core.weights.files import read_optional_json, weight_files
 from heddle.core.weights.formats import gguf_config, meta
 from heddle.core.weights.hub import ModelSource
 
+_CHECKSUM = ".checksum"
 _CONFIG_PATTERNS = (
     "config*.json",
     "[gqs]*_config.json",  # generation_config.json, quantize_config.json and sentence_bert_config.json
@@ -137,21 +139,55 @@ def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any
 
 
 def _cached(key: str, fill: Callable[[Path], None]) -> Path:
-    """The folder is filled under another name and then renamed, so no start sees half of one."""
+    """A folder that is damaged is made again. If the cache is full or read-only, a temporary folder serves instead."""
     folder = platformdirs.user_cache_path("heddle") / "models" / key
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(dir=folder.parent))
+        made = _filled(fill)
     except OSError as error:
-        raise StartError(f"This model needs a cache folder ({one_line(error)}): set XDG_CACHE_HOME.") from None
-    try:
-        fill(staging)
-        staging.rename(folder)
-    except OSError as error:
-        if not folder.exists():  # else another start has made it meanwhile
-            raise StartError(f"{folder} cannot be written: {one_line(error)}.") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        raise StartError(f"This model needs a temporary folder ({one_line(error)}): set TMPDIR.") from None
+    with suppress(OSError):
+        _store(made, folder)
+    if not _is_whole(folder):
+        return made
+    shutil.rmtree(made)
     return folder
+
+
+def _store(made: Path, folder: Path) -> None:
+    """The copy is made under another name and then renamed, so no start sees half of one."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+        copy = shutil.copytree(made, Path(staging, "copy"), symlinks=True)
+        if not _is_whole(folder):  # else another start has made it meanwhile
+            shutil.rmtree(folder, ignore_errors=True)
+            copy.rename(folder)
+
+
+def _filled(fill: Callable[[Path], None]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="heddle-"))
+    try:
+        fill(folder)
+        (folder / _CHECKSUM).write_bytes(_checksum(folder))
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    return False
+
+
+def _checksum(folder: Path) -> bytes:
+    """Of the files that were written, and of where the links lead."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.rglob("*")):
+        if file.is_symlink():
+            digest.update(bytes(file.readlink()))
+        elif file.is_file() and file.name != _CHECKSUM:
+            digest.update(file.read_bytes())
+    return digest.digest()

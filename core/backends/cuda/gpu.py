@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from heddle.core.backends.cuda.kernel_cache import CheckedCache
+
 
 class Gpu:
     """The class attributes describe the interpreter. `generation` is the major compute capability."""
@@ -24,6 +26,7 @@ class Gpu:
         self.device = device
         self.is_real = device.type == "cuda"
         if self.is_real:
+            triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache
             properties: Any = torch.cuda.get_device_properties(device)
             self.dtype = torch.bfloat16
             self.sm_count = properties.multi_processor_count
