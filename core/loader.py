@@ -187,6 +187,8 @@ def _cache_pages(worker_config: WorkerConfig, page_bytes: int, spare: int) -> in
 
 def _default_cache_bytes(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
     """Leaves some of the spare memory to others, unless a context that was asked for needs it."""
+    if worker_config.cache_pages:  # a restart, at which the others have their share already
+        return min(worker_config.cache_pages * page_bytes, spare)
     context_bytes = pages_for(worker_config.max_context or worker_config.model.context) * page_bytes
     if worker_config.device == "cuda":
         share = GPU_CACHE_SHARE
