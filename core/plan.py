@@ -89,6 +89,7 @@ class ChunkOutput(Struct):
     tokens: list[int] = []  # none in the middle of a prefill, and several if draft tokens were accepted
     scores: list[Score] = []  # for the next positions that had no logprob yet
     broken: bool = False  # the model's results were not numbers, or every token was ruled out
+    stuck: bool = False  # it is broken because its grammar allows no token
     vector: bytes = b""  # a pooling sequence's result, in float32
 
 

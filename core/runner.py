@@ -157,6 +157,8 @@ class ModelRunner:
                     continue
                 if token < 0:
                     output.broken = True
+                    grammar = slot.sampler.grammar_matcher
+                    output.stuck = grammar is not None and not grammar.mask().any()
                     continue
                 if score:
                     output.scores.append(score)

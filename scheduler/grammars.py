@@ -50,7 +50,7 @@ class GrammarGate:
             del self._held[task.id]
             if error := future.exception():
                 traceback.print_exception(error, limit=0)
-                failed.append(Update(task.id, [], [], 0, 0, "broken"))
+                failed.append(Update(task.id, [], [], 0, 0, "stuck"))
             else:
                 compiled.append(replace(task, sampling=replace(task.sampling, compiled=future.result())))
         return compiled, failed

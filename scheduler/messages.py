@@ -13,11 +13,12 @@ from heddle.core.self_check_report import SelfCheckReport
 HEADER = 4  # bytes that hold a frame's length
 HEARTBEAT_SECONDS = 0.5
 
-# Why a task has left the worker. "paused" answers a Pause, and the last three are failures:
-# - "broken": the model's results were not numbers, every token was ruled out, or the grammar did not compile.
+# Why a task has left the worker. "paused" answers a Pause, and the last four are failures:
+# - "broken": the model's results were not numbers, or every token was ruled out.
+# - "stuck": its grammar did not compile, or came to a point at which it allows no token.
 # - "fatal": the task crashes the worker each time.
 # - "stranded": one of the model's hosts cannot be reached.
-Finish = Literal["paused", "stop", "length", "broken", "fatal", "stranded"]
+Finish = Literal["paused", "stop", "length", "broken", "stuck", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):

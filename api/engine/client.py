@@ -10,10 +10,11 @@ from heddle.scheduler.messages import Task, Update
 from heddle.scheduler.supervision.supervisor import Supervisor
 
 _FAILURES = {
-    "broken": (
-        "The model could not choose a token: its logits were not numbers, or every token was ruled out, "
-        "as by a grammar that is too complex to follow.",
-        500,
+    "broken": ("The model could not choose a token: its logits were not numbers, or every token was ruled out.", 500),
+    "stuck": (
+        "The format or the tools are too complex to follow, or lead to a point at which no token fits. "
+        "Use fewer alternatives or optional properties, or simpler patterns.",
+        400,
     ),
     "fatal": ("This request was given up, since the model's engine failed each time that it ran.", 500),
     "stranded": ("One of the hosts that hold the model cannot be reached.", 503),
