@@ -35,6 +35,7 @@ def resolve_model(settings: EngineSettings, cluster: Cluster) -> WorkerConfig:
     device, backend = devices.choose(settings.device, settings.backend, len(cluster.ranks_of(cluster.host)))
     files = _ModelFiles(settings, source)
     model = read_model_config(files.config_folder(), settings.max_context, backend == "transformers")
+    _check_pooling_is_known(source, model)
     _check_settings_fit(settings, model, cluster)
     config = WorkerConfig(
         folder=str(files.config_folder()),
@@ -105,6 +106,16 @@ class _ModelFiles:
         else:
             bits = min(16, 9 * sum(self._source.weights.values()) / model.parameters)  # an eighth to spare
         return bits if bits > 1 else 16  # no file is that small, unless it is a pointer or cut off
+
+
+def _check_pooling_is_known(source: "ModelSource", model: ModelConfig) -> None:
+    """AutoModel caches none of an embedder's pooling files, and without them the vectors would be others."""
+    is_embedder = model.pooler and model.pooler.pooling != "score"
+    if is_embedder and source.repository and source.repository.may_hide("modules.json"):
+        raise StartError(
+            f"The cached copy of {source.repository.name} does not tell how it pools, and the hub cannot be asked: "
+            f"start once online, or serve {source.folder} to take the mean of its tokens."
+        )
 
 
 def _check_quantize(config: WorkerConfig) -> None:

@@ -6,7 +6,14 @@ import os
 from pathlib import Path
 from urllib.request import getproxies
 
-from huggingface_hub import errors, get_cached_repo_tree, get_session, model_info, snapshot_download
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    get_session,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import filter_repo_objects, httpx
 
 from heddle.core.errors import StartError, one_line
@@ -71,6 +78,10 @@ class Repository:
             return {file.path: file.size for file in get_cached_repo_tree(self.name, revision=self._revision)}
         except errors.CachedRepoTreeNotFoundError:
             return None
+
+    def may_hide(self, file: str) -> bool:
+        """Whether the cache neither has the file, nor knows that the repository has none."""
+        return self.listed_sizes() is None and not try_to_load_from_cache(self.name, file, revision=self._revision)
 
     def lacks(self, file: str) -> StartError:
         return StartError(f"The cache lacks {file} of {self.name}, which could not be downloaded ({self.outage}).")

@@ -7,6 +7,7 @@ import socket
 import pytest
 from huggingface_hub import close_session, constants
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from transformers import AutoModel
 
 from heddle.api.config.settings import EngineSettings
 from heddle.api.engine.loading import open_model
@@ -15,7 +16,7 @@ from heddle.core.errors import StartError
 from heddle.core.toy import toy_model, write_toy
 from heddle.core.weights import hub
 from heddle.scheduler.multihost.cluster import Cluster
-from support import prepared, write_adapter
+from support import prepared, random_model, write_adapter
 
 COMMIT = "c" * 40
 
@@ -110,3 +111,14 @@ def test_a_proxy_that_is_down_is_named_too(closed_port, monkeypatch):
     with pytest.raises(StartError, match="a proxy is set in HTTP_PROXY") as refused:
         hub.locate("org/absent")
     assert "secret" not in str(refused.value)
+
+
+def test_an_embedder_starts_only_if_the_cache_tells_how_it_pools(cache, heddle_toy, tmp_path):
+    source = shutil.copytree(heddle_toy, tmp_path / "encoder")
+    random_model(source, "bert", AutoModel, num_key_value_heads=4)
+    folder = cache("org/encoder", source)
+    with pytest.raises(StartError, match="does not tell how it pools"):
+        prepared("org/encoder")
+    (absent := folder.parents[1] / ".no_exist" / COMMIT).mkdir(parents=True)
+    (absent / "modules.json").touch()  # as the hub's client notes a 404
+    assert prepared("org/encoder") == folder
