@@ -37,11 +37,11 @@ def heddle(folder: str, flags: list[str]) -> float:
     began = time.perf_counter()
     server = RunningServer(folder, "--random-weights", *flags)
     try:
-        bench = [sys.executable, "-P", "-m", "heddle.api", "bench", server.url, "--token-ids", "--json", "--seed=1"]
+        bench = [sys.executable, "-P", "-m", "heddle.api", "bench", server.url, "--token-ids", "--json"]
         print(f"{server.log}Ready after {time.perf_counter() - began:.0f} s")
-        for name, clients, requests in RUNS:
+        for seed, (name, clients, requests) in enumerate(RUNS, 1):  # with its own prompts, so that none is cached
             with watching() as samples:
-                sizes = [f"--workload={name}", f"--clients={clients}", f"--requests={requests}"]
+                sizes = [f"--workload={name}", f"--clients={clients}", f"--requests={requests}", f"--seed={seed}"]
                 result = json.loads(subprocess.run([*bench, *sizes], stdout=subprocess.PIPE, check=True).stdout)
             # The load ends the watch. Its first half second is left out, since a sample looks that far back.
             loaded = samples[-max(1, round(10 * result["seconds"]) - 5) :]
