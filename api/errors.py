@@ -5,6 +5,7 @@ import re
 import msgspec
 
 CLIENT_LEFT = 499  # nginx's status for it
+TOO_LONG = "context_length_exceeded"  # OpenAI's code, by which clients know that they should shorten a prompt
 
 
 class ApiError(Exception):
@@ -30,7 +31,7 @@ class ContextLengthError(ApiError):
     """A prompt that does not fit. Of a huge one, `tokens` is only as many as were counted."""
 
     def __init__(self, message: str, param: str, tokens: int, context: int) -> None:
-        super().__init__(message, param=param, code="context_length_exceeded")
+        super().__init__(message, param=param, code=TOO_LONG)
         self.tokens = tokens
         self.context = context
 

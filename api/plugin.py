@@ -28,7 +28,8 @@ from heddle.api.errors import ApiError, ContextLengthError
 from heddle.api.extensions.hooks import hookimpl
 from heddle.api.extensions.records import Record
 from heddle.api.http.call import Call, Model
-from heddle.api.http.routes import EVENTS, Route, Stream, to_json
+from heddle.api.http.encoding import lazily, to_json
+from heddle.api.http.routes import EVENTS, Route, Stream
 from heddle.api.inputs.content import Content, TextPart, unseen
 from heddle.api.inputs.templates import Template, Vocabulary
 from heddle.api.inputs.tools import ToolFormat
@@ -79,6 +80,7 @@ __all__ = [
     "Usage",
     "Vocabulary",
     "hookimpl",
+    "lazily",
     "to_json",
     "unseen",
 ]

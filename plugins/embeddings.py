@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from heddle.api.plugin import ApiError, Call, Route, TokenLimit, hookimpl
+from heddle.api.plugin import ApiError, Call, Route, TokenLimit, hookimpl, lazily
 from heddle.plugins.openai.unsupported import OnlyTrue, Unsupported, UpToOne, UpToZero, one_of, refuse_unsupported
 
 
@@ -86,7 +86,7 @@ class Vector(Struct):
 
 class Vectors(Struct):
     model: str
-    data: list[Vector]
+    data: Sequence[Vector]
     usage: TextUsage
     object: Literal["list"] = "list"
 
@@ -117,8 +117,9 @@ async def embed(call: Call[EmbeddingRequest]) -> Vectors:
     """Turn each text into a vector."""
     request = call.body
     model = call.model(request.model, "embedder")
-    embedded = await model.embed(_inputs(request), dimensions=request.dimensions, **request.pooling_fields())
-    data = [Vector(index, _encoded(vector, request)) for index, vector in enumerate(embedded.vectors)]
+    texts = await call.offload(_inputs, request)
+    embedded = await model.embed(texts, dimensions=request.dimensions, **request.pooling_fields())
+    data = lazily(lambda index: Vector(index, _encoded(embedded.vectors[index], request)), range(len(embedded.vectors)))
     return Vectors(model.name, data, TextUsage(embedded.tokens, embedded.tokens))
 
 
@@ -126,7 +127,7 @@ async def rerank(call: Call[RerankRequest]) -> Ranking:
     """Sort documents by how well each answers a query."""
     request = call.body
     model = call.model(request.model, "reranker")
-    texts = [document if isinstance(document, str) else document.text for document in request.documents]
+    texts = await call.offload(_documents, request)
     scored = await model.rerank(request.query, texts, **request.pooling_fields())
     ranks = [
         Rank(index, score, None if request.return_documents is False else Document(text))
@@ -151,6 +152,10 @@ def _inputs(request: EmbeddingRequest) -> list[str | list[int]]:
         )
         raise ApiError(message, param="input")
     return [token_ids] if token_ids else texts
+
+
+def _documents(request: RerankRequest) -> list[str]:
+    return [document if isinstance(document, str) else document.text for document in request.documents]
 
 
 def normalized(vector: Sequence[float]) -> list[float]:

@@ -19,6 +19,7 @@ from heddle.api.engine.registry import ModelRegistry
 from heddle.api.engine.types import Caller, Job, PoolingJob, Prompt
 from heddle.api.engine.validation import Request
 from heddle.api.errors import ApiError, shutting_down
+from heddle.api.inputs.prompt_encoder import Encoding
 from heddle.api.inputs.templates import TemplateCatalog
 from heddle.scheduler.multihost.cluster import Cluster
 
@@ -80,12 +81,12 @@ class AsyncEngine:
         """A generator's vector for a prompt, read from its checkpoint, and the number of the prompt's tokens."""
         from heddle.core.input_embedding import mean_embedding  # imports torch, which the command line does not need
 
-        tokens = (await model.prompts.tokenize(prompt, caller.name, reserved=0)).tokens
+        tokens = (await model.prompts.tokenize(prompt, caller.name, Encoding())).tokens
         self._check_open(model)
         config = model.info.worker_config
         if config.random_weights or config.backend == "transformers":  # there is no table under a name that we know
             raise model.wrong_kind("embedder")
-        return await asyncio.to_thread(mean_embedding, config, tokens), len(tokens)
+        return await asyncio.to_thread(mean_embedding, config, tokens.tolist()), len(tokens)
 
     def check_health(self) -> list[str]:
         """Names the extra models that could not answer now. Raises ApiError if the server as a whole is not ready.

@@ -2,21 +2,23 @@
 
 import asyncio
 import hashlib
-from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from heddle.api.engine.metrics import RequestTimer
 from heddle.api.engine.preparation import PreparedPrompt, PreparedRequest
-from heddle.api.engine.types import Delta, Usage, joined
+from heddle.api.engine.types import Delta, Usage
 from heddle.api.errors import CLIENT_LEFT, ApiError
-from heddle.api.outputs.processor import OutputProcessor, PromptLogprobs
+from heddle.api.outputs.logprobs import PromptLogprobs
+from heddle.api.outputs.processor import OutputProcessor
+from heddle.api.outputs.whole import WholeChoice
 from heddle.scheduler.messages import Task, Update
 
 MAX_UNREAD = 1024  # deltas, beyond which a job is paused until its reader catches up
 UNREAD_PER_CHOICE = 8  # on top of that
+DELTAS_A_TURN = 64  # that a reader gets before others may use the event loop
 
 
 class Generation:
@@ -26,16 +28,21 @@ class Generation:
         self._request = request = prepared.request
         self._client = request.model.base.client
         self.choices = len(prepared.prompts) * request.n
-        self.prompt_token_ids = [each.prompt.tokens for each in prepared.prompts]
+        self.options = request.options  # with the defaults filled in
+        self._prompts = [each.prompt for each in prepared.prompts]
         self.timer = RequestTimer(request.model.base.totals, arrived)
         self._processors: dict[int, OutputProcessor] = {}  # by task id, in the order of the choices
         self._deferred: dict[PromptLogprobs, list[Update]] = {}  # of choices that overtook their prompt's first
         self._unread: list[Delta] = []
+        self._wholes: list[WholeChoice] = []  # take the deltas in place of `_unread`, once nobody will read them singly
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
         self._ended = asyncio.Event()
         self._has_reader = False
         self._paused = False
+        # Callers share nothing in the prefix cache, and nor do salts.
+        salted_caller = msgspec.json.encode([request.caller.name, request.options.cache_salt or ""])
+        self._scope = hashlib.sha256(salted_caller).digest()
         tasks = [task for prompt in prepared.prompts for task in self._add_choices(prompt)]
         self._unfinished = set(self._processors)
         self._client.submit(self, tasks)
@@ -44,6 +51,10 @@ class Generation:
     def first_token_at(self) -> float | None:
         """On the monotonic clock."""
         return self.timer.first_token_at
+
+    @property
+    def prompt_token_ids(self) -> list[Sequence[int]]:
+        return [prompt.tokens for prompt in self._prompts]
 
     @property
     def texts(self) -> list[str]:
@@ -63,14 +74,16 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         async for deltas in self.batches():
-            for delta in deltas:
+            for count, delta in enumerate(deltas, 1):
                 yield delta
+                if count % DELTAS_A_TURN == 0:
+                    await asyncio.sleep(0)
 
     async def batches(self) -> AsyncIterator[list[Delta]]:
-        """All the deltas that have come since the last batch. With `best_of`, none come before the end."""
+        """All the deltas that have come since the last batch. With `best_of`, the choices come whole, at the end."""
         if self._request.best_of > self._request.n:
-            await self._ended.wait()
-            self._keep_only_the_best()
+            yield await self.fold()
+            return
         self._has_reader = True
         while self._unread or self._unfinished:
             if self._unread:
@@ -83,12 +96,13 @@ class Generation:
 
     async def fold(self) -> list[Delta]:
         """Each choice whole, in order."""
+        self._wholes = self._wholes or [WholeChoice() for _ in self._processors]
+        for delta in self._take_unread():
+            self._wholes[delta.index].add(delta)
         await self._ended.wait()
-        by_choice: list[list[Delta]] = [[] for _ in range(self.choices)]
-        async for deltas in self.batches():
-            for delta in deltas:
-                by_choice[delta.index].append(delta)
-        return [joined(deltas) for deltas in by_choice]
+        if self._error:
+            raise self._error
+        return [self._wholes[processor.index].delta(place) for place, processor in enumerate(self._best())]
 
     def abort(self, error: ApiError) -> None:
         """Stops whatever is unfinished. Whoever still reads gets the error."""
@@ -133,10 +147,8 @@ class Generation:
 
     def _tasks(self, prepared: PreparedPrompt, first_scores_prompt: bool) -> list[Task]:
         request = self._request
-        tokens = array("i", prepared.prompt.tokens).tobytes()
+        tokens = prepared.prompt.tokens.tobytes()
         length = len(prepared.prompt.tokens)
-        # Callers share nothing in the prefix cache, and nor do salts.
-        scope = hashlib.sha256(msgspec.json.encode([request.caller.name, request.options.cache_salt or ""])).digest()
         return [
             Task(
                 id=next(self._client.task_ids),
@@ -145,7 +157,7 @@ class Generation:
                 max_tokens=prepared.max_tokens,
                 logprobs_from=1 if first_scores_prompt and choice == 0 else length,
                 sampling=replace(request.sampling, choice=choice, grammar=prepared.grammar),
-                scope=scope,
+                scope=self._scope,
                 adapter=request.model.adapter,
                 caller=request.caller.name,
                 weight=request.caller.weight,
@@ -158,8 +170,11 @@ class Generation:
         if update.id not in self._unfinished:  # a stop string in an earlier deferred update has ended it
             return
         for delta in self._processors[update.id].add(update):
-            self._unread.append(delta)
-            self._has_news.set()
+            if self._wholes:
+                self._wholes[delta.index].add(delta)
+            else:
+                self._unread.append(delta)
+                self._has_news.set()
             if delta.finish:
                 self.timer.finish(update.id, "length" if delta.finish == "length" else "stop")
                 self._end([update.id])
@@ -167,7 +182,7 @@ class Generation:
                 self._pause()
 
     def _pause(self) -> None:
-        if self._has_reader and not self._paused:  # `fold` reads only at the end
+        if self._has_reader and not self._paused:
             self._paused = True
             self._client.supervisor.pause(list(self._unfinished))
 
@@ -193,7 +208,3 @@ class Generation:
             return processors
         processors.sort(key=lambda processor: (processor.index // best_of, -processor.mean_logprob))
         return [processor for place, processor in enumerate(processors) if place % best_of < n]
-
-    def _keep_only_the_best(self) -> None:
-        places = {processor.index: place for place, processor in enumerate(self._best())}
-        self._unread = [replace(delta, index=places[delta.index]) for delta in self._unread if delta.index in places]

@@ -1,5 +1,6 @@
 """A model as the engine holds it. Its weights are in the workers."""
 
+import functools
 import time
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,8 @@ from heddle.api.engine.client import EngineClient
 from heddle.api.engine.metrics import Figures, Totals
 from heddle.api.engine.types import Kind, Options
 from heddle.api.errors import ApiError, shutting_down
-from heddle.api.inputs.fair_thread import FairThread
+from heddle.api.inputs.lanes import TokenizerLanes
+from heddle.api.inputs.prompt_encoder import PromptEncoder
 from heddle.api.inputs.request_templates import RequestTemplates
 from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template
@@ -77,28 +79,28 @@ class LoadedModel:
         self.totals = Totals()
         self.grammars = GrammarCompiler()
         self._cache_pages = ready.cache_tokens // PAGE_SIZE
-        self._thread = FairThread("tokenizer")
+        self._lanes = TokenizerLanes()
         self._request_templates = RequestTemplates(info.worker_config.folder) if info.allow_request_templates else None
         self.prompts = self._prompt_tokenizer(info, tokenizer)
         self.adapter_prompts = [self._prompt_tokenizer(*adapter) for adapter in info.adapters]
 
     def _prompt_tokenizer(self, info: ModelInfo, tokenizer: "Tokenizer") -> PromptTokenizer:
-        return PromptTokenizer(
-            tokenizer,
-            self._thread,
-            info.vocab_size,
-            self.context,
-            info.template,
-            info.template_traits,
-            self._request_templates,
+        encoder = PromptEncoder(
+            tokenizer=tokenizer,
+            vocab_size=info.vocab_size,
+            context=self.context,
+            template=info.template,
+            traits=info.template_traits,
+            request_templates=self._request_templates,
         )
+        return PromptTokenizer(encoder, self._lanes)
 
-    @property
+    @functools.cached_property
     def texts(self) -> TextTokenizer:
         """Of an embedder or a reranker."""
         pooler = self.info.worker_config.model.pooler
         assert pooler
-        return TextTokenizer(self.tokenizer, self._thread, self.info.vocab_size, self.context, pooler)
+        return TextTokenizer(self.tokenizer, self._lanes, self.info.vocab_size, self.context, pooler)
 
     def check_kind(self, kind: Kind) -> None:
         if self.info.kind != kind:
@@ -133,7 +135,7 @@ class LoadedModel:
         self.client.receive_loop.cancel()
         self.client.abort_all(shutting_down())
         self.grammars.close()
-        self._thread.close()
+        self._lanes.close()
         if self._request_templates:
             self._request_templates.close()
 

@@ -60,7 +60,7 @@ class Pooling:
     def _task(self, text: TokenizedText, scope: bytes) -> Task:
         return Task(
             id=next(self._client.task_ids),
-            tokens=array("i", text.tokens).tobytes(),
+            tokens=text.tokens.tobytes(),
             prompt_length=len(text.tokens),
             max_tokens=0,
             logprobs_from=0,

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from heddle.api.engine.types import Chat, Prompt
 from heddle.api.engine.validation import Request, check_size
 from heddle.api.errors import ApiError
+from heddle.api.inputs.prompt_encoder import Encoding, TokenizedPrompt
 from heddle.api.inputs.reasoning import THINK
-from heddle.api.inputs.tokenize import TokenizedPrompt
 from heddle.api.inputs.tools import distinct
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.core.plan import Grammar
@@ -40,7 +40,7 @@ async def prepare(request: Request) -> PreparedRequest:
         tokenized = await _tokenize(request, prompt)
         max_tokens = _max_tokens(request, len(tokenized.tokens))
         totals.add_tokens(len(tokenized.tokens), max_tokens)
-        answer_format = _answer_format(request, prompt, tokenized.tokens)
+        answer_format = _answer_format(request, prompt, tokenized.tokens[-PROMPT_END:].tolist())
         grammar = None
         if answer_format.needs_grammar:
             grammar = await _grammar(request, answer_format)
@@ -69,14 +69,14 @@ class _Totals:
 
 
 async def _tokenize(request: Request, prompt: Prompt) -> TokenizedPrompt:
-    return await request.model.prompts.tokenize(
-        prompt,
-        request.caller.name,
+    encoding = Encoding(
         reserved=0 if request.options.max_tokens == 0 else 1,
+        bare=request.job.bare,
         echo=request.job.echo,
         skip_special=request.options.skips_special_tokens,
         keep_last=request.job.truncate_prompt_tokens,
     )
+    return await request.model.prompts.tokenize(prompt, request.caller.name, encoding)
 
 
 def _max_tokens(request: Request, prompt_length: int) -> int:
@@ -85,9 +85,9 @@ def _max_tokens(request: Request, prompt_length: int) -> int:
     return room if asked is None or asked < 0 else min(asked, room)
 
 
-def _answer_format(request: Request, prompt: Prompt, tokens: list[int]) -> AnswerFormat:
+def _answer_format(request: Request, prompt: Prompt, last_tokens: list[int]) -> AnswerFormat:
     if isinstance(prompt, Chat):
-        answer_format = _chat_format(request, prompt, tokens)
+        answer_format = _chat_format(request, prompt, last_tokens)
     else:
         answer_format = AnswerFormat(shape=request.job.shape)
     if answer_format.reasoning == "none" and not answer_format.needs_grammar:
@@ -95,10 +95,10 @@ def _answer_format(request: Request, prompt: Prompt, tokens: list[int]) -> Answe
     return replace(answer_format, marker_tokens=request.model.template_traits.marker_tokens)
 
 
-def _chat_format(request: Request, chat: Chat, tokens: list[int]) -> AnswerFormat:
+def _chat_format(request: Request, chat: Chat, last_tokens: list[int]) -> AnswerFormat:
     model = request.model.base
     traits = request.model.template_traits
-    reasoning = traits.reasoning_after(chat, model.tokenizer.spell(tokens[-PROMPT_END:]))
+    reasoning = traits.reasoning_after(chat, model.tokenizer.spell(last_tokens))
     if reasoning == "possible" and chat.wants_thinking is False and (request.job.shape or chat.tools):
         reasoning = "none"  # the grammar enforces that, even if the template has no switch for it
     return AnswerFormat(

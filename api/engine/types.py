@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -145,8 +146,10 @@ class Chat(Struct, frozen=True):
 
     @property
     def callable_tools(self) -> list[Tool]:
-        allowed = [] if self.tool_choice == "none" else self.allowed_tools
-        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+        if self.tool_choice == "none":
+            return []
+        allowed = set(self.allowed_tools or ())
+        return [tool for tool in self.tools if self.allowed_tools is None or tool.name in allowed]
 
     @property
     def called_names(self) -> dict[str, str]:
@@ -172,6 +175,7 @@ class Job(Struct, frozen=True):
     streamed: bool = False  # the client expects text as it comes
     shape: Shape | None = None
     truncate_prompt_tokens: int | None = None  # keep this many of each prompt's last tokens, or with -1 all that fit
+    bare: bool = False  # add no BOS to a prompt that is text
 
 
 def flattened(prompt: _Prompt) -> _Prompt:
@@ -214,10 +218,10 @@ class Candidate(Struct, frozen=True, gc=False):
     token_id: int = -1
 
 
-class ScoredToken(Struct, frozen=True):
+class ScoredToken(Struct, frozen=True, gc=False):
     data: bytes
     logprob: float | None  # None for a prompt's first token
-    top: list[Candidate]
+    top: Sequence[Candidate]
     offset: int  # where it starts in the choice's text
     token_id: int = -1
 
@@ -252,18 +256,6 @@ class Delta(Struct, frozen=True):
     calls: list[CallPiece] = []
     stop: str | None = None  # the stop string that ended the choice
     token_ids: list[int] = []  # generated since the last delta, a stop token included
-
-
-def joined(deltas: list[Delta]) -> Delta:
-    """One choice's deltas as one."""
-    return replace(
-        deltas[-1],
-        text="".join(delta.text for delta in deltas),
-        scored=[token for delta in deltas for token in delta.scored],
-        reasoning="".join(delta.reasoning for delta in deltas),
-        calls=whole_calls([piece for delta in deltas for piece in delta.calls]),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-    )
 
 
 class Usage(Struct, frozen=True):

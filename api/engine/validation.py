@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from heddle.api.engine.model import LoadedModel, ModelInfo, ServedModel
 from heddle.api.engine.types import Caller, Chat, Job, Options, PoolingJob, checked, merged
 from heddle.api.errors import ApiError, invalid
-from heddle.api.inputs.tokenize import check_token_ids
+from heddle.api.inputs.prompt_encoder import check_token_ids
 from heddle.core.plan import MAX_TOP_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024  # in one job
@@ -35,7 +35,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
     model.base.check_kind("generator")
-    info = model.base.info
+    info = model.info
     options = _with_defaults(job, info)
     _check_ranges(job, options, info.vocab_size)
     options = _with_room_for_min_tokens(job, options)
@@ -43,7 +43,7 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
     n, best_of = _choice_counts(job, options)
     # To rank its choices, best_of needs their logprobs even if the job asks for none.
     logprobs = 0 if job.logprobs is None and best_of > n else job.logprobs
-    sampling = _sampling_params(options, logprobs, model.base)
+    sampling = _sampling_params(options, logprobs, model)
     return Request(model=model, job=job, caller=caller, options=options, sampling=sampling, n=n, best_of=best_of)
 
 
@@ -111,14 +111,14 @@ def _choice_counts(job: Job, options: Options) -> tuple[int, int]:
     return n, best_of
 
 
-def _sampling_params(options: Options, logprobs: int | None, model: LoadedModel) -> SamplingParams:
+def _sampling_params(options: Options, logprobs: int | None, model: ServedModel) -> SamplingParams:
     end_tokens = frozenset() if options.ignore_eos else model.info.end_tokens
     fields: dict[str, Any] = {name: getattr(options, name, None) for name in SamplingParams.__struct_fields__}
     fields |= {
         "seed": secrets.randbits(64) if options.seed is None else options.seed % 2**64,
         "top_k": min(max(options.top_k or 0, 0), model.info.vocab_size),
-        "min_tokens": min(options.min_tokens or 0, model.context),
-        "repeat_last_n": _penalty_window(options.repeat_last_n, model.context),
+        "min_tokens": min(options.min_tokens or 0, model.base.context),
+        "repeat_last_n": _penalty_window(options.repeat_last_n, model.base.context),
         "stop_tokens": end_tokens.union(options.stop_token_ids or ()),
         "logprobs": logprobs,
     }

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import logging
 import re
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,18 +14,21 @@ from heddle.api.errors import CLIENT_LEFT, ApiError
 from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin
 from heddle.api.extensions.manager import PluginManager
 from heddle.api.extensions.sinks import Sink
+from heddle.api.http.body import MAX_BODY, read_body
 from heddle.api.http.call import Call, ServerState
 from heddle.api.http.guard import Guard
 from heddle.api.http.routes import Route, Stream
-from heddle.api.http.transport import MAX_BODY, json_response, read_body, send_stream
+from heddle.api.http.transport import json_response, send_json, send_stream
+from heddle.api.inputs.fair_thread import FairThread
 
 REPLY_HEADERS = web.RequestKey("reply headers", dict)
 
 log = logging.getLogger("heddle")
 
 
-class Health(msgspec.Struct):
+class Health(msgspec.Struct, omit_defaults=True):
     status: str
+    not_ready: list[str] = []  # extra models that cannot answer now
 
 
 class _Ending(msgspec.Struct):
@@ -51,19 +53,15 @@ class App:
         self._sinks = sinks
         self._calls: set[Call[Any]] = set()
         routes = self._collect_routes()
-        self._state = ServerState(engine, [route for _, route in routes], plugins.admit, bool(plugins.authenticators))
-        self.web = web.Application(client_max_size=MAX_BODY)
+        guarded = bool(plugins.authenticators)
+        self._state = ServerState(engine, [route for _, route in routes], plugins.admit, guarded, FairThread("calls"))
+        # aiohttp would decompress a body on the event loop, also that of a request that it has refused.
+        self.web = web.Application(client_max_size=MAX_BODY, handler_args={"auto_decompress": False})
         self.web.on_response_prepare.append(self._add_headers)
         for owner, route in [*routes, (BUILT_IN, Route("*", "/{path:(?s:.*)}", self._unknown))]:
             with errors_of_plugin(owner, "give its routes"):
                 handler = functools.partial(self._handle, owner, route)
                 self.web.add_routes([web.route(route.method.upper(), route.path, handler)])
-
-    async def wait_until_idle(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._calls:
-                    await asyncio.sleep(0.05)
 
     def abort(self, error: ApiError) -> None:
         for call in self._calls:
@@ -113,11 +111,11 @@ class App:
         if not route.public:
             call.terms = await self._plugins.authenticate(call.http)
         if route.request:
-            call.body = await read_body(call.http, route)
+            call.body = await read_body(call, route)
         reply = await route.handler(call)
         if isinstance(reply, Stream):
-            return await send_stream(call.http, reply, lambda error: route.errors(ending.fail(route, error)))
-        response = reply if isinstance(reply, web.StreamResponse) else json_response(reply)
+            return await send_stream(call, reply, lambda error: route.errors(ending.fail(route, error)))
+        response = reply if isinstance(reply, web.StreamResponse) else await send_json(call, reply)
         ending.status = response.status
         return response
 
@@ -127,8 +125,7 @@ class App:
 
     async def _health(self, call: Call[None]) -> Health:
         """200 only while the server can generate."""
-        self._engine.check_health()
-        return Health("ok")
+        return Health("ok", self._engine.check_health())
 
     async def _unknown(self, call: Call[None]) -> None:
         methods: set[str] = set()

@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from aiohttp import web
 from msgspec import Struct
@@ -18,11 +18,16 @@ from heddle.api.engine.pooling import Pooling
 from heddle.api.engine.types import Caller, Chat, Embedded, Job, Kind, Options, PoolingJob, Prompt, Text, flattened
 from heddle.api.errors import ApiError, cancelled
 from heddle.api.extensions.records import Record, outcome_of
+from heddle.api.inputs.fair_thread import FairThread
 
 if TYPE_CHECKING:
     from heddle.api.http.routes import Route
 
 Body = TypeVar("Body")
+T = TypeVar("T")
+P = ParamSpec("P")
+
+LARGE_BODY = 2**16  # bytes. The work for a smaller one takes less time than would disturb a stream
 NO_ANSWER = Options(max_tokens=0)  # tells the admit hooks that a job generates nothing
 
 log = logging.getLogger("heddle")
@@ -35,6 +40,7 @@ class ServerState(Struct, frozen=True):
     routes: list["Route"]
     admit: Callable[["Call[Any]", Job], Awaitable[Job]]
     guarded: bool  # some plugin authenticates callers
+    thread: FairThread  # for the work that grows with a request or its reply
 
 
 class _Activity(Struct):
@@ -122,7 +128,8 @@ class Model:
 
     async def _admit(self, job: Job) -> Job:
         self._activity.model_name = self.name
-        job = await self._server.admit(self._call, replace(job, prompts=[*map(flattened, job.prompts)]))
+        prompts = await self._call.offload(lambda: [flattened(prompt) for prompt in job.prompts])
+        job = await self._server.admit(self._call, replace(job, prompts=prompts))
         self._activity.prompts += job.prompts
         return job
 
@@ -146,6 +153,7 @@ class Call(Generic[Body]):
         self.http = http
         self.id = secrets.token_hex(12)
         self.terms = Caller("")
+        self.body_bytes = 0  # once it has been decompressed
         self.reply_headers: dict[str, str] = {}
         self.routes = server.routes
         self.guarded = server.guarded
@@ -161,6 +169,16 @@ class Call(Generic[Body]):
     def at_end(self, function: Callable[[Record], None]) -> None:
         """It gets the record before the client can send another request. It runs on the loop, and must not block."""
         self._end_callbacks.append(function)
+
+    async def in_turn(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs the function on a thread at which callers take turns. It should compute, and not wait."""
+        return await self._server.thread.run(self.caller, lambda: function(*args, **kwargs))
+
+    async def offload(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For work that grows with the body: runs it `in_turn` if that is large, and otherwise at once."""
+        if self.body_bytes > LARGE_BODY:
+            return await self.in_turn(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def models(self) -> list[Model]:
         return [Model(served, self, self._server, self._activity) for served in self._server.engine.models.served()]
@@ -201,7 +219,7 @@ class Call(Generic[Body]):
             outcome=outcome_of(status),
             status=status,
             error_code=error_code,
-            body_bytes=self.http.content.total_bytes,
+            body_bytes=self.body_bytes or self.http.content.total_bytes,
             prompt_tokens=sum(usage.prompt_tokens for usage in usages) + activity.pooled_tokens,
             cached_tokens=sum(usage.cached_tokens for usage in usages),
             completion_tokens=sum(usage.completion_tokens for usage in usages),

@@ -1,26 +1,14 @@
 """How a plugin describes a route and a streamed reply."""
 
 import re
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 from typing import Any, get_type_hints
 
-import msgspec
 from msgspec import Struct
 
 from heddle.api.errors import ApiError, openai_shape
 from heddle.api.http.call import Call
-
-# JSON allows these raw, but some clients split lines at them.
-_LINE_BREAKS = {letter.encode(): f"\\u{ord(letter):04x}".encode() for letter in "\x85\u2028\u2029"}
-
-
-def to_json(value: Any) -> bytes:
-    data = msgspec.json.encode(value)
-    if not data.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
-    return data
-
+from heddle.api.http.encoding import json_pieces
 
 EVENTS = "text/event-stream"
 
@@ -38,9 +26,12 @@ class Stream(Struct, frozen=True):
     keep_alive: bytes = b": keep-alive\n\n"  # sent while there is nothing else to send
     named: bool = False  # each event is named by its item's key "type". An error is named "error"
 
-    def frame(self, item: Any) -> bytes:
+    def frame(self, item: Any) -> Iterator[bytes]:
+        """The item's bytes, in pieces."""
         name = f"event: {item['type'] if isinstance(item, dict) else 'error'}\n".encode() if self.named else b""
-        return name + self.before + (item if isinstance(item, bytes) else to_json(item)) + self.after
+        if isinstance(item, bytes):
+            return iter([name + self.before + item + self.after])
+        return json_pieces(item, name + self.before, self.after)
 
 
 class Route(Struct, frozen=True):

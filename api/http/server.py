@@ -5,6 +5,7 @@ import errno
 import gc
 import logging
 import os
+import sys
 from contextlib import AsyncExitStack, suppress
 
 from yarl import URL
@@ -23,6 +24,7 @@ from heddle.core.errors import StartError
 from heddle.scheduler.multihost.cluster import Cluster
 
 MAX_QUEUED = 4096  # choices that run or wait for one model, beyond which callers get a 429
+GIL_SECONDS = 0.001  # for which a busy thread may keep the event loop waiting, each time that it wakes
 
 log = logging.getLogger("heddle")
 
@@ -44,6 +46,7 @@ async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) ->
         if not models:
             return
         gc.freeze()  # a full collection over transformers' objects would stall every stream
+        sys.setswitchinterval(GIL_SECONDS)
         log.info("Auth: %s", ", ".join(plugins.authenticators) or "none")
         log.info("Serving %s at %s", ", ".join(model.name for model in models), url / "v1")
         await _run_until_stopped(app, connections, engine, signals, settings.drain_seconds)

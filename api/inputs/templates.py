@@ -12,6 +12,7 @@ from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in, 
 from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
 from heddle.api.inputs.turns import rearrangements, text_of
 from heddle.core.errors import StartError, TemplateError, one_line, suggestion
+from heddle.core.tokenization.bounded import LONG_TEXT, encode_bounded
 from heddle.core.tokenization.markup import MarkedText
 
 if TYPE_CHECKING:
@@ -53,32 +54,39 @@ class TemplateCatalog(Struct, frozen=True):
             raise StartError(f"--chat-template {name} cannot be read: {one_line(error)}.") from None
 
 
-def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
-    """None stands for the model's own template. Only a chat that the template refuses is rearranged."""
+def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None = None) -> list[int]:
+    """None stands for the model's own template. Only a chat that the template refuses is rearranged.
+
+    A chat that is far beyond `max_tokens` raises TooManyTokens.
+    """
     try:
-        return render_unchanged(template, chat, tokenizer)
+        return render_unchanged(template, chat, tokenizer, max_tokens)
     except TemplateError as error:
         refusal = error
     for rearranged in rearrangements(chat):
         try:
-            return render_unchanged(template, rearranged, tokenizer)
+            return render_unchanged(template, rearranged, tokenizer, max_tokens)
         except TemplateError as error:
             refusal = error  # the last names what no rearranging can mend
     raise refusal
 
 
-def render_unchanged(template: Template | None, chat: Chat, tokenizer: "Tokenizer") -> list[int]:
+def render_unchanged(
+    template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None = None
+) -> list[int]:
     text = template.render if template else None
     if callable(text):
+        if sum(len(message.text) for message in chat.messages) > LONG_TEXT:  # it encodes piece by piece
+            encode_bounded(tokenizer.encode_plain, "\n".join(message.text for message in chat.messages), max_tokens)
         return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
     try:
-        tokens = _encode(text, chat, tokenizer)
+        tokens = _encode(text, chat, tokenizer, max_tokens)
     except TemplateError:
         if not _prefills_reasoning(chat):
             raise
         # Templates cut the reasoning out of a message or respace it, and then transformers cannot continue it.
         earlier = replace(chat, messages=chat.messages[:-1], open_reply=True, continue_last=False)
-        tokens = _encode(text, earlier, tokenizer, prefill=text_of(chat.messages[-1]))
+        tokens = _encode(text, earlier, tokenizer, max_tokens, prefill=text_of(chat.messages[-1]))
     return tokenizer.encode("") + tokens if template and template.add_bos else tokens
 
 
@@ -89,7 +97,9 @@ def _prefills_reasoning(chat: Chat) -> bool:
     return last.role == "assistant" and not last.tool_calls and reasoning_format_in(last.text) is not None
 
 
-def _encode(jinja: str | None, chat: Chat, tokenizer: "Tokenizer", prefill: MarkedText | None = None) -> list[int]:
+def _encode(
+    jinja: str | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None, prefill: MarkedText | None = None
+) -> list[int]:
     names = chat.called_names
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
     return tokenizer.encode_chat(
@@ -101,6 +111,7 @@ def _encode(jinja: str | None, chat: Chat, tokenizer: "Tokenizer", prefill: Mark
         tools=[tool_for_template(tool) for tool in chat.tools] or None,
         markers=REASONING_MARKERS,
         prefill=prefill,
+        max_tokens=max_tokens,
     )
 
 

@@ -1,28 +1,32 @@
 """Turns the texts for an embedder or a reranker into checked tokens, off the event loop."""
 
 import functools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from array import array
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
 from heddle.api.engine.types import PoolingJob, Text
-from heddle.api.errors import ApiError, ContextLengthError
-from heddle.api.inputs.fair_thread import FairThread
-from heddle.api.inputs.tokenize import CUT_MARGIN, check_reads_text, check_token_ids, tokens_of_start
+from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
+from heddle.api.inputs.lanes import TokenizerLanes
+from heddle.api.inputs.prompt_encoder import check_reads_text, check_token_ids
 from heddle.api.inputs.truncation import longest_first
 from heddle.core.models.config import PoolerConfig
+from heddle.core.tokenization.bounded import TooManyCharacters, encode_start, max_characters
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
-# What one turn at the tokenizer's thread takes at most, so that other callers get theirs.
+T = TypeVar("T")
+
+# What one turn at a tokenizer's thread takes at most, so that other callers get theirs.
 TEXTS_A_TURN = 64
-CHARACTERS_A_TURN = 2**16
+CHARACTERS_A_TURN = 2**15
 
 
 class TokenizedText(Struct, frozen=True, gc=False):
-    tokens: list[int]
+    tokens: "array[int]"
     first_segment: int  # how many of them belong to the first text of a pair
 
 
@@ -39,33 +43,64 @@ class _Frame(Struct, frozen=True):
         return len(self.before) + len(self.between) + len(self.after)
 
     def around(self, first: list[int], second: list[int]) -> TokenizedText:
-        tokens = self.before + first + self.between + second + self.after
+        tokens = array("i", self.before + first + self.between + second + self.after)
         return TokenizedText(tokens, len(tokens) if self.first_segment is None else self.first_segment + len(first))
 
 
 class TextTokenizer:
-    """Texts are joined as tokens, so that a query is tokenized once for all its documents."""
-
     def __init__(
-        self, tokenizer: "Tokenizer", thread: FairThread, vocab_size: int, context: int, pooler: PoolerConfig
+        self, tokenizer: "Tokenizer", lanes: TokenizerLanes, vocab_size: int, context: int, pooler: PoolerConfig
     ) -> None:
-        """`thread` is the one that may use the tokenizer."""
         self._tokenizer = tokenizer
-        self._thread = thread
-        self._vocab_size = vocab_size
-        self._context = context
-        self._pooler = pooler
+        self._lanes = lanes
+        self._encoder_with = functools.cache(lambda twin: _TextEncoder(twin, vocab_size, context, pooler))
 
     async def tokenize(self, job: PoolingJob, caller: str) -> list[TokenizedText]:
         query = None
         if job.query is not None:
-            query = await self._thread.run(caller, functools.partial(self._encode, job, job.query, first=True))
+            query = await self._run(caller, job.query, _TextEncoder.encode, job, job.query, True)
         tokenized: list[TokenizedText] = []
-        for indices in _turns(job.texts):
-            tokenized += await self._thread.run(caller, functools.partial(self._tokenize_all, job, query, indices))
+        for turn in _turns(job.texts):
+            texts = job.texts[turn.start : turn.stop]
+            tokenized += await self._run(caller, texts, _TextEncoder.tokenize_all, job, query, turn)
         return tokenized
 
-    def _tokenize_all(self, job: PoolingJob, query: list[int] | None, indices: range) -> list[TokenizedText]:
+    async def _run(self, caller: str, subject: object, method: Callable[..., T], *arguments: object) -> T:
+        return await self._lanes.run(
+            caller, subject, self._tokenizer, lambda tokenizer: method(self._encoder_with(tokenizer), *arguments)
+        )
+
+
+class _TextEncoder:
+    """Texts are joined as tokens, so that a query is tokenized once for all its documents."""
+
+    def __init__(self, tokenizer: "Tokenizer", vocab_size: int, context: int, pooler: PoolerConfig) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._context = context
+        self._pooler = pooler
+
+    @functools.cached_property
+    def _frame(self) -> _Frame:
+        return _frame_of(self._tokenizer, pair=self._pooler.pooling == "score")
+
+    def encode(self, job: PoolingJob, text: str, first: bool = False) -> list[int]:
+        """Without special tokens. Of a huge text, only a start that is still well beyond the context."""
+        check_reads_text(self._tokenizer, job.field)
+        if first:
+            text = self._pooler.prefix + text
+        if self._pooler.lower_case:
+            text = text.lower()
+        step = -1 if self._tokenizer.truncates_left else 1  # then its end is kept, so it is read backwards
+        enough = 2 * self._context
+        text = text[::step][: max_characters(enough) if self._limit(job) else None]
+        try:
+            return encode_start(lambda part: self._tokenizer.encode(part[::step], True), text, enough, 8 * enough)[0]
+        except TooManyCharacters as error:
+            message = f"Invalid {job.field}: a text has {error}: split it, or set truncate."
+            raise ApiError(message, param=job.field, code=TOO_LONG) from None
+
+    def tokenize_all(self, job: PoolingJob, query: list[int] | None, indices: range) -> list[TokenizedText]:
         tokenized = []
         for position in indices:
             index = job.first_index + position
@@ -81,12 +116,13 @@ class TextTokenizer:
             raise ApiError(f"Invalid {job.field}: text {index} is empty.", param=job.field)
         limit = self._limit(job)
         if isinstance(text, list):
-            tokens = text[:limit]
+            check_token_ids(text, self._vocab_size, job.field)
+            tokens = array("i", text[:limit])
             tokenized = TokenizedText(tokens, len(tokens))
         elif query is None:
-            tokenized = self._framed(job, self._encode(job, text, first=True), [], limit)
+            tokenized = self._framed(self.encode(job, text, first=True), [], limit)
         else:
-            tokenized = self._framed(job, query, self._encode(job, text)[: job.max_document_tokens], limit)
+            tokenized = self._framed(query, self.encode(job, text)[: job.max_document_tokens], limit)
         if not 0 < len(tokenized.tokens) <= self._context:
             raise self._does_not_fit(job, index, len(tokenized.tokens))
         check_token_ids(tokenized.tokens, self._vocab_size, job.field)
@@ -98,24 +134,17 @@ class TextTokenizer:
             return min(job.max_tokens, self._context)
         return self._context if job.truncate or job.max_document_tokens is not None else None
 
-    def _framed(self, job: PoolingJob, first: list[int], second: list[int], limit: int | None) -> TokenizedText:
-        frame = _frame_of(self._tokenizer, pair=job.query is not None)
+    def _framed(self, first: list[int], second: list[int], limit: int | None) -> TokenizedText:
+        frame = self._frame
         if limit is None:
             return frame.around(first, second)
         if limit <= frame.length:
             problem = f"{limit} tokens leave no room for text, since this model adds {frame.length} of its own"
             raise ApiError(f"Invalid truncate_prompt_tokens: {problem}.", param="truncate_prompt_tokens")
         first_length, second_length = longest_first(len(first), len(second), limit - frame.length)
+        if self._tokenizer.truncates_left:
+            return frame.around(first[len(first) - first_length :], second[len(second) - second_length :])
         return frame.around(first[:first_length], second[:second_length])
-
-    def _encode(self, job: PoolingJob, text: str, first: bool = False) -> list[int]:
-        """Of a huge text, only a start that is still well beyond the context."""
-        check_reads_text(self._tokenizer, job.field)
-        if first:
-            text = self._pooler.prefix + text
-        if self._pooler.lower_case:
-            text = text.lower()
-        return tokens_of_start(self._tokenizer, text, 2 * self._context + CUT_MARGIN, 16 * self._context)
 
     def _does_not_fit(self, job: PoolingJob, index: int, count: int) -> ApiError:
         size = f"at least {count}" if count else "no"
@@ -137,10 +166,9 @@ def _turns(texts: list[Text]) -> Iterator[range]:
     yield range(start, len(texts))
 
 
-@functools.lru_cache(64)
 def _frame_of(tokenizer: "Tokenizer", pair: bool) -> _Frame:
     word = tokenizer.encode("a", bare=True)
-    tokens, first_segment = tokenizer.encode_for_encoder(["a", "a"] if pair else ["a"], None)
+    tokens, first_segment = tokenizer.encode_for_encoder(["a", "a"] if pair else ["a"])
     first = tokens.index(word[0])
     second = tokens.index(word[0], first + len(word)) if pair else first
     return _Frame(

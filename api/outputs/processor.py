@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from heddle.api.engine.types import Candidate, Delta, Finish, Options, ScoredToken, whole_calls
-from heddle.api.inputs.tokenize import TokenizedPrompt
+from heddle.api.engine.types import Delta, Finish, Options, ScoredToken, whole_calls
+from heddle.api.inputs.prompt_encoder import TokenizedPrompt
 from heddle.api.outputs.answer_format import AnswerFormat
+from heddle.api.outputs.logprobs import PromptLogprobs, scored_token
 from heddle.api.outputs.parser import AnswerParser, Parsed
 from heddle.api.outputs.stops import StopFilter
 from heddle.core.plan import Score
@@ -15,26 +16,6 @@ from heddle.scheduler.messages import Update
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
-
-
-class PromptLogprobs:
-    """Of an echoed prompt. Only its first choice computes them, and all its choices report them."""
-
-    def __init__(self, prompt: TokenizedPrompt, tokenizer: "Tokenizer") -> None:
-        first = prompt.tokens[0]
-        self.scored = [ScoredToken(tokenizer.bytes_of(first), None, [], 0, first)]
-        self._prompt = prompt
-        self._tokenizer = tokenizer
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self.scored) == len(self._prompt.tokens)
-
-    def take_from(self, scores: deque[Score]) -> None:
-        while scores and not self.is_complete:
-            position = len(self.scored)
-            token = self._prompt.tokens[position]
-            self.scored.append(_scored_token(self._tokenizer, token, scores.popleft(), self._prompt.offsets[position]))
 
 
 class OutputProcessor:
@@ -106,7 +87,7 @@ class OutputProcessor:
         if score:
             self._cumulative_logprob += score.logprob
             if self._with_logprobs:
-                self._unsent_scored.append(_scored_token(self._tokenizer, token, score, self._decoded_length))
+                self._unsent_scored.append(scored_token(self._tokenizer, token, score, self._decoded_length))
 
     def _add_text(self, decoded: str, last: bool = False) -> bool:
         """Whether a stop string has ended the choice. None does in reasoning, in a call, or within `min_tokens`."""
@@ -141,8 +122,3 @@ class OutputProcessor:
             scored.append(self._unsent_scored.popleft())
         calls = whole_calls(unsent.calls)
         return Delta(self.index, unsent.text, scored, finish, unsent.reasoning, calls, self._stops.found, tokens)
-
-
-def _scored_token(tokenizer: "Tokenizer", token: int, score: Score, offset: int) -> ScoredToken:
-    top = [Candidate(tokenizer.bytes_of(other), logprob, other) for other, logprob in score.top]
-    return ScoredToken(tokenizer.bytes_of(token), score.logprob, top, offset, token)

@@ -35,11 +35,3 @@ class StopFilter:
     def _begins_a_stop(self, text: str) -> bool:
         place = bisect.bisect_left(self._stops, text)
         return place < len(self._stops) and self._stops[place].startswith(text)
-
-
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -1,6 +1,7 @@
 """Incremental detokenization: tokens to text, one at a time."""
 
 import codecs
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Detokenizer:
         self._at_start = False
         return self._decoder.decode(data)
 
-    def skip(self, prompt: list[int]) -> None:
+    def skip(self, prompt: Sequence[int]) -> None:
         """Takes up the text where a prompt leaves off, which may be inside a character."""
         for token in prompt[-8:]:
             self.add(token)

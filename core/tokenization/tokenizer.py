@@ -1,5 +1,6 @@
 """Text to tokens, and tokens to their bytes."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -13,6 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
 from heddle.core.errors import StartError, TemplateError, one_line
+from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded
 from heddle.core.tokenization.convert import read_folder
 from heddle.core.tokenization.markup import MarkedText
 
@@ -37,6 +39,7 @@ class Tokenizer:
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.start_token: int | None = self._inner.bos_token_id
         self.end_token: int | None = self._inner.eos_token_id
+        self.truncates_left = self._inner.truncation_side == "left"
         self.special = frozenset(token for token, added in self._inner.added_tokens_decoder.items() if added.special)
         self.has_template = bool(self._inner.chat_template)
         self.template_text = str(self._inner.chat_template or "")  # of all its templates, if it has several
@@ -48,6 +51,18 @@ class Tokenizer:
         renderers = self._inner.apply_chat_template, render_jinja_template
         self._reserved = {"self", "messages", *(name for f in renderers for name in inspect.signature(f).parameters)}
 
+    def twin(self) -> "Tokenizer":
+        """For another thread to encode with. It shares the vocabulary, so it costs little time or memory."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        for part in "normalizer", "pre_tokenizer", "post_processor", "decoder":
+            setattr(backend, part, getattr(self._backend, part))
+        backend.add_tokens([added for _, added in sorted(self._backend.get_added_tokens_decoder().items())])
+        twin = copy.copy(self)
+        twin._inner = copy.copy(self._inner)
+        twin._inner._tokenizer = twin._backend = backend
+        twin._control_pattern = functools.lru_cache(32)(twin._compile_control_pattern)
+        return twin
+
     def encode(self, text: str, bare: bool = False) -> list[int]:
         """A raw prompt, in which control tokens count. If it is `bare`, no BOS is added."""
         return self._encode(text, bare=bare)["input_ids"]
@@ -56,10 +71,9 @@ class Tokenizer:
         """Adds no token, and finds no control token in the text."""
         return self._inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
-    def encode_for_encoder(self, texts: list[str], limit: int | None) -> tuple[list[int], int]:
-        """One text or a pair, cut to any `limit`. Also returns how many tokens have the first type."""
-        options = dict(truncation=bool(limit), max_length=limit, return_token_type_ids=True, verbose=False)
-        result = self._inner([texts[0]], texts[1:] or None, return_attention_mask=False, **options)
+    def encode_for_encoder(self, texts: list[str]) -> tuple[list[int], int]:
+        """One text or a pair. Also returns how many tokens have the first type."""
+        result = self._inner([texts[0]], texts[1:] or None, return_token_type_ids=True, verbose=False)
         return result["input_ids"][0], result["token_type_ids"][0].count(0)
 
     def encode_within(self, text: str) -> list[int]:
@@ -70,13 +84,12 @@ class Tokenizer:
     def control_token(self, text: str) -> int | None:
         return self._added.get(text)
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[int]]:
-        """A raw prompt's tokens, and the character at which each starts."""
-        encoded = self._encode(text, with_offsets=True)
-        spans = encoded["offset_mapping"]
+    def offsets_in(self, text: str, bare: bool = False) -> list[int]:
+        """The character at which each of a raw prompt's tokens starts."""
+        spans = self._encode(text, with_offsets=True, bare=bare)["offset_mapping"]
         # Some tokenizers leave a token's leading space out of its span, and the tokens that they add have none.
         starts = (min(start, before) for (start, _), (_, before) in zip(spans, [(0, 0), *spans], strict=False))
-        return encoded["input_ids"], list(itertools.accumulate(starts, max))
+        return list(itertools.accumulate(starts, max))
 
     def encode_chat(
         self,
@@ -89,11 +102,12 @@ class Tokenizer:
         tools: list[dict[str, Any]] | None = None,
         markers: tuple[str, ...] = (),
         prefill: MarkedText | None = None,
+        max_tokens: int | None = None,
     ) -> list[int]:
         """A control token that any value or key spells stays text, except in the markup of a MarkedText.
 
         Control tokens are the special tokens, and the added ones that the template, the markup or `markers` hold.
-        A `prefill` follows all that the template writes.
+        A `prefill` follows all that the template writes. A text far beyond `max_tokens` raises TooManyTokens.
         """
         if reserved := sorted(self._reserved & variables.keys()):
             raise TemplateError(f"chat_template_kwargs may not set {reserved[0]!r}")
@@ -111,7 +125,9 @@ class Tokenizer:
             )
             if prefill:
                 text = _without_opening(text, prefill) + _guarded(prefill, controls)
-            return encode_marked_chat(self._inner, text)
+            return encode_bounded(functools.partial(encode_marked_chat, self._inner), text, max_tokens)
+        except (TooManyTokens, TooManyCharacters):
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(one_line(error)[:500]) from None
 
@@ -164,7 +180,8 @@ class Tokenizer:
 
     def _encode(self, text: str, with_offsets: bool = False, bare: bool = False) -> Any:
         bare = bare or bool(self._inner.bos_token and text.startswith(self._inner.bos_token))
-        return self._inner(text, add_special_tokens=not bare, return_offsets_mapping=with_offsets, verbose=False)
+        options = dict(return_offsets_mapping=with_offsets, return_attention_mask=False, verbose=False)
+        return self._inner(text, add_special_tokens=not bare, **options)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)

@@ -39,5 +39,5 @@ class AgentRequest(Sampling, frozen=True, kw_only=True):
         """`shape` comes from the dialect's own field for a format."""
         if (self.n_cmpl or self.n or 1) > 1:
             raise ApiError("Invalid n: this route gives one choice; use /v1/chat/completions for more.", param="n")
-        job = Sampling.job(self.with_one_choice(), [chat], streamed=bool(self.stream), logprobs=logprobs)
+        job = self.with_one_choice().job_for([chat], streamed=bool(self.stream), logprobs=logprobs)
         return structs.replace(job, shape=only_shape(shape, job.shape))

@@ -101,7 +101,7 @@ def routes() -> list[Route]:
 async def create(call: Call[MessagesRequest]) -> MessageReply | Stream:
     """Answer a chat, in Anthropic's Messages API."""
     model = call.model(call.body.model)
-    job = call.body.job()
+    job = await call.offload(call.body.job)
     generation = await model.generate(job)
     limits = _Limits(job.options.max_tokens, model.context)
     reply_id = f"msg_{call.id}"
@@ -117,7 +117,7 @@ async def create(call: Call[MessagesRequest]) -> MessageReply | Stream:
 async def count_tokens(call: Call[MessagesRequest]) -> TokenCount:
     """Count the tokens of a chat's prompt."""
     model = call.model(call.body.model)
-    tokens = await model.tokenize(call.body.chat())
+    tokens = await model.tokenize(await call.offload(call.body.chat))
     return TokenCount(len(tokens))
 
 

@@ -41,13 +41,9 @@ class ContextEdit(Struct, frozen=True):
     keep: Kept | Literal["all"] = Kept("thinking_turns")
 
     def apply(self, messages: list[Message]) -> list[Message]:
-        """Only the last turns that have reasoning keep it."""
+        """Only the last turns that have reasoning keep it. Other edits only allow a server to shorten a long chat."""
         if not self.type.startswith("clear_thinking_"):
-            raise ApiError(
-                f"Invalid context_management: this server only clears thinking, got an edit of type {self.type!r:.50}.",
-                param="context_management",
-                code="unsupported_parameter",
-            )
+            return messages
         if self.keep == "all" or self.keep.type == "all":
             return messages
         thinking = [index for index, message in enumerate(messages) if message.reasoning]
@@ -76,7 +72,7 @@ class MessagesRequest(AgentRequest, frozen=True, kw_only=True):
     resumption: Annotated[dict[str, Any] | None, Neutral(lambda fields: not fields.get("token"))] = None
     thread: Annotated[dict[str, Any] | None, Neutral(lambda fields: not fields.get("previous_message_id"))] = None
 
-    def job(self) -> Job:  # type: ignore[override]
+    def job(self) -> Job:
         output_format = (self.output_config or OutputConfig()).format or self.output_format
         shape = Shape("json", output_format.schema, "output_config.format") if output_format else None
         stops = [*(self.stop_sequences or ()), *self.stop_strings] if self.stop else self.stop_sequences

@@ -31,7 +31,7 @@ def routes() -> list[Route]:
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
     """Answer a chat, as llama2-flask-api does."""
     model = find_generator(call, call.body.model)
-    return await answer(call.id, call.body, model, DEFAULTS, system=SYSTEM, full_deltas=True)
+    return await answer(call, model, DEFAULTS, system=SYSTEM, full_deltas=True)
 
 
 def error_body(error: ApiError) -> FlaskError:

@@ -1,12 +1,12 @@
 """The dialect of vLLM's demo server, and of the WizardLM chat in front of it."""
 
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from heddle.api.plugin import ApiError, Call, Chat, Message, Options, Route, Stream, hookimpl
+from heddle.api.plugin import ApiError, Call, Chat, Message, Options, Route, Stream, hookimpl, lazily
 from heddle.plugins.legacy.models import find_generator
 from heddle.plugins.openai.sampling import Sampling
 
@@ -29,7 +29,7 @@ class GenerateRequest(Sampling, frozen=True, kw_only=True):
 
 
 class GenerateReply(Struct):
-    text: list[str]
+    text: Sequence[str]
 
 
 class TurnRequest(Sampling, frozen=True, kw_only=True):
@@ -68,14 +68,19 @@ def routes(settings: Settings) -> list[Route]:
 async def generate(delimiter: bytes, call: Call[GenerateRequest]) -> GenerateReply | Stream:
     """Continue a prompt. Each text starts with the prompt, and a stream repeats the whole reply as it grows."""
     request = call.body
-    job = request.job([request.prompt], DEFAULTS, streamed=bool(request.stream))
+    job = request.job_for([request.prompt], DEFAULTS, streamed=bool(request.stream))
     generation = await find_generator(call, request.model).generate(job)
+
+    def reply() -> GenerateReply:
+        return GenerateReply(lazily(lambda text: request.prompt + text, generation.texts))
+
     if not request.stream:
-        return GenerateReply([request.prompt + choice.text for choice in await generation.fold()])
+        await generation.fold()
+        return reply()
 
     async def growing() -> AsyncIterator[GenerateReply]:
         async for _ in generation.batches():
-            yield GenerateReply([request.prompt + text for text in generation.texts])
+            yield reply()
 
     return Stream(growing(), NDJSON, before=b"", after=delimiter, keep_alive=b" ")  # JSON may start with spaces
 
@@ -83,17 +88,19 @@ async def generate(delimiter: bytes, call: Call[GenerateRequest]) -> GenerateRep
 async def turn(call: Call[TurnRequest]) -> TurnReply:
     """Answer the next turn of a chat."""
     request = call.body
-    system = request.system_prompt or ""
-    history = request.history or []
+    chat = await call.offload(_chat_of, request)
+    generation = await find_generator(call, request.model).generate(request.with_one_choice().job_for([chat]))
+    choices = await generation.fold()
+    return TurnReply(request.system_prompt or "", request.history or [], request.prompt, choices[0].text.strip())
+
+
+def _chat_of(request: TurnRequest) -> Chat:
     if not request.prompt:
         raise ApiError("Invalid prompt: it is empty.", param="prompt")
-    messages = [Message("system", system)] if system else []
-    for question, answer in history:
+    messages = [Message("system", request.system_prompt)] if request.system_prompt else []
+    for question, answer in request.history or ():
         messages += [Message("user", question), Message("assistant", answer)]
-    chat = Chat([*messages, Message("user", request.prompt)])
-    generation = await find_generator(call, request.model).generate(request.with_one_choice().job([chat]))
-    choices = await generation.fold()
-    return TurnReply(system, history, request.prompt, choices[0].text.strip())
+    return Chat([*messages, Message("user", request.prompt)])
 
 
 def error_body(error: ApiError) -> DemoError:

@@ -1,13 +1,13 @@
 """`/api/chat` and `/api/generate`: their replies, whole or as lines of JSON."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Raw, Struct, structs
 
-from heddle.api.plugin import Call, CallPiece, Delta, Generation, Stream
+from heddle.api.plugin import Call, CallPiece, Delta, Generation, Stream, lazily
 from heddle.plugins.ollama.models import find_model
 from heddle.plugins.ollama.request import OllamaChat, OllamaGenerate
 from heddle.plugins.openai.chat import TokenLogprob, token_logprob
@@ -44,7 +44,7 @@ class Line(Struct, omit_defaults=True):
     message: Said | None = None
     response: str | None = None
     thinking: str = ""
-    logprobs: list[TokenLogprob] = []
+    logprobs: Sequence[TokenLogprob] = []
     done_reason: str | None = None
     total_duration: int | None = None
     load_duration: int | None = None
@@ -67,12 +67,12 @@ async def generate(call: Call[OllamaGenerate]) -> Line | Stream:
 async def _answer(call: Call[Any], request: OllamaChat | OllamaGenerate) -> Line | Stream:
     model = find_model(call, request.model)
     writer = _LineWriter(request.model or model.name, is_chat=isinstance(request, OllamaChat))
-    prompt = request.prompt_or_none()
+    prompt = await call.offload(request.prompt_or_none)
     if not prompt:  # the client only asks that the model be loaded
         loaded = writer.line(Delta(0, "", [], "stop"))
         loaded.done_reason = "load"
         return loaded
-    generation = await model.generate(request.job(prompt))
+    generation = await model.generate(await call.offload(request.job, prompt))
     if request.stream is False:
         [whole] = await generation.fold()
         return writer.last_line(whole, generation)
@@ -99,7 +99,7 @@ class _LineWriter:
 
     def line(self, delta: Delta) -> Line:
         line = Line(self._model_name, datetime.now(UTC), done=bool(delta.finish))
-        line.logprobs = [token_logprob(token) for token in delta.scored]
+        line.logprobs = lazily(token_logprob, delta.scored)
         if self._is_chat:
             line.message = Said("assistant", delta.text, delta.reasoning, self._finished_calls(delta.calls))
         else:

@@ -50,7 +50,7 @@ class OllamaRequest(Struct, frozen=True, kw_only=True):
         if self.truncate and options.truncate_prompt_tokens is None:  # for what is too long even without earlier turns
             options = structs.replace(options, truncate_prompt_tokens=-1)
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        job = options.job([prompt], within="options.", logprobs=logprobs, streamed=self.stream is not False)
+        job = options.job_for([prompt], within="options.", logprobs=logprobs, streamed=self.stream is not False)
         return structs.replace(job, shape=only_shape(self._shape(), job.shape))
 
     def _shape(self) -> Shape | None:

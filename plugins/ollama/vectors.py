@@ -1,10 +1,11 @@
 """Ollama's two routes for embeddings: `/api/embed`, and the older `/api/embeddings`."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from heddle.api.plugin import Call
+from heddle.api.plugin import Call, lazily
 from heddle.plugins.embeddings import normalized
 from heddle.plugins.ollama.models import find_model
 
@@ -18,7 +19,7 @@ class EmbedRequest(Struct, frozen=True):
 
 class Embedded(Struct):
     model: str
-    embeddings: list[list[float]]
+    embeddings: Sequence[list[float]]
     prompt_eval_count: int
     total_duration: int
     load_duration: int = 0
@@ -43,9 +44,9 @@ async def embed(call: Call[EmbedRequest]) -> Embedded:
     if not request.input:
         return Embedded(name, [], 0, 0)
     texts = [request.input] if isinstance(request.input, str) else request.input
-    texts = [text or " " for text in texts]  # Ollama gives an empty text in a list a vector too
+    texts = await call.offload(lambda: [text or " " for text in texts])  # Ollama gives an empty text a vector too
     embedded = await model.embed(texts, truncate=request.truncate, dimensions=request.dimensions or None)
-    vectors = [normalized(vector) for vector in embedded.vectors]
+    vectors = lazily(normalized, embedded.vectors)
     return Embedded(name, vectors, embedded.tokens, time.monotonic_ns() - began)
 
 

@@ -1,10 +1,24 @@
 """`/v1/chat/completions`: the request's translation into a chat, and the reply, whole or streamed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import UNSET, Struct
 
-from heddle.api.plugin import ApiError, Call, Chat, Delta, Finish, Job, Message, Model, Options, ScoredToken, Stream
+from heddle.api.plugin import (
+    ApiError,
+    Call,
+    Chat,
+    Delta,
+    Finish,
+    Job,
+    Message,
+    Model,
+    Options,
+    ScoredToken,
+    Stream,
+    lazily,
+)
 from heddle.plugins.openai.calls import CallWriter, ReplyCall
 from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs, spell_text
 from heddle.plugins.openai.messages import ChatMessage
@@ -58,7 +72,7 @@ class TokenLogprob(Alternative):
 
 
 class Logprobs(Struct):
-    content: list[TokenLogprob]
+    content: Sequence[TokenLogprob]
     refusal: None = None
 
 
@@ -98,14 +112,15 @@ class ChunkChoice(Struct):
 
 async def chat(call: Call[ChatRequest]) -> Reply[Choice] | Stream:
     """Answer a chat."""
-    return await answer(call.id, call.body, call.model(call.body.model), Options())
+    return await answer(call, call.model(call.body.model), Options())
 
 
 async def answer(
-    call_id: str, request: ChatRequest, model: Model, defaults: Options, *, system: str = "", full_deltas: bool = False
+    call: Call[ChatRequest], model: Model, defaults: Options, *, system: str = "", full_deltas: bool = False
 ) -> Reply[Choice] | Stream:
     """`system` opens a chat that has no system message first. With `full_deltas`, each delta has role and content."""
-    job = chat_job(request, defaults)
+    request = call.body
+    job = await call.offload(chat_job, request, defaults)
     [prompt] = job.prompts
     assert isinstance(prompt, Chat)
     if system and prompt.messages and prompt.messages[0].role != "system":
@@ -115,7 +130,7 @@ async def answer(
     writer = _ChoiceWriter(request, prompt, full_deltas)
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     prompt_token_ids = generation.prompt_token_ids[0] if request.return_token_ids else UNSET
-    envelope = Envelope(f"chatcmpl-{call_id}", kind, model, generation, prompt_token_ids)
+    envelope = Envelope(f"chatcmpl-{call.id}", kind, model, generation, prompt_token_ids)
     if not request.stream:
         return await envelope.whole(writer.whole)
     return envelope.stream(request, writer.chunk, [writer.opening(index) for index in range(generation.choices)])
@@ -162,7 +177,7 @@ class _ChoiceWriter:
     def _logprobs(self, delta: Delta) -> Logprobs | None:
         if self._request.alternatives is None:
             return None
-        return Logprobs([token_logprob(token, self._request.speller) for token in delta.scored])
+        return Logprobs(lazily(lambda token: token_logprob(token, self._request.speller), delta.scored))
 
     def _token_ids(self, delta: Delta) -> TokenIds:
         return delta.token_ids if self._request.return_token_ids else UNSET
@@ -171,7 +186,7 @@ class _ChoiceWriter:
 def chat_job(request: ChatRequest, defaults: Options) -> Job:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("Invalid top_logprobs: it needs logprobs to be true.", param="top_logprobs")
-    return request.job([chat_of(request)], defaults, logprobs=request.alternatives, streamed=bool(request.stream))
+    return request.job_for([chat_of(request)], defaults, logprobs=request.alternatives, streamed=bool(request.stream))
 
 
 def chat_of(request: ChatRequest) -> Chat:

@@ -1,18 +1,18 @@
 """What completions and chat have in common: the fields, the envelope and the stream."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated, Any, Generic, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from heddle.api.plugin import MAX_TOP_LOGPROBS, Candidate, Delta, Generation, Model, ScoredToken, Stream, Usage
+from heddle.api.plugin import MAX_TOP_LOGPROBS, Candidate, Delta, Generation, Model, ScoredToken, Stream, Usage, lazily
 from heddle.plugins.openai.sampling import Sampling
 from heddle.plugins.openai.unsupported import Neutral, Unsupported, one_of
 
 C = TypeVar("C")
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-TokenIds = list[int] | UnsetType  # only with `return_token_ids`
+TokenIds = Sequence[int] | UnsetType  # only with `return_token_ids`
 Speller = Callable[[Candidate | ScoredToken], str]  # names a token in logprobs
 
 
@@ -74,7 +74,7 @@ class Reply(Struct, Generic[C]):
     object: str
     created: int
     model: str
-    choices: list[C]
+    choices: Sequence[C]
     usage: TokenUsage | UnsetType | None = UNSET
     prompt_token_ids: TokenIds = UNSET  # of a chat
 
@@ -94,7 +94,7 @@ class Envelope:
         self._generation = generation
 
     async def whole(self, choice_of: Callable[[Delta], C]) -> Reply[C]:
-        choices = [choice_of(delta) for delta in await self._generation.fold()]
+        choices = lazily(choice_of, await self._generation.fold())
         return self._reply(choices, TokenUsage.of(self._generation.usage))
 
     def stream(self, request: Request, choice_of: Callable[[Delta], C], opening: list[C]) -> Stream:
@@ -113,7 +113,7 @@ class Envelope:
 
         return Stream(events())
 
-    def _reply(self, choices: list[C], usage: TokenUsage | UnsetType | None) -> Reply[C]:
+    def _reply(self, choices: Sequence[C], usage: TokenUsage | UnsetType | None) -> Reply[C]:
         prompt, self._unsent_prompt = self._unsent_prompt, UNSET
         return Reply(self._id, self._kind, self._created, self._model_name, choices, usage, prompt)
 

@@ -1,10 +1,23 @@
 """`/v1/completions`: continues prompts that are given as text or as token ids."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from msgspec import UNSET, Struct
 
-from heddle.api.plugin import ApiError, Call, Delta, Finish, Generation, Job, Options, Prompt, ScoredToken, Stream
+from heddle.api.plugin import (
+    ApiError,
+    Call,
+    Delta,
+    Finish,
+    Generation,
+    Job,
+    Options,
+    Prompt,
+    ScoredToken,
+    Stream,
+    lazily,
+)
 from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs
 from heddle.plugins.openai.unsupported import Unsupported, one_of
 
@@ -19,10 +32,10 @@ class CompletionRequest(Request, frozen=True, kw_only=True):
 
 
 class Logprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
+    tokens: Sequence[str]
+    token_logprobs: Sequence[float | None]
+    top_logprobs: Sequence[dict[str, float] | None]
+    text_offset: Sequence[int]
 
 
 class Choice(Struct):
@@ -38,7 +51,7 @@ async def complete(call: Call[CompletionRequest]) -> Reply[Choice] | Stream:
     """Continue a prompt."""
     request = call.body
     model = call.model(request.model)
-    job = completion_job(request)
+    job = await call.offload(completion_job, request)
     generation = await model.generate(job)
     envelope = Envelope(f"cmpl-{call.id}", "text_completion", model, generation)
     write = _ChoiceWriter(request, job, generation).write
@@ -66,7 +79,7 @@ class _ChoiceWriter:
 
 def completion_job(request: CompletionRequest) -> Job:
     logprobs = None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
-    return request.job(
+    return request.job_for(
         _prompts(request.prompt),
         DEFAULTS,
         echo=bool(request.echo),
@@ -88,10 +101,10 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
 
 def _logprobs(scored: list[ScoredToken], spell: Speller) -> Logprobs:
     return Logprobs(
-        tokens=[spell(token) for token in scored],
-        token_logprobs=[token.logprob for token in scored],
-        top_logprobs=[_top_logprobs(token, spell) for token in scored],
-        text_offset=[token.offset for token in scored],
+        tokens=lazily(spell, scored),
+        token_logprobs=lazily(lambda token: token.logprob, scored),
+        top_logprobs=lazily(lambda token: _top_logprobs(token, spell), scored),
+        text_offset=lazily(lambda token: token.offset, scored),
     )
 
 

@@ -46,6 +46,7 @@ def _uses_no_adapter(adapters: list[Adapter]) -> bool:
 
 class Sampling(Shaped, frozen=True, kw_only=True):
     truncate_prompt_tokens: TokenLimit | None = None
+    add_special_tokens: bool | None = None
 
     # Other names of Heddle's options.
     max_completion_tokens: TokenLimit | None = None
@@ -54,7 +55,6 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     repeat_penalty: Annotated[float, Meta(ge=0, le=100)] | None = None  # clients in Go send 0 for none
 
     # vLLM's.
-    add_special_tokens: OnlyTrue = None
     allowed_token_ids: Unsupported = None
     bad_words: Unsupported = None
     ec_transfer_params: Unsupported = None
@@ -123,7 +123,7 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     stop_regex: Unsupported = None
     watermark: Unsupported = None
 
-    def job(self, prompts: list[Prompt], defaults: Options = NO_DEFAULTS, within: str = "", **fields: Any) -> Job:
+    def job_for(self, prompts: list[Prompt], defaults: Options = NO_DEFAULTS, within: str = "", **fields: Any) -> Job:
         """`within` is the path of these fields, if they are a part of the body. `fields` are the job's others."""
         refuse_unsupported(self, within)
         options = structs.replace(self._with_repeat_penalty(), max_tokens=self._max_tokens(), n=self.n_cmpl or self.n)
@@ -133,6 +133,7 @@ class Sampling(Shaped, frozen=True, kw_only=True):
             defaults,
             shape=self.shape(within),
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            bare=self.add_special_tokens is False,
             **fields,
         )
 

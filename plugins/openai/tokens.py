@@ -52,7 +52,7 @@ async def tokenize(call: Call[TokenizeRequest]) -> Tokens:
     refuse_unsupported(request)
     if request.add_special_tokens and request.prompt is None:
         raise unsupported("add_special_tokens")
-    prompt = chat_of(request) if request.prompt is None else request.prompt
+    prompt = await call.offload(chat_of, request) if request.prompt is None else request.prompt
     tokens = await model.tokenize(prompt, bare=False in (request.add_special_tokens, request.add_special))
     return Tokens(tokens, len(tokens), model.context)
 

@@ -21,9 +21,11 @@ async def create(call: Call[ResponsesRequest]) -> Response | Stream:
     """Answer a chat, in OpenAI's Responses API."""
     request = call.body
     model = call.model(request.model)
-    generation = await model.generate(request.job())
-    configuration = request.configuration()
-    response = new_response(f"resp_{call.id}", model.name, request, configuration)
+    generation = await model.generate(await call.offload(request.job))
+    configuration = await call.offload(request.configuration)
+    response = await call.offload(
+        new_response, f"resp_{call.id}", model.name, request, configuration, generation.options
+    )
     events = Writer(response, configuration.tools, generation).events()
     if request.stream:
         return NumberedStream((dict(type=f"response.{kind}", **fields) async for kind, fields in events), named=True)
@@ -37,7 +39,7 @@ class NumberedStream(Stream, frozen=True):
 
     numbers: Iterator[int] = msgspec.field(default_factory=itertools.count)
 
-    def frame(self, item: Any) -> bytes:
+    def frame(self, item: Any) -> Iterator[bytes]:
         if not isinstance(item, dict):
             # OpenAI's types have the error's fields in the event, and Open Responses has them under `error`.
             error = msgspec.to_builtins(item)["error"]

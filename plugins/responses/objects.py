@@ -1,11 +1,12 @@
 """The response object and its items, with every field that OpenAI's SDK or the Open Responses schema requires."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import Usage
+from heddle.api.plugin import Options, Usage
 from heddle.plugins.openai.chat import TokenLogprob
 from heddle.plugins.responses.history import TextFormat
 from heddle.plugins.responses.request import ChosenTool, Configuration, ResponsesRequest
@@ -21,7 +22,7 @@ _SUMMARIES = ("auto", "concise", "detailed")
 class OutputText(Struct, tag="output_text"):
     text: str
     annotations: list[Any] = []
-    logprobs: list[TokenLogprob] = []
+    logprobs: Sequence[TokenLogprob] = []
 
 
 class ReasoningText(Struct, tag="reasoning_text"):
@@ -128,7 +129,10 @@ class Response(Struct, kw_only=True):
     truncation: Literal["auto", "disabled"]
 
 
-def new_response(response_id: str, model: str, request: ResponsesRequest, configuration: Configuration) -> Response:
+def new_response(
+    response_id: str, model: str, request: ResponsesRequest, configuration: Configuration, options: Options
+) -> Response:
+    """`options` are those in effect, with the server's and the model's defaults."""
     effort = configuration.effort
     summary = request.reasoning.summary if request.reasoning else None
     return Response(
@@ -145,12 +149,12 @@ def new_response(response_id: str, model: str, request: ResponsesRequest, config
         prompt_cache_key=request.prompt_cache_key,
         reasoning=ReasoningSettings(effort if effort in _EFFORTS else None, summary if summary in _SUMMARIES else None),
         safety_identifier=request.safety_identifier,
-        temperature=1 if request.temperature is None else request.temperature,
+        temperature=1 if options.temperature is None else options.temperature,
         text=dict(format=_repeated_format(configuration.format)),
         tool_choice=_repeated_choice(request.tool_choice or "auto"),
         tools=_repeated_tools(request.tools),
         top_logprobs=request.top_logprobs or 0,
-        top_p=1 if request.top_p is None else request.top_p,
+        top_p=1 if options.top_p is None else options.top_p,
         truncation=request.truncation or "disabled",
     )
 

@@ -67,7 +67,7 @@ class ResponsesRequest(AgentRequest, frozen=True, kw_only=True):
     previous_input_messages: Unsupported = None
     previous_response: Unsupported = None
 
-    def job(self) -> Job:  # type: ignore[override]
+    def job(self) -> Job:
         for name in _STORED:
             if getattr(self, name):
                 raise ApiError(f"Invalid {name}: {STATELESS}.", param=name, code="unsupported_parameter")

@@ -4,12 +4,12 @@ import bisect
 import itertools
 import json
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, cast
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
 from msgspec import Raw
 
-from heddle.api.plugin import ApiError, Block, Blocks, CallPiece, Delta, Finish, Generation, ScoredToken
+from heddle.api.plugin import ApiError, Block, Blocks, CallPiece, Delta, Finish, Generation, ScoredToken, lazily
 from heddle.plugins.openai.chat import TokenLogprob, token_logprob
 from heddle.plugins.responses.objects import (
     CustomCallItem,
@@ -38,11 +38,11 @@ class Writer:
         self._tools = {tool.full_name: tool for tool in tools}
         self._generation = generation
         self._unsent_tokens: list[ScoredToken] = []
-        self._logprobs: list[TokenLogprob] = []  # of the text that has been sent
+        self._sent_tokens: list[ScoredToken] = []
 
     async def events(self) -> AsyncIterator[Event]:
         response = self.response
-        blocks = Blocks(cast(Generation, self._deltas()))
+        blocks = Blocks(self._deltas())
         yield "created", dict(response=response)
         yield "in_progress", dict(response=response)
         try:
@@ -127,11 +127,10 @@ class Writer:
         """The reasoning then stands for its own summary, which is all that Codex shows."""
         return self.response.reasoning.summary is not None
 
-    def _new_logprobs(self) -> list[TokenLogprob]:
-        logprobs = [token_logprob(token) for token in self._unsent_tokens]
-        self._unsent_tokens = []
-        self._logprobs += logprobs
-        return logprobs
+    def _new_logprobs(self) -> Sequence[TokenLogprob]:
+        tokens, self._unsent_tokens = self._unsent_tokens, []
+        self._sent_tokens += tokens
+        return lazily(token_logprob, tokens)
 
     def _event(self, kind: str, block: Block, **fields: Any) -> Event:
         return kind, dict(item_id=self._item_id(block), output_index=block.index, **fields)
@@ -149,8 +148,9 @@ class Writer:
             return ReasoningItem(item_id, status, [ReasoningText(text)] if text else [], summary)
         if not text:
             return MessageItem(item_id, status, [])
-        self._new_logprobs()
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs = lazily(token_logprob, self._sent_tokens + self._unsent_tokens)
+        self._sent_tokens = []
+        self._unsent_tokens = []
         return MessageItem(item_id, status, [OutputText(text, logprobs=logprobs)])
 
 

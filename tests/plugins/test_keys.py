@@ -46,7 +46,11 @@ def test_a_wrong_key_is_a_401(server, header):
 def test_every_route_but_health_and_the_pages_files_needs_a_key(server):
     paths = fetch(f"{server.url}/v1/schema", headers={"x-api-key": "k-one"})[1]["paths"] | {"/unknown": ["get"]}
     routes = [(method.upper(), path) for path in paths for method in paths[path]]
-    files = ["/", "/page/style.css", *(f"/page/{name}.js" for name in ("chat", "live", "markdown", "server"))]
+    files = [
+        "/",
+        "/page/style.css",
+        *(f"/page/{name}.js" for name in ("answer", "chat", "dom", "markdown-it", "live", "markdown", "server")),
+    ]
     statuses = {(method, path): send(server.url + path, method=method).status for method, path in routes}
     assert statuses == dict.fromkeys(routes, 401) | {("GET", path): 200 for path in ["/health", *files]}
 

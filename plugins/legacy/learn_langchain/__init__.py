@@ -88,11 +88,11 @@ class LearnLangchain:
         session = _session(request)
         if session and not self._sessions:
             raise ApiError("logging_session works only if the server has --prompt-log-dir.", param="logging_session")
-        if len(file_name(session).encode()) > MAX_NAME:
+        if len(file_name(session[: MAX_NAME + 1]).encode()) > MAX_NAME:
             message = f"Invalid logging_session: it is longer than {MAX_NAME} bytes."
             raise ApiError(message, status=422, param="logging_session")
         sampling = structs.replace(request, max_tokens=request.max_new_tokens).with_one_choice()
-        generation = await find_generator(call, request.model).generate(sampling.job([request.prompt], DEFAULTS))
+        generation = await find_generator(call, request.model).generate(sampling.job_for([request.prompt], DEFAULTS))
         choices = await generation.fold()
         return PromptReply(choices[0].text)
 

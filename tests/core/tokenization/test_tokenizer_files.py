@@ -32,12 +32,12 @@ def folder(heddle_toy, tmp_path):
 def test_an_embedders_texts_get_the_bos_and_eos_that_its_config_asks_for(folder, tmp_path):
     (folder / "modules.json").write_text("[]")
     configure(folder, add_eos_token=True)
-    assert Tokenizer(folder).encode_for_encoder(["hi"], None)[0] == [*HI, END]
+    assert Tokenizer(folder).encode_for_encoder(["hi"])[0] == [*HI, END]
     configure(folder, add_bos_token=True)
     with pytest.raises(StartError, match="asks for a bos_token"):
         Tokenizer(folder)
     configure(folder, bos_token="<|im_start|>")
-    assert Tokenizer(folder).encode_for_encoder(["hi there"], 4)[0] == [START, *HI, END]
+    assert Tokenizer(folder).encode_for_encoder(["hi"])[0] == [START, *HI, END]
     named = shutil.copytree(folder, tmp_path / "named", ignore=shutil.ignore_patterns("mod*", "config.json"))
     assert Tokenizer(prepared(folder, tokenizer=str(named))).encode("hi") == [START, *HI, END]
 

@@ -277,6 +277,11 @@ def test_anthropic_clears_old_thinking_if_asked(keep, expected):
     assert "".join(message.reasoning for message in chat.messages) == expected
 
 
+def test_an_edit_that_only_allows_shortening_does_not_stop_an_agent():
+    edits = [{"type": "clear_tool_uses_20250919", "keep": {"type": "tool_uses", "value": 3}}]
+    assert messages_chat(USER, context_management={"edits": edits}) == messages_chat(USER)
+
+
 @pytest.mark.parametrize(("context", "expected"), [("all_turns", "ab"), ("current_turn", "b")])
 def test_responses_clears_old_reasoning_if_asked(context, expected):
     old, new = ({"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]} for text in "ab")
@@ -314,7 +319,6 @@ def test_other_servers_fields_that_cannot_be_honoured_are_refused(fields):
     ("translate", "fields"),
     [
         (messages_chat, {"compaction": {"type": "summarize"}}),
-        (messages_chat, {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
         (messages_chat, {"thread": {"type": "continue", "previous_message_id": "1"}}),
         (responses_chat, {"context_management": [{"type": "compaction"}]}),
         (responses_chat, {"moderation": {"model": "a"}}),

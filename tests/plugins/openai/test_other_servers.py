@@ -139,10 +139,14 @@ def test_ollama_embeds_nothing_and_empty_texts(llama):
     assert [len(vector) for vector in llama.embed("mini", ["", "a"]).embeddings] == [384, 384]
 
 
-def test_a_text_to_embed_keeps_its_start_when_asked(client):
+def test_a_prompt_keeps_its_end_and_a_text_to_embed_its_start_when_asked(client):
+    def complete(prompt, **extra):
+        return client.completions.create(model="toy", prompt=prompt, seed=1, extra_body=extra).choices
+
     def embed(text, **extra):
         return client.embeddings.create(model="mini", input=text, extra_body=extra).data
 
+    assert complete("a" * 1100 + "hello", truncate_prompt_tokens=5) == complete("hello")
     assert embed("a cat sits " * 300, truncate_prompt_tokens=4) == embed("a cat")
 
 
@@ -156,3 +160,4 @@ def test_an_ollama_chat_drops_its_oldest_turns_only_when_asked(server):
     long = [{"role": "user", "content": "a" * 1100}, {"role": "assistant", "content": "b" * 1100}]
     assert post([system, *long, *USER])[0] == 400
     assert post([system, *long, *USER], truncate=True) == post([system, *USER])
+    assert post(long[:1], truncate=True)[0] == 200

@@ -121,7 +121,6 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_sizes(client, size, re
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (COMPLETIONS, {"tools": [TOOL]}, "tools"),
-        (CHAT, {"tools": [TOOL, TOOL]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),

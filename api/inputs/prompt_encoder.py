@@ -1,0 +1,152 @@
+"""Turns one prompt into checked tokens. It blocks, and its work follows the context and not the prompt's size."""
+
+import functools
+import itertools
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from heddle.api.engine.types import Chat, Prompt, flattened
+from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
+from heddle.api.inputs.json_values import TOO_MANY, has_too_many_values
+from heddle.api.inputs.request_templates import RequestTemplates
+from heddle.api.inputs.template_probe import TemplateTraits
+from heddle.api.inputs.templates import Template, render
+from heddle.api.inputs.truncation import last_tokens, newest_turns
+from heddle.core.errors import TemplateError
+from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded
+from heddle.core.tokenization.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+MAX_COUNTED = 2**18  # tokens that may be counted or cut, even if the context is shorter
+ANSWER_SHARE = 8  # a prompt that is cut to fit leaves this part of the context to its answer
+
+
+class TokenizedPrompt(Struct, frozen=True):
+    tokens: "array[int]"  # int32, since a job may have millions
+    text: str = ""  # only for `echo`, as are the offsets
+    offsets: list[int] = []  # where each token starts in the text
+
+
+class Encoding(Struct, frozen=True, kw_only=True):
+    """How a job wants its prompts encoded."""
+
+    reserved: int = 0  # tokens of the context that have to be left for the answer
+    bare: bool = False  # a text gets no BOS
+    echo: bool = False
+    skip_special: bool = True  # in the echoed text
+    keep_last: int | None = None  # as a job's `truncate_prompt_tokens`
+
+
+def check_token_ids(tokens: Iterable[int], vocab_size: int, field: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise ApiError(f"Invalid {field}: token ids run from 0 to {vocab_size - 1}, got {token}.", param=field)
+
+
+def check_reads_text(tokenizer: "Tokenizer", field: str) -> None:
+    if not tokenizer.reads_text:
+        raise ApiError(f"Invalid {field}: this model has no tokenizer, so it takes only token ids.", param=field)
+
+
+class PromptEncoder(Struct, frozen=True, kw_only=True):
+    tokenizer: "Tokenizer"
+    vocab_size: int
+    context: int
+    template: Template | None  # None for the model's own
+    traits: TemplateTraits
+    request_templates: RequestTemplates | None
+
+    def encode(self, prompt: Prompt, encoding: Encoding) -> TokenizedPrompt:
+        """For the model to run."""
+        limit = self.context - encoding.reserved
+        roomy_limit = limit - self.context // ANSWER_SHARE
+        if isinstance(prompt, Chat) and prompt.truncate and not self._fits(prompt, roomy_limit):
+            prompt = newest_turns(prompt, lambda chat: self._fits(chat, roomy_limit))
+        if encoding.keep_last is None:
+            tokens = whole = self._tokens(prompt, limit, encoding.bare)
+        else:
+            whole = self.count(prompt, encoding.bare)
+            length = roomy_limit if encoding.keep_last < 0 else min(encoding.keep_last, limit)
+            tokens = last_tokens(whole, length, self.tokenizer.start_token)
+        if not encoding.echo:
+            return TokenizedPrompt(array("i", tokens))
+        if isinstance(prompt, str) and len(tokens) == len(whole):
+            return TokenizedPrompt(array("i", tokens), prompt, self.tokenizer.offsets_in(prompt, encoding.bare))
+        pieces = list(map(Detokenizer(self.tokenizer, encoding.skip_special).add, tokens))
+        offsets = list(itertools.accumulate(map(len, pieces), initial=0))
+        return TokenizedPrompt(array("i", tokens), "".join(pieces), offsets)
+
+    def count(self, prompt: Prompt, bare: bool) -> list[int]:
+        """The tokens also beyond the context, since clients count them to learn how much to cut."""
+        return self._tokens(prompt, max(self.context, MAX_COUNTED), bare)
+
+    def decode(self, tokens: list[int]) -> str:
+        if len(tokens) > max(self.context, MAX_COUNTED):
+            raise self._too_long(len(tokens), "tokens")
+        check_token_ids(tokens, self.vocab_size, "tokens")
+        detokenizer = Detokenizer(self.tokenizer, skip_special=False)
+        return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+
+    def _fits(self, chat: Chat, limit: int) -> bool:
+        try:
+            self._tokens(chat, limit)
+        except ApiError as error:
+            if error.code != TOO_LONG:
+                raise
+            return False
+        return True
+
+    def _tokens(self, prompt: Prompt, limit: int, bare: bool = False) -> list[int]:
+        field = "messages" if isinstance(prompt, Chat) else "prompt"
+        if not (prompt.messages if isinstance(prompt, Chat) else prompt):
+            raise ApiError(f"Invalid {field}: it is empty.", param=field)
+        try:
+            tokens = prompt if isinstance(prompt, list) else self._unchecked_tokens(prompt, limit, bare, field)
+        except TooManyTokens as error:
+            raise self._too_long(error.at_least, field, exact=False) from None
+        except TooManyCharacters as error:
+            raise ApiError(f"Invalid {field}: the prompt has {error}.", param=field, code=TOO_LONG) from None
+        if len(tokens) > limit:
+            raise self._too_long(len(tokens), field)
+        if not tokens:
+            raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
+        check_token_ids(tokens, self.vocab_size, field)
+        return tokens
+
+    def _unchecked_tokens(self, prompt: str | Chat, limit: int, bare: bool, field: str) -> list[int]:
+        check_reads_text(self.tokenizer, field)
+        if isinstance(prompt, str):
+            return encode_bounded(functools.partial(self.tokenizer.encode, bare=bare), prompt, limit)
+        if len(prompt.messages) > limit:
+            raise TooManyTokens(len(prompt.messages))
+        if has_too_many_values(*(call.arguments.encode() for each in prompt.messages for call in each.tool_calls)):
+            raise ApiError(f"Invalid messages: the arguments of its calls have {TOO_MANY}.", param=field)
+        chat = self.traits.adapt(flattened(prompt))
+        try:
+            return self._apply_request_template(chat) if chat.template else self._apply_template(chat, limit)
+        except TemplateError as error:
+            param = "chat_template" if chat.template else field
+            raise ApiError(f"The chat template refused this request: {error}.", param=param) from None
+
+    def _apply_request_template(self, chat: Chat) -> list[int]:
+        if not self.request_templates:
+            message = "A request's chat_template runs only if the server has --allow-request-templates."
+            raise ApiError(message, param="chat_template")
+        return self.request_templates.render(chat)
+
+    def _apply_template(self, chat: Chat, limit: int) -> list[int]:
+        if not self.template and not self.tokenizer.has_template:
+            raise ApiError("This model has no chat template: start the server with --chat-template.")
+        return render(self.template, chat, self.tokenizer, limit)
+
+    def _too_long(self, tokens: int, field: str, exact: bool = True) -> ContextLengthError:
+        message = (
+            f"This model's maximum context length is {self.context} tokens, for the prompt and the answer together, "
+            f"but the prompt has {'' if exact else 'at least '}{tokens} tokens."
+        )
+        return ContextLengthError(message, field, tokens, self.context)
