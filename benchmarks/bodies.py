@@ -13,7 +13,7 @@ Case = tuple[str, str, Callable[[], Body]]  # the route, the shape's name, and w
 
 ROOM = MAX_BODY - 4096  # bytes for a body's one large part
 SENTENCE = "The quick brown fox, aged 12, jumps over the lazy dog. "
-BRIEF = {"max_tokens": 1, "temperature": 0}
+BRIEF = {"max_tokens": 1, "max_new_tokens": 1, "options": {"num_predict": 1}, "temperature": 0}
 QUESTION = {"role": "user", "content": "Why?"}
 OPENAI_CHATS = "/v1/chat/completions", "/chat/completions", "/chat"
 
@@ -40,7 +40,7 @@ TEXT_PLACES: dict[str, Callable[[str], Body]] = {
     "/api/embed": lambda text: {"input": text, "model": "embedder"},
     "/api/embeddings": lambda text: {"prompt": text, "model": "embedder"},
     **dict.fromkeys(["/v1/rerank", "/v2/rerank"], lambda text: {
-        "query": text, "documents": ["A cat sits."] * 64, "truncate": True
+        "query": text, "documents": ["A cat sits."] * 8, "truncate": True
     }),
     **dict.fromkeys(["/api/show", "/api/pull"], lambda text: {"model": text}),
 }  # fmt: skip
@@ -62,6 +62,7 @@ def _chats() -> Iterator[Case]:
         yield route, "user messages in a row", lambda: {"messages": _most([QUESTION], 14)}
         yield route, "turns", lambda: {"messages": [*_most(turns, 28), QUESTION]}
         yield route, "turns that fit", lambda: {"messages": [*turns * 6000, QUESTION]}
+        yield route, "the most turns that are rendered", lambda: {"messages": [*turns * 16_383, QUESTION]}
         if route != "/api/chat":
             yield route, "parts", lambda: {"messages": [{"role": "user", "content": _most([part], 14)}]}
     yield "/api/chat", "turns to truncate", lambda: {"messages": [*_most(turns, 28), QUESTION], "truncate": True}

@@ -188,7 +188,7 @@ def flattened(prompt: _Prompt) -> _Prompt:
 class PoolingJob(Struct, frozen=True):
     """Texts to embed, or with a query, documents to score against it."""
 
-    texts: list[Text]
+    texts: Sequence[Text]
     query: str | None = None
     truncate: bool | None = None  # cut a text that is beyond the context. None leaves that to the settings
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list

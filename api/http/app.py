@@ -42,6 +42,8 @@ class _Ending(msgspec.Struct):
         told = _for_client(error, route)
         self.status = told.status
         self.error_code = told.code
+        # A traceback's frames hold the body in a cycle. The collector would free that late, and stall the loop for it.
+        error.__traceback__ = error.__context__ = None
         return told
 
 

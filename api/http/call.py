@@ -16,6 +16,7 @@ from heddle.api.engine.metrics import Figures
 from heddle.api.engine.model import ServedModel
 from heddle.api.engine.pooling import Pooling
 from heddle.api.engine.types import Caller, Chat, Embedded, Job, Kind, Options, PoolingJob, Prompt, Text, flattened
+from heddle.api.engine.validation import MAX_CHOICES, check_size, validate_pooling
 from heddle.api.errors import ApiError, cancelled
 from heddle.api.extensions.records import Record, outcome_of
 from heddle.api.inputs.fair_thread import FairThread
@@ -71,6 +72,7 @@ class Model:
         self._activity = activity
 
     async def generate(self, job: Job) -> Generation:
+        check_size("prompt", "choices", len(job.prompts), MAX_CHOICES)  # before any hook goes through them
         job = await self._admit(job)
         generation = await self._server.engine.generate(self._served, job, self._call.terms, self._activity.arrived)
         self._activity.generations.append(generation)
@@ -85,7 +87,7 @@ class Model:
         max_tokens: int | None = None,
     ) -> Embedded:
         """`truncate` and `max_tokens` are as in a `PoolingJob`. `dimensions` other than the model's are refused."""
-        self._served.base.check_kind("embedder")  # before the hooks, whose 429 would have the client try again
+        validate_pooling(self._served.base, PoolingJob(texts))  # before the hooks, whose 429 would invite a retry
         self._served.base.check_dimensions(dimensions)
         job = PoolingJob(await self._admit_texts(texts), None, truncate, max_tokens=max_tokens)
         return await self._run_pooling(job)
@@ -99,7 +101,7 @@ class Model:
         max_tokens: int | None = None,
         max_document_tokens: int | None = None,
     ) -> Embedded:
-        self._served.base.check_kind("reranker")
+        validate_pooling(self._served.base, PoolingJob(documents, query))
         admitted_query, *texts = await self._admit_texts([query, *documents])
         job = PoolingJob(
             texts, str(admitted_query), truncate, max_tokens=max_tokens, max_document_tokens=max_document_tokens
@@ -196,7 +198,8 @@ class Call(Generic[Body]):
     def end(self, dialect: str, route: "Route", status: int, error_code: str | None) -> Record:
         self.abort(cancelled())
         record = self._record(dialect, route, status, error_code)
-        for function in self._end_callbacks:
+        callbacks, self._end_callbacks = self._end_callbacks, []  # they tend to hold the call in a cycle
+        for function in callbacks:
             try:
                 function(record)
             except Exception:

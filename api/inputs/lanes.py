@@ -4,28 +4,27 @@ import bisect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-import msgspec
-
 from heddle.api.inputs.fair_thread import FairThread
+from heddle.api.inputs.sizes import size_of
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-LANE_BYTES = 2**16, 2**20  # of an input as JSON, up to which it takes the first lane, and the second
+LANE_SIZES = 2**16, 2**20  # characters of an input, up to which it takes the first lane, and the second
 
 
 class TokenizerLanes:
     def __init__(self) -> None:
-        self._threads = [FairThread("tokenizer") for _ in range(len(LANE_BYTES) + 1)]
+        self._threads = [FairThread("tokenizer") for _ in range(len(LANE_SIZES) + 1)]
         self._twins: dict[tuple[int, Tokenizer], Tokenizer] = {}  # by lane. The first uses the tokenizer itself
 
     async def run(self, caller: str, subject: object, tokenizer: "Tokenizer", work: Callable[["Tokenizer"], T]) -> T:
         """Calls `work` with the tokenizer or a twin of it, in the lane for the size of `subject`."""
 
         def measure_or_work() -> tuple[int, list[T]]:
-            lane = bisect.bisect_left(LANE_BYTES, len(msgspec.json.encode(subject, enc_hook=str)))
+            lane = bisect.bisect_left(LANE_SIZES, size_of(subject, LANE_SIZES[-1]))
             return lane, [] if lane else [work(tokenizer)]
 
         lane, results = await self._threads[0].run(caller, measure_or_work)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Prompt, flattened
 from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
@@ -16,13 +17,15 @@ from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template, render
 from heddle.api.inputs.truncation import last_tokens, newest_turns
 from heddle.core.errors import TemplateError
-from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded
+from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded, max_characters
 from heddle.core.tokenization.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
 MAX_COUNTED = 2**18  # tokens that may be counted or cut, even if the context is shorter
+MAX_MESSAGES = 2**15  # rendering makes several objects of each, and the garbage collector holds the GIL to visit them
+MAX_VARIABLES = 1024
 ANSWER_SHARE = 8  # a prompt that is cut to fit leaves this part of the context to its answer
 
 
@@ -122,16 +125,33 @@ class PromptEncoder(Struct, frozen=True, kw_only=True):
         check_reads_text(self.tokenizer, field)
         if isinstance(prompt, str):
             return encode_bounded(functools.partial(self.tokenizer.encode, bare=bare), prompt, limit)
-        if len(prompt.messages) > limit:
-            raise TooManyTokens(len(prompt.messages))
-        if has_too_many_values(*(call.arguments.encode() for each in prompt.messages for call in each.tool_calls)):
-            raise ApiError(f"Invalid messages: the arguments of its calls have {TOO_MANY}.", param=field)
-        chat = self.traits.adapt(flattened(prompt))
+        chat = self.traits.adapt(self._bounded(flattened(prompt), limit))
         try:
             return self._apply_request_template(chat) if chat.template else self._apply_template(chat, limit)
         except TemplateError as error:
             param = "chat_template" if chat.template else field
             raise ApiError(f"The chat template refused this request: {error}.", param=param) from None
+
+    def _bounded(self, chat: Chat, limit: int) -> Chat:
+        """Rendering copies a text several times, so what cannot fit is refused before. Reasoning may yet be dropped."""
+        if len(chat.messages) > limit:
+            raise TooManyTokens(len(chat.messages))
+        if len(chat.messages) > MAX_MESSAGES:
+            problem = f"a chat may have {MAX_MESSAGES:,}, and this has {len(chat.messages):,}"
+            raise ApiError(f"Invalid messages: {problem}.", param="messages", code=TOO_LONG)
+        if len(chat.variables) > MAX_VARIABLES:
+            problem = f"it may set {MAX_VARIABLES:,} variables, and sets {len(chat.variables):,}"
+            raise ApiError(f"Invalid chat_template_kwargs: {problem}.", param="chat_template_kwargs")
+        most = max_characters(limit)
+        texts = [message.text for message in chat.messages]
+        arguments = [call.arguments for message in chat.messages for call in message.tool_calls]
+        if sum(map(len, texts + arguments)) > most:
+            encode_bounded(self.tokenizer.encode_plain, _start_of(texts + arguments, most + 1), limit)
+        if has_too_many_values(*map(str.encode, arguments)):
+            raise ApiError(f"Invalid messages: the arguments of its calls have {TOO_MANY}.", param="messages")
+        if all(len(message.reasoning) <= most for message in chat.messages):
+            return chat
+        return replace(chat, messages=[replace(each, reasoning=each.reasoning[: most + 1]) for each in chat.messages])
 
     def _apply_request_template(self, chat: Chat) -> list[int]:
         if not self.request_templates:
@@ -150,3 +170,12 @@ class PromptEncoder(Struct, frozen=True, kw_only=True):
             f"but the prompt has {'' if exact else 'at least '}{tokens} tokens."
         )
         return ContextLengthError(message, field, tokens, self.context)
+
+
+def _start_of(texts: list[str], length: int) -> str:
+    """Of the texts when they are joined."""
+    pieces = []
+    for text in texts:
+        pieces.append(text[:length])
+        length -= len(pieces[-1])
+    return "".join(pieces)

@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
@@ -155,7 +155,7 @@ class _TextEncoder:
         return ContextLengthError(message, job.field, count, self._context)
 
 
-def _turns(texts: list[Text]) -> Iterator[range]:
+def _turns(texts: Sequence[Text]) -> Iterator[range]:
     start = size = 0
     for index, text in enumerate(texts):
         if index > start and (index - start == TEXTS_A_TURN or size + len(text) > CHARACTERS_A_TURN):

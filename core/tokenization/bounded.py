@@ -35,7 +35,7 @@ def encode_start(encode: Encode, text: str, max_tokens: int, length: int) -> tup
         if len(tokens) > max_tokens + CUT_MARGIN:
             return tokens, False
         if length >= most:
-            raise TooManyCharacters(f"{len(text):,} characters, and the most is {most:,}")
+            raise TooManyCharacters(f"more than {most:,} characters")
         length = min(2 * length, most)
     return encode(text), True
 

@@ -75,10 +75,10 @@ def test_of_a_huge_chat_only_the_start_is_tokenized(toy, monkeypatch, chat):
 def test_a_huge_text_of_few_tokens_is_refused_or_cut_by_its_characters(lanes, toy, monkeypatch):
     monkeypatch.setattr(toy._backend, "normalizer", normalizers.Strip())
     text = "a" + " " * 2**21 + "b"
-    with pytest.raises(ApiError, match="the prompt has 2,097,154 characters, and the most is 1,048,576"):
+    with pytest.raises(ApiError, match="the prompt has more than 1,048,576 characters"):
         encoder_of(toy).encode(text, Encoding())
     texts = TextTokenizer(toy, lanes, toy.size, 512, PoolerConfig(pooling="mean"))
-    with pytest.raises(ApiError, match="a text has 2,097,154 characters"):
+    with pytest.raises(ApiError, match="a text has more than 1,048,576 characters"):
         asyncio.run(texts.tokenize(PoolingJob([text]), ""))
     [cut] = asyncio.run(texts.tokenize(PoolingJob([text], truncate=True), ""))
     assert toy.spell(cut.tokens) == "a"
@@ -87,6 +87,14 @@ def test_a_huge_text_of_few_tokens_is_refused_or_cut_by_its_characters(lanes, to
 def test_huge_reasoning_that_the_template_drops_is_no_fault(toy):
     chat = Chat([Message("user", "a"), Message("assistant", "b", reasoning=HUGE), Message("user", "c")])
     assert toy.spell(encoder_of(toy, CONTENTS).encode(chat, Encoding()).tokens) == "abc"
+
+
+def test_a_template_gets_only_so_many_messages_and_variables(toy):
+    with pytest.raises(ApiError, match="may have 32,768, and this has 32,769"):
+        encoder_of(toy, context=2**20).encode(Chat([Message("user", "")] * 32_769), Encoding())
+    chat = Chat([Message("user", "a")], variables={f"v{number}": 0 for number in range(1025)})
+    with pytest.raises(ApiError, match="may set 1,024 variables"):
+        encoder_of(toy).encode(chat, Encoding())
 
 
 def test_the_values_in_earlier_calls_are_counted_before_they_are_decoded(toy):
