@@ -18,7 +18,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import cast
 
-from aiohttp import hdrs, web
+from aiohttp import HttpVersion11, hdrs, web
 
 BACKLOG = 4096
 RESERVED_FILES = 64  # for logs, sandboxes and the models' files
@@ -52,6 +52,7 @@ class _Connection(asyncio.Protocol):
         self.transport: asyncio.Transport | None = None
         self.request: web.BaseRequest | None = None  # while its handler runs
         self.idle_since = time.monotonic()  # bytes that arrive move it on, even into the future
+        self.between_requests = True  # no byte of the next one has come
         self._handler = handler
         self._on_lost = on_lost
 
@@ -61,15 +62,20 @@ class _Connection(asyncio.Protocol):
             return False
         return self.request is None or not self.request.content.is_eof()
 
-    def close(self) -> None:
+    def evict(self) -> None:
+        """It stays if its client has just sent something that the event loop has yet to read."""
         assert self.transport
-        self.transport.close()
+        if not _is_readable(self.transport.get_extra_info("socket")):
+            self.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._handler.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
+        if self.between_requests:  # the request may be whole, but its handler starts only in a later turn of the loop
+            self.between_requests = False
+            self.idle_since = time.monotonic()
         earned = len(data) / MIN_UPLOAD_RATE
         self.idle_since = min(self.idle_since + earned, time.monotonic() + MAX_PAUSE_SECONDS)
         self._handler.data_received(data)
@@ -137,12 +143,12 @@ class Connections:
             _ignore_new_handshakes(listener)
         await asyncio.sleep(HANDSHAKE_SECONDS)
         while self._listeners or self._open:
-            if not any(map(_has_backlog, self._listeners)):
+            if not any(map(_is_readable, self._listeners)):
                 self._stop_listening()
             if time.monotonic() > began + LINGER_SECONDS:
                 for connection in self._idle_for(LINGER_SECONDS):
                     if not connection.request:
-                        connection.close()
+                        connection.evict()
             await asyncio.sleep(POLL_SECONDS)
 
     def _stop_listening(self) -> None:
@@ -150,9 +156,12 @@ class Connections:
             with self._listeners.pop() as listener:
                 self._loop.remove_reader(listener)
 
-    async def _limit_keep_alive(self, _request: web.Request, response: web.StreamResponse) -> None:
+    async def _limit_keep_alive(self, request: web.Request, response: web.StreamResponse) -> None:
         """A client that is told that its connection will close sends nothing more into it."""
-        if (self._draining or len(self._open) >= self._limit) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+        # HTTP/1.0 has no chunks, so only closing ends such a reply. aiohttp would keep the connection if asked to.
+        ends_by_closing = request.version < HttpVersion11 and response.content_length is None
+        is_wanted_back = self._draining or len(self._open) >= self._limit
+        if (ends_by_closing or is_wanted_back) and response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
 
@@ -166,6 +175,7 @@ class Connections:
             return await self._handle(request)
         finally:
             connection.request = None
+            connection.between_requests = True
             connection.idle_since = time.monotonic()
 
     def _watch(self, listener: socket.socket) -> None:
@@ -208,7 +218,7 @@ class Connections:
             log.warning("%d connections are open, and idle ones have to make room: raise `ulimit -n`", len(self._open))
         count = 1 + len(self._open) // 4
         for connection in heapq.nsmallest(count, self._idle_for(EVICT_SECONDS), key=lambda each: each.idle_since):
-            connection.close()
+            connection.evict()
         self._loop.remove_reader(listener)
         self._loop.call_later(POLL_SECONDS, self._watch, listener)
 
@@ -217,9 +227,10 @@ class Connections:
         return [each for each in self._open.values() if each.idle_since < latest and each.waits_for_client]
 
 
-def _has_backlog(listener: socket.socket) -> bool:
+def _is_readable(endpoint: socket.socket) -> bool:
+    """A listener is while it has a backlog."""
     poll = select.poll()
-    poll.register(listener, select.POLLIN)
+    poll.register(endpoint, select.POLLIN)
     return bool(poll.poll(0))
 
 

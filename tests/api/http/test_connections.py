@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import os
 import signal
 import socket
 from contextlib import ExitStack
@@ -41,7 +42,7 @@ class Site:
         await request.read()
         if request.path == "/held":
             await self.released.wait()
-        return web.Response()
+        return web.StreamResponse() if request.path == "/stream" else web.Response()
 
     async def connect(self, data):
         reader, writer = await asyncio.open_connection(*self.address)
@@ -101,6 +102,34 @@ def test_a_trickle_is_evicted_before_an_older_upload(play):
         assert b" 200 " in await upload.reply()
 
     play(scenario, limit=2)
+
+
+@pytest.mark.parametrize("newcomer_first", [False, True])
+def test_an_idle_connection_stays_if_its_request_arrives_with_the_newcomer(play, newcomer_first):
+    async def scenario(site):
+        kept = await site.begin(QUICK)
+        await kept.reply()
+        await site.begin(HELD)
+        site.now += 1
+        # These calls block, so the event loop learns of both at once.
+        steps = [
+            lambda: os.write(kept.writer.get_extra_info("socket").fileno(), QUICK),
+            lambda: site.clients.enter_context(socket.create_connection(site.address)),
+        ]
+        for step in reversed(steps) if newcomer_first else steps:
+            step()
+        assert b" 200 " in await kept.reply()
+        site.released.set()
+
+    play(scenario, limit=2)
+
+
+def test_a_reply_of_unknown_length_ends_for_an_http_1_0_client_that_asks_for_keep_alive(play):
+    async def scenario(site):
+        client = await site.connect(b"POST /stream HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+        assert b" 200 " in await client.rest()
+
+    play(scenario)
 
 
 def test_when_all_are_busy_a_client_waits_and_gets_the_next_place(play):
