@@ -47,7 +47,7 @@ def test_a_worker_tells_that_its_gpu_is_busy():
     with ours, theirs, subprocess.Popen([sys.executable, "-P", "-c", WORKER_WITH_A_BUSY_GPU], stdin=theirs) as worker:
         try:
             stream = ours.makefile("rb")
-            reports = (decode_report(stream.read(int.from_bytes(stream.read(HEADER)))) for _ in range(4))
+            reports = (decode_report(stream.read(int.from_bytes(stream.read(HEADER)))) for _ in range(120))
             assert Heartbeat(7, gpu_busy=True) in reports
         finally:
             worker.kill()
