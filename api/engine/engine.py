@@ -123,4 +123,5 @@ class AsyncEngine:
 
 def _public_name(name: str) -> str:
     """Anyone may ask for the server's health, so a model that is named by its path shows only the last part."""
-    return Path(name).name if name.startswith(("/", ".", "~")) else name
+    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1  # a hub id has one slash
+    return Path(name).name if is_path else name

@@ -24,7 +24,8 @@ def server(heddle_server, extra_folder):
 def workers_of(server):
     assert server.url
     children = psutil.Process(server.process.pid).children()
-    return sorted((child for child in children if "heddle.scheduler.worker" in child.cmdline()), key=lambda c: c.pid)
+    workers = [child for child in children if "heddle.scheduler.worker" in child.cmdline()]
+    return sorted(workers, key=lambda worker: (worker.create_time(), worker.pid))  # process ids wrap around
 
 
 def status_of(server, model):
@@ -56,5 +57,5 @@ def test_an_extra_model_that_is_given_up_is_named_and_the_server_goes_on(server,
 
 
 def test_health_tells_no_path():
-    names = ["org/embedder", "/srv/customer/embedder", "../customer/embedder/"]
-    assert [_public_name(name) for name in names] == ["org/embedder", "embedder", "embedder"]
+    names = ["org/embedder", "/srv/customer/embedder", "../customer/embedder/", "models/customer/embedder"]
+    assert [_public_name(name) for name in names] == ["org/embedder", "embedder", "embedder", "embedder"]
