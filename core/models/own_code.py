@@ -10,16 +10,20 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from heddle.core.models.families.base import HFConfig
 
+# Embedders with a model type of their own, and the file from which transformers' class for that type was ported.
+_PORTED = {"nomic_bert": "modeling_hf_nomic_bert", "eurobert": "modeling_eurobert"}
+
 
 def check_model(hf_config: HFConfig, pools: bool) -> None:
     """A generator such as Phi-3 may carry a copy of transformers' file, from before that was released.
 
-    An embedder's copy is there to differ, as by attending in both directions, so no name excuses it.
+    An embedder's copy is there to differ, as by attending in both directions. Only the original of a port is excused.
     """
     module = f"modeling_{model_type_to_module_name(hf_config.model_type)}"
     for auto_class, reference in (getattr(hf_config, "auto_map", None) or {}).items():
         is_copy = _has_transformers_name(reference) and f"{module}." in str(reference)
-        if auto_class.startswith("AutoModel") and (pools or not is_copy):
+        is_excused = _is_ported(hf_config, reference) if pools else is_copy
+        if auto_class.startswith("AutoModel") and not is_excused:
             raise ValueError(_refusal(reference))
 
 
@@ -32,8 +36,21 @@ def check_tokenizer(settings: dict[str, Any], pools: bool) -> None:
             raise ValueError(_refusal(reference))
 
 
+def _is_ported(hf_config: HFConfig, reference: object) -> bool:
+    module = str(reference).rpartition("--")[2].partition(".")[0]  # a repository's name may come first
+    if module != _PORTED.get(hf_config.model_type):
+        return False
+    theta = hf_config.rope_parameters["rope_theta"]
+    return bool(getattr(hf_config, "rotary_emb_base", theta) == theta)  # Nomic's own key, which the port passes over
+
+
 def _has_transformers_name(reference: object) -> bool:
-    return str(reference).rpartition(".")[2] in dir(transformers)
+    """transformers respells names: PhiMoE as Phimoe, and Ernie4_5_ForCausalLM without its second underscore."""
+
+    def plain(name: str) -> str:
+        return name.lower().replace("_", "")
+
+    return plain(str(reference).rpartition(".")[2]) in map(plain, dir(transformers))
 
 
 def _refusal(reference: object) -> str:

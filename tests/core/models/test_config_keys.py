@@ -5,7 +5,7 @@ import math
 import shutil
 
 import pytest
-from transformers import AutoModel
+from transformers import AutoConfig, AutoModel
 from writers import write_meta
 
 from heddle.core.errors import StartError
@@ -27,6 +27,7 @@ YARNS_OWN_FACTOR = 0.1 * math.log(4) + 1  # from its paper
 LONGROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1] * 8, long_factor=[2] * 8, factor=4.0)
 LONGROPE["original_max_position_embeddings"] = 512
 TRANSFORMER = {"path": "", "type": "sentence_transformers.models.Transformer"}
+NOMIC_CODE = "nomic-ai/nomic-bert-2048--modeling_hf_nomic_bert.NomicBertModel"
 
 
 @pytest.fixture
@@ -73,6 +74,28 @@ def test_a_generator_may_carry_a_copy_of_transformers_code_but_none_of_its_own(f
         edit(folder / "config.json", auto_map={"AutoModelForCausalLM": reference})
         with pytest.raises(StartError, match=f"auto_map names {reference}"):
             read_model_config(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reference"),
+    [
+        ("phimoe", "modeling_phimoe.PhiMoEForCausalLM"),
+        ("ernie4_5", "modeling_ernie4_5.Ernie4_5_ForCausalLM"),
+        ("eurobert", "modeling_eurobert.EuroBertModel"),
+        ("nomic_bert", NOMIC_CODE),
+    ],
+)
+def test_a_model_whose_code_transformers_has_ported_is_served(tmp_path, model_type, reference):
+    AutoConfig.for_model(model_type, num_hidden_layers=1, auto_map={"AutoModel": reference}).save_pretrained(tmp_path)
+    assert read_model_config(tmp_path).family == model_type
+
+
+def test_a_port_that_would_pass_over_the_originals_rope_is_refused(tmp_path):
+    AutoConfig.for_model("nomic_bert", rotary_emb_base=1e4, auto_map={"AutoModel": NOMIC_CODE}).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(StartError, match="auto_map names nomic-ai"):
+        read_model_config(tmp_path)
 
 
 @pytest.mark.parametrize(
