@@ -23,7 +23,8 @@ class ColumnParallelLinear:
     ) -> None:
         weights = context.weights
         hidden = context.config.hidden
-        self.biases = [weights.exact(f"{module}.bias", axis) for module, axis in outputs.items() if has_bias]
+        # Copies, since a view would keep its whole file mapped for as long as the model runs.
+        self.biases = [weights.exact(f"{module}.bias", axis).clone() for module, axis in outputs.items() if has_bias]
         bias = torch.cat(self.biases) if has_bias else None
         self._ops = context.ops
         self._matrix = context.ops.matrix(weights.matrix(outputs, hidden), bias, activation)

@@ -1,6 +1,8 @@
 """Checkpoints whose channels differ greatly in size, against transformers in float32 and in bfloat16."""
 
 import copy
+import gc
+from pathlib import Path
 
 import channels
 import pytest
@@ -112,6 +114,14 @@ def test_large_key_biases_take_no_bits_from_the_kv_cache(tmp_path, kind):
     tokens = TOKENS[:20] if kind == "triton" else random_tokens(600)
     exact, limit = references(tmp_path, tokens)
     assert mean_kl(exact, logits_of(open_backend(tmp_path, kind), (0, 0, tokens))) < min(limit / 10, 3e-4)
+
+
+def test_key_biases_keep_no_file_of_the_checkpoint_mapped(tmp_path):
+    random_model(tmp_path, "qwen2")
+    backend = open_backend(tmp_path)
+    gc.collect()
+    assert backend
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize("quantize", ["int16", "int8", "int4", *["w8a8"] * VNNI])
