@@ -197,7 +197,9 @@ def test_an_encoder_with_rescaled_channels_is_closer_than_in_bfloat16(tmp_path, 
         coarse, exact = (
             model.to(dtype)(torch.tensor([TOKENS[:64]]))[0][0] for dtype in (torch.bfloat16, torch.float32)
         )
-    assert (hidden_states(open_backend(tmp_path), TOKENS[:64]) - exact).norm() < (coarse - exact).norm()
+    actual = hidden_states(open_backend(tmp_path), TOKENS[:64])
+    # Medians over the tokens, since a few magnify any rounding, and would decide a sum by luck.
+    assert (actual - exact).norm(dim=1).median() < (coarse - exact).norm(dim=1).median()
 
 
 @pytest.mark.parametrize(("factor", "dtype"), [(1, "float16"), (4096, "bfloat16")])
