@@ -84,14 +84,24 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     words = codes.view(torch.int32)
     pairs = [torch.stack([p.scales * levels, p.offsets + p.scales * (levels // 2)], 2) * BOOST.value for p in parts]
     scales = layout.column_scales
-    peak = torch.stack([pair.abs().max() for pair in pairs]).max().item()
-    if MAX_FLOAT16 < peak < math.inf:  # the activations take what float16 has no range for
-        excess = 2.0 ** math.ceil(math.log2(peak / MAX_FLOAT16))
-        pairs = [pair / excess for pair in pairs]
-        scales = (torch.ones(count, inputs) if scales is None else scales) * excess
+    peaks = torch.stack([pair.abs().max() for pair in pairs]).view(count, -1).amax(1).tolist()
+    factors = [_beyond_float16(peak, is_balanced=scales is not None) for peak in peaks]
+    if any(factor != 1 for factor in factors):
+        pairs = [pair / factors[index * count // len(pairs)] for index, pair in enumerate(pairs)]
+        scales = (torch.ones(count, inputs) if scales is None else scales) * torch.tensor(factors)[:, None]
     groups = pad(joined(pairs, torch.float16).flatten(1).view(torch.int32), (0, padding // layout.size)).T.contiguous()
     order, scales = (None if tensor is None else tensor.to(gpu.device) for tensor in (layout.order, scales))
     return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
+
+
+def _beyond_float16(peak: float, is_balanced: bool) -> float:
+    """A power of two that a matrix's activations take over, so that its groups' largest number suits float16.
+
+    Balancing brings all columns to the median's size, which is tiny if most of them are dead.
+    """
+    if MAX_FLOAT16 < peak < math.inf:
+        return 2.0 ** math.ceil(math.log2(peak / MAX_FLOAT16))
+    return 2.0 ** math.floor(math.log2(peak)) if is_balanced and 0 < peak < 1 else 1.0
 
 
 def as_input(x: torch.Tensor, matrix: Matrix, choices: torch.Tensor | None = None) -> torch.Tensor:

@@ -221,3 +221,19 @@ def test_smollm2_with_rescaled_channels_is_closer_than_in_bfloat16(smol_folder, 
     backend = open_backend(tmp_path)
     assert mean_kl(exact, logits_of(backend, (0, 0, tokens))) < min(limit, 3e-4)
     assert "100% in 10 bits" in backend.arithmetic
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [("cpu", None), ("cpu", "int8"), pytest.param("triton", "int8", marks=pytest.mark.triton)]
+)
+def test_most_of_an_experts_neurons_may_be_dead(tmp_path, monkeypatch, kind, quantize):
+    """Weight decay leaves them tiny, and the median column with them."""
+    monkeypatch.setattr(triton_backend.Gpu, "dtype", torch.float32)  # like bfloat16, it has the range
+
+    def kill_neurons(model, factor):
+        down = model.model.layers[0].mlp.experts.down_proj.data  # [expert, output, neuron]
+        down[0] *= 100
+        down[0, :, :40] *= factor
+
+    exact = expected_logits(changed(tmp_path, "qwen3_moe", [kill_neurons], 1e-30, num_hidden_layers=1), TOKENS[:4])
+    assert mean_kl(exact, logits_of(open_backend(tmp_path, kind, quantize=quantize), (0, 0, TOKENS[:4]))) < 1e-3
