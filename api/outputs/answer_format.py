@@ -22,6 +22,11 @@ class AnswerFormat(Struct, frozen=True, kw_only=True):
         return bool(self.shape or self.tool_format)
 
     @property
+    def is_json(self) -> bool:
+        """Whether its text is JSON, before which whitespace means nothing."""
+        return self.shape is not None and self.shape.kind == "json"
+
+    @property
     def field(self) -> str:
         """The request's field that an error in the grammar names."""
         return self.shape.field if self.shape else "tools"

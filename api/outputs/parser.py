@@ -33,7 +33,8 @@ class AnswerParser:
         self._blanks: list[str] = []  # follow the buffer
         self._at_end = False
         self._parsed = Parsed()
-        self._answer: State = self._text_or_calls if answer_format.tools else self._text
+        self._only_text: State = self._before_json if answer_format.is_json else self._text
+        self._answer: State = self._text_or_calls if answer_format.tools else self._only_text
         first_states = {"none": self._answer, "possible": self._opening, "begun": self._newlines}
         self._state: State = first_states[answer_format.reasoning]
         self._start = answer_format.tool_format.start if answer_format.tool_format else ""
@@ -104,7 +105,11 @@ class AnswerParser:
             if self._start and self._buffer.lstrip(BLANKS).startswith(self._start):
                 return self._head  # it was cut off
         # Beside a shape, whose strings may hold anything, calls can only come first.
-        return self._text_before_calls if self._start and not self._format.shape else self._text
+        return self._text_before_calls if self._start and not self._format.shape else self._only_text
+
+    def _before_json(self) -> State | None:
+        self._buffer = self._buffer.lstrip(BLANKS)
+        return self._text if self._buffer else None
 
     def _text(self) -> None:
         self._parsed.text += self._take(len(self._buffer))

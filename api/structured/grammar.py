@@ -38,23 +38,24 @@ def write_grammar(answer_format: AnswerFormat) -> str:
 def _answer_rules(answer_format: AnswerFormat) -> Iterator[str]:
     start, end = map(_quoted, (answer_format.reasoning_format.start, answer_format.reasoning_format.end))
     # The parser drops the whitespace before the reasoning, and the newlines after it. Free text covers those itself.
-    if answer_format.call_required:
-        before, after = "SPACE?", "SPACE?"
-    elif answer_format.shape:
-        before, after = "SPACE?", r"/\n{1,2}/?"
-    else:
-        before, after = f"/{BLANK}*/", ""
+    is_free = not (answer_format.call_required or answer_format.shape)
+    after = "" if is_free else "SPACE?" if answer_format.call_required else r"/\n{1,2}/?"
     yield from _body_rules(answer_format, "body", "ANY")
     if answer_format.reasoning == "none":
         yield "start: body"
     elif answer_format.reasoning == "begun":
         yield f"start: thought {after} body"
         yield f"thought[lazy]: ANY {end}"
-    else:
-        yield f"start: thought {after} body | direct"
-        yield f"thought[lazy]: {before} {start} ANY {end}"
-        yield f"NO_THOUGHT: ANY & ~({before} {start} ANY)"
+    elif is_free:
+        yield "start: thought body | direct"
+        yield f"thought[lazy]: /{BLANK}*/ {start} ANY {end}"
+        yield f"NO_THOUGHT: ANY & ~(/{BLANK}*/ {start} ANY)"
         yield from _body_rules(answer_format, "direct", "NO_THOUGHT")
+    else:
+        # Whitespace may lead only where the answer can follow it too, or else it would bind the model to reason.
+        before = "SPACE?" if answer_format.call_required or answer_format.is_json else ""
+        yield f"start: {before} (thought {after} body | body)"
+        yield f"thought[lazy]: {start} ANY {end}"
 
 
 def _body_rules(answer_format: AnswerFormat, name: str, text: str) -> Iterator[str]:
@@ -65,7 +66,9 @@ def _body_rules(answer_format: AnswerFormat, name: str, text: str) -> Iterator[s
         if answer_format.tools:
             alternatives.append("calls")
         if not answer_format.call_required:
-            alternatives.append("shaped")
+            # A call without a start may begin with whitespace, which must not bind the model to one.
+            is_spaced = answer_format.is_json and answer_format.tools and tool_format and not tool_format.needs_start
+            alternatives.append("SPACE? shaped" if is_spaced else "shaped")
     else:
         if tool_format and answer_format.tools and not tool_format.needs_start:
             text += " & ~(BARE_HEAD ANY)"

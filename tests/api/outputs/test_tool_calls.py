@@ -173,12 +173,31 @@ def test_a_tool_may_have_any_name(name, tool):
 
 
 @pytest.mark.parametrize("markers", REASONING_FORMATS)
-@pytest.mark.parametrize("fields", [{}, {"shape": Shape("choice", ["Yes"])}])
+@pytest.mark.parametrize("fields", [{}, {"shape": Shape("json", {})}])
 def test_reasoning_is_parted_after_leading_whitespace(markers, fields):
     answer_format = AnswerFormat(reasoning="possible", reasoning_format=markers, **fields)
-    text = f"\n {markers.start}Hm.{markers.end}Yes"
-    assert allows(answer_format, text) and read(answer_format, text) == ("Hm.", "Yes", [])
-    assert read(answer_format, "\n Yes") == ("", "\n Yes", [])
+    text = f"\n {markers.start}Hm.{markers.end}[]"
+    assert allows(answer_format, text) and read(answer_format, text) == ("Hm.", "[]", [])
+    assert read(answer_format, "\n []") == ("", "[]" if fields else "\n []", [])
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_leading_whitespace_binds_the_model_neither_to_reason_nor_to_call(name):
+    tools = {"tool_format": FORMATS[name], "tools": TOOLS}
+    call = "\n" + SPELLINGS[name]([("get", '{"name": "a"}')])
+    required = AnswerFormat(reasoning="possible", call_required=True, **tools)
+    assert allows(required, call) and read(required, call) == ("", "", [("get", '{"name": "a"}')])
+    for fields in {"reasoning": "possible"}, {"reasoning": "possible", **tools}, tools:
+        shaped = AnswerFormat(shape=Shape("json", {}), **fields)
+        may_lead = allows(shaped, call) or allows(shaped, "\n<think></think>{}")
+        assert allows(shaped, '\n{"a": 1}') == may_lead
+        assert read(shaped, '\n{"a": 1}') == ("", '{"a": 1}', [])
+
+
+def test_where_whitespace_would_change_the_answer_none_leads_to_reasoning():
+    answer_format = AnswerFormat(reasoning="possible", shape=Shape("choice", ["  Yes"]))
+    assert allows(answer_format, "  Yes") and read(answer_format, "  Yes") == ("", "  Yes", [])
+    assert allows(answer_format, "<think></think>  Yes") and not allows(answer_format, "\n<think></think>  Yes")
 
 
 WALKS = 10  # of each grammar
