@@ -14,6 +14,7 @@ from heddle.api.structured.keywords import (
     guess_types,
     is_number,
     rules_nothing_out,
+    type_of,
     types_of,
 )
 from heddle.api.structured.references import References, child
@@ -73,8 +74,10 @@ class _Normalizer:
         self._restate_unevaluated(normal, place)
         if "propertyNames" in normal:
             self._restate_property_names(normal, place)
+        _restate_constants(normal)
         self._places.append((place, normal))
-        return normal
+        is_nullable = not self._strict and schema.get("nullable") is True  # OpenAPI's
+        return {"anyOf": [normal, {"type": "null"}]} if is_nullable else normal
 
     def _type(self, schema: dict[str, Any], place: str) -> dict[str, Any]:
         written = schema.get("type")
@@ -164,6 +167,22 @@ class _Normalizer:
             raise SchemaError("propertyNames", place, "can only list a map's keys, or give their pattern or length")
 
 
+def _restate_constants(normal: dict[str, Any]) -> None:
+    """A union of distinct constants, which is how values get titles, is an enum. That may be far longer."""
+    for keyword in "anyOf", "oneOf":
+        if keyword in normal and "enum" not in normal and all(map(_is_constant, normal[keyword])):
+            values = [option["const"] for option in normal[keyword]]
+            if len(set(values)) == len(values):
+                normal["enum"] = values
+                del normal[keyword]
+
+
+def _is_constant(schema: Schema) -> bool:
+    if isinstance(schema, bool) or schema.keys() - {"type"} != {"const"}:
+        return False
+    return isinstance(schema["const"], str | int) and type_of(schema["const"]) in types_of(schema)
+
+
 def _as_listed_keys(rules: dict[str, Any], values: Schema) -> dict[str, Any]:
     if rules.keys() == {"enum"}:
         return {"properties": {name: values for name in rules["enum"] if isinstance(name, str)}}
@@ -189,11 +208,7 @@ def _in_current_draft(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_meant(schema: dict[str, Any]) -> dict[str, Any]:
-    """Reads OpenAPI's `nullable`, draft 3's `required: true` on a property, and a lone required name."""
-    if schema.get("nullable") is True and "type" in schema:
-        schema["type"] = sorted(types_of(schema) | {"null"})
-        if isinstance(schema.get("enum"), list):
-            schema["enum"] = [*schema["enum"], None]
+    """Reads draft 3's `required: true` on a property, and a lone required name."""
     required = schema.get("required")
     names = [name for name in (required if isinstance(required, list) else [required]) if isinstance(name, str)]
     if isinstance(properties := schema.get("properties"), dict):

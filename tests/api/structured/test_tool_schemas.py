@@ -84,6 +84,14 @@ def test_a_wide_format_can_be_followed_to_its_end_or_is_refused():
         answer_rule(record(**schema["properties"], more=INTEGER))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_long_union_of_titled_constants_is_enforced(strict):
+    options = [{"const": f"zone/{number}", "title": "A zone"} for number in range(5000)]
+    matcher = arguments(holding({"oneOf": options}), strict)
+    assert accepts(matcher, '{"v": "zone/4999"}')
+    assert not accepts(matcher, '{"v": "zone/5000"}')
+
+
 NODE = {"type": "object", "properties": {"n": INTEGER, "next": {"$ref": "#/properties/v"}}, "required": ["n", "next"]}
 SLOPPY = [
     # A property's schema, a value that has to pass, and one that still must not.
@@ -98,6 +106,9 @@ SLOPPY = [
     ({"type": "colour", "enum": ["red"]}, "red", "blue"),
     ("string", "a", 1),
     ({"type": "string", "nullable": True, "enum": ["a"]}, None, "b"),
+    ({"enum": ["a"], "nullable": True}, None, "b"),
+    ({"anyOf": [STRING, INTEGER], "nullable": True}, None, 1.5),
+    ({"type": "object", "allOf": [record(a=INTEGER)], "nullable": True}, None, {"a": ""}),
     ({"type": "string", "enum": []}, "a", 1),
     ({"type": "string", "enum": [1, 2]}, "1", 1),
     ({"type": "string", "enum": None, "items": None}, "a", 1),
