@@ -26,8 +26,13 @@ def problem_with(rule: str) -> str:
     try:
         byte_token_table().compile(f"start: {rule}")
     except GrammarError as error:
-        return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", str(error))
+        return without_position(str(error))
     return ""
+
+
+def without_position(problem: str) -> str:
+    """llguidance's messages begin with a place in the Lark, which no client has seen."""
+    return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", problem)
 
 
 def exact_rule(schema: dict[str, Any], options: dict[str, Any]) -> str:

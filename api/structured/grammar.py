@@ -1,7 +1,6 @@
 """Writes the one grammar that an answer is held to: reasoning, then text of the wanted shape or tool calls."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ from heddle.api.engine.types import Shape
 from heddle.api.errors import ApiError
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.outputs.call_syntax import BLANK, CallSyntax, Phrases, any_word, literal, pattern_of, word_pattern
+from heddle.api.structured.exact import without_position
 from heddle.api.structured.json_schema import answer_rule, arguments_rule
 from heddle.core.errors import one_line
 from heddle.core.sampling.grammar import GrammarError, byte_token_table
@@ -167,7 +167,7 @@ def _errors_in(field: str, detail: str = "") -> Iterator[None]:
     except RecursionError:
         raise ApiError(f"Invalid {field}{detail}: it is nested too deeply.", param=field) from None
     except (GrammarError, ValueError) as error:
-        problem = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", one_line(error))
+        problem = without_position(one_line(error))
         raise ApiError(f"Invalid {field}{detail}: {problem:.300}.", param=field) from None
 
 
