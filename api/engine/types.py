@@ -192,7 +192,7 @@ class PoolingJob(Struct, frozen=True):
     query: str | None = None
     truncate: bool | None = None  # cut a text that is beyond the context. None leaves that to the settings
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
-    max_tokens: int | None = None  # cut each text, or each pair, to this many
+    max_tokens: int | None = None  # cut each text, or each pair, to this many, or with -1 to the context
     max_document_tokens: int | None = None  # cut each document to this many, before it is paired with the query
 
     @property

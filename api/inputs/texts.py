@@ -131,7 +131,7 @@ class _TextEncoder:
     def _limit(self, job: PoolingJob) -> int | None:
         """The length to which the job wants its texts cut."""
         if job.max_tokens is not None:
-            return min(job.max_tokens, self._context)
+            return self._context if job.max_tokens < 0 else min(job.max_tokens, self._context)
         return self._context if job.truncate or job.max_document_tokens is not None else None
 
     def _framed(self, first: list[int], second: list[int], limit: int | None) -> TokenizedText:

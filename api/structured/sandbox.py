@@ -92,6 +92,8 @@ class Sandbox:
 def serve(work: Callable[[bytes], bytes], cpu_seconds: int = CPU_SECONDS) -> None:
     """`work` returns one line."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
+    for number in signal.SIGTERM, signal.SIGHUP:  # systemd sends them to every process, while requests still run
+        signal.signal(number, signal.SIG_IGN)
     control = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
