@@ -10,6 +10,8 @@ from heddle.api.plugin import ApiError, Message, TextPart, ToolCall, to_json
 from heddle.plugins.agents.results import result_parts
 from heddle.plugins.anthropic.tools import Toolbox, ToolDefinition
 
+Role = Literal["user", "assistant", "system"]
+
 # Claude Code changes this line with each request, so every turn would miss the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
@@ -57,7 +59,7 @@ class TurnConfig(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True, gc=False):
-    role: Literal["user", "assistant", "system"]
+    role: Role
     content: str | list[Content] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None  # of a system message, as is the next field
     output_config: TurnConfig | None = None
@@ -110,20 +112,22 @@ def _change_tools(block: Content, toolbox: Toolbox) -> None:
                 toolbox.switch(name, True)
 
 
-def _turn_messages(role: Literal["user", "assistant", "system"], blocks: list[Content], place: str) -> list[Message]:
+def _turn_messages(role: Role, blocks: list[Content], place: str) -> list[Message]:
     """Each tool result becomes a message of its own. A server tool's stands in the middle of an assistant's turn."""
     if role != "assistant":
         blocks = sorted(blocks, key=lambda block: block.type != "tool_result")  # templates want them after the calls
+    # Claude Code puts a PDF that a tool has read beside the tool's result.
+    from_agent = role == "assistant" or any(block.type == "tool_result" for block in blocks)
     messages: list[Message] = []
     for is_result, run in itertools.groupby(blocks, lambda block: block.type.endswith(("tool_result", "tool_listing"))):
         if is_result:
             messages += [message for block in run for message in _result_messages(block)]
         else:
-            messages += _spoken_messages(role, list(run), place)
+            messages += _spoken_messages(role, list(run), from_agent, place)
     return messages if messages or role == "system" else [Message(role, [_EMPTY_LINE])]
 
 
-def _spoken_messages(role: Literal["user", "assistant", "system"], blocks: list[Content], place: str) -> list[Message]:
+def _spoken_messages(role: Role, blocks: list[Content], from_agent: bool, place: str) -> list[Message]:
     parts: list[TextPart] = []
     thoughts = []
     calls = []
@@ -133,7 +137,7 @@ def _spoken_messages(role: Literal["user", "assistant", "system"], blocks: list[
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type not in (*_SILENT, "compaction", "tool_addition", "tool_removal"):
-            parts += _readable_parts(block) if role == "assistant" else _own_parts(block, place)
+            parts += _readable_parts(block) if from_agent else _own_parts(block, place)
     reasoning = "\n".join(filter(None, thoughts))
     if role == "assistant":
         return [Message(role, parts or [_EMPTY_LINE], reasoning=reasoning, tool_calls=calls)]

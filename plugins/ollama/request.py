@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from heddle.api.plugin import ApiError, Chat, Content, Job, Message, Prompt, Shape, TextPart, unseen
 from heddle.plugins.openai.calls import EarlierCall
 from heddle.plugins.openai.common import TopLogprobs
-from heddle.plugins.openai.messages import role_of
+from heddle.plugins.openai.messages import is_agents, read_messages, role_of
 from heddle.plugins.openai.sampling import Sampling
 from heddle.plugins.openai.shapes import ANY_OBJECT, only_shape
 from heddle.plugins.openai.tools import ToolEntry, tools_of
@@ -68,15 +68,16 @@ class OllamaMessage(Struct, frozen=True):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def message(self, place: str) -> Message:
+    def message(self, place: str, follows_result: bool) -> Message:
         role = role_of(self.role.lower(), place)
         calls = [earlier.call(place) for earlier in self.tool_calls or ()]
-        return Message(role, self._content(role), self.tool_name, self.thinking or "", calls, self.tool_call_id)
+        content = self._content(is_agents(role, follows_result))
+        return Message(role, content, self.tool_name, self.thinking or "", calls, self.tool_call_id)
 
-    def _content(self, role: str) -> Content:
+    def _content(self, from_agent: bool) -> Content:
         if not self.images:
             return self.content or ""
-        if role not in ("tool", "assistant"):
+        if not from_agent:
             raise unsupported("images")
         text = [TextPart(self.content)] if self.content else []
         return text + [unseen("An image")] * len(self.images)
@@ -89,7 +90,7 @@ class OllamaChat(OllamaRequest, frozen=True, kw_only=True):
     def prompt_or_none(self) -> Prompt | None:
         if not self.messages:
             return None
-        messages = [message.message(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        messages = read_messages(self.messages)
         last = messages[-1]
         continued = last.role == "assistant" and bool(last.text) and not last.tool_calls
         return Chat(messages, open_reply=not continued, continue_last=continued, tools=tools_of(self.tools))

@@ -21,7 +21,7 @@ from heddle.api.plugin import (
 )
 from heddle.plugins.openai.calls import CallWriter, ReplyCall
 from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs, spell_text
-from heddle.plugins.openai.messages import ChatMessage
+from heddle.plugins.openai.messages import ChatMessage, read_messages
 from heddle.plugins.openai.tools import ToolChoice, ToolEntry, choice_fields, tools_of
 from heddle.plugins.openai.unsupported import Unsupported
 
@@ -199,7 +199,7 @@ def chat_of(request: ChatRequest) -> Chat:
         switch = ReasoningSwitch(enabled=switch)
     verbosity = {"verbosity": request.verbosity} if request.verbosity else {}
     return Chat(
-        [message.message(f"messages[{index}]") for index, message in enumerate(request.messages)],
+        read_messages(request.messages),
         open_reply=request.add_generation_prompt is not False and not request.continue_final_message,
         continue_last=bool(request.continue_final_message),
         variables=verbosity | (request.chat_template_kwargs or {}),

@@ -1,7 +1,8 @@
 """A chat's messages in OpenAI's format, with all that SDKs and frameworks put into a history."""
 
 import base64
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
@@ -21,6 +22,12 @@ _ROLES = {
 _REASONING_PARTS = "thinking", "reasoning", "redacted_thinking"
 _CALL_PARTS = "tool_use", "tool_call", "function_call"  # in which frameworks repeat a message's tool_calls
 _MEDIA = {"image": "An image", "audio": "Audio", "video": "A video", "file": "A file"}  # by a word in the part's type
+
+
+class Sent(Protocol):
+    """A message as a dialect has it."""
+
+    def message(self, place: str, follows_result: bool) -> Message: ...
 
 
 class File(Struct, frozen=True):
@@ -82,13 +89,13 @@ class ChatMessage(Struct, frozen=True):
     function_call: EarlierInvocation | None = None  # the older form of one tool call
     tools: list[ToolEntry] | None = None  # SGLang offers these beside the request's
 
-    def message(self, place: str) -> Message:
+    def message(self, place: str, follows_result: bool) -> Message:
         role = role_of(self.role, place)
         if self.role == "function" and not self.name:
             raise ApiError(f"Invalid {place}: a message with the role function needs a name.", param=place)
         if self.content is None and role in ("system", "user"):
             raise ApiError(f"Invalid {place}.content: this field is required.", param=f"{place}.content")
-        parts, thoughts = self._parts_and_thoughts(role, place)
+        parts, thoughts = self._parts_and_thoughts(role, is_agents(role, follows_result), place)
         if self.refusal:
             parts.append(TextPart(self.refusal))
         earlier = self.tool_calls or []
@@ -103,7 +110,7 @@ class ChatMessage(Struct, frozen=True):
             tool_call_id=self.tool_call_id,
         )
 
-    def _parts_and_thoughts(self, role: str, place: str) -> tuple[list[TextPart], list[str]]:
+    def _parts_and_thoughts(self, role: str, from_agent: bool, place: str) -> tuple[list[TextPart], list[str]]:
         if not isinstance(self.content, list):
             return [TextPart(self.content)] if self.content else [], []
         parts = []
@@ -114,7 +121,7 @@ class ChatMessage(Struct, frozen=True):
             elif role == "assistant" and part.type in _REASONING_PARTS:
                 thoughts.append(part.reasoning_text())
             elif not (self.tool_calls and part.type in _CALL_PARTS):
-                parts.append(_text_part(part, role, place))
+                parts.append(_text_part(part, from_agent, place))
         return parts, thoughts
 
 
@@ -125,12 +132,24 @@ def role_of(name: str, place: str) -> Any:
     return _ROLES[name]
 
 
-def _text_part(part: Part, role: str, place: str) -> TextPart:
+def read_messages(sent: Sequence[Sent]) -> list[Message]:
+    messages: list[Message] = []
+    for index, message in enumerate(sent):
+        messages.append(message.message(f"messages[{index}]", bool(messages) and messages[-1].role == "tool"))
+    return messages
+
+
+def is_agents(role: str, follows_result: bool) -> bool:
+    """Where an API's results hold only text, agents put a tool's images into a user's message after the result."""
+    return follows_result or role in ("tool", "assistant")
+
+
+def _text_part(part: Part, from_agent: bool, place: str) -> TextPart:
     """A person can leave out what the model cannot read, but an agent sends its history again as it is."""
     text = part.readable_text()
     if text is not None:
         return TextPart(text)
-    if role in ("tool", "assistant") and part.type != "text":
+    if from_agent and part.type != "text":
         return unseen(next((what for word, what in _MEDIA.items() if word in part.type), "Other content"))
     problem = f"this model reads only text and files of plain text, and a part of type {part.type!r:.50} has none"
     raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")

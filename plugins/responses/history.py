@@ -102,14 +102,17 @@ def read_items(instructions: str | None, items: list[InputItem], keeps_old_reaso
     messages = [Message("system", instructions)] if instructions else []
     for index, item in enumerate(items):
         if item.type != "reasoning" or keeps_old_reasoning or index > last_user:
-            messages += _messages(item, f"input[{index}]")
+            follows_result = index > 0 and (items[index - 1].type or "").endswith("_output")
+            messages += _messages(item, f"input[{index}]", follows_result)
     return _merge_turns(messages)
 
 
-def _messages(item: InputItem, place: str) -> list[Message]:
+def _messages(item: InputItem, place: str, follows_result: bool) -> list[Message]:
     match item.type:
         case "message" | None if item.role == "assistant":
             return [Message("assistant", _parts(item.content))]
+        case "message" | None if item.role == "user" and follows_result:  # where some agents put a tool's images
+            return [Message("user", _parts(item.content))]
         case "message" | None if item.role in ("user", "system", "developer"):
             return [Message("user" if item.role == "user" else "system", _own_parts(item.content, f"{place}.content"))]
         case "message" | None:
@@ -169,7 +172,7 @@ def _result(item: InputItem) -> Message:
 
 
 def _parts(content: str | list[InputPart] | None) -> list[TextPart]:
-    """Of a message that no person wrote, in which nothing is refused."""
+    """Of a message that an agent may have written, in which nothing is refused."""
     if not isinstance(content, list):
         return [TextPart(content or "")]
     return result_parts([structs.asdict(part) if (text := _text(part)) is None else text for part in content])

@@ -161,6 +161,14 @@ def test_media_in_anthropics_tool_result_become_a_note(block, what):
     assert texts(chat) == [("tool", f"Read.\n[{what} {NOTE}")]
 
 
+def test_media_that_an_agent_puts_after_a_tools_result_become_a_note():
+    chat = messages_chat(turn("user", result({"type": "text", "text": "Read."}), PDF))
+    assert texts(chat) == [("tool", "Read."), ("user", f"[A document {NOTE}")]
+    output = {"type": "function_call_output", "call_id": "1", "output": "Read."}
+    chat = responses_chat(output, turn("user", {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}))
+    assert texts(chat) == [("tool", "Read."), ("user", f"[An image {NOTE}")]
+
+
 @pytest.mark.parametrize(
     ("output", "text"),
     [

@@ -174,6 +174,15 @@ def test_media_is_a_note_in_a_tools_result_and_a_400_in_a_users_message(part, wh
         history({"role": "user", "content": [part]})
 
 
+def test_an_image_that_an_agent_puts_after_a_tools_result_is_a_note():
+    result, answer = {"role": "tool", "content": "See file 1."}, {"role": "assistant", "content": "Done."}
+    for translate, image in [(from_chat, {"content": [IMAGE]}), (from_ollama, {"images": ["AAAA"]})]:
+        [chat] = translate(messages=[result, {"role": "user"} | image]).prompts
+        assert chat.messages[-1].text == unseen("An image").text
+        with pytest.raises(ApiError, match="image"):
+            translate(messages=[result, answer, {"role": "user"} | image])
+
+
 def test_a_custom_tool_has_its_grammar_and_can_be_chosen():
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a+"}}
     tools = [{"type": "custom", "custom": {"name": "sh", "format": grammar}}, {"function": {"name": "f"}}]
