@@ -27,13 +27,15 @@ NO_DEFAULTS = Options()
 
 # llama.cpp takes its samplers as a list of names, or as a string of their letters.
 _SAMPLER_LETTERS = {"top_k": "k", "top_p": "p", "min_p": "m", "temperature": "t"}
+_FEW = Meta(max_length=64)
+Samplers = Annotated[str, _FEW] | Annotated[list[str], _FEW]
 
 
 class Adapter(Struct, frozen=True):
     scale: float = 0
 
 
-def _is_usual_order(samplers: str | list[str]) -> bool:
+def _is_usual_order(samplers: Samplers) -> bool:
     """Whether the samplers that Heddle has are all there, in llama.cpp's default order or in Heddle's own."""
     letters = (_SAMPLER_LETTERS.get(sampler, sampler) for sampler in samplers)
     order = "".join(letter for letter in letters if letter in _SAMPLER_LETTERS.values())
@@ -99,7 +101,7 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     reasoning_format: Annotated[Any, one_of("auto", "deepseek")] = None
     response_fields: Unsupported = None
     return_tokens: Unsupported = None
-    samplers: Annotated[str | list[str] | None, Neutral(_is_usual_order)] = None
+    samplers: Annotated[Samplers | None, Neutral(_is_usual_order)] = None
     t_max_predict_ms: UpToZero = None
     tfs_z: OnlyOne = None
     thinking_budget_tokens: BelowZero = None

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from heddle.api.plugin import Shape, Tool
 
+MAX_NAMESPACE_LENGTH = 256  # each member's full name has a copy of it
 _ALL = ("all", "")  # the key of a switch for every tool
 
 
@@ -37,6 +38,8 @@ class OfferedTool(Struct, frozen=True, gc=False):
     def __post_init__(self) -> None:
         if self.type in ("function", "custom", "namespace") and not self.name:
             raise ValueError(f"a tool of type {self.type} needs its name beside its type")
+        if self.is_namespace and len(self.name or "") > MAX_NAMESPACE_LENGTH:
+            raise ValueError(f"a namespace's name has at most {MAX_NAMESPACE_LENGTH} characters")
 
     @property
     def full_name(self) -> str:

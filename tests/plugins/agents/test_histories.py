@@ -338,6 +338,11 @@ def test_the_apis_own_fields_that_cannot_be_honoured_are_refused(translate, fiel
         translate(USER, **fields)
 
 
+def test_a_long_namespace_is_refused_before_each_member_copies_its_name():
+    with pytest.raises(msgspec.ValidationError, match="at most 256"):
+        responses_chat(USER, tools=[{"type": "namespace", "name": "n" * 257, "tools": [function("a")]}])
+
+
 def changing_namespace(count):
     namespace = {"type": "namespace", "name": "n", "tools": [function(f"f{index}") for index in range(count)]}
     update = {"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "n"}]}}

@@ -114,6 +114,12 @@ def test_llama_cpps_and_sglangs_constraints_are_shapes_of_which_one_may_be_set(t
         translate(grammar='root ::= "a"', json_schema={})
 
 
+@pytest.mark.parametrize("samplers", ["x" * 65, ["x"] * 65], ids=["letters", "names"])
+def test_a_long_order_of_samplers_is_refused_before_it_is_read(samplers):
+    with pytest.raises(msgspec.ValidationError, match="length <= 64"):
+        decoded(CompletionRequest, prompt="Hi", samplers=samplers)
+
+
 def test_reasoning_may_be_switched_as_in_sglang():
     for reasoning, wanted in [({"effort": "none"}, False), ({"effort": "low"}, True), ({"enabled": False}, False)]:
         assert from_chat(reasoning=reasoning).prompts[0].wants_thinking is wanted
