@@ -22,7 +22,7 @@ from heddle.api.plugin import (
 from heddle.plugins.openai.calls import CallWriter, ReplyCall
 from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs, spell_text
 from heddle.plugins.openai.messages import ChatMessage, read_messages
-from heddle.plugins.openai.tools import ToolChoice, ToolEntry, choice_fields, tools_of
+from heddle.plugins.openai.tools import ToolChoice, ToolEntry, choice_fields, custom_names, tools_of
 from heddle.plugins.openai.unsupported import Unsupported
 
 
@@ -146,7 +146,7 @@ class _ChoiceWriter:
         self._echo = prompt.messages[-1].text if echoes else ""
         self._request = request
         self._full_deltas = full_deltas
-        self._calls = CallWriter({tool.custom.name for tool in request.all_tools if tool.custom and not tool.function})
+        self._calls = CallWriter(custom_names(request.all_tools))
 
     def whole(self, delta: Delta) -> Choice:
         calls = self._calls.whole(delta)

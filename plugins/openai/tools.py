@@ -72,6 +72,13 @@ def tools_of(entries: list[ToolEntry] | None) -> list[Tool]:
     return [entry.definition(f"tools[{index}]").tool() for index, entry in enumerate(entries or ())]
 
 
+def custom_names(entries: list[ToolEntry]) -> set[str]:
+    """Of tools with one name the last counts, as it does in the engine."""
+    definitions = (entry.definition("tools") for entry in entries)
+    by_name = {definition.name: definition for definition in definitions}
+    return {name for name, definition in by_name.items() if isinstance(definition, Custom)}
+
+
 def choice_fields(choice: ToolChoice | None, parallel: bool | None) -> dict[str, Any]:
     """The fields of a `Chat` that say which tools the model may call. A named tool is called exactly once."""
     fields: dict[str, Any] = {"parallel_calls": parallel is not False}

@@ -115,6 +115,17 @@ def test_a_custom_tools_call_is_the_same_whole_and_streamed_and_is_taken_back(cl
     assert client.chat.completions.create(messages=[*USER, choice.message, result], **fields).choices
 
 
+def test_a_function_that_replaces_a_custom_tool_is_called_as_a_function(client, tokenizer):
+    function = {"type": "function", "function": {"name": "sh", "parameters": {"additionalProperties": False}}}
+    tools = [{"type": "custom", "custom": {"name": "sh"}}, function]
+    bias = dict.fromkeys(tokenizer.encode(" \t\r\n"), -100)
+    reply = client.chat.completions.create(
+        model="toy", messages=USER, tools=tools, tool_choice=function, logit_bias=bias, max_tokens=120, seed=1
+    )
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.type, call.function.arguments) == ("function", "{}")
+
+
 def test_ollamas_repeat_penalty_looks_back_64_tokens_unless_told(llama):
     def answer(**options):
         options |= {"temperature": 0, "num_predict": 150, "ignore_eos": True}
