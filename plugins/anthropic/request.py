@@ -38,16 +38,17 @@ class Kept(Struct, frozen=True):
 
 class ContextEdit(Struct, frozen=True):
     type: str
-    keep: Kept | Literal["all"] = Kept("thinking_turns")
+    keep: Kept | Literal["all"] | None = None
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """Only the last turns that have reasoning keep it. Other edits only allow a server to shorten a long chat."""
         if not self.type.startswith("clear_thinking_"):
             return messages
-        if self.keep == "all" or self.keep.type == "all":
+        keep = self.keep or Kept("thinking_turns")
+        if keep == "all" or keep.type == "all":
             return messages
         thinking = [index for index, message in enumerate(messages) if message.reasoning]
-        cleared = set(thinking[: max(len(thinking) - self.keep.value, 0)])
+        cleared = set(thinking[: max(len(thinking) - keep.value, 0)])
         return [structs.replace(each, reasoning="") if at in cleared else each for at, each in enumerate(messages)]
 
 

@@ -98,10 +98,10 @@ class EarlierCall(Struct, frozen=True):
     def call(self, place: str) -> ToolCall:
         """`place` is that of its message."""
         arguments: str | dict[str, Any]
-        if self.function and self.function.name:
-            name, arguments = self.function.name, self.function.arguments or ""
-        elif self.custom and self.custom.name:
+        if self.custom and self.custom.name:
             name, arguments = self.custom.name, {"input": self.custom.input or ""}
+        elif self.function and self.function.name is not None:  # a broken stream may have left it empty
+            name, arguments = self.function.name, self.function.arguments or ""
         else:
             field = f"{place}.tool_calls"
             raise ApiError(f"Invalid {field}: a call needs function.name or custom.name.", param=field)

@@ -81,8 +81,8 @@ class InputItem(Struct, frozen=True, gc=False):
     reason: str | None = None
     # Of the items that change the settings, or remind the model.
     tools: list[OfferedTool] | ToolUpdate | None = None
-    reasoning: Reasoning | None = None
-    text: TextConfig | None = None
+    reasoning: Reasoning | str | None = None  # in a message that was kept from a chat, these two may be text
+    text: TextConfig | str | None = None
     current_time: str | None = None
     deadline: str | None = None
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from heddle.api.plugin import Options, Usage
 from heddle.plugins.openai.chat import TokenLogprob
@@ -191,7 +191,8 @@ def _repeated_tool(tool: OfferedTool) -> dict[str, Any]:
         case "tool_search":
             return dict(type=tool.type, description=tool.description, parameters=tool.parameters, execution="client")
         case "custom" if tool.format and tool.format.definition:
-            return named | dict(format=dict(type="grammar", **structs.asdict(tool.format)))
+            grammar = dict(type="grammar", syntax=tool.format.syntax or "lark", definition=tool.format.definition)
+            return named | dict(format=grammar)
         case "custom":
             return named
     return named | dict(parameters=tool.parameters, strict=bool(tool.strict))

@@ -87,8 +87,10 @@ class ResponsesRequest(AgentRequest, frozen=True, kw_only=True):
             if item.type in ("additional_tools", "tool_search_output"):
                 toolbox.add(item.listed_tools, found=item.type == "tool_search_output")
             elif item.type == "configuration_update":
-                effort = (item.reasoning or Reasoning()).effort or effort
-                text_format = (item.text or TextConfig()).format or text_format
+                if isinstance(item.reasoning, Reasoning):
+                    effort = item.reasoning.effort or effort
+                if isinstance(item.text, TextConfig):
+                    text_format = item.text.format or text_format
                 if isinstance(item.tools, ToolUpdate):
                     toolbox.update(item.tools)
         for reference in self.tool_choice.references if isinstance(self.tool_choice, ChosenTool) else ():

@@ -13,7 +13,7 @@ _ALL = ("all", "")  # the key of a switch for every tool
 
 
 class InputFormat(Struct, frozen=True):
-    syntax: Literal["lark", "regex"] = "lark"
+    syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None  # None for free text
 
     def shape(self) -> Shape | None:

@@ -215,6 +215,16 @@ def test_codexs_message_between_agents_is_read():
     assert texts(responses_chat({"type": "agent_message", "content": content})) == [("user", "Task:\nSay hi")]
 
 
+def test_responses_takes_back_a_chats_answer_with_its_reasoning():
+    answer = {"role": "assistant", "content": "a", "refusal": None, "reasoning": "b", "reasoning_content": "b"}
+    assert texts(responses_chat(answer, USER | {"text": "Hi"})) == [("assistant", "a"), ("user", "Hi")]
+
+
+def test_a_custom_tools_null_syntax_is_left_out():
+    tool = {"type": "custom", "name": "a", "format": {"type": "text", "syntax": None, "definition": None}}
+    assert names(responses_chat(USER, tools=[tool])) == ["a"]
+
+
 def test_a_misspelt_type_is_refused():
     with pytest.raises(ApiError, match="'mesage'"):
         responses_chat(USER | {"type": "mesage"})
@@ -278,7 +288,7 @@ def test_a_custom_tools_grammar_reaches_the_engine(syntax, kind):
     assert responses_chat(USER, tools=[tool]).tools[0].input_shape == Shape(kind, "x", "tools")
 
 
-@pytest.mark.parametrize(("keep", "expected"), [("all", "ab"), ({"type": "thinking_turns", "value": 1}, "b")])
+@pytest.mark.parametrize(("keep", "expected"), [("all", "ab"), (None, "b"), ({"type": "thinking_turns", "value": 1}, "b")])
 def test_anthropic_clears_old_thinking_if_asked(keep, expected):
     history = [each for text in "ab" for each in (turn("assistant", {"type": "thinking", "thinking": text}), USER)]
     chat = messages_chat(*history, context_management={"edits": [{"type": "clear_thinking_20251015", "keep": keep}]})

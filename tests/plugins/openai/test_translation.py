@@ -152,6 +152,11 @@ def test_the_older_function_call_and_role_are_a_tool_call_and_its_result():
     assert (call.tool_calls, result.role, result.name, result.text) == ([ToolCall("", "f", "{}")], "tool", "f", "")
 
 
+def test_a_call_whose_name_is_empty_is_taken_back():
+    [message] = history({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "", "arguments": "{}"}}]})
+    assert message.tool_calls == [ToolCall("1", "", "{}")]
+
+
 def file_part(data):
     return {"type": "file", "file": {"filename": "a.txt", "file_data": data}}
 
