@@ -49,7 +49,7 @@ def _medium(record: dict[str, Any]) -> str | None:
             return "A document"
         case {"file_type": str(kind)} | {"type": str(kind)}:
             return _MEDIA.get(kind)
-    return next((_MEDIA[key] for key in ("image_url", "audio_url") if key in record), None)
+    return None
 
 
 def _fields(record: dict[str, Any]) -> Iterator[Any]:
@@ -61,5 +61,8 @@ def _fields(record: dict[str, Any]) -> Iterator[Any]:
     for key, value in record.items():
         if key in _BODY_KEYS or key in _HIDDEN_KEYS or value in (None, "", [], {}) or (key == "type" and body):
             continue
-        yield [f"{key}:", value] if isinstance(value, list | dict) else f"{key}: {value}"
+        if key in ("image_url", "audio_url"):
+            yield {"type": key}  # which becomes the note for that medium
+        else:
+            yield [f"{key}:", value] if isinstance(value, list | dict) else f"{key}: {value}"
     yield body

@@ -177,6 +177,7 @@ def test_media_that_an_agent_puts_after_a_tools_result_become_a_note():
         ([{"type": "input_file", "file_data": base64.b64encode(b"%PDF-1.4").decode()}], f"[A file {NOTE}"),
         ([{"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,SGk="}], "a.txt\nHi"),
         ([{"stdout": "a\nb", "outcome": {"type": "timeout"}}], "stdout: a\nb\noutcome:\ntype: timeout"),
+        ({"price": 9, "image_url": "data:image/png;base64,AAAA"}, f"price: 9\n[An image {NOTE}"),
         ("", ""),
     ],
 )
