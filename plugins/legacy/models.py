@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from heddle.api.plugin import ApiError, Call, Model
+from heddle.api.plugin import Call, Model
 
 
 def find_generator(call: Call[Any], name: str | None) -> Model:
     """Old clients send any name, such as gpt-3.5-turbo. Where there is a choice, an unknown one is a mistake."""
-    try:
-        return call.model(name)
-    except ApiError:
-        if sum(model.kind == "generator" for model in call.models()) > 1:
-            raise
-        return call.model()
+    has_choice = sum(model.kind == "generator" for model in call.models()) > 1
+    return call.model(name if has_choice else None)

@@ -78,6 +78,11 @@ def test_beside_an_adapter_a_misspelt_name_is_a_404(server, path):
     assert post("org--tuned") == post("org/tuned") != post(None) == post("toy")
 
 
+def test_on_an_older_route_the_only_generator_answers_even_to_an_embedders_name(heddle_server):
+    alone = heddle_server("--max-context", "1024", "--extra-model", f"mini={MINILM}")
+    assert fetch(f"{alone.url}/prompt", GENERATING["/prompt"] | {"model": "mini"})[0] == 200
+
+
 def test_a_chat_returns_its_token_ids_whole_and_streamed(client, tokenizer):
     extra = {"return_token_ids": True, "return_tokens_as_token_ids": True, "n_predict": 5, "ignore_eos": True}
     fields = dict(model="toy", messages=USER, seed=1, logprobs=True, extra_body=extra)
