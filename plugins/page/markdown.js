@@ -12,6 +12,13 @@ const parser = markdownIt({ maxNesting: 2 * MAX_DEPTH }).disable(["escape", "ent
 parser.validateLink = (address) => /^https?:\/\//i.test(address);
 parser.normalizeLinkText = (text) => text;
 
+// An empty address is never validated, so handlers[name]() would become a link.
+const { parseLinkLabel } = parser.helpers;
+parser.helpers.parseLinkLabel = (state, ...others) => {
+  const end = parseLinkLabel(state, ...others);
+  return /^\(\s*\)/.test(state.src.slice(end + 1)) ? -1 : end;
+};
+
 // CommonMark reads emphasis in 5*4*3 and __init__. Here only * and ~ are marks, and only around whole words.
 const BEFORE_WORD = /(^|[\s—–])[([{"'“‘«¿¡*~]*$/u;
 const WORD_START = /^[^\s.,;:?)\]}/=]/u;

@@ -63,7 +63,7 @@ VERBATIM = [
     *("one\ntwo\nthree", "a   b", "def f():\n    if a:\n\treturn 1", "    x = a*b*c\n      y = 2", "a[i](x)"),
     *("[1]: https://example.com", ">>> 1 + 1\n2", ">= 5", "Total\n=====", "## C #", "#", ">", "  # comment"),
     "| a | b |\n|---|---|\n| |x| | 2 |",
-    "'*' and '*'",
+    *("'*' and '*'", "handlers[name]()", "f = [&]( ) { return 1; }", "a![b]()"),
     "> " * 100 + "deep",
 ]
 # What a reader sees of each, line by line.
