@@ -201,6 +201,7 @@ def sum_up(
     if limits and (not limits.per_token or _can_time_tokens(timings)):
         good = [timing for timing in timings if limits.met_by(timing)]
         goodput = Goodput(len(good) / (len(timings) + len(failures)), len(good) / seconds, speed(good))
+    cached_counts = [t.cached_tokens for t in timings if t.cached_tokens is not None]  # a miss may have no count
     status: Status = "ok"
     if failures:
         status = "failed"
@@ -230,7 +231,7 @@ def sum_up(
         server=server.name,
         round=round_number,
         status=status,
-        cached_tokens=total([t.cached_tokens for t in timings]),
+        cached_tokens=sum(cached_counts) if cached_counts else None,
         idle_clients=0 if workload.rate else max(workload.clients - workload.requests, 0),
     )
 

@@ -43,6 +43,12 @@ def test_a_load_in_which_most_requests_failed_is_no_ordinary_point(bench, mock, 
     assert dots == 0 and {"4 (failed)", f"4 clients: 30 of 32 failed ({mock.url})"} <= set(texts)
 
 
+@pytest.mark.parametrize(("counts", "shown"), [([None, 64], "32%"), ([None, None], "-")])
+def test_hits_of_the_prefix_cache_are_shown_although_misses_have_no_count(counts, shown):
+    timings = [Timing(0, [], 1, "", [""], prompt_tokens=100, new_tokens=1, cached_tokens=count) for count in counts]
+    assert cells(summed(timings, Limits()))["cached"] == shown
+
+
 def test_a_load_in_which_every_request_failed_has_no_speed(bench, mock, prompts):
     [result] = bench.json(mock.url, "--prompts", prompts("REFUSE"), status=1)
     assert (result["status"], result["tokens_per_second"]) == ("failed", None)
