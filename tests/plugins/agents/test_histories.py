@@ -289,7 +289,9 @@ def test_a_custom_tools_grammar_reaches_the_engine(syntax, kind):
     assert responses_chat(USER, tools=[tool]).tools[0].input_shape == Shape(kind, "x", "tools")
 
 
-@pytest.mark.parametrize(("keep", "expected"), [("all", "ab"), (None, "b"), ({"type": "thinking_turns", "value": 1}, "b")])
+@pytest.mark.parametrize(
+    ("keep", "expected"), [("all", "ab"), (None, "b"), ({"type": "thinking_turns", "value": 1}, "b")]
+)
 def test_anthropic_clears_old_thinking_if_asked(keep, expected):
     history = [each for text in "ab" for each in (turn("assistant", {"type": "thinking", "thinking": text}), USER)]
     chat = messages_chat(*history, context_management={"edits": [{"type": "clear_thinking_20251015", "keep": keep}]})
