@@ -107,6 +107,7 @@ def test_each_completion_returns_its_own_prompts_token_ids(client, tokenizer):
 def test_a_custom_tools_call_is_the_same_whole_and_streamed_and_is_taken_back(client, tokenizer, ends):
     sh = {"type": "custom", "custom": {"name": "sh"}}
     bias = {tokenizer.encode(letter)[0]: 50 for letter in ('ab"}' if ends else "ab")}
+    bias |= dict.fromkeys(tokenizer.encode(" \t\r\n"), -100)  # the toy would spend its tokens on spacing
     fields = dict(model="toy", seed=1, logit_bias=bias, max_tokens=120, tools=[sh], tool_choice=sh)
     [choice] = client.chat.completions.create(messages=USER, **fields).choices
     [call] = choice.message.tool_calls
