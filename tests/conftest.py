@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -13,6 +14,7 @@ if not torch.cuda.is_available():
 
 from support import SMOL, TRITON_DEVICE, downloaded
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a script starts a background job with Ctrl-C ignored
 settings.register_profile("heddle", derandomize=True, deadline=None, database=None)
 settings.load_profile("heddle")
 
