@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import bodies
@@ -23,6 +23,7 @@ from heddle.core.toy import TOY_CONFIG
 
 HEALTH_BOUND = 0.1  # seconds
 CALLER_BOUND = 1
+PAUSE = 0.09  # a thread that oversleeps this long shows that the host has stopped a virtual machine
 SPARE_MEMORY = 2**30  # that the front may take beyond what it has when it is ready
 PATIENCE = 20  # seconds without a byte of the reply, after which the client leaves
 FLAGS = [
@@ -52,20 +53,43 @@ def ask(address: str, route: str, body: bytes | None, headers: dict[str, str]) -
         connection.close()
 
 
-class Bystander(threading.Thread):
-    def __init__(self, address: str, route: str, body: bytes | None) -> None:
+class Repeater(threading.Thread):
+    """Does something again and again, and notes when each time began and ended."""
+
+    def __init__(self, action: Callable[[], bool], rest: float) -> None:
         super().__init__()
-        self.longest = 0.0
+        self.spans: list[tuple[float, float]] = []
         self.failed = False
-        self.done = threading.Event()
-        self._request = address, route, body, {"x-api-key": "light"}
+        self._action = action
+        self._rest = rest
+        self._done = threading.Event()
         self.start()
 
     def run(self) -> None:
-        while not self.done.wait(0.01):
+        while not self._done.wait(self._rest):
             began = time.perf_counter()
-            self.failed |= ask(*self._request)[0] != "200"
-            self.longest = max(self.longest, time.perf_counter() - began)
+            self.failed |= not self._action()
+            self.spans.append((began, time.perf_counter()))
+
+    def stop(self) -> None:
+        self._done.set()
+        self.join()
+
+    def longest(self, pauses: list[tuple[float, float]]) -> float:
+        """Without the time in which the whole machine stood still."""
+        return max(
+            end - start - sum(max(min(end, to) - max(start, since), 0) for since, to in pauses)
+            for start, end in self.spans
+        )
+
+
+def bystander(address: str, route: str, body: bytes | None) -> Repeater:
+    return Repeater(lambda: ask(address, route, body, {"x-api-key": "light"})[0] == "200", rest=0.01)
+
+
+def doze() -> bool:
+    time.sleep(0.002)
+    return True
 
 
 def requests(words: str) -> Iterator[tuple[str, str, bytes, dict[str, str]]]:
@@ -83,19 +107,21 @@ def measure(server: RunningServer, words: str) -> bool:
     front = psutil.Process(server.process.pid)
     front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + SPARE_MEMORY,) * 2)
     health = other = 0.0
-    failures = 0
+    failures = machine_pauses = 0
     print(f"{'route':26}{'shape':34}status  seconds  reply MiB  /health ms  other caller ms")
     for route, name, body, headers in requests(words):
-        bystanders = Bystander(address, "/health", None), Bystander(address, "/v1/chat/completions", SHORT_CHAT)
+        sleeper = Repeater(doze, rest=0)
+        bystanders = bystander(address, "/health", None), bystander(address, "/v1/chat/completions", SHORT_CHAT)
         began = time.perf_counter()
         status, size = ask(address, route, body, headers)
         seconds = time.perf_counter() - began
         time.sleep(0.3)  # for what the request leaves to be done or freed
-        for bystander in bystanders:
-            bystander.done.set()
-            bystander.join()
-        stall, wait = (bystander.longest for bystander in bystanders)
-        failed = status.startswith(("5", "broken")) or any(bystander.failed for bystander in bystanders)
+        for repeater in *bystanders, sleeper:
+            repeater.stop()
+        pauses = [(start, end) for start, end in sleeper.spans if end - start > PAUSE]
+        machine_pauses += len(pauses)
+        stall, wait = (each.longest(pauses) for each in bystanders)
+        failed = status.startswith(("5", "broken")) or any(each.failed for each in bystanders)
         verdict = "  FAILED" if failed else "  SLOW" if stall > HEALTH_BOUND or wait > CALLER_BOUND else ""
         figures = f"{seconds:9.2f}{size / 2**20:11.1f}{1000 * stall:12.0f}{1000 * wait:17.0f}"
         print(f"{route:26}{name:34}{status:>6}{figures}{verdict}", flush=True)
@@ -105,6 +131,7 @@ def measure(server: RunningServer, words: str) -> bool:
     peak = next(line for line in Path(f"/proc/{front.pid}/status").read_text().splitlines() if "VmHWM" in line)
     print(f"Longest stall of /health: {1000 * health:.0f} ms. Longest wait of the other caller: {1000 * other:.0f} ms.")
     print(f"The front's peak memory: {int(peak.split()[1]) // 1024} MiB. Cases beyond a bound: {failures}.")
+    print(f"Pauses of the whole machine, which are not counted: {machine_pauses}.")
     return not failures
 
 
