@@ -5,8 +5,10 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
+
 from heddle.api.http.body import MAX_BODY
-from heddle.api.inputs.json_values import MAX_VALUES
+from heddle.api.inputs.json_values import HEAVY, MAX_VALUES, count_values
 
 Body = dict[str, Any]
 Case = tuple[str, str, Callable[[], Body]]  # the route, the shape's name, and what makes the body
@@ -59,19 +61,19 @@ def _chats() -> Iterator[Case]:
     turns = [QUESTION, {"role": "assistant", "content": "Because."}]
     part = {"type": "text", "text": "Why?"}
     for route in (*OPENAI_CHATS, "/tokenize", "/v1/messages", "/v1/messages/count_tokens", "/api/chat"):
-        yield route, "user messages in a row", lambda: {"messages": _most([QUESTION], 14)}
-        yield route, "turns", lambda: {"messages": [*_most(turns, 28), QUESTION]}
+        yield route, "user messages in a row", lambda: {"messages": _most([QUESTION])}
+        yield route, "turns", lambda: {"messages": [*_most(turns), QUESTION]}
         yield route, "turns that fit", lambda: {"messages": [*turns * 6000, QUESTION]}
         yield route, "the most turns that are rendered", lambda: {"messages": [*turns * 16_383, QUESTION]}
         if route != "/api/chat":
-            yield route, "parts", lambda: {"messages": [{"role": "user", "content": _most([part], 14)}]}
-    yield "/api/chat", "turns to truncate", lambda: {"messages": [*_most(turns, 28), QUESTION], "truncate": True}
-    yield "/v1/responses", "turns", lambda: {"input": [*_most(turns, 28), QUESTION]}
-    yield "/api", "turns", lambda: {"prompt": "Why?", "history": _most([["Why?", "Because."]], 6)}
+            yield route, "parts", lambda: {"messages": [{"role": "user", "content": _most([part])}]}
+    yield "/api/chat", "turns to truncate", lambda: {"messages": [*_most(turns), QUESTION], "truncate": True}
+    yield "/v1/responses", "turns", lambda: {"input": [*_most(turns), QUESTION]}
+    yield "/api", "turns", lambda: {"prompt": "Why?", "history": _most([["Why?", "Because."]])}
     for field in "reasoning_content", "name":
         make = functools.partial(lambda field: {"messages": [QUESTION, turns[1] | {field: TEXTS["prose"]()}]}, field)
         yield OPENAI_CHATS[0], field, make
-    yield OPENAI_CHATS[0], "template variables", lambda: {"messages": [QUESTION], "chat_template_kwargs": _keys(0, 5)}
+    yield OPENAI_CHATS[0], "template variables", lambda: {"messages": [QUESTION], "chat_template_kwargs": _keys(0)}
 
 
 def _agents() -> Iterator[Case]:
@@ -89,36 +91,36 @@ def _agents() -> Iterator[Case]:
     def long_arguments() -> Body:
         return chat(tool_calls=[{"function": {"name": "look", "arguments": '{"a":[' + "[]," * (ROOM // 3) + "1]}"}}])
 
-    yield "/v1/responses", "calls", lambda: {"input": [QUESTION, *_most([call], 24)]}
-    yield "/v1/responses", "tools", lambda: {"input": "Why?", "tools": _most([{"type": "function", "name": "a"}], 14)}
-    yield "/v1/messages", "calls", lambda: chat(content=_most([use], 28))
-    yield OPENAI_CHATS[0], "calls", lambda: chat(tool_calls=_most([nested], 28))
+    yield "/v1/responses", "calls", lambda: {"input": [QUESTION, *_most([call])]}
+    yield "/v1/responses", "tools", lambda: {"input": "Why?", "tools": _most([{"type": "function", "name": "a"}])}
+    yield "/v1/messages", "calls", lambda: chat(content=_most([use]))
+    yield OPENAI_CHATS[0], "calls", lambda: chat(tool_calls=_most([nested]))
     yield OPENAI_CHATS[0], "JSON within a call's arguments", long_arguments
-    yield OPENAI_CHATS[0], "a schema's properties", lambda: with_tools({"properties": _keys({}, 9)})
+    yield OPENAI_CHATS[0], "a schema's properties", lambda: with_tools({"properties": _keys({})})
     yield OPENAI_CHATS[0], "512 tools, 128 choices", lambda: with_tools(*[{"properties": {"a": {}}}] * 512) | {"n": 128}
     yield "/v1/completions", "a long regex", lambda: {"prompt": "a", "guided_regex": "a" * ROOM}
-    yield "/v1/completions", "many choices", lambda: {"prompt": "a", "guided_choice": _most(["abc"], 1)}
+    yield "/v1/completions", "many choices", lambda: {"prompt": "a", "guided_choice": _most(["abc"])}
 
 
 def _lists() -> Iterator[Case]:
     bias = {str(token): 1 for token in range(1024)}
     stops = [" the" * 255 + str(number) for number in range(64)]
     the = {"logit_bias": {"260": 100}, "max_tokens": 2000}  # it answers " the" again and again
-    yield "/v1/completions", "token ids", lambda: {"prompt": _most([12345], 1)}
+    yield "/v1/completions", "token ids", lambda: {"prompt": _most([12345])}
     yield "/v1/completions", "prompts of token ids", lambda: {"prompt": [[12345] * 1000] * 1024}
     yield "/v1/completions", "prompts", lambda: {"prompt": [SENTENCE * 200] * 1024}
-    yield "/v1/completions", "too many prompts", lambda: {"prompt": _most(["abc"], 1)}
+    yield "/v1/completions", "too many prompts", lambda: {"prompt": _most(["abc"])}
     yield "/v1/completions", "options for each choice", lambda: {
         "prompt": ["a"] * 1024, "logit_bias": bias, "stop": stops, "cache_salt": "a" * (ROOM // 2)
     }  # fmt: skip
     yield "/v1/completions", "stop strings that begin to match", lambda: {"prompt": "a", "n": 32, "stop": stops} | the
     yield "/detokenize", "token ids", lambda: {"tokens": [12345] * 2**18}
-    yield "/detokenize", "too many token ids", lambda: {"tokens": _most([12345], 1)}
+    yield "/detokenize", "too many token ids", lambda: {"tokens": _most([12345])}
     yield "/v1/embeddings", "long texts", lambda: {"input": [SENTENCE * 140] * 2048, "truncate": True}
-    yield "/v1/embeddings", "too many texts", lambda: {"input": _most(["abc"], 1)}
-    yield "/v1/embeddings", "token ids", lambda: {"input": _most([12345], 1), "own_token_ids": True, "truncate": True}
+    yield "/v1/embeddings", "too many texts", lambda: {"input": _most(["abc"])}
+    yield "/v1/embeddings", "token ids", lambda: {"input": _most([12345]), "own_token_ids": True, "truncate": True}
     yield "/v1/rerank", "a long query", lambda: {"query": SENTENCE * 9000, "documents": ["a"] * 2048, "truncate": True}
-    yield "/v1/rerank", "too many documents", lambda: {"query": "a", "documents": _most([{"text": "a"}], 9)}
+    yield "/v1/rerank", "too many documents", lambda: {"query": "a", "documents": _most([{"text": "a"}])}
     yield "/embedding", "many different tokens", lambda: {"prompt": " ".join(map(str, range(20_000)))}
 
 
@@ -135,10 +137,12 @@ def _replies() -> Iterator[Case]:
     yield "/api/embed", "many vectors", lambda: {"input": ["a"] * 2048, "model": "embedder"}
 
 
-def _most(items: list[Any], values: int) -> list[Any]:
-    """The items, which count as that many values together, as often as the limit allows."""
+def _most(items: list[Any]) -> list[Any]:
+    """The items, as often as the limit on values allows."""
+    values = count_values(msgspec.json.encode(items)) - HEAVY
     return items * ((MAX_VALUES - 200) // values)
 
 
-def _keys(value: Any, values: int) -> Body:
+def _keys(value: Any) -> Body:
+    values = count_values(msgspec.json.encode(value)) + HEAVY
     return {f"k{number}": value for number in range((MAX_VALUES - 200) // values)}

@@ -89,7 +89,7 @@ class ModelRegistry:
             if not name or name in (model.name, model.name.replace("/", "--")):
                 return model
         names = ", ".join(model.name for model in served)
-        message = f"The model {name!r:.200} does not exist. This server has: {names}."
+        message = f"The model {(name or '')[:200]!r} does not exist. This server has: {names}."
         raise ApiError(message, status=404, param="model", code="model_not_found")
 
     async def wait_for_failure(self) -> NoReturn:

@@ -5,7 +5,7 @@ does the memory.
 """
 
 MAX_VALUES = 2**20
-HEAVY = 4  # what an object, an array or a key counts as
+HEAVY = 6  # what an object, an array or a key counts as
 SCAN_BYTES = 2**18  # at a time, so that the GIL is let go in between
 
 TOO_MANY = f"more than {MAX_VALUES:,} JSON values, counting each object, array and key as {HEAVY}"

@@ -11,6 +11,7 @@ from heddle.plugins.legacy.models import find_generator
 from heddle.plugins.openai.sampling import Sampling
 
 DEFAULTS = Options(temperature=1, top_p=1, top_k=-1, max_tokens=16)
+MAX_EXCHANGES = 2**14  # more would be beyond the limit on a chat's messages
 NDJSON = "application/x-ndjson"
 
 Exchange = Annotated[list[str], Meta(min_length=2, max_length=2)]  # the user's text, and the answer
@@ -36,7 +37,7 @@ class TurnRequest(Sampling, frozen=True, kw_only=True):
     prompt: str
     model: str | None = None
     system_prompt: str | None = None
-    history: list[Exchange] | None = None
+    history: Annotated[list[Exchange], Meta(max_length=MAX_EXCHANGES)] | None = None
 
 
 class TurnReply(Struct):

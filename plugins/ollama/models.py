@@ -66,7 +66,7 @@ class Version(Struct):
 def find_model(call: Call[Any], name: str | None, kind: Kind = "generator") -> Model:
     """Clients add the tag `latest` to a name that has none, and Ollama takes a name in any case."""
     served = [model.name for model in call.models()]
-    if name and name not in served:
+    if name and name not in served and len(name) <= max(map(len, served)) + len(":latest"):
         spellings = name.lower(), name.lower().removesuffix(":latest")
         matches = [each for each in served if each.lower() in spellings]
         name = matches[0] if len(matches) == 1 else name.removesuffix(":latest")

@@ -49,7 +49,7 @@ async def admit(job, settings=None):
 
 @hookimpl
 async def finished(record):
-    print("finished", record.route, record.status, flush=True)
+    print(f"finished {record.route} {record.status}", flush=True)  # in one write, since the request log writes too
     raise RuntimeError("a sink's bug")
 
 @hookimpl
