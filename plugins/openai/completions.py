@@ -96,7 +96,7 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
         return [prompt]
     if int in kinds:
         raise ApiError("Invalid prompt: it mixes token ids with whole prompts.", param="prompt")
-    return list(prompt)
+    return prompt
 
 
 def _logprobs(scored: list[ScoredToken], spell: Speller) -> Logprobs:
