@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, dequantize
 
-from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.files import LazyTensor, Tensors
 from heddle.core.weights.formats import ggml
@@ -58,17 +57,22 @@ def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
     return 5 if ggml.TYPES[ggml_type].bits <= 4 else 10
 
 
-def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
+def open_tensors(files: list[Path], config: object = None) -> Tensors:
+    metadata = read_header(files[0]).metadata
+    architecture = metadata["general.architecture"]
     rules = dict(_TENSOR_NAMES)
-    rules["ffn_norm"] = "pre_feedforward_layernorm" if config.post_norms else "post_attention_layernorm"
-    if config.family == "phi3":
+    rules["ffn_norm"] = "pre_feedforward_layernorm" if architecture == "gemma3" else "post_attention_layernorm"
+    if architecture == "phi3":
         rules["up_proj"] = "gate_up_proj"
     tensors = names.renamed(raw_tensors(files), rules)
     for name, tensor in tensors.items():
-        if config.family == "llama" and re.search(r"\.[qk]_proj", name):
-            tensors[name] = names.deinterleave_rope(tensor, config.head_dim)
-        elif config.norm_weight_offset and "norm" in name:  # GGUF stores a norm's weights with the offset added
-            tensors[name] = tensor.then(lambda weight: weight.float() - config.norm_weight_offset)
+        if architecture == "llama" and re.search(r"\.[qk]_proj", name):
+            head_dim = metadata.get("llama.attention.key_length") or (
+                metadata["llama.embedding_length"] // metadata["llama.attention.head_count"]
+            )
+            tensors[name] = names.deinterleave_rope(tensor, head_dim)
+        elif architecture == "gemma3" and "norm" in name:  # GGUF stores a norm's weights with the offset added
+            tensors[name] = tensor.then(lambda weight: weight.float() - 1)
     return tensors
 
 

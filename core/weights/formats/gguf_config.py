@@ -6,14 +6,14 @@ from typing import Any
 from transformers.modeling_rope_utils import yarn_get_mscale
 
 from heddle.core.errors import StartError
-from heddle.core.models.families import DECODERS
 from heddle.core.weights.files import Tensors
 from heddle.core.weights.formats.gguf import raw_tensors
 from heddle.core.weights.formats.gguf_header import read_header
 
 Metadata = dict[str, Any]  # with no architecture's name before the keys
 
-_MODEL_TYPES = {family.gguf_architecture: name for name, family in DECODERS.items() if family.gguf_architecture}
+_MODEL_TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "phi3")}
+_MODEL_TYPES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 _CONFIG_FIELDS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",

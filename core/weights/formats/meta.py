@@ -8,7 +8,6 @@ import torch
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
 from heddle.core.weights.files import LazyTensor, Tensors, read_json
 from heddle.core.weights.formats import containers
@@ -116,14 +115,15 @@ def _check_shards(first_file: Path, shards: list[Tensors], tokenizer_size: int) 
         )
 
 
-def open_tensors(files: list[Path], config: ModelConfig) -> Tensors:
+def open_tensors(files: list[Path], config: object = None) -> Tensors:
+    params = _read_params(files[0].parent / "params.json")
     shards = [names.renamed(containers.open_tensors(file), _TENSOR_NAMES) for file in files]
     tensors = {}
     for name in shards[0]:
-        read = functools.partial(_merge_shards, shards, name, config.hidden)
+        read = functools.partial(_merge_shards, shards, name, params.dim)
         tensor = LazyTensor(files[0], read, read_rows=read)
         if "q_proj" in name or "k_proj" in name:
-            tensor = names.deinterleave_rope(tensor, config.head_dim)
+            tensor = names.deinterleave_rope(tensor, params.dim // params.n_heads)
         tensors[name] = tensor
     return tensors
 
