@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.weights.balance import bounded_column_scales
+from heddle.core.weights.minifloats import Minifloats
 
 # The kernels take groups of this many inputs.
 MIN_GROUP_SIZE = 16
@@ -42,7 +43,7 @@ class Grouped(Struct, frozen=True):
         return Grouped(*fields, self.bits, None if self.column_scales is None else self.column_scales[columns])
 
 
-Weight = torch.Tensor | Grouped
+Weight = torch.Tensor | Grouped | Minifloats
 
 
 class Layout(Struct, frozen=True):
@@ -59,6 +60,8 @@ def dequantized(weight: Weight) -> torch.Tensor:
     """The weight, dequantized if it is quantized."""
     if isinstance(weight, torch.Tensor):
         return weight
+    if isinstance(weight, Minifloats):
+        return weight.dequantized()
     floats = torch.addcmul(weight.offsets[:, weight.groups], weight.scales[:, weight.groups], weight.codes)
     return floats if weight.column_scales is None else floats.mul_(weight.column_scales.to(floats.device))
 

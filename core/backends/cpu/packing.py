@@ -41,6 +41,11 @@ class PackedMatrix(Struct, frozen=True):
     outliers: Outliers | None  # weights that are left out of `words`
 
     @property
+    def encoding(self) -> int:
+        """How the kernels of `grouped.py` are told the format of its codes."""
+        return self.bits
+
+    @property
     def is_w8a8(self) -> bool:
         return (self.bits, self.group_size) == (8, 0)
 
@@ -94,7 +99,8 @@ class Packer:
             else:
                 findings.append(self._pack_plain([dequantized(part) for part in parts], inputs, bits, panels))
         if bias is not None:  # it is the last line of each panel
-            words[0].view(np.float32)[:, -PANEL:].flat[:outputs] = bias.float().numpy()
+            for panels, matrix_bias in zip(words, bias.float().chunk(count), strict=True):
+                panels.view(np.float32)[:, -PANEL:].flat[:outputs] = matrix_bias.numpy()
         order = None if layout.order is None else layout.order.numpy()
         gated = bool(activation) and parts_per_matrix == 2
         left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings)

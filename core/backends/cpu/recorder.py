@@ -211,7 +211,7 @@ class Recorder:
 
     def _format_arguments(self, matrix: PackedMatrix) -> tuple[int, int, np.ndarray]:
         """The arguments by which a kernel of `grouped.py` widens the matrix."""
-        return matrix.bits, matrix.group_size, self.packer.scratch(matrix.inputs)
+        return matrix.encoding, matrix.group_size, self.packer.scratch(matrix.inputs)
 
     def _cache_arguments(self, blocks: QueryBlocks, layer: int) -> tuple[np.ndarray | int, ...]:
         """The arguments by which a kernel finds the query blocks' keys and values."""

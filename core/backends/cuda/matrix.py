@@ -25,7 +25,7 @@ MAX_FLOAT16 = torch.finfo(torch.float16).max
 class Matrix(NamedTuple):
     # [outputs, inputs], with a stack's matrices end to end. If gated, each gate precedes the row that it gates.
     weights: torch.Tensor
-    bias: torch.Tensor | None = None
+    bias: torch.Tensor | None = None  # one for each row of the weights
     activation: Activation | None = None
     gated: bool = False
     stacked: int = 1  # the number of matrices
@@ -67,7 +67,7 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
         return whole
 
     if bias is not None:
-        bias = joined([*bias.chunk(1 + gated)], torch.float32)
+        bias = joined([*bias.chunk(count * (1 + gated))], torch.float32)
     if not layout.size:
         weights = joined([part for part in layout.parts if isinstance(part, torch.Tensor)], None)
         return Matrix(weights, bias, activation, gated, count)
