@@ -24,7 +24,7 @@ def cpu_bits(config: ModelConfig, quantize: Quantize | None) -> int:
     """
     if quantize == "w8a8":
         return 8
-    return 16 if config.pooler or quantize == "int16" else 10
+    return 16 if config.is_encoder or quantize == "int16" else 10
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

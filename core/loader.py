@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from heddle.core.backends.base import Backend, BuiltBackend, Capacity
 from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.distributed.sharding import part_of, shard_of
+from heddle.core.distributed.sharding import part_of
 from heddle.core.errors import StartError, size_text
 from heddle.core.machine import free_memory
 from heddle.core.plan import PAGE_SIZE, pages_for
@@ -139,8 +139,8 @@ def _page_bytes(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory
     configs = [worker_config.model]
     if isinstance(worker_config.draft, WorkerConfig):
         configs.append(worker_config.draft.model)
-    shards = [shard_of(config, rank, group.size).local_config(config) for config in configs for rank in memory.holders]
-    return sum(map(_backend_class(worker_config).page_bytes, shards))
+    page_bytes = _backend_class(worker_config).page_bytes
+    return sum(page_bytes(config, rank, group.size) for config in configs for rank in memory.holders)
 
 
 def _should_draft_itself(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory, page_bytes: int) -> bool:
@@ -161,7 +161,7 @@ def _capacity(worker_config: WorkerConfig, group: ProcessGroup, page_bytes: int,
     context = worker_config.max_context or worker_config.model.context
     slots = worker_config.max_running
     rows = _backend_class(worker_config).step_tokens + slots
-    if worker_config.model.pooler:  # each text is read in one step, and nothing stays in the KV cache
+    if worker_config.model.is_encoder:  # each text is read in one step, and nothing stays in the KV cache
         rows = max(context, rows)
         return Capacity(context, slots, rows, pages=pages_for(rows) + slots)
     pages = group.all_min(_cache_pages(worker_config, page_bytes, spare))

@@ -1,6 +1,8 @@
 """What the scheduler asks of a runner in one step, and what comes back. It is plain data, with no tensors."""
 
-from typing import Any, Protocol
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -12,6 +14,36 @@ MAX_TOP_LOGPROBS = 20
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE_SIZE)
+
+
+class CacheGroups(Struct, frozen=True):
+    """What a model's layers keep, as the cache manager sees it. `cache_layout.py` works it out."""
+
+    windows: tuple[int | None, ...] = (None,)  # of each group of attention layers. Full attention has none
+    state_pages: int = 0  # that the state of all recurrent layers takes
+
+    def pages_kept(self, positions: int) -> int:
+        """The pages of a sequence that gives none back."""
+        return len(self.windows) * pages_for(positions) + self.state_pages
+
+    def fixed_tables(self, slot: int, positions: int, pages: Iterator[int]) -> "list[TableUpdate]":
+        """All of a slot's tables, for a sequence that is run without a cache manager."""
+        counts = dict.fromkeys(range(len(self.windows)), pages_for(positions)) | {STATE: self.state_pages}
+        return [TableUpdate(slot, 0, list(islice(pages, count)), group) for group, count in counts.items() if count]
+
+
+# Beside the groups of attention layers, which count from 0, a slot has these two tables.
+STATE = -1  # the pages of its state
+SNAPSHOT = -2  # the pages that a copy of its state is to be saved to
+
+
+class TableUpdate(NamedTuple):
+    """Pages for one of a slot's block tables, from the index `first` on."""
+
+    slot: int
+    first: int
+    pages: list[int]
+    group: int = 0
 
 
 class Grammar(Struct, frozen=True):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from heddle.core.backends.base import Backend, Batch, Span, logit_slices
 from heddle.core.config import WorkerConfig
 from heddle.core.models.sentence import Dense
-from heddle.core.plan import ChunkOutput, Plan, pages_for
+from heddle.core.plan import ChunkOutput, Plan, TableUpdate, pages_for
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.files import read_json, weight_files
 from heddle.core.weights.formats.containers import open_tensors
@@ -65,7 +65,7 @@ class Embedder:
             batch.tokens += tokens
             batch.position_ids += self._places(len(tokens), first_segment)
             batch.spans.append(Span(slot, 0, len(tokens)))
-            batch.pages.append((slot, 0, block_table))
+            batch.pages.append(TableUpdate(slot, 0, block_table))
             batch.logit_indices += pooled_rows
             row_counts.append(len(pooled_rows))
         return batch, row_counts

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from heddle.core.backends.base import Backend, Batch, Sampled, logit_slices
-from heddle.core.plan import PAGE_SIZE, Chunk, ChunkOutput, Plan
+from heddle.core.plan import PAGE_SIZE, Chunk, ChunkOutput, Plan, TableUpdate
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
 from heddle.core.speculative.controller import SpeculationController
@@ -87,7 +87,7 @@ class ModelRunner:
         slot = self._slots[chunk.slot]
         if chunk.pages:
             first_new = len(slot.block_table)
-            batch.pages.append((slot.index, first_new, chunk.pages))
+            batch.pages.append(TableUpdate(slot.index, first_new, chunk.pages))
             slot.block_table += chunk.pages
             if self._speculation:
                 first_written = max(first_new, slot.computed // PAGE_SIZE)  # those before are from the prefix cache

@@ -13,7 +13,7 @@ from heddle.core.backends.base import Backend, Batch, Capacity, Span
 from heddle.core.config import WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
-from heddle.core.plan import SamplingParams, pages_for
+from heddle.core.plan import SamplingParams, TableUpdate, pages_for
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.self_check_report import Comparison, SelfCheckReport, StepTime
 from heddle.core.weights.memory import check_weights_fit, weight_bytes
@@ -37,7 +37,7 @@ def load_checked(
     memory = loader.measure_memory(worker_config, group)
     check_weights_fit(worker_config, group.size, memory.holders, memory.free)
     on_progress("Checking the kernels (a first start compiles them)", 0)
-    comparison = _compare(worker_config, group, min(STARTUP_LAYERS, worker_config.model.layers))
+    comparison = _compare(worker_config, group, min(STARTUP_LAYERS, len(worker_config.model.layers)))
     if group.rank == 0 and not comparison.matches:
         raise StartError(
             f"The GPU's logits are off from plain PyTorch's by {comparison.error:.2g} of their spread, so its answers "
@@ -65,7 +65,7 @@ def load_with_report(
 
 
 def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
-    return replace(worker_config, model=replace(worker_config.model, layers=layers))
+    return replace(worker_config, model=replace(worker_config.model, layers=worker_config.model.layers[:layers]))
 
 
 def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: loader.Memory) -> int:
@@ -76,15 +76,13 @@ def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: 
         size = weight_bytes(_with_layers(reference, layers), group.size, memory.holders)
         return size < REFERENCE_MEMORY_SHARE * memory.free
 
-    fitting = [layers for layers in range(1, worker_config.model.layers + 1) if fits(layers)]
+    fitting = [layers for layers in range(1, len(worker_config.model.layers) + 1) if fits(layers)]
     return group.all_min(max(fitting, default=1))
 
 
 def _decode_step_bytes(worker_config: WorkerConfig) -> int:
     """One token reads only its top-k experts, and one row of the embedding table, which is not counted."""
-    config = worker_config.model
-    active_experts = config.experts.top_k if config.experts else 0
-    return int(replace(config, tied=True).count_parameters(active_experts) * worker_config.bytes_per_weight)
+    return int(worker_config.model.active_parameters * worker_config.bytes_per_weight)
 
 
 class _TestPrompt:
@@ -99,7 +97,7 @@ class _TestPrompt:
         self.capacity = Capacity(context=length, slots=2, rows=length + NEIGHBOUR_TOKENS, pages=pages + 1)
         self._tokens = _random_tokens(worker_config, length)
         self._logit_positions = sorted({*range(0, length, 16), *(bound - 1 for bound in self._bounds[1:])})
-        self._block_tables = [(0, 0, list(range(pages, 0, -1))), (1, 0, [0])]
+        self._block_tables = [TableUpdate(0, 0, list(range(pages, 0, -1))), TableUpdate(1, 0, [0])]
         self._adapter = len(worker_config.adapters) - 1  # the last LoRA adapter, or -1 for none
 
     def logits_at_once(self, backend: Backend) -> torch.Tensor:
@@ -132,7 +130,7 @@ def _compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> C
     backend = _open_backend(worker_config, group, prompt.capacity)
     at_once = prompt.logits_at_once(backend)
     in_chunks = prompt.logits_in_chunks(backend)
-    is_moe = worker_config.model.experts is not None
+    is_moe = worker_config.model.has_experts
     errors = torch.stack([_relative_error(logits, expected, is_moe) for logits in (at_once, in_chunks)])
     return Comparison(layers, errors.max().item(), _mean_kl(expected, at_once), torch.equal(at_once, in_chunks))
 
@@ -185,12 +183,12 @@ def _time_steps(
 
     for slot in range(sequences):  # fills the KV cache that the decode steps read
         pages = list(range(slot * pages_each, (slot + 1) * pages_each))
-        backend.forward(Batch(tokens[:context], [Span(slot, 0, context)], [], [(slot, 0, pages)]))
+        backend.forward(Batch(tokens[:context], [Span(slot, 0, context)], [], [TableUpdate(slot, 0, pages)]))
     times = []
     for count in sorted({1, sequences}):
         spans = [Span(slot, context - 1, 1) for slot in range(count)]
         times.append(time_step(Batch(tokens[:count], spans, list(range(count))), repeats=8))
-    block_table = (0, 0, list(range(pages_for(prompt_length))))
+    block_table = TableUpdate(0, 0, list(range(pages_for(prompt_length))))
     prefill = Batch(tokens[:prompt_length], [Span(0, 0, prompt_length)], [prompt_length - 1], [block_table])
     return [*times, time_step(prefill, repeats=1)]
 

@@ -77,7 +77,8 @@ def _pooling_loop(backend: Backend, capacity: Capacity, worker_config: WorkerCon
 
 def _attention_depth(config: ModelConfig) -> float:
     """At this position attention has half as many products as the weights have, and runs at about half their speed."""
-    return config.parameters / (4 * config.layers * config.heads * config.head_dim)
+    widths = [each.heads * (each.head_dim + each.value_dim) for each in config.attention_layers.values()]
+    return config.active_parameters / max(1, 2 * sum(widths))
 
 
 def try_one_step(runner: Runner, pooling: PoolingParams | None = None) -> None:

@@ -24,6 +24,7 @@ from heddle.api.config.settings import Settings
 from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
 from heddle.core.backends.base import Batch, Capacity, Span, logit_slices
+from heddle.core.cache_layout import cache_groups
 from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.hf_config import read_model_config
@@ -96,8 +97,11 @@ def write_reciter(folder, tokens, vocabulary):
     model.save_pretrained(folder)
 
 
-# Each slot's block table, with the pages scattered.
-PAGES = torch.randperm(160, generator=torch.Generator().manual_seed(0)).reshape(4, 40).tolist()
+def scattered_tables(groups, positions=1280, slots=4):
+    """Each slot's block tables. Beyond their pages, the pool has room for four snapshots of a state."""
+    order = torch.randperm(slots * groups.pages_kept(positions), generator=torch.Generator().manual_seed(0))
+    pages = iter(order.tolist())
+    return [groups.fixed_tables(slot, positions, pages) for slot in range(slots)]
 
 
 def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, **settings):
@@ -106,14 +110,17 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     config = read_model_config(folder, use_transformers=kind == "transformers")
     group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
-    capacity = Capacity(context=1280, slots=4, rows=1280, pages=160)
     worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
+    groups = cache_groups(worker_config.model)
+    capacity = Capacity(context=1280, slots=4, rows=1280, pages=4 * (groups.pages_kept(1280) + groups.state_pages))
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
     backend.allocate_cache(capacity.pages)
+    backend.groups = groups
+    backend.tables = scattered_tables(groups)
     return backend
 
 
-def logits_of(backend, *spans, adapters=()):
+def logits_of(backend, *spans, adapters=(), pages=(), **fields):
     """Every row's logits, for spans of (slot, start, tokens). `adapters` has each span's LoRA adapter."""
     tokens = [token for _, _, span_tokens in spans for token in span_tokens]
     spans = [Span(slot, start, len(span_tokens)) for slot, start, span_tokens in spans]
@@ -121,8 +128,9 @@ def logits_of(backend, *spans, adapters=()):
         tokens=tokens,
         spans=spans,
         logit_indices=list(range(len(tokens))),
-        pages=[(span.slot, 0, PAGES[span.slot]) for span in spans],
+        pages=[*(table for span in spans for table in backend.tables[span.slot]), *pages],
         adapters=[adapter for adapter, span in zip(adapters, spans, strict=False) for _ in range(span.length)],
+        **fields,
     )
     backend.forward(batch)
     logits = torch.cat([backend.logits(*part).clone() for part in logit_slices(backend, len(tokens))])

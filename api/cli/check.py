@@ -60,8 +60,8 @@ async def _run_self_check(settings: Settings, supervisor: Supervisor) -> tuple[W
 def _rows(config: WorkerConfig, report: SelfCheckReport) -> list[tuple[str, str]]:
     comparison = report.comparison
     accuracy = f"error {comparison.error:.2g} (limit {ERROR_LIMIT}), mean KL {comparison.kl:.2g}"
-    if comparison.layers < config.model.layers:
-        accuracy += f", over the first {comparison.layers} of {config.model.layers} layers for want of memory"
+    if comparison.layers < len(config.model.layers):
+        accuracy += f", over the first {comparison.layers} of {len(config.model.layers)} layers for want of memory"
     rows = [
         ("Against the reference", accuracy),
         ("In any batch", "the same bits" if comparison.invariant else "other bits"),

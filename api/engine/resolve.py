@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings, split_name
 from heddle.core.config import DraftKind, WorkerConfig
+from heddle.core.distributed.sharding import max_ranks
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.models.config import ModelConfig
@@ -165,8 +166,8 @@ def _resolve_draft(settings: EngineSettings, config: WorkerConfig, cluster: Clus
 def _check_settings_fit(settings: EngineSettings, model: ModelConfig, cluster: Cluster) -> None:
     if (settings.max_context or 0) > model.context:
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {model.context}.")
-    if cluster.ranks > model.heads:
-        raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {model.heads} heads.")
+    if cluster.ranks > (heads := max_ranks(model)):
+        raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {heads} heads.")
     asked = {"--ranks": cluster.ranks > 1, "--quantize": settings.quantize, "--lora": settings.lora}
     for flag, is_asked in asked.items():
         if is_asked and model.transformers_parameters:

@@ -7,19 +7,21 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from heddle.core.models.config import Activation, ModelConfig, RopeConfig
-from heddle.core.plan import PAGE_SIZE, Score, pages_for
+from heddle.core.models.config import Activation, AttentionConfig, MoEConfig, RecurrentConfig, RopeConfig
+from heddle.core.plan import PAGE_SIZE, CacheGroups, Score, TableUpdate, pages_for
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
 
 Sampled = list[tuple[int, Score | None]]  # a token for each row of logits, or -1 where none can be sampled
 Draft = Literal["self", "model"]  # self-speculation shares the KV cache, and a draft model has its own
-NewPages = list[tuple[int, int, list[int]]]  # a slot, an index into its block table, and the pages from there on
+
+MAX_KEPT_INPUTS = 32  # positions by which a recurrent state may lag behind the end of a span
 
 # Each back end has its own types for these, and a model only passes them on.
 Rows = Any  # activations, [rows, width]
 Matrix = Any
 NormWeight = Any
+RecurrentLayer = Any
 
 
 class MatrixStacks(NamedTuple):
@@ -32,11 +34,38 @@ class MatrixStacks(NamedTuple):
     second: Matrix
 
 
-class Ops(Protocol):
-    """The operations that a model is written in.
+class AttentionLayer(NamedTuple):
+    """What attention's operations need of a layer."""
 
-    A back end has its rank's `ModelConfig`, so epsilon, sliding windows, RoPE and the number of experts are not passed.
-    """
+    config: AttentionConfig  # of this rank's heads
+    layer: int  # its index, by which `PageLayout` finds its keys and values
+    qk_norm: NormWeight | None = None  # the query's weights, and then the key's if it has keys. In MLA, the latent's
+    key_offsets: NormWeight | None = None  # subtracted from the rotated keys, which the softmax does not notice
+    sinks: NormWeight | None = None  # a logit for each head
+
+
+class Experts(NamedTuple):
+    """What `Ops.experts` needs of an MoE layer."""
+
+    config: MoEConfig
+    stacks: MatrixStacks
+    selection_bias: NormWeight | None = None
+    expert_scales: NormWeight | None = None  # each multiplies its expert's routing weight
+
+
+class RecurrentWeights(NamedTuple):
+    """This rank's small weights of a recurrent layer, in float32. A short convolution has only the first two."""
+
+    conv: torch.Tensor  # [channel, tap], with the newest tap last. The channels are the queries, keys and values
+    conv_bias: torch.Tensor | None
+    decay_rate: torch.Tensor | None = None  # [value head]: -exp(A_log)
+    step_bias: torch.Tensor | None = None  # [value head]: dt_bias
+    skip: torch.Tensor | None = None  # [value head]: Mamba2's D
+    norm: torch.Tensor | None = None  # [value head * value_dim]
+
+
+class Ops(Protocol):
+    """The operations that a model is written in. `reference/` says exactly what each computes."""
 
     def matrix(
         self,
@@ -48,11 +77,14 @@ class Ops(Protocol):
         """Load weights [outputs, inputs], concatenated along their outputs, or a stack of `count` such matrices.
 
         With an activation and two parts the matrix is gated: the first part's activated product multiplies the
-        second's.
+        second's. A stack's bias is that of each matrix in turn.
         """
 
     def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> NormWeight:
         """Load an RMS norm's weight or another vector, or with a bias a layer norm's."""
+
+    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> RecurrentLayer:
+        """Load this rank's part of a recurrent layer."""
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> Rows:
         """Look up the step's tokens, or `by_position` its `Batch.position_ids`, in an embedding table.
@@ -60,35 +92,62 @@ class Ops(Protocol):
         The rank's shard of the table starts at the id `first`. An id outside the shard gets a row of zeros.
         """
 
-    def norm(self, x: Rows, weight: NormWeight, add: Rows | None = None) -> Rows:
+    def norm(self, x: Rows, weight: NormWeight, eps: float, add: Rows | None = None) -> Rows:
         """The norm of `x`, after `add` has been added to that residual stream in place."""
+
+    def add(self, x: Rows, y: Rows | None, scale: float = 1.0) -> Rows:
+        """(x + y) * scale, as new rows that can serve as a residual stream."""
+
+    def multiply(self, x: Rows, y: Rows) -> Rows:
+        """x * y. `y` is as wide as `x`, or has one column."""
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """cap * tanh(x / cap). It may overwrite `x`."""
 
     def linear(self, x: Rows, matrix: Matrix, adapters: MatrixStacks | None = None) -> Rows:
         """Multiply by a matrix. Each row's LoRA adapter adds its delta before the activation."""
 
-    def experts(self, x: Rows, scores: Rows, experts: MatrixStacks) -> Rows:
-        """An MoE layer: the outputs of each row's top-k experts, weighted by the softmax of the router's scores."""
+    def linear_by_head(self, x: Rows, stack: Matrix, adapters: MatrixStacks | None = None) -> Rows:
+        """Multiply each head of `x` by its own matrix of the stack. A LoRA adapter takes and gives whole rows."""
 
-    def rotate_and_store(
-        self, qkv: Rows, layer: int, qk_norm: NormWeight | None, key_offsets: NormWeight | None
-    ) -> Rows:
-        """Apply RoPE to the queries and keys, write the keys and values to the KV cache, and return the queries.
+    def experts(self, x: Rows, router_logits: Rows, experts: Experts) -> Rows:
+        """The weighted sum of the outputs of each row's top-k experts."""
 
-        With `qk_norm`, which is the query's weight and then the key's, each head goes through an RMS norm first.
-        `key_offsets` are subtracted from the rotated keys, which the softmax does not notice.
+    def rotate_and_store(self, qkv: Rows, layer: AttentionLayer) -> Rows:
+        """Apply the heads' norms and RoPE, write the keys and values to the KV cache, and return the queries.
+
+        For a layer that reads another's keys and values, `qkv` has only queries.
         """
 
-    def attend(self, queries: Rows, layer: int, only_logit_rows: bool = False) -> Rows:
+    def rotate_and_store_latent(
+        self, rotary_queries: Rows, latent_queries: Rows, kv: Rows, layer: AttentionLayer
+    ) -> Rows:
+        """The same for MLA. `kv` is the latent before its norm, and then the key's rotary part."""
+
+    def attend(self, queries: Rows, layer: AttentionLayer, only_logit_rows: bool = False) -> Rows:
         """Paged attention for every row, or only for the logit rows. It is causal, except in an encoder."""
 
+    def linear_attention(self, qkvz: Rows, steps: Rows, layer: RecurrentLayer) -> Rows:
+        """The convolution, the recurrence and the gated norm, which move each span's state as its `StateUpdate` says.
+
+        `qkvz` is all the queries, then the keys, the values and the norm's gates. `steps` is each value head's time
+        step before its softplus, and then for Gated DeltaNet each one's beta before its sigmoid.
+        """
+
+    def short_conv(self, bcx: Rows, layer: RecurrentLayer) -> Rows:
+        """C * conv(B * x), from rows that are B, C and x side by side. It moves the states likewise."""
+
     def all_reduce(self, x: Rows) -> Rows:
-        """The sum of `x` over the tensor-parallel ranks."""
+        """The sum of `x` over the tensor-parallel ranks. It is no wider than the hidden state."""
 
     def gather_shards(self, x: Rows, widths: list[int]) -> Rows:
         """Gather every rank's `x` on rank 0, side by side."""
 
     def logit_rows_of(self, x: Rows) -> Rows:
-        """Only the logit rows: those that `Batch.logit_indices` names."""
+        """Only the logit rows: those that `Batch.logit_indices` names. Every later matmul is of logit rows."""
+
+    def spread_logit_rows(self, x: Rows) -> Rows:
+        """Put the logit rows back in their places among all rows. The others hold any finite numbers."""
 
 
 class Capacity(Struct, frozen=True):
@@ -108,16 +167,33 @@ class Span(NamedTuple):
     length: int
 
 
+class StateUpdate(NamedTuple):
+    """How a span moves its slot's recurrent state. "At p" means that the state has taken in the positions before p.
+
+    Draft tokens may be rejected, so the state stops short of them. The back end keeps the layers' inputs for the
+    span's positions from `end` on, and a later step applies those that were accepted.
+    """
+
+    begin: int  # where the state is; at 0 it is zeros, whatever its pages hold. Kept inputs lead on to the span's start
+    end: int  # where the state is left, from `begin` to the span's end
+    snapshot: int = 0  # beyond `begin` and up to `end`: the state there is also saved to the SNAPSHOT table's pages
+
+
 class Batch(Struct, array_like=True):
     """A ragged batch: the spans' tokens, end to end."""
 
     tokens: list[int] = []  # if the back end runs ahead, -n is the token sampled from the last batch's nth logit row
     spans: list[Span] = []
     logit_indices: list[int] = []  # the rows that need logits, as rising indices into `tokens`
-    pages: NewPages = []
+    pages: list[TableUpdate] = []
     adapters: list[int] = []  # each token's LoRA adapter, or -1 for none. The list may be empty.
     position_ids: list[int] = []  # for each token of an encoder: its position times the number of types, plus its type
     draft: bool = False  # whether the draft runs this batch, and the `logits` and `sample` that follow
+    states: dict[int, StateUpdate] = {}  # by slot, where the state does more than follow the span
+    copies: list[tuple[int, int]] = []  # pages to copy before the step, from and to
+
+    def state_update(self, span: Span) -> StateUpdate:
+        return self.states.get(span.slot) or StateUpdate(span.start, span.start + span.length)
 
     def add(self, slot: int, start: int, tokens: list[int], adapter: int) -> None:
         self.tokens += tokens
@@ -167,14 +243,22 @@ def logit_slices(backend: Backend, rows: int) -> list[tuple[int, int]]:
 
 
 class BlockTables:
-    """Each slot's block table, which maps its positions to pages of the KV cache."""
+    """Each slot's block tables, which map its positions to pages. A window's entries are stale behind the window."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.pages = np.zeros((capacity.slots, pages_for(capacity.context)), np.int64)
+    def __init__(self, capacity: Capacity, groups: CacheGroups) -> None:
+        self._attention_groups = len(groups.windows)
+        count = self._attention_groups + (2 if groups.state_pages else 0)
+        width = max(pages_for(capacity.context), groups.state_pages)
+        self.pages = np.zeros((count, capacity.slots, width), np.int64)  # STATE and SNAPSHOT index it from the end
 
     def extend(self, batch: Batch) -> None:
-        for slot, first, pages in batch.pages:
-            self.pages[slot, first : first + len(pages)] = pages
+        for slot, first, pages, group in batch.pages:
+            if group in self:
+                self.pages[group, slot, first : first + len(pages)] = pages
+
+    def __contains__(self, group: int) -> bool:
+        """A draft model has only some of the target model's groups."""
+        return group < self._attention_groups if group >= 0 else len(self.pages) > self._attention_groups
 
 
 class FloatNormWeight(NamedTuple):
@@ -192,13 +276,14 @@ def float_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, torch.float32, copy=True)
 
 
-def rope_tables(config: ModelConfig, context: int, device: torch.device) -> list[torch.Tensor]:
-    """Each layer's RoPE table: float32 [position, cos and sin, pair]."""
+class RopeTables(dict[RopeConfig, torch.Tensor]):
+    """A table for each RoPE that is asked for: float32 [position, cos and sin, pair]."""
 
-    def table(rope: RopeConfig) -> torch.Tensor:
-        angles = torch.outer(torch.arange(pages_for(context) * PAGE_SIZE).float(), torch.tensor(rope.frequencies))
-        return (torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor).to(device)
+    def __init__(self, context: int, device: torch.device) -> None:
+        self._positions = torch.arange(pages_for(context) * PAGE_SIZE).float()
+        self._device = device
 
-    full = table(config.rope)
-    windowed = table(config.sliding_rope) if config.sliding_rope else full
-    return [windowed if layer in config.sliding_windows else full for layer in range(config.layers)]
+    def __missing__(self, rope: RopeConfig) -> torch.Tensor:
+        angles = torch.outer(self._positions, torch.tensor(rope.frequencies))
+        self[rope] = (torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor).to(self._device)
+        return self[rope]

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 
 from heddle.core.backends.base import Batch, Capacity, Sampled, Span
 from heddle.core.backends.reference.attention import PagedAttention
+from heddle.core.backends.reference.cache import PagedCache, page_bytes
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError, one_line
-from heddle.core.models.config import ModelConfig
+from heddle.core.plan import TableUpdate
 from heddle.core.sampling.sampler import SampleRequest
 
 Sample = Callable[[torch.Tensor, list[SampleRequest]], Callable[[], Sampled]]
@@ -27,32 +29,31 @@ class TransformersBackend:
     runs_ahead = False
     draft = None
     profiles_memory = False
-
-    @staticmethod
-    def page_bytes(config: ModelConfig) -> int:
-        return 4 * config.page_values
+    page_bytes = staticmethod(page_bytes)
 
     def __init__(self, worker_config: WorkerConfig, capacity: Capacity, threads: int, device: torch.device) -> None:
         torch.set_num_threads(threads)
         self._config = worker_config.model
+        self._attention_layers = self._config.attention_layers
         self._device = device
         self._calls = 0
         dtype = torch.bfloat16 if worker_config.bytes_per_weight == 2 else torch.float32
         self.arithmetic = f"transformers in {str(dtype).removeprefix('torch.')}; a seed's text may vary with the batch"
         self._model = _load(worker_config, dtype).to(device).eval().requires_grad_(False)
         if not self._config.pooler:
-            self._attention = PagedAttention(self._config, capacity, device, dtype)
+            self._cache = PagedCache(self._config, capacity, device, dtype)
+            self._attention = PagedAttention(self._cache)
             # Sorting the vocabulary would take longer than a small model's step, so the device's own kernel samples.
             if device.type == "cuda":
                 self._sample = _gpu_sampler(worker_config, self.logit_rows, device)
             else:
                 self._sample = _cpu_sampler(worker_config, self.logit_rows)
-            self._attention.allocate_cache(1)  # enough for the check that follows
+            self._cache.allocate(1)  # enough for the check that follows
             self._take_over_attention(worker_config)
 
     def allocate_cache(self, pages: int) -> None:
         if not self._config.pooler:  # an encoder keeps the attention of transformers, which needs no cache
-            self._attention.allocate_cache(pages)
+            self._cache.allocate(pages)
 
     def forward(self, batch: Batch) -> None:
         tokens = torch.tensor([batch.tokens], device=self._device)
@@ -62,8 +63,8 @@ class TransformersBackend:
             texts = map(self._encode, tokens.split(lengths, 1), types.split(lengths, 1))
             self._rows = torch.cat(list(texts))[batch.logit_indices]
             return
-        self._attention.prepare(batch)
-        inputs = dict(input_ids=tokens, position_ids=self._attention.positions[None], use_cache=False)
+        self._cache.prepare(batch)
+        inputs = dict(input_ids=tokens, position_ids=self._cache.positions[None], use_cache=False)
         self._rows = self._model(**inputs, logits_to_keep=torch.tensor(batch.logit_indices).to(tokens)).logits[0]
 
     def logits(self, first: int, count: int) -> torch.Tensor:
@@ -91,9 +92,10 @@ class TransformersBackend:
         if unsupported := [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]:
             raise ValueError(f"its attention takes {unsupported[0]}")
         self._attention.store(layer, keys, values)
-        window = options.get("sliding_window") or self._config.sliding_windows.get(layer)
-        scale = scaling or queries.shape[2] ** -0.5
-        return self._attention.attend(layer, queries, scale, window, options.get("softcap"))[None].contiguous(), None
+        config = self._attention_layers[layer]
+        window = options.get("sliding_window") or config.window
+        config = replace(config, window=window, scale=scaling or queries.shape[2] ** -0.5)
+        return self._attention.attend(layer, config, queries, softcap=options.get("softcap"))[None].contiguous(), None
 
     def _take_over_attention(self, worker_config: WorkerConfig) -> None:
         """Install the paged attention, and check that the logits stay the same.
@@ -106,7 +108,7 @@ class TransformersBackend:
             name = f"heddle_{id(self)}"
             transformers.AttentionInterface.register(name, self._attend)
             self._model.set_attn_implementation(name)
-            self.forward(Batch(tokens[:7], [Span(0, 0, 7)], [], [(0, 0, [0])]))
+            self.forward(Batch(tokens[:7], [Span(0, 0, 7)], [], [TableUpdate(0, 0, [0])]))
             self.forward(Batch(tokens[7:], [Span(0, 7, 2)], [1]))
             error = (self.logits(0, 1)[0] - expected).norm() / (expected - expected.mean()).norm()
             tolerance = 1e-3 if worker_config.bytes_per_weight == 4 else 0.1

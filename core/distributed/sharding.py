@@ -1,37 +1,58 @@
 """Which part of a model each tensor-parallel rank holds."""
 
-from msgspec import Struct, structs
+from typing import TypeVar
 
-from heddle.core.models.config import ModelConfig
+from msgspec.structs import replace
+
+from heddle.core.models.config import (
+    AttentionConfig,
+    LayerConfig,
+    LinearAttentionConfig,
+    MixerConfig,
+    MLPConfig,
+    ModelConfig,
+)
+
+Mixer = TypeVar("Mixer", bound=MixerConfig)
 
 # Wide axes are split at multiples of one of these, so that no rank pads a matrix or splits a quantization group.
 ALIGNMENTS = 128, 32
 
 
-class Shard(Struct, frozen=True):
-    """A rank's part of each axis that is split. Each field has the name of the axis's size in ModelConfig."""
-
-    heads: range
-    kv_heads: range
-    intermediate_size: range
-    moe_intermediate_size: range
-    vocab_size: range
-
-    def local_config(self, whole: ModelConfig) -> ModelConfig:
-        """The model's config as this rank sees it."""
-        return structs.replace(whole, **{name: len(getattr(self, name)) for name in self.__struct_fields__})
+def local_config(config: ModelConfig, rank: int, ranks: int) -> ModelConfig:
+    """The model's config as this rank sees it."""
+    layers = [_local_layer(layer, rank, ranks) for layer in config.layers]
+    return replace(config, layers=layers, vocab_size=len(aligned_part(config.vocab_size, rank, ranks)))
 
 
-def shard_of(config: ModelConfig, rank: int, ranks: int) -> Shard:
-    """Works for any number of ranks up to the number of query heads."""
-    heads, kv_heads = _shard_heads(config, rank, ranks)
-    return Shard(
-        heads=heads,
-        kv_heads=kv_heads,
-        intermediate_size=_aligned_part(config.intermediate_size, rank, ranks),
-        moe_intermediate_size=_aligned_part(config.moe_intermediate_size, rank, ranks),
-        vocab_size=_aligned_part(config.vocab_size, rank, ranks),
+def max_ranks(config: ModelConfig) -> int:
+    """Each rank needs a head in every layer. Mamba2's norm spans a group of heads, so there it needs a group."""
+    limits = [attention.heads for attention in config.attention_layers.values()]
+    for mixer in config.recurrent_layers.values():
+        if isinstance(mixer, LinearAttentionConfig):
+            limits.append(mixer.key_heads if mixer.rule == "mamba2" else mixer.value_heads)
+    return min(limits, default=config.hidden)
+
+
+def _local_layer(layer: LayerConfig, rank: int, ranks: int) -> LayerConfig:
+    def local_mlp(mlp: MLPConfig) -> MLPConfig:
+        return replace(mlp, width=len(aligned_part(mlp.width, rank, ranks)))
+
+    return LayerConfig(
+        local_mixer(layer.mixer, rank, ranks) if layer.mixer else None,
+        local_mlp(layer.mlp) if layer.mlp else None,
+        replace(layer.moe, expert=local_mlp(layer.moe.expert)) if layer.moe else None,
     )
+
+
+def local_mixer(mixer: Mixer, rank: int, ranks: int) -> Mixer:
+    if isinstance(mixer, AttentionConfig):
+        heads, kv_heads = shard_heads(mixer.heads, mixer.kv_heads, rank, ranks)
+        return replace(mixer, heads=len(heads), kv_heads=len(kv_heads))
+    if isinstance(mixer, LinearAttentionConfig):
+        value_heads, key_heads = shard_heads(mixer.value_heads, mixer.key_heads, rank, ranks)
+        return replace(mixer, value_heads=len(value_heads), key_heads=len(key_heads))
+    return replace(mixer, channels=len(aligned_part(mixer.channels, rank, ranks)))
 
 
 def part_of(size: int, index: int, parts: int) -> range:
@@ -39,24 +60,24 @@ def part_of(size: int, index: int, parts: int) -> range:
     return range(_ceil_div(size * index, parts), _ceil_div(size * (index + 1), parts))
 
 
-def _shard_heads(config: ModelConfig, rank: int, ranks: int) -> tuple[range, range]:
+def shard_heads(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[range, range]:
     """A rank's query heads and KV heads.
 
     A rank takes whole KV heads with their query heads. Where there are more ranks than KV heads, several ranks each
     hold a copy of one KV head and divide its query heads.
     """
-    queries_per_kv = config.heads // config.kv_heads
-    if ranks <= config.kv_heads:
-        kv_heads = part_of(config.kv_heads, rank, ranks)
-        return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv), kv_heads
-    kv_head = rank * config.kv_heads // ranks
-    peers = part_of(ranks, kv_head, config.kv_heads)
+    queries_per_kv = heads // kv_heads
+    if ranks <= kv_heads:
+        own = part_of(kv_heads, rank, ranks)
+        return range(own.start * queries_per_kv, own.stop * queries_per_kv), own
+    kv_head = rank * kv_heads // ranks
+    peers = part_of(ranks, kv_head, kv_heads)
     queries = part_of(queries_per_kv, rank - peers.start, len(peers))
     first_query = kv_head * queries_per_kv
     return range(first_query + queries.start, first_query + queries.stop), range(kv_head, kv_head + 1)
 
 
-def _aligned_part(size: int, index: int, parts: int) -> range:
+def aligned_part(size: int, index: int, parts: int) -> range:
     alignment = _alignment(size, parts)
     units = part_of(_ceil_div(size, alignment), index, parts)
     return range(units.start * alignment, min(units.stop * alignment, size))

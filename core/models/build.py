@@ -5,6 +5,7 @@ from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import ModelConfig
 from heddle.core.models.decoder import Decoder
 from heddle.core.models.encoder import Encoder
+from heddle.core.models.families import DECODERS
 from heddle.core.models.layers.context import LoadContext
 from heddle.core.weights.source import Weights
 
@@ -12,6 +13,6 @@ from heddle.core.weights.source import Weights
 def model_of(config: ModelConfig, weights: Weights, ops: Ops, group: ProcessGroup) -> Decoder | Encoder:
     """Loads this rank's shard of the weights. A tensor that the model has no place for is an error."""
     context = LoadContext(config, weights, ops, group.rank, group.size)
-    model = Encoder(context) if config.pooler else Decoder(context)
+    model = Encoder(context) if config.is_encoder else DECODERS[config.family].decoder(context)
     weights.finish()
     return model

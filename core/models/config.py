@@ -1,14 +1,20 @@
-"""A model's config, as plain data that the engine sends to its workers."""
+"""A model's config, as plain data that the engine sends to its workers. A model is a list of layers."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from heddle.core.plan import PAGE_SIZE
 
-Activation = Literal["silu", "gelu_tanh", "gelu"]
+class ClampedSwiGLU(Struct, frozen=True):
+    """gate * sigmoid(alpha * gate) * (up + 1), with the gate cut off above `limit`, and `up` at plus or minus that."""
 
-# Kernels compute each activation as x * sigmoid(x * P(x**2)). These are P's coefficients, from the constant up.
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2", "sigmoid"] | ClampedSwiGLU
+
+# Kernels compute these activations as x * sigmoid(x * P(x**2)). These are P's coefficients, from the constant up.
 # Those of the exact GELU are a fit, within 4e-6.
 ACTIVATIONS: dict[Activation, tuple[float, ...]] = {
     "silu": (1.0, 0.0, 0.0, 0.0, 0.0),
@@ -18,19 +24,169 @@ ACTIVATIONS: dict[Activation, tuple[float, ...]] = {
 
 
 class RopeConfig(Struct, frozen=True):
-    """The parameters of RoPE."""
+    """The parameters of RoPE. A head's value i is paired with the value i + `stride`, and the others do not turn."""
 
-    frequencies: list[float] = []  # radians per position, for each pair of a head's rotated values
+    frequencies: tuple[float, ...] = ()  # radians per position, for each pair
     attention_factor: float = 1.0  # multiplies the cosines and sines
+    gap: int = 0  # values that lie between the pairs' first halves and their second halves
+
+    @property
+    def stride(self) -> int:
+        return len(self.frequencies) + self.gap
 
 
-class MoEConfig(Struct, frozen=True):
-    """The parameters of a mixture of experts (MoE)."""
+class QueryScaling(Struct, frozen=True):
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
+class LatentConfig(Struct, frozen=True, kw_only=True):
+    """Multi-head latent attention (MLA), with the projections of keys and values absorbed into those around it.
+
+    That leaves one KV head. Its key is the rotary part and then the latent, and its value is the latent.
+    """
+
+    rank: int  # the latent's width
+    query_rank: int | None  # the queries have a latent too
+    nope_dim: int  # before absorption, the part of a query head that RoPE leaves alone
+    value_dim: int  # of a head, after the latent is expanded
+    norm_eps: float = 1e-6  # of the two latents' norms
+    interleaved: bool = False  # the checkpoint pairs neighbouring values for RoPE
+
+
+class AttentionConfig(Struct, frozen=True, kw_only=True, tag="attention"):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies the scores before the softmax
+    rope: RopeConfig = RopeConfig()
+    window: int | None = None  # the positions that a token sees, its own among them
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # each query head and key head goes through an RMS norm before RoPE
+    value_norm: bool = False  # each value head goes through an RMS norm that has no weights
+    sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
+    output_gate: bool = False  # the heads' outputs are multiplied by the sigmoid of another projection
+    query_scaling: QueryScaling | None = None
+    kv_layer: int | None = None  # it has only queries, and reads this earlier layer's keys and values
+    latent: LatentConfig | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.rank if self.latent else self.head_dim
+
+    @property
+    def cached_values(self) -> int:
+        """The numbers that the KV cache keeps for each position."""
+        if self.kv_layer is not None:
+            return 0
+        return self.head_dim if self.latent else 2 * self.kv_heads * self.head_dim
+
+    def parameters(self, hidden: int) -> int:
+        if not (latent := self.latent):
+            return ((2 + self.output_gate) * self.heads * self.head_dim + self.cached_values) * hidden
+        queries = self.heads * (latent.nope_dim + self.head_dim - latent.rank)
+        query_weights = (hidden + queries) * latent.query_rank if latent.query_rank else hidden * queries
+        absorbed = self.heads * (latent.nope_dim + latent.value_dim) * latent.rank
+        return query_weights + absorbed + (self.head_dim + self.heads * latent.value_dim) * hidden
+
+
+class LinearAttentionConfig(Struct, frozen=True, kw_only=True, tag="linear_attention"):
+    """Gated DeltaNet or Mamba2: a causal convolution, a recurrence over a matrix for each value head, a gated norm.
+
+    Mamba2 calls the queries C, the keys B, the values x, and the key heads groups.
+    """
+
+    rule: Literal["gated_delta", "mamba2"]
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+    conv_bias: bool = False
+    bias: bool = False  # of the projections
+    step_limits: tuple[float, float] = (0.0, 3e38)  # Mamba2 clamps its time step
+
+    @property
+    def state_pieces(self) -> int:
+        """The state has a piece for each value head."""
+        return self.value_heads
+
+    @property
+    def piece_values(self) -> int:
+        """The head's matrix, and the last inputs of the convolution for its query, its key and its value."""
+        return self.key_dim * self.value_dim + (self.conv_width - 1) * (2 * self.key_dim + self.value_dim)
+
+    def parameters(self, hidden: int) -> int:
+        return (2 * self.key_heads * self.key_dim + self.value_heads * (3 * self.value_dim + 2)) * hidden
+
+
+class ShortConvConfig(Struct, frozen=True, kw_only=True, tag="short_conv"):
+    """LFM2's gated short convolution: C * conv(B * x), in each channel."""
+
+    channels: int
+    conv_width: int
+    bias: bool = False  # of the convolution and the projections
+
+    @property
+    def state_pieces(self) -> int:
+        return 1
+
+    @property
+    def piece_values(self) -> int:
+        return (self.conv_width - 1) * self.channels
+
+    def parameters(self, hidden: int) -> int:
+        return 4 * self.channels * hidden
+
+
+RecurrentConfig = LinearAttentionConfig | ShortConvConfig
+MixerConfig = AttentionConfig | LinearAttentionConfig | ShortConvConfig
+
+
+class MLPConfig(Struct, frozen=True, kw_only=True):
+    width: int
+    activation: Activation = "silu"
+    gated: bool = True  # down(activation(gate(x)) * up(x)), or else down(activation(up(x)))
+    bias: bool = False
+
+    def parameters(self, hidden: int) -> int:
+        return (2 + self.gated) * self.width * hidden
+
+
+class MoEConfig(Struct, frozen=True, kw_only=True):
+    """A mixture of experts (MoE). A router scores the experts for each token, which goes to the top-k of them."""
 
     count: int
-    top_k: int  # how many experts each token is routed to
-    normalized: bool  # the top-k routing weights are scaled to add up to 1
-    layers: list[int]  # the MoE layers; the others have a dense MLP
+    top_k: int
+    expert: MLPConfig
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalized: bool = True  # the top-k scores are divided by their sum plus `sum_eps`
+    sum_eps: float = 0.0
+    scale: float = 1.0  # multiplies the routing weights
+    router_bias: bool = False
+    selection_bias: bool = False  # is added to the scores for choosing the experts, but not for weighting them
+    groups: int = 1  # equal runs of experts. A group's score is the sum of its best two
+    top_groups: int = 1  # only these groups' experts may be chosen
+    latent_width: int | None = None  # the experts work on a projection of the hidden state, which is this wide
+    shared_gate: bool = False  # the shared expert's output is multiplied by the sigmoid of one more projection
+
+
+class LayerConfig(Struct, frozen=True):
+    """A mixer and then an MLP, either of which may be missing. Beside experts, `mlp` is the shared expert."""
+
+    mixer: MixerConfig | None = None
+    mlp: MLPConfig | None = None
+    moe: MoEConfig | None = None
+
+    def parameters(self, hidden: int, only_active: bool = False) -> int:
+        count = sum(part.parameters(hidden) for part in (self.mixer, self.mlp) if part)
+        if moe := self.moe:
+            count += (moe.top_k if only_active else moe.count) * moe.expert.parameters(moe.latent_width or hidden)
+            count += 2 * (moe.latent_width or 0) * hidden
+        return count
 
 
 class PoolerConfig(Struct, frozen=True, kw_only=True):
@@ -48,58 +204,52 @@ class PoolerConfig(Struct, frozen=True, kw_only=True):
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str = "llama"  # transformers' model_type
-    layers: int
+    layers: list[LayerConfig]
     hidden: int
-    intermediate_size: int  # of the dense MLP
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab_size: int  # rows of the LM head; the tokenizer may have fewer tokens
     context: int
     norm_eps: float = 1e-5
     tied: bool = False  # the LM head is the embedding table
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    activation: Activation = "silu"
-    rope: RopeConfig = RopeConfig()
-    sliding_rope: RopeConfig | None = None  # the RoPE of the sliding-window layers, if they have their own
-    sliding_windows: dict[int, int] = {}  # of each layer that has one, in positions
-    attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
-    qk_norm: bool = False  # each query head and key head goes through an RMS norm
-    post_norms: bool = False  # the outputs of the attention and the MLP go through an RMS norm too
+    post_norms: bool = False  # the outputs of the mixer and the MLP go through an RMS norm too
     norm_weight_offset: float = 0.0  # added to each RMS norm's weights
     embedding_scale: float = 1.0
-    experts: MoEConfig | None = None
-    moe_intermediate_size: int = 0  # of each expert
-    pooler: PoolerConfig | None = None  # set for encoders only
+    layer_embedding_width: int = 0  # each layer has an embedding table of its own, which is this wide
+    logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
+    is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
+    pooler: PoolerConfig | None = None  # set for embedders and rerankers
     transformers_parameters: int = 0  # the parameter count, set only for models on the transformers back end
+    # These two depart from the layout that `cache_layout.py` would choose.
+    frees_windows: bool = True  # otherwise sliding-window layers keep every page
+    state_pages: int | None = None
 
     @property
-    def cached_layers(self) -> int:
-        """Layers of the KV cache. An encoder is done with a layer's keys and values when the next layer begins."""
-        return 1 if self.pooler else self.layers
+    def attention_layers(self) -> dict[int, AttentionConfig]:
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, AttentionConfig)}
 
     @property
-    def page_values(self) -> int:
-        """The numbers in one page of the KV cache, over all layers."""
-        return self.cached_layers * 2 * PAGE_SIZE * self.kv_heads * self.head_dim
+    def recurrent_layers(self) -> dict[int, RecurrentConfig]:
+        """All of a model's have the same config."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, RecurrentConfig)}
 
     @property
-    def scale(self) -> float:
-        """Multiplies the attention scores before the softmax."""
-        return self.attention_scale or self.head_dim**-0.5
+    def has_experts(self) -> bool:
+        return any(layer.moe for layer in self.layers)
 
     @property
     def parameters(self) -> int:
-        return self.transformers_parameters or self.count_parameters(self.experts.count if self.experts else 0)
+        """The weights in the matrices and the embedding tables."""
+        if self.transformers_parameters:
+            return self.transformers_parameters
+        tables = (1 if self.tied else 2) * self.hidden + len(self.layers) * self.layer_embedding_width
+        return self._layer_parameters(only_active=False) + tables * self.vocab_size
 
-    def count_parameters(self, experts: int) -> int:
-        """The weights in the matrices, counting `experts` experts in each MoE layer."""
-        moe_layers = sum(layer < self.layers for layer in self.experts.layers) if self.experts else 0
-        dense_layers = self.layers - moe_layers
-        intermediate_size = dense_layers * self.intermediate_size + moe_layers * experts * self.moe_intermediate_size
-        attention_rows = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
-        mlp_rows = (2 if self.pooler else 3) * intermediate_size  # an encoder's MLP has no gate
-        table_rows = (1 if self.tied else 2) * self.vocab_size
-        return (attention_rows + mlp_rows + table_rows) * self.hidden
+    @property
+    def active_parameters(self) -> int:
+        """The weights that one token is multiplied by: those of its top-k experts, and no embedding table's."""
+        return self.transformers_parameters or self._layer_parameters(only_active=True) + self.vocab_size * self.hidden
+
+    def _layer_parameters(self, only_active: bool) -> int:
+        around_embedding = 3 * self.layer_embedding_width * self.hidden
+        return sum(layer.parameters(self.hidden, only_active) + around_embedding for layer in self.layers)

@@ -1,85 +1,118 @@
-"""The decoder-only transformer: Llama, and the families in `families/` that differ from it only by their config.
+"""The decoder-only model: a list of layers, each a mixer and an MLP.
 
 The code calls a back end's `Ops`, which knows the step's tokens, positions and block tables, so none are passed here.
 """
 
+from collections.abc import Callable
+
 from heddle.core.backends.base import Rows
+from heddle.core.models.config import LayerConfig, LinearAttentionConfig, MixerConfig, ShortConvConfig
 from heddle.core.models.layers.attention import Attention
 from heddle.core.models.layers.context import LoadContext
 from heddle.core.models.layers.embedding import ParallelLMHead, VocabParallelEmbedding, load_table
-from heddle.core.models.layers.mlp import GatedMLP
+from heddle.core.models.layers.latent_attention import LatentAttention
+from heddle.core.models.layers.mlp import MLP
 from heddle.core.models.layers.moe import MoE
 from heddle.core.models.layers.norm import RMSNorm
+from heddle.core.models.layers.recurrent import LinearAttention, ShortConv
 from heddle.core.weights.grouped import equal
 
 EMBED_TOKENS = "model.embed_tokens"
 LM_HEAD = "lm_head"
 
+Module = Callable[[Rows], Rows]
+
+
+class _Block:
+    """A mixer or an MLP, with its norms."""
+
+    def __init__(self, context: LoadContext, module: Module, norm: str, output_norm: str) -> None:
+        self.norm = RMSNorm(context, norm)
+        self.module = module
+        self.output_norm = RMSNorm(context, output_norm) if context.config.post_norms else None
+
+    def __call__(self, residual: Rows, x: Rows | None) -> Rows:
+        """The norm first adds the latest output to `residual`, in place."""
+        x = self.module(self.norm(residual, add=x))
+        return self.output_norm(x) if self.output_norm else x
+
 
 class DecoderLayer:
     def __init__(self, context: LoadContext, index: int) -> None:
-        config = context.config
+        config = context.config.layers[index]
         name = f"model.layers.{index}"
         self._ops = context.ops
-        self._is_last = index == config.layers - 1
+        self._gives_logit_rows = index == context.last_cached_layer
+        self.mixer = None
+        if config.mixer:
+            mixer = load_mixer(context, name, index, config.mixer)
+            self.mixer = _Block(context, mixer, f"{name}.input_layernorm", f"{name}.post_attention_layernorm")
+        self.mlp = None
+        if mlp := _load_mlp(context, f"{name}.mlp", config):
+            norm = "pre_feedforward_layernorm" if context.config.post_norms else "post_attention_layernorm"
+            self.mlp = _Block(context, mlp, f"{name}.{norm}", f"{name}.post_feedforward_layernorm")
 
-        self.attention_norm = RMSNorm(context, f"{name}.input_layernorm")
-        self.attention = Attention.for_decoder(context, f"{name}.self_attn", index)
-        self.attention_output_norm: RMSNorm | None = None
-        self.mlp_output_norm: RMSNorm | None = None
-        if config.post_norms:
-            self.attention_output_norm = RMSNorm(context, f"{name}.post_attention_layernorm")
-            self.mlp_norm = RMSNorm(context, f"{name}.pre_feedforward_layernorm")
-            self.mlp_output_norm = RMSNorm(context, f"{name}.post_feedforward_layernorm")
-        else:
-            self.mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm")
-        is_moe = config.experts and index in config.experts.layers
-        self.mlp = MoE(context, f"{name}.mlp") if is_moe else GatedMLP(context, f"{name}.mlp")
-
-    def __call__(self, residual: Rows, x: Rows | None) -> tuple[Rows, Rows]:
-        """`x` is the previous layer's output. Each norm first adds the latest output to `residual`, in place."""
-        x = self.attention_norm(residual, add=x)
-        # Once the last layer's keys and values are in the KV cache, only the rows that need logits go on.
-        x = self.attention.attend(x, only_logit_rows=self._is_last)
-        if self._is_last:
+    def __call__(self, residual: Rows, x: Rows | None) -> tuple[Rows, Rows | None]:
+        """`x` is the previous layer's output, which has yet to be added to the residual stream."""
+        if self.mixer:
+            x = self.mixer(residual, x)
+        if self._gives_logit_rows:
             residual = self._ops.logit_rows_of(residual)
-        x = self.attention.o_proj(x)
-        if self.attention_output_norm:
-            x = self.attention_output_norm(x)
-
-        x = self.mlp_norm(residual, add=x)
-        x = self.mlp(x)
-        if self.mlp_output_norm:
-            x = self.mlp_output_norm(x)
+        if self.mlp:
+            x = self.mlp(residual, x)
         return residual, x
 
 
 class Decoder:
+    """A family whose layers are wired otherwise overrides `load_layers` and `hidden`."""
+
     def __init__(self, context: LoadContext) -> None:
         self.embed_tokens, self.lm_head = _load_embedding_and_head(context)
-        self.layers = [DecoderLayer(context, index) for index in range(context.config.layers)]
+        self.load_layers(context)
         self.norm = RMSNorm(context, "model.norm")
+
+    def load_layers(self, context: LoadContext) -> None:
+        self._layers = [DecoderLayer(context, index) for index in range(len(context.config.layers))]
 
     def hidden(self) -> Rows:
         """Runs the step's tokens through every layer, and returns the hidden states of the rows that need logits."""
         residual = self.embed_tokens()
         x = None
-        for layer in self.layers:
+        for layer in self._layers:
             residual, x = layer(residual, x)
         return self.norm(residual, add=x)
 
     def logits(self, hidden: Rows) -> Rows:
-        return self.lm_head(hidden)
+        """An embedder or a reranker has no LM head: the pooler takes the hidden states themselves."""
+        return self.lm_head(hidden) if self.lm_head else hidden
 
 
-def _load_embedding_and_head(context: LoadContext) -> tuple[VocabParallelEmbedding, ParallelLMHead]:
+def load_mixer(context: LoadContext, layer: str, index: int, config: MixerConfig) -> Module:
+    """The last mixer that keeps a cache returns only the logit rows, and any later one takes only those."""
+    if isinstance(config, LinearAttentionConfig):
+        return LinearAttention(context, f"{layer}.linear_attn", index, config)
+    if isinstance(config, ShortConvConfig):
+        return ShortConv(context, f"{layer}.conv", index, config)
+    if config.latent:
+        return LatentAttention(context, f"{layer}.self_attn", index, config)
+    return Attention(context, f"{layer}.self_attn", index, config)
+
+
+def _load_mlp(context: LoadContext, name: str, config: LayerConfig) -> Module | None:
+    if config.moe:
+        return MoE(context, name, config.moe, config.mlp)
+    return MLP(context, name, config.mlp) if config.mlp else None
+
+
+def _load_embedding_and_head(context: LoadContext) -> tuple[VocabParallelEmbedding, ParallelLMHead | None]:
     """A tied checkpoint holds either table, or both. Where those two differ, transformers keeps them apart too."""
-    tied = context.config.tied
-    modules = [EMBED_TOKENS, LM_HEAD]
-    if tied:
+    config = context.config
+    modules = [EMBED_TOKENS] if config.pooler else [EMBED_TOKENS, LM_HEAD]
+    if config.tied:
         modules = [module for module in modules if f"{module}.weight" in context.weights.source] or modules
     tables = [load_table(context, module) for module in modules]
     embedding = context.ops.matrix(tables[:1])
-    shared = len(tables) == 1 or (tied and equal(*tables))
+    shared = len(tables) == 1 or (config.tied and equal(*tables))
     head = embedding if shared else context.ops.matrix(tables[1:])
-    return VocabParallelEmbedding(context, embedding), ParallelLMHead(context, head)
+    embed_tokens = VocabParallelEmbedding(context, embedding, config.embedding_scale)
+    return embed_tokens, None if config.pooler else ParallelLMHead(context, head)

@@ -4,24 +4,28 @@ Attention is bidirectional, and each norm comes after its attention or MLP (post
 """
 
 from heddle.core.backends.base import Rows
-from heddle.core.models.layers.attention import Attention
+from heddle.core.models.layers.attention import Attention, Projections
 from heddle.core.models.layers.context import LoadContext
 from heddle.core.models.layers.embedding import PositionEmbedding, VocabParallelEmbedding, load_table
 from heddle.core.models.layers.mlp import MLP
 from heddle.core.models.layers.norm import LayerNorm
 
+PROJECTIONS = Projections("self.query", "self.key", "self.value", "output.dense")
+
 
 class EncoderLayer:
     def __init__(self, context: LoadContext, index: int) -> None:
         name = f"encoder.layer.{index}"
-        self.attention = Attention.for_encoder(context, f"{name}.attention")
+        attention = context.config.attention_layers[index]
+        mlp = context.config.layers[index].mlp
+        assert mlp
+        self.attention = Attention(context, f"{name}.attention", index, attention, PROJECTIONS)
         self.attention_norm = LayerNorm(context, f"{name}.attention.output.LayerNorm")
-        self.mlp = MLP(context, f"{name}.intermediate.dense", f"{name}.output.dense")
+        self.mlp = MLP(context, name, mlp, up="intermediate.dense", down="output.dense")
         self.mlp_norm = LayerNorm(context, f"{name}.output.LayerNorm")
 
     def __call__(self, x: Rows) -> Rows:
-        attended = self.attention.attend(x)
-        x = self.attention_norm(self.attention.o_proj(attended), add=x)
+        x = self.attention_norm(self.attention(x), add=x)
         return self.mlp_norm(self.mlp(x), add=x)
 
 
@@ -32,7 +36,7 @@ class Encoder:
         self.embed_tokens = VocabParallelEmbedding(context, word_table)
         self.embed_positions = PositionEmbedding(context, "embeddings")
         self.embedding_norm = LayerNorm(context, "embeddings.LayerNorm")
-        self.layers = [EncoderLayer(context, index) for index in range(context.config.layers)]
+        self.layers = [EncoderLayer(context, index) for index in range(len(context.config.layers))]
 
     def hidden(self) -> Rows:
         """Runs the step's tokens through every layer, and returns the hidden states of the rows that are pooled."""

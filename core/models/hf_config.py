@@ -1,5 +1,6 @@
 """Reads a model's `config.json` into a ModelConfig, and its `generation_config.json`."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,15 @@ from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import own_code, rope, sentence
-from heddle.core.models.config import ModelConfig
+from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, RopeConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import (
+    ConfigReader,
     DecoderFamily,
     EncoderFamily,
     Fields,
     HFConfig,
     Unsupported,
-    activation_named,
 )
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
@@ -87,27 +88,24 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
 
 
 def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
-    fields = _common_fields(hf_config)
     context = rope.context_length(hf_config, max_context)
-    full_rope, sliding_rope = rope.read_rope(hf_config, family, fields["head_dim"], context)
-    fields |= dict(
-        context=context,
-        rope=full_rope,
-        sliding_rope=sliding_rope,
-        intermediate_size=hf_config.intermediate_size,
-        norm_eps=hf_config.rms_norm_eps,
-        tied=hf_config.tie_word_embeddings,
-        activation=activation_named(getattr(hf_config, "hidden_activation", None) or hf_config.hidden_act),
-    )
+    fields = _common_fields(hf_config) | dict(context=context, tied=hf_config.tie_word_embeddings)
     fields |= family.config_fields(hf_config)
-    return ModelConfig(**fields)
+    if "norm_eps" not in fields:
+        fields["norm_eps"] = hf_config.rms_norm_eps
+    read = ConfigReader(hf_config, functools.cache(functools.partial(rope.read_rope, hf_config, family, context)))
+    layers = [family.layer(read, index) for index in range(hf_config.num_hidden_layers)]
+    for moe in (layer.moe for layer in layers if layer.moe):
+        if not 0 < moe.top_k <= moe.count:
+            raise ValueError("num_experts_per_tok is not between 1 and num_experts")
+    return ModelConfig(**fields, layers=layers)
 
 
 def _pooling_config(folder: Path, hf_config: HFConfig, use_transformers: bool) -> ModelConfig:
     """The config of an embedding model or a reranker."""
     family = ENCODERS.get(hf_config.model_type)
     if use_transformers or family is None:
-        config = _transformers_config(hf_config, transformers.AutoModel)
+        config = replace(_transformers_config(hf_config, transformers.AutoModel), is_encoder=True)
     else:
         config = _encoder_config(hf_config, family)
     max_tokens = sentence.read_max_tokens(folder)
@@ -124,7 +122,11 @@ def _encoder_config(hf_config: HFConfig, family: EncoderFamily) -> ModelConfig:
     relative_positions = getattr(hf_config, "position_embedding_type", "absolute") != "absolute"
     if relative_positions or getattr(hf_config, "is_decoder", False):
         raise Unsupported("its positions are relative, or it is a decoder")
-    return ModelConfig(**_common_fields(hf_config), **family.config_fields(hf_config), tied=True)
+    layers = [
+        LayerConfig(each, family.mlp(hf_config)) for each in _plain_attention(hf_config, qkv_bias=True, out_bias=True)
+    ]
+    fields = dict(layers=layers, norm_eps=family.norm_eps(hf_config), tied=True, is_encoder=True)
+    return ModelConfig(**_common_fields(hf_config) | fields)
 
 
 def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
@@ -135,35 +137,22 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
     fields = _common_fields(hf_config.get_text_config())
     with torch.device("meta"):
         parameters = auto_class.from_config(hf_config).num_parameters()
-    return ModelConfig(**fields, intermediate_size=0, transformers_parameters=parameters)
+    layers = [LayerConfig(attention) for attention in _plain_attention(hf_config.get_text_config())]
+    return ModelConfig(**fields, layers=layers, transformers_parameters=parameters, frees_windows=False)
 
 
 def _common_fields(hf_config: HFConfig) -> Fields:
-    """The fields that any model with attention has."""
-    layers = hf_config.num_hidden_layers
-    heads = hf_config.num_attention_heads
-    kv_heads = getattr(hf_config, "num_key_value_heads", None) or heads
-    if layers < 1:
+    if hf_config.num_hidden_layers < 1:
         raise ValueError("it has no layers")
-    if heads % kv_heads:
-        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     return dict(
         family=hf_config.model_type,
-        layers=layers,
-        sliding_windows=_sliding_windows(hf_config),
         hidden=hf_config.hidden_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
         vocab_size=hf_config.vocab_size,
         context=hf_config.max_position_embeddings,
     )
 
 
-def _sliding_windows(hf_config: HFConfig) -> dict[int, int]:
-    window = getattr(hf_config, "sliding_window", None)
-    default_type = "sliding_attention" if window else "full_attention"
-    layer_types = getattr(hf_config, "layer_types", None) or [default_type] * hf_config.num_hidden_layers
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"it has layers of the kind {unknown.pop()!r}, and only ordinary attention is served")
-    return {layer: window for layer, kind in enumerate(layer_types) if kind == "sliding_attention" and window}
+def _plain_attention(hf_config: HFConfig, **fields: Any) -> list[AttentionConfig]:
+    """Each layer's heads and window, where Heddle applies no RoPE."""
+    read = ConfigReader(hf_config, lambda layer_type, head_dim: RopeConfig())
+    return [read.attention(index, **fields) for index in range(hf_config.num_hidden_layers)]

@@ -43,37 +43,30 @@ def context_length(hf_config: HFConfig, max_context: int | None) -> int:
     return stated
 
 
-def read_rope(
-    hf_config: HFConfig, family: DecoderFamily, head_dim: int, context: int
-) -> tuple[RopeConfig, RopeConfig | None]:
-    """The model's RoPE, and that of its sliding-window layers if they have their own."""
-
-    def read(parameters: dict[str, Any], layer_type: str | None) -> RopeConfig:
-        rope_type = parameters["rope_type"]
-        if rope_type not in ROPE_TYPES:
-            raise ValueError(f"rope_type is {rope_type!r}, and only {', '.join(ROPE_TYPES)} are supported")
-        rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
-        if rotary_dim % 2 or head_dim % 2 or (rotary_dim != head_dim and not family.partial_rope):
-            raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
-        for key, value in parameters.items():
-            if value is not None and key not in (*_COMMON_KEYS, *_YARN_KEYS, *_LONGROPE_KEYS):
-                raise Unsupported(f"its RoPE sets {key}")
-        exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
-        frequencies = unscaled = 1 / parameters["rope_theta"] ** exponents
-        scale = 1.0
-        if rope_type != "default":
-            frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, seq_len=context, layer_type=layer_type)
-        stated = {key: value for key, value in parameters.items() if value is not None}
-        if rope_type == "yarn" and stated.get("extrapolation_factor", 1) != 1:
-            frequencies = torch.lerp(unscaled / stated["factor"], frequencies, stated["extrapolation_factor"])
-        return RopeConfig(frequencies.tolist(), _attention_factor(stated, float(scale), context))
-
-    parameters = hf_config.rope_parameters
-    if "full_attention" not in parameters:
-        return read(parameters, None), None
-    full = read(parameters["full_attention"], "full_attention")
-    sliding = read(parameters["sliding_attention"], "sliding_attention")
-    return full, sliding
+def read_rope(hf_config: HFConfig, family: DecoderFamily, context: int, layer_type: str, head_dim: int) -> RopeConfig:
+    """Each type of layer may have its own."""
+    by_type = layer_type in hf_config.rope_parameters
+    parameters = hf_config.rope_parameters[layer_type] if by_type else hf_config.rope_parameters
+    rope_type = parameters["rope_type"]
+    if rope_type not in ROPE_TYPES:
+        raise ValueError(f"rope_type is {rope_type!r}, and only {', '.join(ROPE_TYPES)} are supported")
+    rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
+    if rotary_dim % 2 or head_dim % 2 or (rotary_dim != head_dim and not family.partial_rope):
+        raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
+    for key, value in parameters.items():
+        if value is not None and key not in (*_COMMON_KEYS, *_YARN_KEYS, *_LONGROPE_KEYS):
+            raise Unsupported(f"its RoPE sets {key}")
+    exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
+    frequencies = unscaled = 1 / parameters["rope_theta"] ** exponents
+    scale = 1.0
+    if rope_type != "default":
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](
+            hf_config, seq_len=context, layer_type=layer_type if by_type else None
+        )
+    stated = {key: value for key, value in parameters.items() if value is not None}
+    if rope_type == "yarn" and stated.get("extrapolation_factor", 1) != 1:
+        frequencies = torch.lerp(unscaled / stated["factor"], frequencies, stated["extrapolation_factor"])
+    return RopeConfig(tuple(frequencies.tolist()), _attention_factor(stated, float(scale), context))
 
 
 def _attention_factor(parameters: dict[str, Any], computed: float, context: int) -> float:

@@ -10,7 +10,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from heddle.core.backends.base import Backend, NewPages
+from heddle.core.backends.base import Backend
+from heddle.core.plan import TableUpdate
 from heddle.core.slot import Slot
 from heddle.core.speculative.draft_model import Drafter, drafter_for
 from heddle.core.speculative.ngram import NgramLookup
@@ -48,7 +49,7 @@ class SpeculationController:
         self._ngram_acceptance = defaultdict[int, AcceptanceRate](lambda: AcceptanceRate(0.4))  # by n-gram length
         self._steps_since_exploring = 0
 
-    def propose(self, limits: dict[Slot, int], unsent_pages: NewPages) -> dict[Slot, Proposal]:
+    def propose(self, limits: dict[Slot, int], unsent_pages: list[TableUpdate]) -> dict[Slot, Proposal]:
         """`limits` has each slot of the step, with the most draft tokens that it may get.
 
         If the draft runs, it takes the step's `unsent_pages` to the back end, and leaves that list empty.
@@ -163,7 +164,7 @@ class SpeculationController:
         return best_speedup, best_depth
 
     def _propose_from_draft(
-        self, drafter: Drafter, limits: dict[Slot, int], depth: int, speedup: float, unsent_pages: NewPages
+        self, drafter: Drafter, limits: dict[Slot, int], depth: int, speedup: float, unsent_pages: list[TableUpdate]
     ) -> dict[Slot, Proposal]:
         saving = max(0, 1 - 1 / speedup)
         slots = drafter.prepare([slot for slot, limit in limits.items() if limit], saving, unsent_pages)

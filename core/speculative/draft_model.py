@@ -7,8 +7,8 @@ import itertools
 from abc import ABC, abstractmethod
 from weakref import WeakKeyDictionary
 
-from heddle.core.backends.base import Backend, Batch, NewPages
-from heddle.core.plan import PAGE_SIZE
+from heddle.core.backends.base import Backend, Batch
+from heddle.core.plan import PAGE_SIZE, TableUpdate
 from heddle.core.slot import Slot
 from heddle.core.speculative.proposal import Proposal
 from heddle.core.step_cost import StepCost
@@ -29,10 +29,10 @@ class Drafter(ABC):
         self.cost = StepCost(clock=lambda: model_cost.clock() / model_cost.seconds(1, 0))
 
     @abstractmethod
-    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: list[TableUpdate]) -> list[Slot]:
         """The slots that it can propose for now. Each of the others misses a `saving`, as a share of a step."""
 
-    def fill(self, proposals: list[Proposal], unsent_pages: NewPages) -> None:
+    def fill(self, proposals: list[Proposal], unsent_pages: list[TableUpdate]) -> None:
         """Run one draft step for each draft token, over all proposals at once."""
         while unfinished := [proposal for proposal in proposals if proposal.remaining]:
             batch = Batch(draft=True)
@@ -55,7 +55,7 @@ class Drafter(ABC):
     def _advance(self, slot: Slot, last: int) -> int:
         """Note that a draft step computes the slot up to position `last`, and return where that step starts."""
 
-    def _run_step(self, batch: Batch, proposals: list[Proposal], unsent_pages: NewPages) -> None:
+    def _run_step(self, batch: Batch, proposals: list[Proposal], unsent_pages: list[TableUpdate]) -> None:
         batch.pages = unsent_pages.copy()
         unsent_pages.clear()
         self.cost.begin_step(batch.spans)
@@ -71,7 +71,7 @@ class Drafter(ABC):
 class SelfDrafter(Drafter):
     """A coarse copy of the model. It reads the model's own KV cache, so it has no prefill and keeps no state."""
 
-    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: list[TableUpdate]) -> list[Slot]:
         return slots
 
     def roll_back(self, slot: Slot) -> None:
@@ -97,7 +97,7 @@ class SmallModelDrafter(Drafter):
         self._missed_savings = WeakKeyDictionary[Slot, float]()
         self._full_pages: set[int] = set()  # the draft's side of the prefix cache
 
-    def prepare(self, slots: list[Slot], saving: float, unsent_pages: NewPages) -> list[Slot]:
+    def prepare(self, slots: list[Slot], saving: float, unsent_pages: list[TableUpdate]) -> list[Slot]:
         prefill = Batch(draft=True)
         for slot in slots:
             if slot not in self._computed:

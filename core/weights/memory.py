@@ -1,7 +1,7 @@
 """The memory that a model's weights will take, and the error when they do not fit."""
 
 from heddle.core.config import DRAFT_BITS, GROUP_BITS, WorkerConfig
-from heddle.core.distributed.sharding import shard_of
+from heddle.core.distributed.sharding import local_config
 from heddle.core.errors import StartError, size_text
 from heddle.core.models.config import ModelConfig
 
@@ -21,7 +21,7 @@ def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
 
 
 def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:
-    return sum(shard_of(config, rank, ranks).local_config(config).parameters for rank in holders)
+    return sum(local_config(config, rank, ranks).parameters for rank in holders)
 
 
 def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, free: int) -> None:

@@ -1,13 +1,13 @@
 """Tells whether a model's files are the same: as at the start, by a stamp, and on another host, by a digest."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import msgspec
 
 from heddle.core.config import FileStamp, WorkerConfig
 from heddle.core.errors import StartError
-from heddle.core.models.config import RopeConfig
 from heddle.core.weights.files import weight_files
 
 # What a worker reads beside the weights: how they are laid out and quantized, and the vocabulary for grammars.
@@ -44,8 +44,8 @@ def check_unchanged(worker_config: WorkerConfig) -> None:
 def digest_of(worker_config: WorkerConfig) -> str:
     """The same on two hosts only if they have the same model, to the last byte of its weights."""
     # RoPE's frequencies may differ in their last bit between processors, and all ranks use the engine's.
-    config = msgspec.structs.replace(worker_config.model, rope=RopeConfig(), sliding_rope=None)
-    digest = hashlib.sha256(msgspec.json.encode(config))
+    config = re.sub(rb'"frequencies":\[.*?\]', b"", msgspec.json.encode(worker_config.model))
+    digest = hashlib.sha256(config)
     for file in _weights(worker_config):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())

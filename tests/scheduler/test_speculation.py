@@ -115,7 +115,7 @@ def test_each_new_page_is_sent_to_the_back_end_once(backends, draft):
     timed.batches.clear()
     worker.add(0, random_tokens(100), 300).run()
     assert any(batch.pages for batch in timed.batches if batch.draft)
-    sent = [pages for batch in timed.batches for *_, pages in batch.pages]
+    sent = [table.pages for batch in timed.batches for table in batch.pages]
     assert sent == [chunk.pages for chunk in worker.chunks if chunk.pages]
 
 

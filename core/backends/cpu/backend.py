@@ -11,7 +11,7 @@ from heddle.core.backends.cpu.buffers import RowCount
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.collectives import map_shared_memory
 from heddle.core.backends.cpu.form import FORM
-from heddle.core.backends.cpu.kv_cache import page_words
+from heddle.core.backends.cpu.kv_cache import layout_of
 from heddle.core.backends.cpu.recorder import Recorder
 from heddle.core.backends.cpu.sampler import CpuSampler
 from heddle.core.backends.cpu.thread_pool import ThreadPool
@@ -40,6 +40,7 @@ class _Recording:
     def __init__(self, loaded: _LoadedModel, pool: ThreadPool) -> None:
         model, recorder, tokenizer_size = loaded
         self.layout = recorder.layout
+        self._recorder = recorder
         self._pool = pool
         self._layers = recorder.table = CallTable()
         self._hidden = model.hidden()  # held, so that no later recording reuses its memory
@@ -48,11 +49,11 @@ class _Recording:
         self._head_rows = np.zeros(LOGIT_ROWS, np.int64)
         self._logits = model.logits(recorder.gather(self._hidden, self._head_rows, self._head_count))
         self._logits.keep_floats()
-        if isinstance(model, Decoder):
+        if isinstance(model, Decoder) and model.lm_head:
             self.sampler = CpuSampler(self._logits, tokenizer_size, pool)
 
     def forward(self, batch: Batch) -> None:
-        self.layout.prepare(batch)
+        self._recorder.prepare(batch)
         self._layers.replay(self._pool.run)
 
     def logits(self, first: int, count: int) -> torch.Tensor:
@@ -70,8 +71,8 @@ class CpuBackend:
     draft: Draft | None = None
 
     @staticmethod
-    def page_bytes(config: ModelConfig) -> int:
-        return 4 * page_words(config)
+    def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:
+        return 4 * layout_of(config, rank, ranks).size
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from heddle.core.backends.base import Batch, BlockTables, Capacity
 from heddle.core.backends.cpu.buffers import Routes, RowCount
 from heddle.core.backends.cpu.kv_cache import BLOCK_WORDS, LENGTH, QUERY_BLOCK, TABLE_START
 from heddle.core.backends.cpu.linear import TILE_ROWS
+from heddle.core.plan import CacheGroups
 
 QueryBlock = tuple[int, int, int, int, int]  # the fields that `kv_cache.py` lists
 
@@ -43,9 +44,9 @@ class QueryBlocks:
 
 
 class BatchLayout:
-    def __init__(self, capacity: Capacity, queries_per_kv: int, is_encoder: bool) -> None:
+    def __init__(self, capacity: Capacity, groups: CacheGroups, queries_per_kv: int, is_encoder: bool) -> None:
         self._is_encoder = is_encoder
-        self.block_tables = BlockTables(capacity)
+        self.block_tables = BlockTables(capacity, groups)
         self.token_count = RowCount(capacity.rows)
         self.logit_count = RowCount(capacity.rows)
         self.tokens, self.position_ids, self.logit_indices = np.zeros((3, capacity.rows), np.int64)
@@ -69,7 +70,7 @@ class BatchLayout:
         row = 0
         for slot, position, length in batch.spans:
             end = position + length
-            table_start = slot * self.block_tables.pages.shape[1]
+            table_start = slot * self.block_tables.pages.shape[2]
             text_length = end if self._is_encoder else 0
             while position < end:
                 size = min(end - position, QUERY_BLOCK - position % QUERY_BLOCK)

@@ -7,12 +7,15 @@ layer and KV head, a page holds the keys as one panel [dim / 2][32 positions], a
 
 import math
 
+from msgspec.structs import replace
 from numba import float32
 
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.linear import pair_count, row_words
+from heddle.core.backends.cpu.recurrent import piece_words
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, to_bfloat16, total, where
+from heddle.core.cache_layout import PageLayout, page_layout
 from heddle.core.models.config import ModelConfig
 from heddle.core.plan import PAGE_SIZE
 
@@ -30,9 +33,11 @@ def kv_head_words(dim: int) -> int:
     return 2 * pair_count(dim) * PAGE_SIZE
 
 
-def page_words(config: ModelConfig) -> int:
+def layout_of(config: ModelConfig, rank: int, ranks: int) -> PageLayout:
     """A page has room for an odd number of heads, so that a head's pages do not compete for the same CPU cache sets."""
-    return (config.cached_layers * config.kv_heads | 1) * kv_head_words(config.head_dim)
+    layout = page_layout(config, rank, ranks, lambda each: each.kv_heads * kv_head_words(each.head_dim), piece_words)
+    head_words = min((kv_head_words(each.head_dim) for each in config.attention_layers.values()), default=1)
+    return layout if layout.size % (2 * head_words) else replace(layout, size=layout.size + head_words)
 
 
 @routine

@@ -3,7 +3,15 @@
 import numpy as np
 import torch
 
-from heddle.core.backends.base import Capacity, MatrixStacks, rope_tables
+from heddle.core.backends.base import (
+    AttentionLayer,
+    Batch,
+    Capacity,
+    Experts,
+    MatrixStacks,
+    RecurrentWeights,
+    RopeTables,
+)
 from heddle.core.backends.cpu import attention, grouped, kv_cache, linear, outliers, routing, rowwise, w8a8
 from heddle.core.backends.cpu.batch_layout import BatchLayout, QueryBlocks
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, Routes, RowCount
@@ -12,11 +20,13 @@ from heddle.core.backends.cpu.collectives import Collectives, SharedMemory
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import PackedMatrix, Packer
+from heddle.core.backends.cpu.recurrent import RecurrentOps
 from heddle.core.backends.cpu.rowwise import Quantization
 from heddle.core.backends.cpu.thread_pool import ThreadPool
+from heddle.core.cache_layout import cache_groups
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import ACTIVATIONS, Activation, ModelConfig
+from heddle.core.distributed.sharding import local_config
+from heddle.core.models.config import ACTIVATIONS, Activation, ModelConfig, RecurrentConfig
 from heddle.core.weights.grouped import Weight
 
 NO_WINDOW = 2**40  # a sliding window that is longer than any context
@@ -33,25 +43,44 @@ class Recorder:
         shared_memory: SharedMemory | None = None,
     ) -> None:
         """`config` is the whole model's, and `bits` is the most that a weight is stored in."""
-        config = shard_of(config, group.rank, group.size).local_config(config)
+        attention_layers = local_config(config, group.rank, group.size).attention_layers.values()
+        queries_per_kv = max((each.heads // each.kv_heads for each in attention_layers), default=1)
+        head_dim = max((each.head_dim for each in attention_layers), default=0)
+        self._page_layout = kv_cache.layout_of(config, group.rank, group.size)
         self._config = config
         self._group = group
-        self._queries_per_kv = config.heads // config.kv_heads
         self._arena = Arena()
         self.table = CallTable()
         self.packer = Packer(pool, bits)
         self.buffers = BufferPool(self._arena)
-        self.layout = BatchLayout(capacity, self._queries_per_kv, is_encoder=bool(config.pooler))
+        self.layout = BatchLayout(capacity, cache_groups(config), queries_per_kv, config.is_encoder)
+        self._recurrent = RecurrentOps(
+            capacity,
+            self._page_layout,
+            self.layout.block_tables.pages,
+            self.buffers,
+            self.packer,
+            pool.threads,
+            config.norm_eps,
+        )
         self.max_weight_bits = 16  # a matmul whose weights have more is recorded with its own requantized copy
         self._collectives = Collectives(group, shared_memory)
-        self._rope_tables = [table.numpy() for table in rope_tables(config, capacity.context, group.device)]
-        scratch_words = attention.scratch_words(self._queries_per_kv, config.head_dim)
+        self._rope_tables = RopeTables(capacity.context, group.device)
+        scratch_words = attention.scratch_words(queries_per_kv, head_dim)
         self._attention_scratch = self._arena.zeros((pool.threads, scratch_words), np.float32)
         self._sorted_by_adapter = set[tuple[CallTable, RowCount]]()
 
     def allocate_cache(self, pages: int) -> None:
         # Attention is no faster on huge pages, and they are slower to fault in.
-        self.cache = Arena(huge_pages=False).zeros((pages, kv_cache.page_words(self._config)), np.uint32)
+        self.cache = Arena(huge_pages=False).zeros((pages, self._page_layout.size), np.uint32)
+        self._recurrent.use_cache(self.cache)
+
+    def prepare(self, batch: Batch) -> None:
+        """Make ready for a replay. The batch's new pages must be in the block tables already."""
+        for source, destination in batch.copies:
+            self.cache[destination] = self.cache[source]
+        self.layout.prepare(batch)
+        self._recurrent.prepare(batch)
 
     def matrix(
         self,
@@ -68,6 +97,9 @@ class Recorder:
         padded[:, : len(weight)] = rows.float().numpy()
         return padded
 
+    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> object:
+        return self._recurrent.load(config, layer, weights)
+
     def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
         out = self.buffers.take(self.layout.token_count, table.inputs)
         ids = self.layout.position_ids if by_position else self.layout.tokens
@@ -83,11 +115,11 @@ class Recorder:
             self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
         return out
 
-    def norm(self, x: Buffer, weight: np.ndarray, add: Buffer | None = None) -> Buffer:
+    def norm(self, x: Buffer, weight: np.ndarray, eps: float, add: Buffer | None = None) -> Buffer:
         out = self.buffers.take(x.count, x.width)
         addend = None if add is None else add.floats
         has_bias = len(weight) == 2
-        arguments = x.for_update(), add is not None, addend, weight, has_bias, _floats(self._config.norm_eps)
+        arguments = x.for_update(), add is not None, addend, weight, has_bias, _floats(eps)
         self.table.add(rowwise.norm, x.count.rows, 1, *arguments, *out.as_output(), self.packer.scratch(x.width))
         return out
 
@@ -103,37 +135,41 @@ class Recorder:
         self.table.add(rowwise.activate, x.count.rows, 1, *arguments)
         return activated
 
-    def experts(self, x: Buffer, scores: Buffer, experts: MatrixStacks) -> Buffer:
-        moe = self._config.experts
-        assert moe
+    def experts(self, x: Buffer, scores: Buffer, experts: Experts) -> Buffer:
+        moe = experts.config
         routes = Routes(x.count, moe.top_k, moe.count)
         out = self.buffers.take(x.count, x.width)
         arguments = scores.floats, moe.count, moe.top_k, moe.normalized, routes.choices, routes.weights
         self.table.add(routing.select_experts, x.count.rows, 1, *arguments)
         self._sort(routes)
-        self._multiply_routed(x, routes, experts, out, accumulate=False)
+        self._multiply_routed(x, routes, experts.stacks, out, accumulate=False)
         return out
 
-    def rotate_and_store(
-        self, qkv: Buffer, layer: int, qk_norm: np.ndarray | None, key_offsets: np.ndarray | None
-    ) -> Buffer:
+    def rotate_and_store(self, qkv: Buffer, layer: AttentionLayer) -> Buffer:
+        config, _, qk_norm, key_offsets, _ = layer
         blocks = self.layout.blocks
-        rope = self._rope_tables[layer]
+        rope = self._rope_tables[config.rope].numpy()
         norm = qk_norm is not None, qk_norm, _floats(self._config.norm_eps)
         offsets = key_offsets is not None, key_offsets
         arguments = *self._cache_arguments(blocks, layer), qkv.floats, rope, rope.shape[2], *norm, *offsets
-        self.table.add(kv_cache.rotate_and_store, blocks.count, self._config.kv_heads, *arguments)
+        self.table.add(kv_cache.rotate_and_store, blocks.count, config.kv_heads, *arguments)
         return qkv
 
-    def attend(self, queries: Buffer, layer: int, only_logit_rows: bool = False) -> Buffer:
-        config = self._config
+    def attend(self, queries: Buffer, layer: AttentionLayer, only_logit_rows: bool = False) -> Buffer:
+        config = layer.config
         blocks = self.layout.logit_blocks if only_logit_rows else self.layout.blocks
         out = self.buffers.take(queries.count, config.heads * config.head_dim)
-        window = config.sliding_windows.get(layer, NO_WINDOW)
+        window = config.window or NO_WINDOW
         cache = self._cache_arguments(blocks, layer)
         arguments = *cache, queries.floats, _floats(config.scale), window, self._attention_scratch, out.floats
         self.table.add(attention.attend, blocks.bundles, config.kv_heads, blocks.bundles, *arguments)
         return self.logit_rows_of(out) if only_logit_rows else out
+
+    def linear_attention(self, qkvz: Buffer, steps: Buffer, layer: object) -> Buffer:
+        return self._recurrent.linear_attention(self.table, qkvz, steps, layer)
+
+    def short_conv(self, bcx: Buffer, layer: object) -> Buffer:
+        return self._recurrent.short_conv(self.table, bcx, layer)
 
     def all_reduce(self, x: Buffer) -> Buffer:
         self._collectives.all_reduce(self.table, x)
@@ -213,13 +249,12 @@ class Recorder:
         """The arguments by which a kernel of `grouped.py` widens the matrix."""
         return matrix.encoding, matrix.group_size, self.packer.scratch(matrix.inputs)
 
-    def _cache_arguments(self, blocks: QueryBlocks, layer: int) -> tuple[np.ndarray | int, ...]:
+    def _cache_arguments(self, blocks: QueryBlocks, layer: AttentionLayer) -> tuple[np.ndarray | int, ...]:
         """The arguments by which a kernel finds the query blocks' keys and values."""
-        kv_heads = self._config.kv_heads
-        dim = self._config.head_dim
-        layer_cache = self.cache[0, layer * kv_heads * kv_cache.kv_head_words(dim) :]
-        block_tables = self.layout.block_tables.pages
-        return blocks.fields, block_tables, layer_cache, self.cache.shape[1], kv_heads, self._queries_per_kv, dim
+        config = layer.config
+        group, offset = self._page_layout.places[layer.layer]
+        pages = self.layout.block_tables.pages[group], self.cache[0, offset:], self.cache.shape[1]
+        return blocks.fields, *pages, config.kv_heads, config.heads // config.kv_heads, config.head_dim
 
 
 def _floats(*numbers: float) -> np.ndarray:

@@ -1,60 +1,57 @@
-"""A paged KV cache and attention over it, in plain PyTorch."""
+"""Attention over the paged KV cache, in plain PyTorch."""
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.base import Batch, BlockTables, Capacity, Span
-from heddle.core.models.config import ModelConfig
+from heddle.core.backends.base import Span
+from heddle.core.backends.reference.cache import PagedCache
+from heddle.core.models.config import AttentionConfig
 from heddle.core.plan import PAGE_SIZE, pages_for
 
 
 class PagedAttention:
     """Queries, keys, values and outputs are [row, head, dim]."""
 
-    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
-        self._page_shape = config.cached_layers, PAGE_SIZE, 2, config.kv_heads, config.head_dim
-        self._block_tables = BlockTables(capacity)
-        self._device = device
-        self._dtype = dtype
-        self._causal = not config.pooler
+    def __init__(self, cache: PagedCache, causal: bool = True) -> None:
+        self._cache = cache
+        self._causal = causal
 
-    def allocate_cache(self, pages: int) -> None:
-        self._cache = torch.empty(pages, *self._page_shape, device=self._device, dtype=self._dtype)
-
-    def prepare(self, batch: Batch) -> None:
-        """Work out each row's position and page, and the pages that each span attends to."""
-        self._block_tables.extend(batch)
-        tables = self._block_tables.pages
-        positions = np.concatenate([np.arange(start, start + length) for _, start, length in batch.spans])
-        slots = [span.slot for span in batch.spans for _ in range(span.length)]
-        self.positions = torch.tensor(positions, device=self._device)
-        self._spans = batch.spans
-        self._row_pages = torch.tensor(tables[slots, positions // PAGE_SIZE], device=self._device)
-        self._span_pages = [
-            torch.tensor(tables[slot, : pages_for(start + length)], device=self._device)
-            for slot, start, length in batch.spans
-        ]
-
-    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        entries = torch.stack([keys, values], 1).to(self._dtype)
-        self._cache[self._row_pages, layer, self.positions % PAGE_SIZE] = entries
+    def store(self, layer: int, *entries: torch.Tensor) -> None:
+        """Write the rows' keys and values, or in MLA only their keys, which hold the values too."""
+        cache = self._cache
+        rows = torch.stack(entries, 1).flatten(1)
+        tables, pages = cache.keys_and_values(layer, rows.shape[1])
+        row_pages = tables[cache.slots, cache.positions.cpu() // PAGE_SIZE].to(pages.device)
+        pages[row_pages, cache.positions % PAGE_SIZE] = rows.to(pages.dtype)
 
     def attend(
-        self, layer: int, queries: torch.Tensor, scale: float, window: int | None, softcap: float | None = None
+        self,
+        layer: int,
+        config: AttentionConfig,
+        queries: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        softcap: float | None = None,
     ) -> torch.Tensor:
+        sides = 1 if config.latent else 2
+        tables, pages = self._cache.keys_and_values(layer, sides * config.kv_heads * config.head_dim)
+        spans = self._cache.batch.spans
+        queries_by_span = queries.transpose(0, 1).split([span.length for span in spans], 1)
         outputs = []
-        queries_by_span = queries.transpose(0, 1).split([span.length for span in self._spans], 1)
-        for span, pages, span_queries in zip(self._spans, self._span_pages, queries_by_span, strict=True):
-            context = self._cache[pages, layer].flatten(0, 1)[: span.start + span.length]
-            keys, values = context.permute(1, 2, 0, 3)
-            outputs.append(_attention(span_queries, keys, values, self._visible(span, window), scale, softcap))
+        for span, span_queries in zip(spans, queries_by_span, strict=True):
+            end = span.start + span.length
+            first = max(0, span.start + 1 - (config.window or end)) // PAGE_SIZE * PAGE_SIZE
+            own_pages = tables[span.slot, first // PAGE_SIZE : pages_for(end)].to(pages.device)
+            context = pages[own_pages].flatten(0, 1)[: end - first].unflatten(1, (sides, config.kv_heads, -1))
+            keys = context[:, 0].transpose(0, 1)
+            values = context[:, -1, :, -config.value_dim :].transpose(0, 1)
+            visible = self._visible(span, config.window, pages.device)[:, first:]
+            outputs.append(_attention(span_queries, keys, values, visible, config.scale, sinks, softcap))
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    def _visible(self, span: Span, window: int | None) -> torch.Tensor:
+    def _visible(self, span: Span, window: int | None, device: torch.device) -> torch.Tensor:
         """The attention mask, [query, key]."""
         end = span.start + span.length
-        visible = torch.ones(span.length, end, dtype=torch.bool, device=self._device)
+        visible = torch.ones(span.length, end, dtype=torch.bool, device=device)
         if not self._causal:
             return visible
         return visible.tril(span.start).triu(span.start + 1 - (window or end))
@@ -66,12 +63,18 @@ def _attention(
     values: torch.Tensor,
     visible: torch.Tensor,
     scale: float,
+    sinks: torch.Tensor | None,
     softcap: float | None,
 ) -> torch.Tensor:
     """Grouped-query attention within one sequence, on tensors of [head, position, dim]."""
-    if not softcap:
+    if not softcap and sinks is None:
         batch = queries[None], keys[None], values[None]
         return functional.scaled_dot_product_attention(*batch, visible, scale=scale, enable_gqa=True)[0]
     queries_per_kv = len(queries) // len(keys)
-    scores = torch.tanh(queries @ keys.repeat_interleave(queries_per_kv, 0).mT * scale / softcap) * softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(2) @ values.repeat_interleave(queries_per_kv, 0)
+    scores = queries @ keys.repeat_interleave(queries_per_kv, 0).mT * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(visible), 1)], 2)
+    return scores.softmax(2)[..., : keys.shape[1]] @ values.repeat_interleave(queries_per_kv, 0)

@@ -5,8 +5,6 @@ here. A model of any other family runs on the transformers back end.
 """
 
 from heddle.core.models.families import (
-    bert,
-    distilbert,
     gemma3,
     llama,
     mistral,
@@ -14,9 +12,10 @@ from heddle.core.models.families import (
     qwen2,
     qwen3,
     qwen3_moe,
-    roberta,
 )
 from heddle.core.models.families.base import DecoderFamily, EncoderFamily
+from heddle.core.models.families.encoders import bert, distilbert, roberta
+from heddle.core.models.families.hybrid import HYBRIDS
 
 DECODERS: dict[str, DecoderFamily] = {
     "llama": llama.FAMILY,
@@ -26,6 +25,7 @@ DECODERS: dict[str, DecoderFamily] = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "phi3": phi3.FAMILY,
+    **HYBRIDS,
 }
 ENCODERS: dict[str, EncoderFamily] = {
     "bert": bert.FAMILY,

@@ -1,6 +1,13 @@
 """Gemma 3's text model: Llama with QK norm, scaled embeddings, and norms after the attention and the MLP too."""
 
-from heddle.core.models.families.base import DecoderFamily, Fields, HFConfig, Unsupported
+from heddle.core.models.config import LayerConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily, Fields, HFConfig, Unsupported
+
+
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    bias = bool(read.hf.attention_bias)
+    scale = read.hf.query_pre_attn_scalar**-0.5
+    return LayerConfig(read.attention(index, qkv_bias=bias, out_bias=bias, qk_norm=True, scale=scale), read.mlp())
 
 
 def config_fields(hf_config: HFConfig) -> Fields:
@@ -8,14 +15,10 @@ def config_fields(hf_config: HFConfig) -> Fields:
         if getattr(hf_config, option):
             raise Unsupported(f"it sets {option}")
     return dict(
-        qkv_bias=hf_config.attention_bias,
-        out_bias=hf_config.attention_bias,
-        qk_norm=True,
         post_norms=True,
         norm_weight_offset=1.0,  # its norms multiply by 1 + weight
         embedding_scale=hf_config.hidden_size**0.5,
-        attention_scale=hf_config.query_pre_attn_scalar**-0.5,
     )
 
 
-FAMILY = DecoderFamily(config_fields=config_fields, gguf_architecture="gemma3")
+FAMILY = DecoderFamily(layer=layer, config_fields=config_fields, gguf_architecture="gemma3")

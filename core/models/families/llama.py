@@ -1,15 +1,14 @@
 """Llama, from which the other decoders differ. Its biases are optional, and it never has a sliding window."""
 
-from heddle.core.models.families.base import DecoderFamily, Fields, HFConfig
+from heddle.core.models.config import LayerConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
 
-def config_fields(hf_config: HFConfig) -> Fields:
-    return dict(
-        qkv_bias=bool(hf_config.attention_bias),
-        out_bias=bool(hf_config.attention_bias),
-        mlp_bias=bool(hf_config.mlp_bias),
-        sliding_windows={},
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    bias = bool(read.hf.attention_bias)
+    return LayerConfig(
+        read.attention(index, qkv_bias=bias, out_bias=bias, window=None), read.mlp(bias=bool(read.hf.mlp_bias))
     )
 
 
-FAMILY = DecoderFamily(config_fields=config_fields, gguf_architecture="llama")
+FAMILY = DecoderFamily(layer=layer, gguf_architecture="llama")

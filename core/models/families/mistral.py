@@ -1,5 +1,11 @@
-"""Mistral: Llama with no biases, and a sliding window if the config has one. GGUF files call it llama."""
+"""Mistral: Llama with no biases, and a sliding window if the config has one."""
 
-from heddle.core.models.families.base import DecoderFamily
+from heddle.core.models.config import LayerConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
-FAMILY = DecoderFamily()
+
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    return LayerConfig(read.attention(index), read.mlp())
+
+
+FAMILY = DecoderFamily(layer=layer)

@@ -1,10 +1,11 @@
 """Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
 
-from heddle.core.models.families.base import DecoderFamily, Fields, HFConfig
+from heddle.core.models.config import LayerConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
 
-def config_fields(hf_config: HFConfig) -> Fields:
-    return dict(qkv_bias=True)
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    return LayerConfig(read.attention(index, qkv_bias=True), read.mlp())
 
 
-FAMILY = DecoderFamily(config_fields=config_fields, gguf_architecture="qwen2")
+FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen2")

@@ -1,10 +1,12 @@
 """Qwen3: Llama with QK norm, an RMS norm of each query head and key head before RoPE."""
 
-from heddle.core.models.families.base import DecoderFamily, Fields, HFConfig
+from heddle.core.models.config import LayerConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
 
-def config_fields(hf_config: HFConfig) -> Fields:
-    return dict(qkv_bias=hf_config.attention_bias, out_bias=hf_config.attention_bias, qk_norm=True)
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    bias = bool(read.hf.attention_bias)
+    return LayerConfig(read.attention(index, qkv_bias=bias, out_bias=bias, qk_norm=True), read.mlp())
 
 
-FAMILY = DecoderFamily(config_fields=config_fields, gguf_architecture="qwen3")
+FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen3")

@@ -1,18 +1,18 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP, in some or all layers."""
 
-from heddle.core.models.config import MoEConfig
+from heddle.core.models.config import LayerConfig, MoEConfig
 from heddle.core.models.families import qwen3
-from heddle.core.models.families.base import DecoderFamily, Fields, HFConfig
+from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
 
-def config_fields(hf_config: HFConfig) -> Fields:
-    step = hf_config.decoder_sparse_step
-    candidates = range(step - 1, hf_config.num_hidden_layers, step)
-    moe_layers = [layer for layer in candidates if layer not in hf_config.mlp_only_layers]
-    if not 0 < hf_config.num_experts_per_tok <= hf_config.num_experts:
-        raise ValueError("num_experts_per_tok is not between 1 and num_experts")
-    experts = MoEConfig(hf_config.num_experts, hf_config.num_experts_per_tok, hf_config.norm_topk_prob, moe_layers)
-    return qwen3.config_fields(hf_config) | dict(experts=experts, moe_intermediate_size=hf_config.moe_intermediate_size)
+def layer(read: ConfigReader, index: int) -> LayerConfig:
+    hf = read.hf
+    dense = qwen3.layer(read, index)
+    if (index + 1) % hf.decoder_sparse_step or index in hf.mlp_only_layers:
+        return dense
+    expert = read.mlp(hf.moe_intermediate_size)
+    moe = MoEConfig(count=hf.num_experts, top_k=hf.num_experts_per_tok, expert=expert, normalized=hf.norm_topk_prob)
+    return LayerConfig(dense.mixer, moe=moe)
 
 
-FAMILY = DecoderFamily(config_fields=config_fields, gguf_architecture="qwen3moe")
+FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen3moe")

@@ -1,8 +1,8 @@
 """What a layer needs to load its weights."""
 
 from heddle.core.backends.base import Ops
-from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.config import ModelConfig
+from heddle.core.distributed.sharding import aligned_part, shard_heads
+from heddle.core.models.config import AttentionConfig, ModelConfig
 from heddle.core.weights.source import ShardedAxis, Weights
 
 
@@ -15,9 +15,18 @@ class LoadContext:
         self.ops = ops
         self.rank = rank
         self.ranks = ranks
-        shard = shard_of(config, rank, ranks)
-        self.query_axis = ShardedAxis(config.heads, shard.heads, config.head_dim)
-        self.kv_axis = ShardedAxis(config.kv_heads, shard.kv_heads, config.head_dim)
-        self.mlp_axis = ShardedAxis(config.intermediate_size, shard.intermediate_size)
-        self.expert_axis = ShardedAxis(config.moe_intermediate_size, shard.moe_intermediate_size)
-        self.vocab_axis = ShardedAxis(config.vocab_size, shard.vocab_size)
+        self.vocab_axis = self.sharded(config.vocab_size)
+        # Once this layer of a decoder has written its cache, only the rows that need logits go on.
+        self.last_cached_layer = max(
+            index
+            for index, layer in enumerate(config.layers)
+            if layer.mixer and not (isinstance(layer.mixer, AttentionConfig) and layer.mixer.kv_layer is not None)
+        )
+
+    def sharded(self, size: int) -> ShardedAxis:
+        return ShardedAxis(size, aligned_part(size, self.rank, self.ranks))
+
+    def head_axes(self, heads: int, dim: int, shared_heads: int, shared_dim: int) -> tuple[ShardedAxis, ShardedAxis]:
+        """The axes of some heads, and of the fewer heads that they share, such as query heads and KV heads."""
+        own, shared = shard_heads(heads, shared_heads, self.rank, self.ranks)
+        return ShardedAxis(heads, own, dim), ShardedAxis(shared_heads, shared, shared_dim)

@@ -3,7 +3,7 @@
 import torch
 
 from heddle.core.backends.base import Matrix, Rows
-from heddle.core.distributed.sharding import shard_of
+from heddle.core.distributed.sharding import aligned_part
 from heddle.core.models.layers.context import LoadContext
 from heddle.core.weights.grouped import Weight
 
@@ -17,11 +17,11 @@ def load_table(context: LoadContext, module: str) -> Weight:
 class VocabParallelEmbedding:
     """A rank gives zeros for the tokens that others hold, so the all-reduce yields every token's embedding."""
 
-    def __init__(self, context: LoadContext, table: Matrix) -> None:
+    def __init__(self, context: LoadContext, table: Matrix, scale: float = 1.0) -> None:
         self._ops = context.ops
         self._table = table
         self._first_token = context.vocab_axis.shard.start
-        self._scale = context.config.embedding_scale
+        self._scale = scale
 
     def __call__(self) -> Rows:
         return self._ops.all_reduce(self._ops.embed(self._table, self._first_token, self._scale))
@@ -33,10 +33,16 @@ class ParallelLMHead:
     def __init__(self, context: LoadContext, table: Matrix) -> None:
         self._ops = context.ops
         self._table = table
-        self._widths = [len(shard_of(context.config, rank, context.ranks).vocab_size) for rank in range(context.ranks)]
+        self._widths = [
+            len(aligned_part(context.config.vocab_size, rank, context.ranks)) for rank in range(context.ranks)
+        ]
+        self._cap = context.config.logit_cap
 
     def __call__(self, hidden: Rows) -> Rows:
-        return self._ops.gather_shards(self._ops.linear(hidden, self._table), self._widths)
+        logits = self._ops.linear(hidden, self._table)
+        if self._cap:
+            logits = self._ops.soft_cap(logits, self._cap)
+        return self._ops.gather_shards(logits, self._widths)
 
 
 class PositionEmbedding:

@@ -9,26 +9,32 @@ import torch
 from heddle.core.backends.base import MatrixStacks, Rows
 from heddle.core.models.config import Activation
 from heddle.core.models.layers.context import LoadContext
-from heddle.core.weights.source import Axis, ShardedAxis
+from heddle.core.weights.source import Axis
 
 
 class ColumnParallelLinear:
-    """Each rank computes some of the outputs, from the whole hidden state.
+    """Each rank computes some of the outputs, from all the inputs, which are by default the hidden state.
 
     The modules in `outputs` are fused into one matrix. With an activation, two modules are a gate and what it gates.
     """
 
     def __init__(
-        self, context: LoadContext, outputs: dict[str, Axis], has_bias: bool, activation: Activation | None = None
+        self,
+        context: LoadContext,
+        outputs: dict[str, Axis],
+        has_bias: bool,
+        activation: Activation | None = None,
+        inputs: int | None = None,
+        min_bits: int = 4,
     ) -> None:
         weights = context.weights
-        hidden = context.config.hidden
+        inputs = inputs or context.config.hidden
         # Copies, since a view would keep its whole file mapped for as long as the model runs.
         self.biases = [weights.exact(f"{module}.bias", axis).clone() for module, axis in outputs.items() if has_bias]
         bias = torch.cat(self.biases) if has_bias else None
         self._ops = context.ops
-        self._matrix = context.ops.matrix(weights.matrix(outputs, hidden), bias, activation)
-        self._lora = _load_lora(context, outputs, hidden)
+        self._matrix = context.ops.matrix(weights.matrix(outputs, inputs, min_bits), bias, activation)
+        self._lora = _load_lora(context, outputs, inputs)
 
     def __call__(self, x: Rows) -> Rows:
         return self._ops.linear(x, self._matrix, self._lora)
@@ -37,7 +43,7 @@ class ColumnParallelLinear:
 class RowParallelLinear:
     """Each rank multiplies some of the inputs, and an all-reduce sums the partial results into the hidden state."""
 
-    def __init__(self, context: LoadContext, module: str, inputs: ShardedAxis, has_bias: bool) -> None:
+    def __init__(self, context: LoadContext, module: str, inputs: Axis, has_bias: bool) -> None:
         weights = context.weights
         hidden = context.config.hidden
         bias = weights.exact(f"{module}.bias", hidden) if has_bias else None
@@ -48,7 +54,11 @@ class RowParallelLinear:
         self._lora = _load_lora(context, {module: hidden}, inputs)
 
     def __call__(self, x: Rows) -> Rows:
-        return self._ops.all_reduce(self._ops.linear(x, self._matrix, self._lora))
+        return self._ops.all_reduce(self.partial(x))
+
+    def partial(self, x: Rows) -> Rows:
+        """This rank's term of the result."""
+        return self._ops.linear(x, self._matrix, self._lora)
 
 
 def _load_lora(context: LoadContext, outputs: dict[str, Axis], inputs: Axis) -> MatrixStacks | None:

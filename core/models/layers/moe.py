@@ -1,36 +1,72 @@
-"""A mixture of experts (MoE): a router picks each token's top-k experts, each of which is a gated MLP."""
+"""A mixture of experts (MoE). Every rank holds the whole router and a slice of every expert."""
 
-from heddle.core.backends.base import Matrix, MatrixStacks, Rows
+import torch
+
+from heddle.core.backends.base import Experts, Matrix, MatrixStacks, Rows
+from heddle.core.models.config import Activation, MLPConfig, MoEConfig
 from heddle.core.models.layers.context import LoadContext
+from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from heddle.core.models.layers.mlp import MLP
 from heddle.core.weights.source import Axis
 
 
 class MoE:
-    """Every rank holds the whole router and a slice of every expert, so one all-reduce ends the layer."""
+    """The routed experts and any shared one. One all-reduce ends the layer."""
 
-    def __init__(self, context: LoadContext, name: str) -> None:
-        config = context.config
-        assert config.experts
-        experts = [f"{name}.experts.{index}" for index in range(config.experts.count)]
-        self._ops = context.ops
-        self._experts = MatrixStacks(_load_gate_up(context, experts), _load_down(context, experts))
-        self._router = context.ops.matrix([context.weights.exact(f"{name}.gate.weight", len(experts), config.hidden)])
+    def __init__(self, context: LoadContext, name: str, config: MoEConfig, shared: MLPConfig | None) -> None:
+        ops = self._ops = context.ops
+        weights = context.weights
+        router = weights.exact(f"{name}.gate.weight", config.count, context.config.hidden)
+        self._router = ops.matrix(
+            [router], weights.exact(f"{name}.gate.bias", config.count) if config.router_bias else None
+        )
+        selection_bias = None
+        if config.selection_bias:
+            selection_bias = ops.norm_weight(weights.exact(f"{name}.gate.e_score_correction_bias", config.count))
+        self._experts = Experts(config, load_experts(context, f"{name}.experts", config), selection_bias)
+        self._latent = None
+        if width := config.latent_width:
+            into = ColumnParallelLinear(context, {f"{name}.fc1_latent_proj": width}, config.expert.bias)
+            self._latent = into, RowParallelLinear(context, f"{name}.fc2_latent_proj", width, config.expert.bias)
+        self.shared_expert = MLP(context, f"{name}.shared_expert", shared) if shared else None
+        self.shared_expert_gate = None
+        if config.shared_gate:
+            gate: dict[str, Axis] = {f"{name}.shared_expert_gate": 1}
+            self.shared_expert_gate = ColumnParallelLinear(context, gate, False, "sigmoid", min_bits=8)
 
     def __call__(self, x: Rows) -> Rows:
-        router_logits = self._ops.linear(x, self._router)
-        return self._ops.all_reduce(self._ops.experts(x, router_logits, self._experts))
+        ops = self._ops
+        router_logits = ops.linear(x, self._router)
+        if self._latent:
+            into, out_of = self._latent
+            result = out_of.partial(ops.experts(into(x), router_logits, self._experts))
+        else:
+            result = ops.experts(x, router_logits, self._experts)
+        if self.shared_expert:
+            shared = self.shared_expert.partial(x)
+            if self.shared_expert_gate:
+                shared = ops.multiply(shared, self.shared_expert_gate(x))
+            result = ops.add(result, shared)
+        return ops.all_reduce(result)
 
 
-def _load_gate_up(context: LoadContext, experts: list[str]) -> Matrix:
-    parts = []
-    for expert in experts:
-        outputs: dict[str, Axis] = {f"{expert}.{name}": context.expert_axis for name in ("gate_proj", "up_proj")}
-        parts += context.weights.matrix(outputs, context.config.hidden)
-    return context.ops.matrix(parts, None, context.config.activation, len(experts))
+def load_experts(context: LoadContext, name: str, config: MoEConfig) -> MatrixStacks:
+    expert = config.expert
+    width = config.latent_width or context.config.hidden
+    axis = context.sharded(expert.width)
+    experts = [f"{name}.{index}" for index in range(config.count)]
 
+    def load_stack(outputs: dict[str, Axis], inputs: Axis, activation: Activation | None) -> Matrix:
+        stack = [{f"{each}.{module}": size for module, size in outputs.items()} for each in experts]
+        parts = [part for modules in stack for part in context.weights.matrix(modules, inputs)]
+        bias = None
+        if expert.bias:
+            bias = torch.cat(
+                [context.weights.exact(f"{module}.bias", size) for each in stack for module, size in each.items()]
+            )
+            if not activation and context.rank != 0:
+                bias = None  # the all-reduce must add it only once
+        return context.ops.matrix(parts, bias, activation, config.count)
 
-def _load_down(context: LoadContext, experts: list[str]) -> Matrix:
-    parts = []
-    for expert in experts:
-        parts += context.weights.matrix({f"{expert}.down_proj": context.config.hidden}, context.expert_axis)
-    return context.ops.matrix(parts, count=len(experts))
+    up: dict[str, Axis] = dict.fromkeys(("gate_proj", "up_proj") if expert.gated else ("up_proj",), axis)
+    return MatrixStacks(load_stack(up, width, expert.activation), load_stack({"down_proj": width}, axis, None))

@@ -12,7 +12,7 @@ from heddle.core.backends.cpu.compiler import Ints, Kernel
 from heddle.core.backends.cpu.primitives import atomic_add, atomic_load
 from heddle.core.backends.cpu.thread_pool import MAX_ENTRIES, ThreadPool
 from heddle.core.toy import toy_model
-from support import PAGES, logits_of, open_backend, random_model, random_tokens
+from support import logits_of, open_backend, random_model, random_tokens
 
 TOKENS = random_tokens(1100)
 
@@ -71,7 +71,8 @@ def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, 
         tokens = TOKENS[:shared] + (
             random_tokens(private + last, seed=slot) if slot else TOKENS[shared:][: private + last]
         )
-        table = [(slot, 0, PAGES[0][: shared // 32] + PAGES[slot][shared // 32 :])]
+        [first], [own] = backend.tables[0], backend.tables[slot]
+        table = [own._replace(pages=first.pages[: shared // 32] + own.pages[shared // 32 :])]
         backend.forward(Batch(tokens[shared:-last], [Span(slot, shared, private)], [], table))
         batch.add(slot, shared + private, tokens[-last:], -1)
         expected.append(logits_of(alone, (0, 0, tokens))[-last:])

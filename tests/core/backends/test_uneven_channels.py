@@ -17,7 +17,6 @@ from heddle.core.backends.cpu.form import VNNI
 from heddle.core.backends.cuda import backend as triton_backend
 from heddle.core.toy import toy_model
 from support import (
-    PAGES,
     PROSE,
     TRITON_KL,
     expected_logits,
@@ -64,7 +63,7 @@ def references(folder, tokens=TOKENS):
 
 def draft_logits(backend, tokens):
     rows = list(range(len(tokens)))
-    backend.forward(Batch(tokens, [Span(0, 0, len(tokens))], rows, [(0, 0, PAGES[0])], draft=True))
+    backend.forward(Batch(tokens, [Span(0, 0, len(tokens))], rows, backend.tables[0], draft=True))
     return backend.logits(0, len(tokens))
 
 
@@ -184,7 +183,7 @@ def test_an_adapter_may_scale_its_channels_otherwise_than_the_model(tmp_path, ra
 
 def hidden_states(backend, tokens):
     rows = list(range(len(tokens)))
-    backend.forward(Batch(tokens, [Span(0, 0, len(tokens))], rows, [(0, 0, PAGES[0])], position_ids=rows))
+    backend.forward(Batch(tokens, [Span(0, 0, len(tokens))], rows, backend.tables[0], position_ids=rows))
     return backend.logits(0, len(tokens))
 
 

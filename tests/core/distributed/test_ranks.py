@@ -1,6 +1,5 @@
 """Tensor parallelism: logits from several ranks, and the shards that the ranks hold."""
 
-import msgspec
 import pytest
 import torch
 from hypothesis import given
@@ -9,8 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.distributed.sharding import shard_of
-from heddle.core.models.hf_config import read_model_config
+from heddle.core.distributed.sharding import aligned_part, shard_heads
 from heddle.core.toy import toy_model
 from support import (
     PROSE,
@@ -66,18 +64,17 @@ def test_the_triton_kernels_match_transformers_on_two_ranks(tmp_path):
 
 
 @given(kv_heads=st.integers(1, 9), group_size=st.integers(1, 8), size=st.integers(72, 10**5), data=st.data())
-def test_any_number_of_ranks_hold_each_query_head_and_column_once(heddle_toy, kv_heads, group_size, size, data):
-    fields = dict(heads=kv_heads * group_size, kv_heads=kv_heads, intermediate_size=size, vocab_size=size + 1)
-    config = msgspec.structs.replace(read_model_config(heddle_toy), **fields)
-    ranks = data.draw(st.integers(1, config.heads))
-    shards = [shard_of(config, rank, ranks) for rank in range(ranks)]
-    for axis in ("heads", "intermediate_size", "vocab_size"):
-        parts = [getattr(shard, axis) for shard in shards]
+def test_any_number_of_ranks_hold_each_query_head_and_column_once(kv_heads, group_size, size, data):
+    heads = kv_heads * group_size
+    ranks = data.draw(st.integers(1, heads))
+    shards = [shard_heads(heads, kv_heads, rank, ranks) for rank in range(ranks)]
+    columns = [aligned_part(size, rank, ranks) for rank in range(ranks)]
+    for parts, whole in ([own for own, _ in shards], heads), (columns, size):
         assert all(parts)
-        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), fields[axis]]
-    for shard in shards:
-        assert {head // group_size for head in shard.heads} == set(shard.kv_heads)
-        assert len(shard.heads) % len(shard.kv_heads) == 0
+        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), whole]
+    for own, shared in shards:
+        assert {head // group_size for head in own} == set(shared)
+        assert len(own) % len(shared) == 0
 
 
 def test_the_reference_back_end_keeps_its_tensors_on_the_groups_device(heddle_toy):

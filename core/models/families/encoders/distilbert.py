@@ -1,6 +1,7 @@
 """DistilBERT: BERT with no token types, and with names of its own for config fields and tensors."""
 
-from heddle.core.models.families.base import EncoderFamily, Fields, HFConfig, activation_named
+from heddle.core.models.config import MLPConfig
+from heddle.core.models.families.base import EncoderFamily, HFConfig, activation_named
 
 TENSOR_NAMES: dict[str, str | None] = {
     r"^transformer\.": "encoder.",
@@ -15,10 +16,10 @@ TENSOR_NAMES: dict[str, str | None] = {
 }
 
 
-def config_fields(hf_config: HFConfig) -> Fields:
-    return dict(
-        intermediate_size=hf_config.hidden_dim, activation=activation_named(hf_config.activation), norm_eps=1e-12
+def mlp(hf_config: HFConfig) -> MLPConfig:
+    return MLPConfig(
+        width=hf_config.hidden_dim, activation=activation_named(hf_config.activation), gated=False, bias=True
     )
 
 
-FAMILY = EncoderFamily(config_fields=config_fields, tensor_names=TENSOR_NAMES)
+FAMILY = EncoderFamily(mlp=mlp, norm_eps=lambda hf_config: 1e-12, tensor_names=TENSOR_NAMES)

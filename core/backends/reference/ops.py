@@ -1,0 +1,233 @@
+"""The model's `Ops` in plain PyTorch, in float32."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from heddle.core.backends.base import (
+    AttentionLayer,
+    Capacity,
+    Experts,
+    FloatNormWeight,
+    MatrixStacks,
+    RecurrentWeights,
+    RopeTables,
+    float_copy,
+)
+from heddle.core.backends.reference.attention import PagedAttention
+from heddle.core.backends.reference.cache import PagedCache
+from heddle.core.backends.reference.recurrent import LinearAttention, Recurrence, ShortConv
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.config import (
+    Activation,
+    AttentionConfig,
+    ClampedSwiGLU,
+    ModelConfig,
+    RecurrentConfig,
+    RopeConfig,
+    ShortConvConfig,
+)
+from heddle.core.weights.grouped import Weight, dequantized
+
+ACTIVATE: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
+}
+
+
+class Affine(NamedTuple):
+    """The reference back end's `Matrix`."""
+
+    weights: torch.Tensor  # [matrix of the stack, outputs, inputs]
+    bias: torch.Tensor | None  # [matrix of the stack, outputs]
+    activation: Activation | None
+    gated: bool
+
+
+class ReferenceOps:
+    def __init__(self, config: ModelConfig, capacity: Capacity, group: ProcessGroup) -> None:
+        self.cache = PagedCache(config, capacity, group.device, torch.float32, group.rank, group.size)
+        self.matmul_count = 0
+        self._norm_eps = config.norm_eps
+        self._group = group
+        self._device = group.device
+        self._rope_tables = RopeTables(capacity.context, group.device)
+        self._attention = PagedAttention(self.cache, causal=not config.is_encoder)
+
+    def matrix(
+        self,
+        parts: list[Weight],
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+        count: int = 1,
+    ) -> Affine:
+        weights = float_copy(torch.cat([dequantized(part) for part in parts]), self._device)
+        if bias is not None:
+            bias = float_copy(bias, self._device).view(count, -1)
+        return Affine(weights.unflatten(0, (count, -1)), bias, activation, gated=len(parts) == 2 * count)
+
+    def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
+        return FloatNormWeight.load(weight, bias, self._device)
+
+    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> Recurrence:
+        weights = weights._make(None if each is None else float_copy(each, self._device) for each in weights)
+        if isinstance(config, ShortConvConfig):
+            return ShortConv(config, layer, self.cache, weights)
+        return LinearAttention(config, layer, self.cache, weights, self._norm_eps)
+
+    def embed(self, table: Affine, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
+        batch = self.cache.batch
+        rows = torch.tensor(batch.position_ids if by_position else batch.tokens, device=self._device) - first
+        in_shard = (rows >= 0) & (rows < table.weights.shape[1])
+        return torch.where(in_shard[:, None], table.weights[0, rows * in_shard], 0) * scale
+
+    def norm(
+        self, x: torch.Tensor, weight: FloatNormWeight, eps: float, add: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if add is not None:
+            x += add
+        if weight.bias is None:
+            return functional.rms_norm(x, weight.weight.shape, weight.weight, eps)
+        return functional.layer_norm(x, weight.weight.shape, *weight, eps)
+
+    def add(self, x: torch.Tensor, y: torch.Tensor | None, scale: float = 1.0) -> torch.Tensor:
+        return (x if y is None else x + y) * scale
+
+    def multiply(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x * y
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def linear(
+        self, x: torch.Tensor, matrix: Affine, adapters: MatrixStacks | None = None, index: int = 0
+    ) -> torch.Tensor:
+        self.matmul_count += 1
+        product = functional.linear(x, matrix.weights[index], None if matrix.bias is None else matrix.bias[index])
+        self._add_lora(x, adapters, product)
+        if not (activation := matrix.activation):
+            return product
+        if isinstance(activation, ClampedSwiGLU):
+            gate, up = product.clamp(max=activation.limit).chunk(2, -1)
+            return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(min=-activation.limit) + 1)
+        gate, factor = product.chunk(2, -1) if matrix.gated else (product, 1)
+        return ACTIVATE[activation](gate) * factor
+
+    def linear_by_head(self, x: torch.Tensor, stack: Affine, adapters: MatrixStacks | None = None) -> torch.Tensor:
+        heads = x.unflatten(1, (len(stack.weights), -1))
+        product = torch.einsum("rhi,hoi->rho", heads, stack.weights).flatten(1)
+        self._add_lora(x, adapters, product)
+        return product
+
+    def experts(self, x: torch.Tensor, router_logits: torch.Tensor, experts: Experts) -> torch.Tensor:
+        moe = experts.config
+        scores = router_logits.softmax(1) if moe.scoring == "softmax" else router_logits.sigmoid()
+        merits = scores + experts.selection_bias.weight if experts.selection_bias else scores
+        if moe.groups > 1:
+            groups = merits.unflatten(1, (moe.groups, -1))
+            worst = groups.topk(2).values.sum(2).topk(moe.groups - moe.top_groups, largest=False).indices
+            merits = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+        choices = merits.topk(moe.top_k).indices
+        routing_weights = scores.gather(1, choices)
+        if moe.normalized:
+            routing_weights /= routing_weights.sum(1, keepdim=True) + moe.sum_eps
+        if experts.expert_scales:
+            routing_weights *= experts.expert_scales.weight[choices]
+        return self._add_routed(x, choices, routing_weights * moe.scale, experts.stacks, torch.zeros_like(x))
+
+    def rotate_and_store(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        config = layer.config
+        heads = qkv.unflatten(1, (-1, config.head_dim))
+        queries, keys, values = heads.tensor_split([config.heads, config.heads + config.kv_heads], 1)
+
+        def normed(x: torch.Tensor, side: int) -> torch.Tensor:
+            if not layer.qk_norm:
+                return x
+            weight = layer.qk_norm.weight.view(-1, config.head_dim)[side]
+            return functional.rms_norm(x, weight.shape, weight, self._norm_eps)
+
+        if config.kv_layer is None:
+            keys = self._rotated(normed(keys, 1), config.rope)
+            if layer.key_offsets:
+                keys -= layer.key_offsets.weight.view(config.kv_heads, -1)
+            if config.value_norm:
+                values = functional.rms_norm(values, values.shape[2:], eps=self._norm_eps)
+            self._attention.store(layer.layer, keys, values)
+        return self._scaled(self._rotated(normed(queries, 0), config.rope), config)
+
+    def rotate_and_store_latent(
+        self, rotary_queries: torch.Tensor, latent_queries: torch.Tensor, kv: torch.Tensor, layer: AttentionLayer
+    ) -> torch.Tensor:
+        config = layer.config
+        assert config.latent
+        assert layer.qk_norm
+        latent, rotary_key = kv[:, None].tensor_split([config.latent.rank], 2)
+        latent = self.norm(latent, layer.qk_norm, config.latent.norm_eps)
+        self._attention.store(layer.layer, self._rotated(torch.cat([rotary_key, latent], 2), config.rope))
+        queries = torch.cat([part.unflatten(1, (config.heads, -1)) for part in (rotary_queries, latent_queries)], 2)
+        return self._scaled(self._rotated(queries, config.rope), config)
+
+    def attend(self, queries: torch.Tensor, layer: AttentionLayer, only_logit_rows: bool = False) -> torch.Tensor:
+        sinks = layer.sinks.weight if layer.sinks else None
+        output = self._attention.attend(layer.layer, layer.config, queries, sinks).flatten(1)
+        return self.logit_rows_of(output) if only_logit_rows else output
+
+    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: Recurrence) -> torch.Tensor:
+        return layer(torch.cat([qkvz, steps], 1))
+
+    def short_conv(self, bcx: torch.Tensor, layer: Recurrence) -> torch.Tensor:
+        return layer(bcx)
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        self._group.all_reduce(x)
+        return x
+
+    def gather_shards(self, x: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        return self._group.gather_shards(x, widths)
+
+    def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
+        return x[self.cache.batch.logit_indices]
+
+    def spread_logit_rows(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.new_zeros(len(self.cache.batch.tokens), x.shape[1])
+        rows[self.cache.batch.logit_indices] = x
+        return rows
+
+    def _rotated(self, heads: torch.Tensor, rope: RopeConfig) -> torch.Tensor:
+        cos, sin = self._rope_tables[rope][self.cache.positions, None].unbind(2)
+        pairs = len(rope.frequencies)
+        low, gap, high, rest = heads.tensor_split([pairs, rope.stride, rope.stride + pairs], 2)
+        return torch.cat([low * cos - high * sin, gap, high * cos + low * sin, rest], 2)
+
+    def _scaled(self, queries: torch.Tensor, config: AttentionConfig) -> torch.Tensor:
+        if not (scaling := config.query_scaling):
+            return queries
+        return queries * (1 + scaling.beta * torch.log1p(self.cache.positions // scaling.period))[:, None, None]
+
+    def _add_lora(self, x: torch.Tensor, adapters: MatrixStacks | None, out: torch.Tensor) -> None:
+        if adapters and self.cache.batch.adapters:
+            choices = torch.tensor(self.cache.batch.adapters, device=self._device)
+            if len(x) != len(choices):
+                choices = self.logit_rows_of(choices)
+            self._add_routed(x, choices[:, None], torch.ones_like(x[:, :1]), adapters, out)
+
+    def _add_routed(
+        self,
+        x: torch.Tensor,
+        choices: torch.Tensor,
+        routing_weights: torch.Tensor,
+        stacks: MatrixStacks,
+        out: torch.Tensor,
+    ) -> torch.Tensor:
+        """Send each row through the matrices that it chose, and add the weighted results to `out`."""
+        for index in choices[choices >= 0].unique().tolist():
+            rows, columns = torch.where(choices == index)
+            result = self.linear(self.linear(x[rows], stacks.first, index=index), stacks.second, index=index)
+            out[rows] += routing_weights[rows, columns, None] * result
+        return out

@@ -1,0 +1,51 @@
+"""Renames, splits and reorders a checkpoint's tensors, without reading them."""
+
+import operator
+import re
+from collections.abc import Mapping
+
+import torch
+
+from heddle.core.weights.files import LazyTensor, Tensors
+
+RenameRules = dict[str, str | None]  # patterns and their replacements, applied in order; None drops the tensor
+
+
+def renamed(tensors: Tensors, rules: RenameRules) -> Tensors:
+    for pattern, replacement in rules.items():
+        regex = re.compile(pattern)
+        if replacement is None:
+            tensors = {name: tensor for name, tensor in tensors.items() if not regex.search(name)}
+        else:
+            tensors = {regex.sub(replacement, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def split_module(tensors: Tensors, fused: str, parts: Mapping[str, slice | torch.Tensor]) -> None:
+    """Replaces each module whose name ends in `fused` by `parts`, which are some of its outputs each.
+
+    That covers its weight, its bias and a LoRA adapter's two matrices.
+    """
+    for name in [name for name in tensors if f".{fused}." in name]:
+        tensor = tensors.pop(name)
+        is_shared = ".lora_A." in name  # the parts have the same inputs
+        for part, rows in parts.items():
+            tensors[name.replace(f".{fused}.", f".{part}.")] = tensor if is_shared else take_rows(tensor, rows)
+
+
+def take_rows(tensor: LazyTensor, rows: slice | torch.Tensor) -> LazyTensor:
+    of_matrix = operator.itemgetter((rows, slice(None)))
+    return tensor.then(lambda weight: of_matrix(weight) if len(weight.shape) == 2 else weight[rows])
+
+
+def deinterleave_rope(tensor: LazyTensor, head_dim: int) -> LazyTensor:
+    """Reorders the rows of a query or key projection.
+
+    In Meta's and GGUF's Llama, RoPE pairs a head's neighbouring values. Heddle pairs its two halves, like transformers.
+    """
+
+    def reorder(weight: torch.Tensor) -> torch.Tensor:
+        rows = torch.arange(weight.shape[0]).view(-1, head_dim // 2, 2).mT.flatten()
+        return weight[rows, :] if len(weight.shape) == 2 else weight[rows]
+
+    return tensor.then(reorder)
