@@ -1,18 +1,28 @@
 """Renames a checkpoint's tensors to the names that the decoder and the encoder load."""
 
-from heddle.core.models.config import ModelConfig
+import re
+
+from heddle.core.models.config import ModelConfig, MoEConfig
 from heddle.core.models.families import DECODERS, ENCODERS
+from heddle.core.models.families.base import DecoderFamily
 from heddle.core.weights.files import Tensors
-from heddle.core.weights.transforms import RenameRules, deinterleave_rope, renamed
+from heddle.core.weights.transforms import RenameRules, deinterleave_rope, read_once, renamed, take_matrix, take_rows
 
 __all__ = ["RenameRules", "deinterleave_rope", "renamed", "standardized"]
 
+_TOWERS = (
+    *("vision_tower", "vision_model", "vision_embedder", "visual", "audio_tower"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio"),
+)
 _DECODER_RULES: RenameRules = {
     r"rotary_emb\.inv_freq$": None,  # RoPE's frequencies follow from the config
-    r"^(model\.)?(vision_tower|multi_modal_projector)\.": None,  # only the text model is served
+    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # only the text model is served
     r"^language_model\.": "",
     r"^model\.language_model\.": "model.",
+    r"^(model\.)?mtp\.": None,  # the head for multi-token prediction
 }
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.((?:gate_up|gate|up|down)_proj)(\.weight|[._]bias)?")
+_FUSED_EXPERT = re.compile(r"\.experts\.\d+\.gate_up_proj\.(weight|bias)$")
 _ENCODER_RULES: RenameRules = {
     r"\.position_ids$": None,
     r"^(cls|lm_head|vocab_\w+)\.": None,  # heads for pretraining
@@ -28,5 +38,28 @@ def standardized(tensors: Tensors, config: ModelConfig) -> Tensors:
         return renamed(renamed(tensors, _ENCODER_RULES), ENCODERS[config.family].tensor_names)
     family = DECODERS[config.family]
     tensors = renamed(renamed(tensors, _DECODER_RULES), family.tensor_names)
+    if moe := next((layer.moe for layer in config.layers if layer.moe), None):
+        _unstack_experts(tensors, moe, family)
+        _split_gates(tensors, moe, family)
     family.split_tensors(tensors, config)
     return tensors
+
+
+def _unstack_experts(tensors: Tensors, moe: MoEConfig, family: DecoderFamily) -> None:
+    """Makes a module for each expert, from tensors that hold all of a layer's experts."""
+    for match in [match for name in tensors if (match := _STACKED_EXPERTS.fullmatch(name))]:
+        stack = read_once(tensors.pop(match[0]), moe.count)
+        experts, module, suffix = match.groups("")
+        kind = "bias" if suffix.endswith("bias") else "weight"
+        transposed = family.transposed_experts and kind == "weight"
+        for index in range(moe.count):
+            tensors[f"{experts}.{index}.{module}.{kind}"] = take_matrix(stack, index, moe.count, transposed)
+
+
+def _split_gates(tensors: Tensors, moe: MoEConfig, family: DecoderFamily) -> None:
+    width = moe.expert.width
+    halves = (slice(0, None, 2), slice(1, None, 2)) if family.interleaved_gates else (slice(width), slice(width, None))
+    for name in [name for name in tensors if _FUSED_EXPERT.search(name)]:
+        fused = read_once(tensors.pop(name), 2)
+        for module, rows in zip(("gate_proj", "up_proj"), halves, strict=True):
+            tensors[name.replace("gate_up_proj", module)] = take_rows(fused, rows)

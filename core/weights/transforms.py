@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -29,13 +30,37 @@ def split_module(tensors: Tensors, fused: str, parts: Mapping[str, slice | torch
     for name in [name for name in tensors if f".{fused}." in name]:
         tensor = tensors.pop(name)
         is_shared = ".lora_A." in name  # the parts have the same inputs
+        tensor = read_once(tensor, len(parts))
         for part, rows in parts.items():
             tensors[name.replace(f".{fused}.", f".{part}.")] = tensor if is_shared else take_rows(tensor, rows)
+
+
+def read_once(tensor: LazyTensor, readers: int) -> LazyTensor:
+    """Keeps the tensor until it has been read this many times, since a quantized one is unpacked at each read."""
+    kept: list[Any] = []
+
+    def read() -> Any:
+        if not kept:
+            kept.extend([tensor.read()] * readers)
+        return kept.pop()
+
+    return tensor._replace(read=read)
 
 
 def take_rows(tensor: LazyTensor, rows: slice | torch.Tensor) -> LazyTensor:
     of_matrix = operator.itemgetter((rows, slice(None)))
     return tensor.then(lambda weight: of_matrix(weight) if len(weight.shape) == 2 else weight[rows])
+
+
+def take_matrix(stack: LazyTensor, index: int, count: int, transposed: bool = False) -> LazyTensor:
+    """One of the `count` matrices, or biases, that a tensor holds along its first axis."""
+
+    def take(weights: torch.Tensor) -> torch.Tensor:
+        if weights.shape[0] != count:
+            raise ValueError(f"it has the shape {tuple(weights.shape)}, but the model's config implies {count} experts")
+        return weights[index].T if transposed else weights[index]
+
+    return stack.then(take)
 
 
 def deinterleave_rope(tensor: LazyTensor, head_dim: int) -> LazyTensor:

@@ -79,6 +79,8 @@ class DecoderFamily(Struct, frozen=True, kw_only=True):
     # These two turn a published checkpoint, or a LoRA adapter for it, into the tensors that the layers load.
     tensor_names: RenameRules = {}
     split_tensors: Callable[[Tensors, ModelConfig], None] = lambda tensors, config: None
+    transposed_experts: bool = False  # a tensor that stacks the experts is [expert, inputs, outputs]
+    interleaved_gates: bool = False  # the rows of an expert's `gate_up_proj` alternate between the two
     decoder: type[Decoder] = Decoder
     gguf_architecture: str | None = None  # the family's name in GGUF files
 
