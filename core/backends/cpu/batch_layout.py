@@ -50,6 +50,7 @@ class BatchLayout:
         self.token_count = RowCount(capacity.rows)
         self.logit_count = RowCount(capacity.rows)
         self.tokens, self.position_ids, self.logit_indices = np.zeros((3, capacity.rows), np.int64)
+        self.logit_rows = np.zeros(capacity.rows, np.int64)  # for each row, its index among the logit rows, or -1
         self.blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
         self.logit_blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
         self.adapter_routes: dict[RowCount, Routes] = {}  # for all rows, and for the logit rows
@@ -59,6 +60,8 @@ class BatchLayout:
         self.tokens[: len(batch.tokens)] = batch.tokens
         self.position_ids[: len(batch.position_ids)] = batch.position_ids
         self.logit_indices[: len(batch.logit_indices)] = batch.logit_indices
+        self.logit_rows[: len(batch.tokens)] = -1
+        self.logit_rows[batch.logit_indices] = range(len(batch.logit_indices))
         self.token_count.set(len(batch.tokens))
         self.logit_count.set(len(batch.logit_indices))
         self._set_query_blocks(batch)

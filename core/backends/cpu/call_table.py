@@ -17,6 +17,11 @@ ENTRY_WORDS = FIRST_ARGUMENT + ARGUMENTS
 ONCE = np.ones(1, np.int64)  # the count of an entry that has a single task
 
 
+def floats(*numbers: float) -> np.ndarray:
+    """An entry holds only integers and pointers, so floats are passed in an array."""
+    return np.array(numbers, np.float32)
+
+
 class CallTable:
     def __init__(self) -> None:
         self._segments: list[tuple[np.ndarray, Callable[[], object]]] = []

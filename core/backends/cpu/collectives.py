@@ -45,8 +45,9 @@ class Collectives:
         if self._shared:
             stride = row_words(x.width)
             self._publish(table, x, group.rank * stride, group.size * stride)
-            table.add(all_reduce.sum_rows, x.count.rows, 1, *self._shared, x.floats, x.width, group.size)
+            table.add(all_reduce.sum_rows, x.count.rows, 1, *self._shared, x.for_update(), x.width, group.size)
         elif group.size > 1:
+            x.for_update()
             view = x.view()
             table.cut(lambda: group.all_reduce(view.tensor()))
 

@@ -15,8 +15,9 @@ from heddle.core.backends.base import (
 from heddle.core.backends.cpu import attention, grouped, kv_cache, linear, outliers, routing, rowwise, w8a8
 from heddle.core.backends.cpu.batch_layout import BatchLayout, QueryBlocks
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, Routes, RowCount
-from heddle.core.backends.cpu.call_table import ONCE, CallTable
+from heddle.core.backends.cpu.call_table import ONCE, CallTable, floats
 from heddle.core.backends.cpu.collectives import Collectives, SharedMemory
+from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import PackedMatrix, Packer
@@ -26,7 +27,7 @@ from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.cache_layout import cache_groups
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import local_config
-from heddle.core.models.config import ACTIVATIONS, Activation, ModelConfig, RecurrentConfig
+from heddle.core.models.config import Activation, ModelConfig, RecurrentConfig
 from heddle.core.weights.grouped import Weight
 
 NO_WINDOW = 2**40  # a sliding window that is longer than any context
@@ -103,7 +104,7 @@ class Recorder:
     def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
         out = self.buffers.take(self.layout.token_count, table.inputs)
         ids = self.layout.position_ids if by_position else self.layout.tokens
-        arguments = ids, first, table.words, table.outputs, out.width, _floats(scale), out.floats
+        arguments = ids, first, table.words, table.outputs, out.width, floats(scale), out.floats
         if table.is_w8a8:
             self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
         else:
@@ -111,17 +112,27 @@ class Recorder:
         if table.column_scales is not None:
             self.table.add(rowwise.scale_columns, out.count.rows, 1, out.floats, out.width, table.column_scales)
         if table.outliers:
-            lookup = ids, first, _floats(scale), out.floats, out.width
+            lookup = ids, first, floats(scale), out.floats, out.width
             self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
         return out
 
     def norm(self, x: Buffer, weight: np.ndarray, eps: float, add: Buffer | None = None) -> Buffer:
-        out = self.buffers.take(x.count, x.width)
         addend = None if add is None else add.floats
         has_bias = len(weight) == 2
-        arguments = x.for_update(), add is not None, addend, weight, has_bias, _floats(eps)
-        self.table.add(rowwise.norm, x.count.rows, 1, *arguments, *out.as_output(), self.packer.scratch(x.width))
-        return out
+        arguments = x.for_update(), add is not None, addend, weight, has_bias, floats(eps)
+        return self._by_row(rowwise.norm, x.count, x.width, *arguments)
+
+    def add(self, x: Buffer, y: Buffer | None, scale: float = 1.0) -> Buffer:
+        addend = None if y is None else y.floats
+        return self._by_row(rowwise.add, x.count, x.width, x.floats, y is not None, addend, floats(scale))
+
+    def multiply(self, x: Buffer, y: Buffer) -> Buffer:
+        return self._by_row(rowwise.multiply, x.count, x.width, x.floats, y.floats, y.width)
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        pieces = -(-x.width // rowwise.SOFT_CAP_COLUMNS)
+        self.table.add(rowwise.soft_cap, x.count.rows, pieces, x.for_update(), x.width, floats(cap))
+        return x
 
     def linear(self, x: Buffer, matrix: PackedMatrix, adapters: MatrixStacks | None = None) -> Buffer:
         out = self._multiply(x, matrix)
@@ -129,11 +140,9 @@ class Recorder:
             self._multiply_routed(x, self._adapter_routes(x.count, adapters), adapters, out, accumulate=True)
         if not matrix.activation:
             return out
-        activated = self.buffers.take(x.count, out.width // 2 if matrix.gated else out.width)
-        terms = _floats(*ACTIVATIONS[matrix.activation])
-        arguments = out.floats, matrix.gated, terms, *activated.as_output(), self.packer.scratch(activated.width)
-        self.table.add(rowwise.activate, x.count.rows, 1, *arguments)
-        return activated
+        width = out.width // 2 if matrix.gated else out.width
+        activation = rowwise.activation_arguments(matrix.activation)
+        return self._by_row(rowwise.activate, x.count, width, out.floats, matrix.gated, *activation)
 
     def experts(self, x: Buffer, scores: Buffer, experts: Experts) -> Buffer:
         moe = experts.config
@@ -149,7 +158,7 @@ class Recorder:
         config, _, qk_norm, key_offsets, _ = layer
         blocks = self.layout.blocks
         rope = self._rope_tables[config.rope].numpy()
-        norm = qk_norm is not None, qk_norm, _floats(self._config.norm_eps)
+        norm = qk_norm is not None, qk_norm, floats(self._config.norm_eps)
         offsets = key_offsets is not None, key_offsets
         arguments = *self._cache_arguments(blocks, layer), qkv.floats, rope, rope.shape[2], *norm, *offsets
         self.table.add(kv_cache.rotate_and_store, blocks.count, config.kv_heads, *arguments)
@@ -161,7 +170,7 @@ class Recorder:
         out = self.buffers.take(queries.count, config.heads * config.head_dim)
         window = config.window or NO_WINDOW
         cache = self._cache_arguments(blocks, layer)
-        arguments = *cache, queries.floats, _floats(config.scale), window, self._attention_scratch, out.floats
+        arguments = *cache, queries.floats, floats(config.scale), window, self._attention_scratch, out.floats
         self.table.add(attention.attend, blocks.bundles, config.kv_heads, blocks.bundles, *arguments)
         return self.logit_rows_of(out) if only_logit_rows else out
 
@@ -185,10 +194,17 @@ class Recorder:
     def logit_rows_of(self, x: Buffer) -> Buffer:
         return self.gather(x, self.layout.logit_indices, self.layout.logit_count)
 
+    def spread_logit_rows(self, x: Buffer) -> Buffer:
+        return self.gather(x, self.layout.logit_rows, self.layout.token_count)
+
     def gather(self, x: Buffer, sources: np.ndarray, count: RowCount) -> Buffer:
         """Copy the rows that `sources` names."""
-        out = self.buffers.take(count, x.width)
-        self.table.add(rowwise.gather, count.rows, 1, sources, x.floats, *out.as_output(), self.packer.scratch(x.width))
+        return self._by_row(rowwise.gather, count, x.width, sources, x.floats)
+
+    def _by_row(self, kernel: Kernel, count: RowCount, width: int, *arguments: np.ndarray | int | None) -> Buffer:
+        """Record a kernel of `rowwise.py` that writes new rows, and can quantize them."""
+        out = self.buffers.take(count, width)
+        self.table.add(kernel, count.rows, 1, *arguments, *out.as_output(), self.packer.scratch(width))
         return out
 
     def _multiply(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
@@ -255,8 +271,3 @@ class Recorder:
         group, offset = self._page_layout.places[layer.layer]
         pages = self.layout.block_tables.pages[group], self.cache[0, offset:], self.cache.shape[1]
         return blocks.fields, *pages, config.kv_heads, config.heads // config.kv_heads, config.head_dim
-
-
-def _floats(*numbers: float) -> np.ndarray:
-    """A call table holds only integers and pointers, so floats are passed in an array."""
-    return np.array(numbers, np.float32)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32
 
+from heddle.core.backends.cpu.call_table import floats
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
 from heddle.core.backends.cpu.linear import panel_words, quantize_row, quantized_words, row_words
 from heddle.core.backends.cpu.primitives import as_floats, as_ints
@@ -19,6 +20,7 @@ from heddle.core.backends.cpu.vectors import (
     lane_numbers,
     larger,
     load,
+    magnitude,
     multiply_add,
     splat,
     store,
@@ -26,6 +28,10 @@ from heddle.core.backends.cpu.vectors import (
     where,
 )
 from heddle.core.backends.cpu.w8a8 import half_width, quantize_bytes
+from heddle.core.models.config import ACTIVATIONS, Activation, ClampedSwiGLU
+
+POLYNOMIAL, CLAMPED_SWIGLU, RELU2, SIGMOID = range(4)  # kinds of activation. The first is any of the ACTIVATIONS
+SOFT_CAP_COLUMNS = 8192
 
 
 class Quantization(NamedTuple):
@@ -50,21 +56,27 @@ def _destination(row: int, thread: int, width: int, out: Floats, options: Ints, 
     return out + row * row_words(width) if options[KEEPS_FLOATS] else scratch + thread * panel_words(width)
 
 
+@inline
+def _without_padding(value: Any, i: int, width: int) -> Any:
+    """A norm sums over whole vectors, so the columns past a row's width have to be zero."""
+    return where(lane_numbers() + i < width, value, 0.0)
+
+
 @routine
 def _quantize(
-    row: int, thread: int, floats: Floats, width: int, quantized: Words, options: Ints, scratch: Floats
+    row: int, thread: int, values: Floats, width: int, quantized: Words, options: Ints, scratch: Floats
 ) -> None:
     thread_scratch = scratch + thread * panel_words(width)
     if options[COLUMN_SCALES]:
         scales = as_floats(options[COLUMN_SCALES]) + as_ints(options[ROW_MATRICES])[row] * row_words(width)
         for i in range(0, width, LANES):
-            store(thread_scratch + i, load(floats + i) * load(scales + i))
-        floats = thread_scratch
+            store(thread_scratch + i, load(values + i) * load(scales + i))
+        values = thread_scratch
     if options[BITS] == 16:
-        quantize_row(floats, width, quantized + row * quantized_words(width))
+        quantize_row(values, width, quantized + row * quantized_words(width))
     elif options[BITS] == 8:
         out = quantized + row * quantized_words(half_width(width))
-        quantize_bytes(floats, width, out, thread_scratch, options[OFFSET])
+        quantize_bytes(values, width, out, thread_scratch, options[OFFSET])
 
 
 @Kernel
@@ -104,7 +116,7 @@ def norm(
         mean = total(sums) / float32(width)
         squares = splat(0.0)
         for i in range(0, width, LANES):
-            value = where(lane_numbers() + i < width, load(x + start + i) - mean, 0.0)
+            value = _without_padding(load(x + start + i) - mean, i, width)
             squares = multiply_add(value, value, squares)
     scale = float32(1) / math.sqrt(total(squares) / float32(width) + eps[0])
     result = _destination(row, thread, width, out, options, scratch)
@@ -114,12 +126,31 @@ def norm(
     _quantize(row, thread, result, width, quantized, options, scratch)
 
 
+@inline
+def _at_most(x: Any, limit: float) -> Any:
+    return where(x > limit, limit, x)
+
+
+@inline
+def times_sigmoid(value: Any, x: Any) -> Any:
+    return value / (1.0 + exp2(larger(-126.0, x * LOG2_E) * -1.0))
+
+
+def activation_arguments(activation: Activation) -> tuple[int, np.ndarray]:
+    """The `kind` and the `terms` that `activate` takes."""
+    if isinstance(activation, ClampedSwiGLU):
+        return CLAMPED_SWIGLU, floats(activation.alpha, activation.limit, 0, 0, 0)
+    kind = {"relu2": RELU2, "sigmoid": SIGMOID}.get(activation, POLYNOMIAL)
+    return kind, floats(*ACTIVATIONS.get(activation, [0] * 5))
+
+
 @Kernel
 def activate(
     row: int,
     thread: int,
     x: Floats,
     gated: int,
+    kind: int,
     terms: Floats,
     width: int,
     out: Floats,
@@ -127,20 +158,96 @@ def activate(
     options: Ints,
     scratch: Floats,
 ) -> None:
-    """A gated row of `x` is twice `width` wide. `terms` is one of the ACTIVATIONS."""
+    """A gated row of `x` is twice `width` wide."""
     source = x + row * row_words(width << gated)
     result = _destination(row, thread, width, out, options, scratch)
     a, b, c, d, e = terms[0], terms[1], terms[2], terms[3], terms[4]
     for i in range(0, width, LANES):
-        value = slope = load(source + i)
-        if b:
-            square = value * value
-            high = multiply_add(multiply_add(square, e, d), square, c)
-            slope *= multiply_add(multiply_add(high, square, b), square, a)
-        if gated:
-            value *= load(source + width + i)
-        store(result + i, value / (1.0 + exp2(larger(-126.0, slope * LOG2_E) * -1.0)))
+        gate = slope = load(source + i)
+        factor = load(source + width + i) if gated else splat(1.0)
+        if kind == POLYNOMIAL:
+            if b:
+                square = gate * gate
+                high = multiply_add(multiply_add(square, e, d), square, c)
+                slope *= multiply_add(multiply_add(high, square, b), square, a)
+            value = times_sigmoid(gate * factor, slope)
+        elif kind == CLAMPED_SWIGLU:
+            gate = _at_most(gate, b)
+            value = times_sigmoid(gate * (larger(-b, _at_most(factor, b)) + 1.0), gate * a)
+        elif kind == RELU2:
+            value = larger(0.0, gate) * gate * factor
+        else:
+            value = times_sigmoid(factor, gate)
+        store(result + i, _without_padding(value, i, width))
     _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
+def add(
+    row: int,
+    thread: int,
+    x: Floats,
+    has_addend: int,
+    addend: Floats,
+    scale: Floats,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    start = row * row_words(width)
+    result = _destination(row, thread, width, out, options, scratch)
+    for i in range(0, width, LANES):
+        value = load(x + (start + i))
+        if has_addend:
+            value += load(addend + (start + i))
+        store(result + i, _without_padding(value * scale[0], i, width))
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
+def multiply(
+    row: int,
+    thread: int,
+    x: Floats,
+    y: Floats,
+    y_width: int,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    """`y` is as wide as `x`, or has one column."""
+    values = x + row * row_words(width)
+    factors = y + row * row_words(y_width)
+    result = _destination(row, thread, width, out, options, scratch)
+    for i in range(0, width, LANES):
+        factor = splat(factors[0]) if y_width == 1 else load(factors + i)
+        store(result + i, _without_padding(load(values + i) * factor, i, width))
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@inline
+def _tanh(x: Any) -> Any:
+    """Near 0 the exponential's form would cancel, so there it is the Taylor series."""
+    square = x * x
+    series = multiply_add(multiply_add(square, 62 / 2835, -17 / 315), square, 2 / 15)
+    series = multiply_add(multiply_add(series, square, -1 / 3) * square, x, x)
+    decay = exp2(magnitude(x) * (-2 * LOG2_E))
+    size = (1.0 - decay) / (1.0 + decay)
+    return where(square < 1 / 16, series, where(x < 0.0, size * -1.0, size))
+
+
+@Kernel
+def soft_cap(task: int, thread: int, x: Floats, width: int, cap: Floats) -> None:
+    """A task is SOFT_CAP_COLUMNS of a row, so that all threads work on one row of logits."""
+    row, piece = divmod(task, -(-width // SOFT_CAP_COLUMNS))
+    values = x + row * row_words(width)
+    inverse = float32(1) / cap[0]
+    for i in range(piece * SOFT_CAP_COLUMNS, min(width, (piece + 1) * SOFT_CAP_COLUMNS), LANES):
+        store(values + i, _tanh(load(values + i) * inverse) * cap[0])
 
 
 @Kernel
@@ -155,9 +262,10 @@ def gather(
     options: Ints,
     scratch: Floats,
 ) -> None:
+    """A source of -1 gives a row of zeros."""
     result = _destination(row, thread, width, out, options, scratch)
     for i in range(0, row_words(width), LANES):
-        store(result + i, load(x + sources[row] * row_words(width) + i))
+        store(result + i, load(x + sources[row] * row_words(width) + i) if sources[row] >= 0 else splat(0.0))
     _quantize(row, thread, result, width, quantized, options, scratch)
 
 
