@@ -6,7 +6,11 @@ a power of two that evens it out, and its activations are multiplied by that. Th
 error, as in floating point, and no activation can magnify it. Nothing needs calibration data.
 """
 
+from collections.abc import Sequence
+
 import torch
+
+from heddle.core.weights.minifloats import Minifloats
 
 SAMPLED_ROWS = 128  # of each part. They give a column's size to within a tenth.
 MAX_EXPONENT = 32  # of a scale, which keeps the squares of activations within float32
@@ -20,9 +24,12 @@ TOLERANCE = 2
 QUANTIZED_TOLERANCE = 16
 
 _TINY = 1e-30
+_CHUNK_ROWS = 1024  # dequantized at a time
+
+Part = torch.Tensor | Minifloats
 
 
-def column_scales(parts: list[torch.Tensor], tolerance: float) -> torch.Tensor | None:
+def column_scales(parts: Sequence[Part], tolerance: float) -> torch.Tensor | None:
     """A power of two for each column of a fused matrix, or None if it is even enough.
 
     Rows outside the sample may be large in a column that gets a small scale, and the caller has to allow for that.
@@ -37,20 +44,28 @@ def column_scales(parts: list[torch.Tensor], tolerance: float) -> torch.Tensor |
     return sizes.log2().round().clamp(-MAX_EXPONENT, MAX_EXPONENT).exp2()
 
 
-def bounded_column_scales(parts: list[torch.Tensor]) -> torch.Tensor | None:
+def bounded_column_scales(parts: Sequence[Part]) -> torch.Tensor | None:
     """The scales for a quantized format, which cannot set outliers aside: none makes a large weight much larger."""
     scales = column_scales(parts, QUANTIZED_TOLERANCE)
     if scales is None:
         return None
-    peaks = torch.stack([torch.maximum(part.amax(0), -part.amin(0)).float().cpu() for part in parts]).amax(0)
+    peaks = torch.stack([_peaks(part) for part in parts]).amax(0)
     usual_peak = (peaks / scales)[scales >= 1].median()
     floors = (peaks / usual_peak).nan_to_num().clamp(max=1)
     return torch.maximum(scales, floors.log2().floor().exp2())
 
 
-def _sample(part: torch.Tensor) -> torch.Tensor:
-    rows = torch.randperm(len(part), generator=torch.Generator().manual_seed(0))[:SAMPLED_ROWS]
-    return part[rows].to("cpu", torch.float32).nan_to_num_(0, 0, 0)
+def _peaks(part: Part) -> torch.Tensor:
+    if isinstance(part, torch.Tensor):
+        return torch.maximum(part.amax(0), -part.amin(0)).float().cpu()
+    chunks = (part[first : first + _CHUNK_ROWS, :] for first in range(0, part.shape[0], _CHUNK_ROWS))
+    return torch.stack([_peaks(chunk.dequantized()) for chunk in chunks]).amax(0)
+
+
+def _sample(part: Part) -> torch.Tensor:
+    rows = part[torch.randperm(part.shape[0], generator=torch.Generator().manual_seed(0))[:SAMPLED_ROWS], :]
+    floats = rows if isinstance(rows, torch.Tensor) else rows.dequantized()
+    return floats.to("cpu", torch.float32).nan_to_num_(0, 0, 0)
 
 
 def _column_sizes(weights: torch.Tensor, part_rows: list[int]) -> torch.Tensor:

@@ -97,10 +97,12 @@ class Checkpoint:
 
 
 def _read_quantization_config(folder: Path) -> dict[str, Any]:
+    """The early writers of GPTQ and of ModelOpt keep it in a file of their own."""
     file = folder / "config.json"
-    quantization = read_json(file, dict[str, Any]).get("quantization_config") or {}
-    if not quantization and (folder / "quantize_config.json").exists():
-        file = folder / "quantize_config.json"
-        quantization = read_json(file, dict[str, Any])
+    quantization = packed.quantization_of(read_json(file, dict[str, Any]))
+    for name, implied in ("quantize_config.json", {}), ("hf_quant_config.json", {"quant_method": "modelopt"}):
+        if not quantization and (folder / name).exists():
+            file = folder / name
+            quantization = implied | read_json(file, dict[str, Any])
     packed.check_method(quantization, file)
     return quantization

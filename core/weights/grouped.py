@@ -1,7 +1,10 @@
-"""Group-wise quantized weights. Every format becomes 4- or 8-bit codes, with a scale and an offset for each group."""
+"""Group-wise quantized weights. Every format of integers becomes 4- or 8-bit codes, with a scale and an offset for each
+group. Formats of floats are `Minifloats`, and the functions here take both.
+"""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from msgspec import Struct
@@ -55,6 +58,10 @@ class Layout(Struct, frozen=True):
     order: torch.Tensor | None = None  # the input that each column takes, or -1 for padding
     column_scales: torch.Tensor | None = None  # [matrix of the stack, column]: factors for the activations
 
+    @property
+    def has_float_codes(self) -> bool:
+        return bool(self.size) and isinstance(self.parts[0], Minifloats)
+
 
 def dequantized(weight: Weight) -> torch.Tensor:
     """The weight, dequantized if it is quantized."""
@@ -79,14 +86,17 @@ def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     The parts make up a stack of `count` matrices.
     """
     grouped = [part for part in parts if isinstance(part, Grouped)]
-    if len(grouped) < len(parts):
+    floats = [part for part in parts if isinstance(part, Minifloats)]
+    if len(grouped) < len(parts) and (len(floats) < len(parts) or len({part.bits for part in floats}) > 1):
         return Layout([dequantized(part) for part in parts])
-    groups = _common_groups(grouped)
+    groups = _common_groups(grouped or floats)
     group_size = max(MIN_GROUP_SIZE, math.gcd(MAX_GROUP_SIZE, *groups.bincount().tolist()))
     padded_order = _padded_order(groups, group_size)
     if len(padded_order) > MAX_PADDING * len(groups):
         return Layout([dequantized(part) for part in parts])
     order = None if torch.equal(padded_order, torch.arange(len(groups))) else padded_order
+    if floats:
+        return Layout([part.regrouped(order, group_size) for part in floats], floats[0].bits, group_size, order)
     bits = 4 if max(part.bits for part in grouped) <= 4 else 8
     regrouped: list[Weight] = [_regrouped(part, order, group_size, bits) for part in grouped]
     return Layout(regrouped, bits, group_size, order, _stacked_column_scales(grouped, count, padded_order))
@@ -100,7 +110,7 @@ def _stacked_column_scales(parts: list[Grouped], count: int, order: torch.Tensor
     return torch.stack([torch.ones(len(order)) if row is None else row[order] for row in rows])
 
 
-def _common_groups(parts: list[Grouped]) -> torch.Tensor:
+def _common_groups(parts: Sequence[Grouped | Minifloats]) -> torch.Tensor:
     """Each input's group, numbered from 0. Two inputs share a group only if they do so in every part."""
     groups = parts[0].groups.unique(return_inverse=True)[1]
     for part in parts[1:]:
@@ -135,7 +145,7 @@ def _regrouped(part: Grouped, order: torch.Tensor | None, group_size: int, bits:
 
 def quantized(parts: list[Weight], bits: int) -> list[Weight]:
     """Round-to-nearest quantization of a fused matrix, which stays as it is if groups do not divide it."""
-    if parts[0].shape[1] % MIN_GROUP_SIZE:
+    if parts[0].shape[1] % MIN_GROUP_SIZE or all(_is_coarse(part, bits) for part in parts):
         return parts
     if any(isinstance(part, Grouped) for part in parts):  # their small columns have lost their bits already
         return [part if _is_coarse(part, bits) else _quantize_part(dequantized(part), bits, None) for part in parts]
@@ -161,7 +171,7 @@ def with_balanced_groups(parts: list[Weight]) -> list[Weight]:
 
 
 def _is_coarse(weight: Weight, bits: int) -> bool:
-    return isinstance(weight, Grouped) and weight.bits <= bits
+    return not isinstance(weight, torch.Tensor) and weight.bits <= bits
 
 
 def _quantize_part(floats: torch.Tensor, bits: int, column_scales: torch.Tensor | None) -> Grouped:

@@ -8,14 +8,14 @@ MX_BLOCK = 32  # the inputs that share one of MXFP4's exponents
 
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # For each number of bits, the value of each code.
-VALUES = {
+_VALUES = {
     4: torch.tensor(_E2M1 + [-value for value in _E2M1]),
     8: torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
 }
 
 
 class Minifloats(Struct, frozen=True):
-    """A matrix whose weights are `scale * VALUES[bits][code]`. It can be sliced like a tensor.
+    """A matrix whose weights are a scale times a code's value. It can be sliced like a tensor.
 
     The codes lie as they do in a safetensors file, so they can be a view of it, and no slice unpacks them.
     """
@@ -60,12 +60,30 @@ class Minifloats(Struct, frozen=True):
     @property
     def codes(self) -> torch.Tensor:
         """uint8 [outputs, inputs]"""
-        if self.bits == 8:
-            return _selected(self.data, self.columns)
-        return _selected(torch.stack([self.data & 15, self.data >> 4], 2).flatten(1), self.columns)
+        return _selected(self.data if self.bits == 8 else unpaired(self.data), self.columns)
 
     def dequantized(self) -> torch.Tensor:
-        return VALUES[self.bits][self.codes.int()].mul_(self.scales[:, self.groups])
+        codes = self.codes
+        values = _VALUES[self.bits].index_select(0, codes.flatten().int()).view(codes.shape)
+        return values.mul_(self.scales.index_select(1, self.groups))
+
+    def regrouped(self, order: torch.Tensor | None, block: int) -> "Minifloats":
+        """With its inputs in `order`, if any, and no other codes. Each run of `block` inputs has to share a scale."""
+        ordered = self if order is None else self[:, order]
+        even, odd = ordered.columns[0::2], ordered.columns[1::2]
+        if self.bits == 8:
+            data = ordered.codes
+        elif torch.equal(even // 2 * 2, even) and torch.equal(even + 1, odd):
+            data = _selected(self.data, even // 2)
+        else:
+            data = _paired(ordered.codes)
+        scales = _selected(self.scales, ordered.groups[::block])
+        return Minifloats(data, scales, block, torch.arange(len(ordered.columns)), self.bits)
+
+
+def unpaired(data: torch.Tensor) -> torch.Tensor:
+    """A byte for each 4-bit code."""
+    return torch.stack([data & 15, data >> 4], 2).flatten(1)
 
 
 def _paired(codes: torch.Tensor) -> torch.Tensor:
@@ -74,6 +92,6 @@ def _paired(codes: torch.Tensor) -> torch.Tensor:
 
 def _selected(tensor: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """`tensor[:, columns]`, which is a view if they are a run."""
-    if len(columns) and columns[0] >= 0 and (columns.diff() == 1).all():
+    if len(columns) and (columns.diff() == 1).all():
         return tensor.narrow(1, int(columns[0]), len(columns))
     return tensor[:, columns]

@@ -11,6 +11,7 @@ from typing import Any
 from numba import float32, int16, int32
 
 from heddle.core.backends.cpu.compiler import Bytes, Floats, Ints, Kernel, Words, inline, routine, shared
+from heddle.core.backends.cpu.encodings import FLOAT_CODES
 from heddle.core.backends.cpu.grouped_tile import FUSED_ROWS, grouped_tile, keeping_tile, widen
 from heddle.core.backends.cpu.linear import (
     MAX_NORM,
@@ -41,18 +42,20 @@ from heddle.core.backends.cpu.vectors import (
 
 
 @shared
-def grouped_words(width: int, bits: int, group_size: int) -> int:
+def grouped_words(width: int, encoding: int, group_size: int) -> int:
     """The size of a panel. One of 16 bits has no groups, and a `group_size` of 0."""
     pairs = pair_count(width)
-    return ((2 * pairs // group_size if group_size else 0) + pairs * bits // 16 + TAIL) * PANEL
+    header_inputs = group_size * (1 + encoding // FLOAT_CODES)
+    headers = -(-2 * pairs // header_inputs) if group_size else 0
+    return (headers + pairs * (encoding % FLOAT_CODES) // 16 + TAIL) * PANEL
 
 
 @routine
-def _widened(panel: Words, width: int, bits: int, group_size: int, scratch: Words) -> Any:
+def _widened(panel: Words, width: int, encoding: int, group_size: int, scratch: Words) -> Any:
     """The panel in 16 bits, widened into the scratch if it has fewer."""
     if not group_size:
         return panel
-    widen(panel, pair_count(width), scratch, group_size // 2, bits)
+    widen(panel, pair_count(width), scratch, group_size // 2, encoding)
     return scratch
 
 
@@ -66,13 +69,13 @@ def multiply(
     panels: Words,
     outputs: int,
     out: Floats,
-    bits: int,
+    encoding: int,
     group_size: int,
     scratch: Words,
 ) -> None:
     """Multiply a row group by a panel, as `linear.multiply` does."""
     first, rows, index, column = locate(task, counts, outputs)
-    words = grouped_words(width, bits, group_size)
+    words = grouped_words(width, encoding, group_size)
     stride = quantized_words(width)
     out_stride = row_words(outputs)
     weights = panels + index * words
@@ -83,12 +86,12 @@ def multiply(
     group_pairs = group_size // 2
     if rows <= FUSED_ROWS:
         prefetch = weights + PREFETCH_WORDS
-        grouped_tile(rows, a, stride, weights, pairs, c, out_stride, prefetch, PANEL, group_pairs, bits, widened)
+        grouped_tile(rows, a, stride, weights, pairs, c, out_stride, prefetch, PANEL, group_pairs, encoding, widened)
         return
     # Each tile prefetches its part of the next panel. The first takes a little longer than its rows would suggest.
     step = min(PANEL, -(-PANEL * (FUSED_ROWS + 2) // rows))
     prefetch = weights + words
-    keeping_tile(FUSED_ROWS, a, stride, weights, pairs, c, out_stride, prefetch, step, group_pairs, bits, widened)
+    keeping_tile(FUSED_ROWS, a, stride, weights, pairs, c, out_stride, prefetch, step, group_pairs, encoding, widened)
     a = a + FUSED_ROWS * stride
     c = c + FUSED_ROWS * out_stride
     fetched = words // PANEL * step
@@ -186,17 +189,17 @@ def requantize(
     thread: int,
     width: int,
     panels: Words,
-    bits: int,
+    encoding: int,
     group_size: int,
     scratch: Words,
     all_out: Words,
     out_bits: int,
     out_group_size: int,
 ) -> None:
-    """Copy a panel into fewer bits, in one of the UNMASKED formats."""
-    source = panels + panel * grouped_words(width, bits, group_size)
+    """Copy a panel into fewer bits, in an `Unmasked` encoding."""
+    source = panels + panel * grouped_words(width, encoding, group_size)
     pairs = pair_count(width)
-    widened = _widened(source, width, bits, group_size, scratch + thread * panel_words(width))
+    widened = _widened(source, width, encoding, group_size, scratch + thread * panel_words(width))
     out = all_out + panel * grouped_words(width, out_bits, out_group_size)
     for pair in range(0, pairs, out_group_size // 2):
         for column in range(0, PANEL, LANES):
@@ -208,11 +211,11 @@ def requantize(
 
 @Kernel
 def add_corrections(
-    panel: int, thread: int, width: int, panels: Words, bits: int, group_size: int, scratch: Words
+    panel: int, thread: int, width: int, panels: Words, encoding: int, group_size: int, scratch: Words
 ) -> None:
     """Complete a panel with the Winograd corrections of its widened weights."""
-    words = grouped_words(width, bits, group_size)
-    widened = _widened(panels + panel * words, width, bits, group_size, scratch + thread * panel_words(width))
+    words = grouped_words(width, encoding, group_size)
+    widened = _widened(panels + panel * words, width, encoding, group_size, scratch + thread * panel_words(width))
     for column in range(0, PANEL, LANES):
         corrections = splat(0)
         for i in range(column, pair_count(width) * PANEL, 4 * PANEL):
@@ -231,7 +234,7 @@ def embed(
     width: int,
     factor: Floats,
     x: Floats,
-    bits: int,
+    encoding: int,
     group_size: int,
     scratch: Words,
 ) -> None:
@@ -242,8 +245,8 @@ def embed(
         out[i] = 0
     if not 0 <= token < outputs:  # another rank has it
         return
-    panel = panels + token // PANEL * grouped_words(width, bits, group_size)
-    column = _widened(panel, width, bits, group_size, scratch + thread * panel_words(width)) + token % PANEL
+    panel = panels + token // PANEL * grouped_words(width, encoding, group_size)
+    column = _widened(panel, width, encoding, group_size, scratch + thread * panel_words(width)) + token % PANEL
     scale = as_floats(column)[pair_count(width) * PANEL] * factor[0]
     for i in range(width):
         out[i] = scale * int16(column[i // 2 * PANEL] >> i % 2 * 16)

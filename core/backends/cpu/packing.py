@@ -9,9 +9,10 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
+from heddle.core.backends.cpu import grouped, linear, minifloats, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
+from heddle.core.backends.cpu.encodings import FLOAT_CODES
 from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
 from heddle.core.backends.cpu.outliers import MAX_MATRIX_NOISE, MAX_ROW_NOISE, NOISE, OUTLIER, TYPICAL, Outliers
@@ -19,8 +20,9 @@ from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.config import DRAFT_BITS
 from heddle.core.models.config import Activation
-from heddle.core.weights.balance import QUANTIZED_TOLERANCE, TOLERANCE, column_scales
+from heddle.core.weights.balance import QUANTIZED_TOLERANCE, TOLERANCE, bounded_column_scales, column_scales
 from heddle.core.weights.grouped import Grouped, Layout, Weight, dequantized, laid_out
+from heddle.core.weights.minifloats import Minifloats
 
 PACK_ROWS = 8 * PANEL  # rows of weights that are converted to float32 at a time
 REQUANTIZED_GROUP = 64  # inputs in a group of our own formats, whose even and odd inputs each have a scale
@@ -32,7 +34,7 @@ class PackedMatrix(Struct, frozen=True):
     words: np.ndarray  # [matrix of the stack, panel, word]
     outputs: int
     inputs: int
-    bits: int
+    encoding: int  # the number of one of `encodings.py`, or the bits if there are no groups
     group_size: int  # inputs in a quantization group, or 0 if there are no groups
     order: np.ndarray | None  # the input that each column takes, if the groups are shuffled
     activation: Activation | None
@@ -41,9 +43,8 @@ class PackedMatrix(Struct, frozen=True):
     outliers: Outliers | None  # weights that are left out of `words`
 
     @property
-    def encoding(self) -> int:
-        """How the kernels of `grouped.py` are told the format of its codes."""
-        return self.bits
+    def bits(self) -> int:
+        return self.encoding % FLOAT_CODES
 
     @property
     def is_w8a8(self) -> bool:
@@ -81,19 +82,21 @@ class Packer:
         parts_per_matrix = len(layout.parts) // count
         outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
         inputs = layout.parts[0].shape[1]
+        bits = 8 if self._bits == 8 else layout.bits
+        encoding = bits + FLOAT_CODES * layout.has_float_codes
         if self._bits == 8:
-            bits = 8
             panel_words = linear.panel_words(w8a8.half_width(inputs))
         else:
-            bits = layout.bits
-            panel_words = grouped.grouped_words(inputs, bits, layout.size)
+            panel_words = grouped.grouped_words(inputs, encoding, layout.size)
         # Weights that are requantized below are temporary, and the arena never frees memory.
         zeros = np.zeros if bits > self._bits else self._arena.zeros
         words = zeros((count, padded(outputs, PANEL) // PANEL, panel_words), np.uint32)
         findings = []
         for index, panels in enumerate(words):
             parts = layout.parts[index * parts_per_matrix :][:parts_per_matrix]
-            if layout.size:
+            if layout.has_float_codes:
+                findings.append(self._pack_minifloats([part for part in parts if isinstance(part, Minifloats)], panels))
+            elif layout.size:
                 self._pack_grouped(parts, outputs, inputs, bits, layout.size, panels)
                 findings.append(_Findings(None if layout.column_scales is None else layout.column_scales[index]))
             else:
@@ -104,7 +107,7 @@ class Packer:
         order = None if layout.order is None else layout.order.numpy()
         gated = bool(activation) and parts_per_matrix == 2
         left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings)
-        matrix = PackedMatrix(words, outputs, inputs, bits, layout.size, order, activation, gated, *left_out)
+        matrix = PackedMatrix(words, outputs, inputs, encoding, layout.size, order, activation, gated, *left_out)
         noise = math.sqrt(sum(found.squared_noise for found in findings) / (count * outputs))
         if noise > MAX_MATRIX_NOISE and DRAFT_BITS < self._bits < bits:  # a draft's errors only cost time
             matrix = replace(matrix, words=self._arena.zeros(words.shape, np.uint32))
@@ -123,10 +126,10 @@ class Packer:
         group_size = math.gcd(padded(width, PANEL), REQUANTIZED_GROUP)
         scratch = self.scratch(width)
         words = self._arena.zeros((count, panels, grouped.grouped_words(width, bits, group_size)), np.uint32)
-        source = width, matrix.words, matrix.bits, matrix.group_size, scratch
+        source = width, matrix.words, matrix.encoding, matrix.group_size, scratch
         self._run(grouped.requantize, count * panels, *source, words, bits, group_size)
         self._add_corrections(words, count * panels, width, bits, group_size)
-        return replace(matrix, words=words, bits=bits, group_size=group_size)
+        return replace(matrix, words=words, encoding=bits, group_size=group_size)
 
     def _pack_grouped(
         self, parts: list[Weight], outputs: int, inputs: int, bits: int, group_size: int, panels: np.ndarray
@@ -135,6 +138,21 @@ class Packer:
         codes, scales, offsets = (torch.cat(field).numpy() for field in zip(*fields, strict=True))
         self._run(grouped.pack, outputs, codes, scales, offsets, inputs, bits, group_size, panels)
         self._add_corrections(panels, len(panels), inputs, bits, group_size)
+
+    def _pack_minifloats(self, parts: list[Minifloats], panels: np.ndarray) -> _Findings:
+        """Balancing changes no weight here: FP8's exponents take a column's power of two, and MXFP4's a group's."""
+        inputs, bits, group_size = parts[0].shape[1], parts[0].bits, parts[0].block
+        data = torch.cat([part.data for part in parts]).numpy()
+        scales = torch.cat([part.scales for part in parts])
+        balance = bounded_column_scales(parts if bits == 8 else [part.scales for part in parts])
+        factors = 1 / _padded_scales(balance if bits == 8 else None, inputs)
+        if bits == 4 and balance is not None:
+            scales /= balance
+            balance = balance.repeat_interleave(group_size)
+        layout = len(data), inputs, bits, group_size
+        self._run(minifloats.pack, len(panels), data, scales.numpy(), factors, *layout, panels, self.scratch(inputs))
+        self._add_corrections(panels, len(panels), inputs, bits + FLOAT_CODES, group_size)
+        return _Findings(balance)
 
     def _pack_plain(self, parts: list[torch.Tensor], inputs: int, bits: int, words: np.ndarray) -> _Findings:
         """Balance rows of weights, quantize them just as rows of activations are, and transpose them into panels."""
@@ -168,9 +186,9 @@ class Packer:
             self._run(outliers.measure, len(floats), *arguments)
         findings.squared_noise += np.square(measures[:, NOISE], dtype=float).sum()
 
-    def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, bits: int, group_size: int) -> None:
+    def _add_corrections(self, words: np.ndarray, panels: int, inputs: int, encoding: int, group_size: int) -> None:
         if SPARE_ADDERS:  # only then does a tile use Winograd's identity, and read them
-            self._run(grouped.add_corrections, panels, inputs, words, bits, group_size, self.scratch(inputs))
+            self._run(grouped.add_corrections, panels, inputs, words, encoding, group_size, self.scratch(inputs))
 
     def _run(self, kernel: Kernel, tasks: int, *arguments: np.ndarray | int) -> None:
         table = CallTable()

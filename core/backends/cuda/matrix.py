@@ -1,11 +1,18 @@
 """Weights on the GPU, and how kernels read them.
 
 Quantized weights are dequantized in the registers from which they are multiplied, so no code may change its lane. A run
-of int32 words therefore holds several slabs of adjacent inputs, the first in the words' lowest bits. Each group has a
-word with its range and its centre in float16, and those words lie [group, output].
+of int32 words therefore holds several slabs of adjacent inputs, the first in the words' lowest bits. The groups' words
+lie [group, output], and their type tells a kernel what the codes are:
+
+- int32, for integers: a group's range and its centre, in float16.
+- float32, for FP8: a group's scale.
+- uint32, for MXFP4: the exponents of four groups.
+
+Floats are widened by shifts, so a GPU needs no units for them.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,10 +23,14 @@ from torch.nn.functional import pad
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.models.config import ACTIVATIONS, Activation
 from heddle.core.weights.grouped import Grouped, Layout
+from heddle.core.weights.minifloats import Minifloats, unpaired
 
 SLAB = tl.constexpr(32)  # inputs in a slab, unless a group has fewer
 BOOST = tl.constexpr(256.0)  # keeps small ranges clear of float16's subnormal numbers
 MAX_FLOAT16 = torch.finfo(torch.float16).max
+CHUNK_BYTES = 2**26  # of codes, rearranged at a time
+
+Join = Callable[[list[torch.Tensor], torch.dtype | None], torch.Tensor]  # puts the parts' rows together on the GPU
 
 
 class Matrix(NamedTuple):
@@ -71,17 +82,52 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     if not layout.size:
         weights = joined([part for part in layout.parts if isinstance(part, torch.Tensor)], None)
         return Matrix(weights, bias, activation, gated, count)
+    if layout.has_float_codes:
+        words, groups = _minifloats([part for part in layout.parts if isinstance(part, Minifloats)], joined)
+        scales = None
+    else:
+        words, groups, scales = _integers(layout, count, joined)
+    inputs = layout.parts[0].shape[1]
+    order, scales = (None if tensor is None else tensor.to(gpu.device) for tensor in (layout.order, scales))
+    return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
+
+
+def _words(codes: torch.Tensor, bits: int, group_size: int) -> torch.Tensor:
+    """Each row's runs, the last of them padded."""
+    slab = min(SLAB.value, group_size)
+    codes_per_word = 32 // bits
+    padding = -codes.shape[1] % (slab * codes_per_word)
+    codes = pad(codes, (0, padding)).unflatten(1, (-1, codes_per_word, slab)).mT.flatten(1)
+    if bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes.view(torch.int32)
+
+
+def _padded_groups(groups: torch.Tensor, words: torch.Tensor, bits: int, group_size: int) -> torch.Tensor:
+    """With the groups of the words' padding."""
+    return pad(groups, (0, words.shape[1] * 32 // bits // group_size - groups.shape[1]))
+
+
+def _minifloats(parts: list[Minifloats], joined: Join) -> tuple[torch.Tensor, torch.Tensor]:
+    """The words of the codes, and those of the groups."""
+    bits, group_size = parts[0].bits, parts[0].block
+    data = joined([part.data for part in parts], torch.uint8)
+    chunks = data.split(max(1, CHUNK_BYTES // data.shape[1]))
+    words = torch.cat([_words(chunk if bits == 8 else unpaired(chunk), bits, group_size) for chunk in chunks])
+    scales = _padded_groups(joined([part.scales for part in parts], torch.float32), words, bits, group_size)
+    if bits == 4:
+        exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+        return words, exponents.view(torch.int32).T.contiguous().view(torch.uint32)
+    has_nan = torch.cat([(chunk & 0x7F).amax(1) == 0x7F for chunk in chunks])  # a kernel would read that code as 480
+    return words, scales.masked_fill(has_nan[:, None], math.nan).T.contiguous()
+
+
+def _integers(layout: Layout, count: int, joined: Join) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The words of the codes, those of the groups, and any column scales."""
     parts = [part for part in layout.parts if isinstance(part, Grouped)]
     levels = 2**layout.bits
-    codes = joined([part.codes for part in parts], torch.uint8)
-    inputs = codes.shape[1]
-    slab = min(SLAB.value, layout.size)
-    codes_per_word = 32 // layout.bits
-    padding = -inputs % (slab * codes_per_word)
-    codes = pad(codes, (0, padding)).unflatten(1, (-1, codes_per_word, slab)).mT.flatten(1)
-    if layout.bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    words = codes.view(torch.int32)
+    inputs = parts[0].shape[1]
+    words = _words(joined([part.codes for part in parts], torch.uint8), layout.bits, layout.size)
     pairs = [torch.stack([p.scales * levels, p.offsets + p.scales * (levels // 2)], 2) * BOOST.value for p in parts]
     scales = layout.column_scales
     peaks = torch.stack([pair.abs().max() for pair in pairs]).view(count, -1).amax(1).tolist()
@@ -89,9 +135,8 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     if any(factor != 1 for factor in factors):
         pairs = [pair / factors[index * count // len(pairs)] for index, pair in enumerate(pairs)]
         scales = (torch.ones(count, inputs) if scales is None else scales) * torch.tensor(factors)[:, None]
-    groups = pad(joined(pairs, torch.float16).flatten(1).view(torch.int32), (0, padding // layout.size)).T.contiguous()
-    order, scales = (None if tensor is None else tensor.to(gpu.device) for tensor in (layout.order, scales))
-    return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
+    groups = joined(pairs, torch.float16).flatten(1).view(torch.int32)
+    return words, _padded_groups(groups, words, layout.bits, layout.size).T.contiguous(), scales
 
 
 def _beyond_float16(peak: float, is_balanced: bool) -> float:
@@ -126,9 +171,42 @@ def block_of(
     return tl.load(values + row.to(tl.int64) * inputs + term, live & (term < inputs), 0)
 
 
+@triton.constexpr_function
+def _word_inputs(groups: tl.pointer_type, group_size: int) -> int:
+    """The inputs that share a word of the groups."""
+    return 4 * group_size if groups.element_ty == tl.uint32 else group_size
+
+
+@triton.constexpr_function
+def _boost(groups: tl.pointer_type) -> float:
+    return BOOST.value if groups.element_ty == tl.int32 else 1.0
+
+
 @triton.jit
 def _dequantized(words: tl.tensor, slab: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The weights times BOOST. A code at the top of a mantissa makes a number from 1 to 2, faster than a conversion."""
+    """A slab's weights in float32. Those of integer codes are times BOOST."""
+    if group.dtype == tl.int32:
+        values = _from_integers(words, slab, group, BITS)
+    elif group.dtype == tl.float32:
+        values = _from_floats(words, slab, BITS, 4) * (group * 2.0**8)
+    else:
+        scale = (group.to(tl.int32, bitcast=True) >> slab % 4 * 8 & 255) << 23
+        values = _from_floats(words, slab, BITS, 2) * (scale.to(tl.float32, bitcast=True) * 2.0**14)
+    return values
+
+
+@triton.jit
+def _from_floats(words: tl.tensor, slab: tl.tensor, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr) -> tl.tensor:
+    """A code in a float16's fields is its value times a power of two, even if it is subnormal."""
+    GAP: tl.constexpr = 5 - EXPONENT_BITS  # the high bits of float16's exponent, which the shift fills with the sign
+    MASK: tl.constexpr = 0x8000 | (1 << BITS - 1) - 1 << 16 - BITS - GAP
+    half = words << 32 - BITS - slab * BITS >> 16 + GAP & MASK
+    return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _from_integers(words: tl.tensor, slab: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """A code at the top of a mantissa makes a number from 1 to 2, faster than a conversion."""
     span = group.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     centre = (group >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     mantissa = words >> slab * BITS << 23 - BITS & (1 << 23) - (1 << 23 - BITS)
@@ -157,8 +235,8 @@ def row_of(
         run = row.to(tl.int64) * ((INPUTS + RUN - 1) // RUN) + term // RUN
         words = tl.load(weights + run * SLAB_INPUTS + term % SLAB_INPUTS, live, 0)
         slab = term % RUN // SLAB_INPUTS
-        group = tl.load(groups + term // GROUP_SIZE * height + row, live, 0)
-        values = _dequantized(words, slab, group, BITS) / BOOST
+        group = tl.load(groups + term // _word_inputs(groups.dtype, GROUP_SIZE) * height + row, live, 0)
+        values = _dequantized(words, slab, group, BITS) / _boost(groups.dtype)
     return values
 
 
@@ -188,6 +266,7 @@ def product(
     else:  # the weights go first, since only a first operand can stay in registers
         SLAB_INPUTS: tl.constexpr = min(SLAB, GROUP_SIZE)
         RUN: tl.constexpr = SLAB_INPUTS * 32 // BITS
+        WORD_INPUTS: tl.constexpr = _word_inputs(groups.dtype, GROUP_SIZE)
         transposed = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
         runs = tl.cdiv(inputs, RUN)
         # Masks would cost as much as the widening, so the weights are padded to whole runs.
@@ -199,10 +278,10 @@ def product(
             words = tl.load(word_pointers + run * SLAB_INPUTS)
             for slab in tl.static_range(32 // BITS):
                 term = run * RUN + slab * SLAB_INPUTS
-                if slab * SLAB_INPUTS % GROUP_SIZE == 0:
-                    group = tl.load(groups + term // GROUP_SIZE * height + output)
+                if slab * SLAB_INPUTS % WORD_INPUTS == 0:
+                    group = tl.load(groups + term // WORD_INPUTS * height + output)
                 x_block = tl.load(x_pointers + term, live_row if EVEN else live_row & (term + column < inputs), 0.0)
                 dequantized = _dequantized(words, slab, group, BITS).to(x_block.dtype)
                 transposed = tl.dot(dequantized, x_block.T, transposed, input_precision="ieee")
-        sums = transposed.T / BOOST
+        sums = transposed.T / _boost(groups.dtype)
     return sums

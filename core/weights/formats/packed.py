@@ -1,6 +1,11 @@
-"""Reads GPTQ, AWQ and compressed-tensors, which each spread a quantized matrix over several tensors."""
+"""Reads the methods of a quantization_config, which each spread a quantized matrix over several tensors.
+
+GPTQ's, AWQ's and compressed-tensors' integers are read here, and floats in `scaled.py`. The tensors' names, types and
+shapes tell the format, so a config's list of the modules that it leaves in 16 bits is not needed.
+"""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +13,50 @@ import torch
 
 from heddle.core.errors import StartError
 from heddle.core.weights.files import LazyTensor, Tensors
-from heddle.core.weights.grouped import Grouped
+from heddle.core.weights.formats import scaled
+from heddle.core.weights.grouped import Grouped, Weight
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in an int32 each of its eight columns lies
 
-# For each method, the values of its quantization_config that are served.
-_METHODS: dict[str, dict[str, tuple[object, ...]]] = {
+_Served = dict[str, tuple[object, ...]]  # for some fields of a config, the values that are served
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+)
+_FP8_FIELDS: _Served = {"fmt": ("e4m3", "float8_e4m3fn"), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",)}
+_METHODS: dict[str, _Served] = {
     "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},
     "awq": {"bits": (4,), "version": ("gemm",)},
     "auto-round": {"bits": (2, 4, 8), "packing_format": ("auto_round:auto_gptq", "auto_round:auto_awq")},
-    "compressed-tensors": {"format": ("pack-quantized", "int-quantized"), "transform_config": ({},)},
+    "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": ({},), "moe_sparsity_config": ({},)},
+    "fp8": _FP8_FIELDS,
+    "mxfp8": _FP8_FIELDS,
+    "fbgemm_fp8": {},
+    "modelopt": {"quant_algo": ("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8")},
+    "mxfp4": {},
 }
 
-# For each tensor that holds codes, the other tensors of its module. The activations' scales go unused.
-_COMPRESSED = "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape", "input_scale", "input_zero_point"
+# Transformers', Mistral's and the others' names for the scales that multiply a weight's codes.
+_SCALES = "weight_scale_inv", "qscale_weight", "weight_scale"
+# For each tensor that holds codes, the other tensors of its module.
+_COMPRESSED = *_SCALES, "weight_zero_point", "weight_g_idx", "weight_shape"
 _COMPANIONS = {"qweight": ("qzeros", "scales", "g_idx"), "weight_packed": _COMPRESSED, "weight": _COMPRESSED}
+# What other engines quantize activations and the KV cache by. Here those keep 16 bits.
+_ACTIVATION_SCALES = re.compile(
+    r"(\.|_proj_)((input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub|qscale_act)$"
+)
+
+
+def quantization_of(config: dict[str, Any]) -> Any:
+    """The quantization_config of a config.json, which a model with a vision tower may keep in its text_config."""
+    text_config = config.get("text_config")
+    inner = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    return config.get("quantization_config") or inner or {}
 
 
 def check_method(quantization: Any, file: Path) -> None:
@@ -34,32 +68,64 @@ def check_method(quantization: Any, file: Path) -> None:
         raise StartError(
             f"{file} describes weights quantized by {method!r}, and only {', '.join(_METHODS)} are served."
         )
-    for field, allowed in _METHODS[method].items():
-        value = quantization.get(field)
+    where = f"In {file}, {method}"
+    _check_fields(quantization, _METHODS[method], where)
+    if method == "modelopt":
+        _check_fields(quantization.get("quantization"), _METHODS[method], where)
+    if method == "compressed-tensors":
+        _check_fields(quantization.get("sparsity_config"), {"format": ("dense",)}, f"{where}' sparsity_config")
+        for group in scaled.config_groups(quantization):
+            _check_fields(group, {"format": (*_COMPRESSED_FORMATS, "dense")}, f"{where}' config_groups")
+
+
+def _check_fields(fields: object, served: _Served, where: str) -> None:
+    for field, allowed in served.items():
+        value = fields.get(field) if isinstance(fields, dict) else None
         lowered = value.lower() if isinstance(value, str) else value
         if value is not None and lowered not in allowed:
             choices = " or ".join(map(repr, allowed))
-            raise StartError(f"In {file}, {method} has the {field} {value!r:.80}, and only {choices} is served.")
+            raise StartError(f"{where} has the {field} {value!r:.80}, and only {choices} is served.")
 
 
 def merge_quantized_modules(tensors: Tensors, quantization: dict[str, Any]) -> None:
-    """Replaces each quantized module's tensors with one weight. Their names and shapes tell the format."""
+    """Replaces each quantized module's tensors with one weight, and each quantized stack of experts with several."""
+    is_quantized = bool(quantization)
+    scaled.split_experts(tensors, scaled.stated_blocks(quantization))
     for name in list(tensors):
         module, _, suffix = name.rpartition(".")
-        is_plain_weight = suffix == "weight" and f"{module}.weight_scale" not in tensors
+        is_plain_weight = suffix == "weight" and not any(f"{module}.{scales}" in tensors for scales in _SCALES)
         if suffix not in _COMPANIONS or is_plain_weight:
             continue
+        is_quantized = True
         present = [part for part in (suffix, *_COMPANIONS[suffix]) if f"{module}.{part}" in tensors]
         parts = {part: tensors.pop(f"{module}.{part}") for part in present}
         read = functools.partial(_read, parts, quantization)
         tensors[f"{module}.weight"] = LazyTensor(parts[suffix].file, read, read_rows=read)
+    if is_quantized:
+        for name in list(filter(_ACTIVATION_SCALES.search, tensors)):
+            del tensors[name]
 
 
-def _read(lazy_parts: Tensors, quantization: dict[str, Any], rows: torch.Tensor | None = None) -> Grouped:
+def _read(lazy_parts: Tensors, quantization: dict[str, Any], rows: torch.Tensor | None = None) -> Weight:
     parts = {name: tensor.read() for name, tensor in lazy_parts.items()}
     if "qweight" in parts:
         return _read_gptq_or_awq(parts, quantization, rows)
-    return _read_compressed_tensors(parts, rows)
+    codes = parts["weight"] if "weight" in parts else parts["weight_packed"]
+    if codes.dtype in (torch.int8, torch.int32):
+        return _read_compressed_tensors(parts, rows)
+    weight = _read_floats(codes, parts, quantization)
+    return weight if rows is None else weight[rows, :]
+
+
+def _read_floats(codes: torch.Tensor, parts: dict[str, torch.Tensor], quantization: dict[str, Any]) -> Weight:
+    if "weight_zero_point" in parts and parts["weight_zero_point"].float().any():
+        raise ValueError("its floats have zero points, and only symmetric ones are served")
+    if "weight_g_idx" in parts and (parts["weight_g_idx"].diff() < 0).any():
+        raise ValueError("its floats are in act-order, which is served only for integers")
+    scales = parts[next((name for name in _SCALES if name in parts), "weight_scale")]
+    if codes.dtype == torch.uint8:
+        return scaled.read_mxfp4(codes, scales)
+    return scaled.read_fp8(codes, scales, scaled.stated_blocks(quantization))
 
 
 def _read_gptq_or_awq(

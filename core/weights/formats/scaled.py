@@ -1,0 +1,140 @@
+"""Reads FP8 and MXFP4 matrices, which a checkpoint holds as a tensor of codes and a tensor of scales."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from heddle.core.errors import StartError
+from heddle.core.weights.files import LazyTensor, Tensors
+from heddle.core.weights.grouped import MIN_GROUP_SIZE, Weight
+from heddle.core.weights.minifloats import MX_BLOCK, Minifloats
+
+Block = tuple[int, int]  # the outputs and the inputs that share a scale
+
+_DEFAULT_BLOCK = 128, 128  # transformers' and ModelOpt's
+_EXPERT_SCALES = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>\w+_proj)_(?P<suffix>scales|scale_inv|scale)")
+
+
+class _Size(NamedTuple):
+    """The bits of a weight, with its share of the scales."""
+
+    in_file: float  # at least
+    loaded: float  # at most, on any back end
+
+
+_FP8, _MXFP8, _MXFP4 = _Size(8, 8.25), _Size(8.25, 9), _Size(4.25, 4.5)
+
+
+def packed_weights(quantization: dict[str, Any], file_bits: float) -> tuple[float, float] | None:
+    """For FP8 or MXFP4: the bits of a packed weight once loaded, and the share of the weights that are packed.
+
+    It needs no download: `file_bits` is the files' size for each weight, and what is not packed has 16 bits. Tensors
+    that are not loaded, such as a vision tower's, make the share seem smaller, which errs on the safe side.
+    """
+    size = _size_of(quantization)
+    if size is None:
+        return None
+    return size.loaded, min(1, max(0, (16 - file_bits) / (16 - size.in_file)))
+
+
+def _size_of(quantization: dict[str, Any]) -> _Size | None:
+    method = str(quantization.get("quant_method")).lower()
+    if method == "modelopt":
+        return _MXFP8 if str(quantization.get("quant_algo")).lower() == "mxfp8" else _FP8
+    if method != "compressed-tensors":
+        return {"fp8": _FP8, "fbgemm_fp8": _FP8, "mxfp8": _MXFP8, "mxfp4": _MXFP4}.get(method)
+    sizes = {_size_of_scheme(scheme) for scheme in _weight_schemes(quantization)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _size_of_scheme(scheme: dict[str, Any]) -> _Size | None:
+    if scheme.get("type") != "float":
+        return None
+    if scheme.get("num_bits") == 4:
+        return _MXFP4
+    return _MXFP8 if scheme.get("group_size") == MX_BLOCK else _FP8
+
+
+def stated_blocks(quantization: dict[str, Any]) -> list[Block]:
+    """The sizes of block that a quantization_config names. Each of compressed-tensors' groups may have its own."""
+    stated = [quantization.get("weight_block_size")]
+    for scheme in _weight_schemes(quantization):
+        stated += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
+    sizes = (block for block in stated if isinstance(block, list) and len(block) == 2)
+    blocks = [(block[0], block[1]) for block in sizes if all(isinstance(size, int) and size > 0 for size in block)]
+    return blocks or [_DEFAULT_BLOCK]
+
+
+def config_groups(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = quantization.get("config_groups")
+    return [group for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
+
+
+def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+    return [group["weights"] for group in config_groups(quantization) if isinstance(group.get("weights"), dict)]
+
+
+def split_experts(tensors: Tensors, blocks: list[Block]) -> None:
+    """Replaces each quantized stack of experts with a weight for each expert."""
+    for found in filter(None, map(_EXPERT_SCALES.fullmatch, list(tensors))):
+        experts, matrix, suffix = found.groups()
+        name = f"{experts}.{matrix}_blocks" if suffix == "scales" else f"{experts}.{matrix}"
+        scales = tensors.pop(found[0])
+        if name not in tensors:
+            raise StartError(f"{scales.file} has {found[0]}, but the checkpoint lacks {name}, which those scale.")
+        codes = tensors.pop(name)
+        shape, scales_shape = codes.read().shape, scales.read().shape
+        if len(shape) < 3 or shape[:1] != scales_shape[:1]:
+            raise StartError(
+                f"{name} in {codes.file} has the shape {tuple(shape)} and its scales {tuple(scales_shape)}, "
+                "which are not those of one stack of experts."
+            )
+        for expert in range(shape[0]):
+            read = functools.partial(_read_expert, codes, scales, expert, blocks)
+            tensors[f"{experts}.{expert}.{matrix}.weight"] = LazyTensor(codes.file, read)
+
+
+def _read_expert(codes: LazyTensor, scales: LazyTensor, expert: int, blocks: list[Block]) -> Weight:
+    stack = codes.read()
+    if stack.dtype == torch.uint8:  # [expert, output, block, byte]
+        return read_mxfp4(stack[expert].flatten(1), scales.read()[expert])
+    return read_fp8(stack[expert], scales.read()[expert], blocks)
+
+
+def read_mxfp4(data: torch.Tensor, exponents: torch.Tensor) -> Minifloats:
+    if exponents.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+        raise ValueError(f"its 4-bit floats have scales in {exponents.dtype}, as in NVFP4, and only MXFP4 is served")
+    if data.dim() != 2 or exponents.shape != (len(data), 2 * data.shape[1] / MX_BLOCK):
+        raise ValueError(f"its scales of the shape {tuple(exponents.shape)} are not one for each {MX_BLOCK} codes")
+    return Minifloats.packed_mxfp4(data, exponents)
+
+
+def read_fp8(codes: torch.Tensor, scales: torch.Tensor, blocks: list[Block]) -> Weight:
+    """Under any of its names, a scale multiplies the codes."""
+    if codes.dtype != torch.float8_e4m3fn or codes.dim() != 2:
+        raise ValueError(
+            f"its codes are {codes.dtype} of the shape {tuple(codes.shape)}, where FP8 is a matrix of float8_e4m3fn"
+        )
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if scales.dim() == 4:  # ModelOpt keeps the axes within a block
+        scales = scales.squeeze((1, 3))
+    elif scales.dim() < 2:  # one for the tensor, or one for each output
+        scales = scales.reshape(-1, 1)
+    block = _block_of(codes.shape, scales.shape, blocks)
+    weight = Minifloats.fp8(codes, scales, block)
+    fits_kernels = codes.shape[1] % MIN_GROUP_SIZE == 0 and block[1] % MIN_GROUP_SIZE == 0
+    return weight if fits_kernels else weight.dequantized()
+
+
+def _block_of(shape: torch.Size, grid: torch.Size, stated: list[Block]) -> Block:
+    """A stated block need not divide the matrix. Any other does, as a whole row or the whole tensor does."""
+    outputs, inputs = shape
+    for block in stated:
+        if grid == (-(-outputs // block[0]), -(-inputs // block[1])):
+            return block
+    if len(grid) != 2 or not all(grid) or outputs % grid[0] or inputs % grid[1]:
+        raise ValueError(f"its scales of the shape {tuple(grid)} do not fit its codes of the shape {tuple(shape)}")
+    return outputs // grid[0], inputs // grid[1]

@@ -1,0 +1,284 @@
+"""FP8 and MXFP4 checkpoints, against the weights that the libraries which write them say they mean."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize, _dequantize_fp8_weight
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from heddle.core.errors import StartError
+from heddle.core.models.hf_config import read_model_config
+from heddle.core.toy import write_toy
+from heddle.core.weights.formats import packed, scaled
+from heddle.core.weights.formats.containers import open_tensors
+from heddle.core.weights.grouped import dequantized
+from heddle.core.weights.minifloats import Minifloats
+from support import (
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_model,
+    random_tokens,
+)
+
+TOKENS = random_tokens(40)
+MOE = dict(num_experts=3, num_experts_per_tok=3, moe_intermediate_size=96, num_hidden_layers=1)
+
+
+def by_transformers(weight, block, scale_fmt="float"):
+    """The codes, the scales and what they mean. Its quantizer takes only whole blocks, so the matrix is padded."""
+    outputs, inputs = weight.shape
+    padded = torch.nn.functional.pad(weight, (0, -inputs % block[1], 0, -outputs % block[0]))
+    config = FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
+    quantized = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"m.weight": padded})
+    codes, scales = quantized["m.weight"][:outputs, :inputs].contiguous(), quantized["m.weight_scale_inv"]
+    return codes, scales, _dequantize_fp8_weight(codes, scales, block, torch.float32)
+
+
+def compressed(**weights):
+    group = dict(targets=["Linear"], weights=dict(type="float", num_bits=8) | weights)
+    return dict(quant_method="compressed-tensors", format="float-quantized", config_groups=dict(group_0=group))
+
+
+# A quantization_config, the block (0 is a whole axis), the scales' name and shape, and an input scale's name.
+LAYOUTS = {
+    "blocks": (dict(quant_method="fp8", weight_block_size=[64, 64]), (64, 64), "weight_scale_inv", None, None),
+    "default blocks": (dict(quant_method="fp8"), (128, 128), "weight_scale_inv", None, None),
+    "ue8m0": (dict(quant_method="fp8", scale_fmt="ue8m0"), (128, 128), "weight_scale_inv", None, None),
+    "mxfp8": (dict(quant_method="mxfp8", weight_block_size=[1, 32]), (1, 32), "weight_scale_inv", None, None),
+    "ministral": (dict(quant_method="fp8", weight_block_size=None), (0, 0), "weight_scale_inv", (), "activation_scale"),
+    "mistral": (dict(quant_method="fp8"), (0, 0), "qscale_weight", (), "qscale_act"),
+    "autofp8": (dict(quant_method="fp8", activation_scheme="static"), (0, 0), "weight_scale", (), "input_scale"),
+    "fbgemm": (dict(quant_method="fbgemm_fp8"), (1, 0), "weight_scale", None, "input_scale_ub"),
+    "compressed tensor": (compressed(strategy="tensor"), (0, 0), "weight_scale", (1,), "input_scale"),
+    "compressed blocks": (compressed(block_structure=[64, 96]), (64, 96), "weight_scale", None, None),
+    "modelopt of 2024": (None, (0, 0), "weight_scale", (), "input_scale"),
+    "modelopt channels": (dict(quant_method="modelopt"), (1, 0), "weight_scale", (-1,), None),
+    "modelopt blocks": (dict(quant_method="modelopt"), (128, 128), "weight_scale", (2, 1, -1, 1), None),
+}
+
+
+def fp8_module(weight, layout):
+    """A module's tensors, and the weight that they mean."""
+    _, block, scales_name, shape, input_scale = LAYOUTS[layout]
+    block = tuple(size or whole for size, whole in zip(block, weight.shape, strict=True))
+    codes, scales, meant = by_transformers(weight, block, "ue8m0" if layout in ("ue8m0", "mxfp8") else "float")
+    scales = scales.view(torch.uint8) if layout == "mxfp8" else scales
+    tensors = {"weight": codes, scales_name: scales if shape is None else scales.reshape(shape)}
+    return tensors | ({input_scale: torch.ones(())} if input_scale else {}), meant
+
+
+def random_mxfp4(*shape):
+    """gpt-oss's blocks and scales for a stack of matrices [expert, output, input], and those matrices."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    grid = *shape[:-1], shape[-1] // 32
+    blocks = torch.randint(256, (*grid, 16), generator=generator, dtype=torch.uint8)
+    scales = torch.randint(120, 124, grid, generator=generator, dtype=torch.uint8)
+    return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+
+
+def edit_config(folder, **fields):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def quantize_folder(folder, layout, modules=("_proj",)):
+    """Quantizes a saved model in place, and returns the model that the files then mean."""
+    file = folder / "model.safetensors"
+    floats, tensors = load_file(file), {}
+    for name, weight in floats.items():
+        module = name.removesuffix(".weight")
+        if not module.endswith(modules):
+            tensors[name] = weight.clone()
+            continue
+        if layout == "mxfp4":
+            blocks, scales, meant = (tensor[0] for tensor in random_mxfp4(1, *weight.shape))
+            parts = dict(weight_packed=blocks.flatten(1), weight_scale=scales)
+        else:
+            parts, meant = fp8_module(weight, layout)
+        floats[name] = meant.contiguous()
+        tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
+    save_file(floats, file)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    file.unlink()  # the model may be a view of it
+    save_file(tensors, file)
+    mxfp4 = dict(quant_method="compressed-tensors", format="mxfp4-pack-quantized")
+    edit_config(folder, quantization_config=mxfp4 if layout == "mxfp4" else LAYOUTS[layout][0])
+    return model
+
+
+def read(tmp_path, tensors, quantization):
+    save_file(tensors, tmp_path / "model.safetensors")
+    lazy = open_tensors(tmp_path / "model.safetensors")
+    packed.merge_quantized_modules(lazy, quantization or {})
+    return lazy
+
+
+def assert_matches(folder, model, **settings):
+    expected = expected_logits(model, TOKENS)
+    assert mean_kl(expected, logits_of(open_backend(folder, "reference"), (0, 0, TOKENS))) <= 1e-9
+    backend = open_backend(folder, **settings)
+    assert mean_kl(expected, logits_of(backend, (0, 0, TOKENS))) <= 1e-4
+    return backend.arithmetic
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_of_fp8_is_read_exactly_although_no_block_divides_the_matrix(tmp_path, layout):
+    parts, meant = fp8_module(torch.randn(192, 160, generator=torch.Generator().manual_seed(0)), layout)
+    cache_scales = "k_scale", "v_scale", "k_proj.k_scale", "kv_scale", "v_fake_quantizer.qscale_act"
+    tensors = {f"attention.q_proj.{part}": tensor for part, tensor in parts.items()}
+    tensors |= {f"attention.{name}": torch.ones(()) for name in cache_scales}
+    [(name, tensor)] = read(tmp_path, tensors, LAYOUTS[layout][0]).items()
+    assert name == "attention.q_proj.weight"
+    assert isinstance(tensor.read(), Minifloats)
+    assert torch.equal(dequantized(tensor.read()), meant)
+    assert torch.equal(dequantized(tensor.rows(torch.tensor([130, 2]))), meant[[130, 2]])
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
+def test_a_stack_of_experts_becomes_a_matrix_for_each(tmp_path, kind):
+    blocks, scales, meant = random_mxfp4(3, 160, 96)
+    tensors = {"mlp.experts.gate_up_proj_blocks": blocks, "mlp.experts.gate_up_proj_scales": scales}
+    if kind == "fp8":
+        codes, scales, meant = map(
+            torch.stack, zip(*(by_transformers(each, (128, 128)) for each in meant), strict=True)
+        )
+        tensors = {"": codes, "_scale_inv": scales, "_activation_scale": torch.ones(3)}
+        tensors = {f"mlp.experts.gate_up_proj{suffix}": tensor for suffix, tensor in tensors.items()}
+    lazy = read(tmp_path, tensors, dict(quant_method=kind))
+    assert list(lazy) == [f"mlp.experts.{expert}.gate_up_proj.weight" for expert in range(3)]
+    assert torch.equal(torch.stack([dequantized(tensor.read()) for tensor in lazy.values()]), meant)
+
+
+@pytest.mark.parametrize(("layout", "bits"), [("blocks", 8), ("mxfp4", 4)])
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def test_a_model_with_packed_experts_and_tables_matches_transformers(tmp_path, layout, bits, kind):
+    random_model(tmp_path, "qwen3_moe", tie_word_embeddings=True, **MOE)
+    model = quantize_folder(tmp_path, layout, ("_proj", "embed_tokens"))
+    if kind == "cpu":
+        assert f"100% in {bits} bits" in assert_matches(tmp_path, model)
+    else:
+        logits = logits_of(open_backend(tmp_path, kind), (0, 0, TOKENS[:9]))
+        assert mean_kl(expected_logits(model, TOKENS[:9]), logits) <= TRITON_KL
+
+
+def test_fp8_can_be_quantized_further_at_load_and_can_draft_for_itself(tmp_path):
+    expected = expected_logits(quantize_folder(write_toy(tmp_path), "blocks"), TOKENS)
+    coarse = open_backend(tmp_path, quantize="int4")
+    assert "in 4 bits" in coarse.arithmetic
+    for logits in (
+        logits_of(coarse, (0, 0, TOKENS)),
+        logits_of(open_backend(tmp_path, draft="self"), (0, 0, TOKENS), draft=True),
+    ):
+        assert 1e-3 < mean_kl(expected, logits) < 0.2
+
+
+@pytest.mark.slow
+def test_packed_floats_match_on_three_ranks(tmp_path):
+    folders = [tmp_path / layout for layout in ("blocks", "mxfp4")]
+    models = []
+    for folder in folders:
+        random_model(folder, "qwen3_moe", **MOE | dict(moe_intermediate_size=224))
+        models.append(quantize_folder(folder, folder.name))
+    for model, (whole, chunked) in zip(models, logits_from_ranks(folders, TOKENS, 3), strict=True):
+        assert mean_kl(expected_logits(model, TOKENS), whole) <= 1e-4
+        assert torch.equal(whole, chunked)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "cause"),
+    [
+        (dict(quant_method="modelopt", quant_algo="NVFP4"), "modelopt has the quant_algo 'NVFP4'"),
+        (dict(quant_method="modelopt", quantization=dict(quant_algo="W4A16_AWQ")), "quant_algo 'W4A16_AWQ'"),
+        (dict(quant_method="nvfp4"), "quantized by 'nvfp4'"),
+        (dict(quant_method="fp8", fmt="e5m2"), "fp8 has the fmt 'e5m2'"),
+        (compressed() | dict(format="nvfp4-pack-quantized"), "the format 'nvfp4-pack-quantized'"),
+        (compressed() | dict(sparsity_config=dict(format="sparse-24-bitmask")), "sparsity_config has the format"),
+        (
+            compressed() | dict(format="mixed-precision", config_groups=dict(a=dict(format="mxfp6-pack-quantized"))),
+            "config_groups has the format 'mxfp6-pack-quantized'",
+        ),
+    ],
+)
+def test_another_scheme_is_refused_by_name(tmp_path, quantization, cause):
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="llama", quantization_config=quantization)))
+    with pytest.raises(StartError, match=cause):
+        read_model_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        (dict(weight_scale_inv=torch.ones(3, 1)), r"scales of the shape \(3, 1\) do not fit its codes"),
+        (dict(weight=torch.ones(64, 64).to(torch.float8_e5m2)), "its codes are torch.float8_e5m2"),
+        (dict(weight=torch.ones(64, 64)), "its codes are torch.float32"),
+        (dict(weight=torch.ones(64, 32, dtype=torch.uint8)), "as in NVFP4"),
+        (dict(weight_zero_point=torch.ones(1)), "zero points"),
+        (dict(weight_scale_inv=None), "float8_e4m3fn, and not bfloat16"),
+        (dict(pre_quant_scale=torch.ones(64)), "no place for, such as .*pre_quant_scale"),
+    ],
+)
+def test_tensors_that_mean_something_else_are_refused(tmp_path, parts, cause):
+    quantize_folder(write_toy(tmp_path, num_hidden_layers=1), "blocks")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    tensors |= {f"model.layers.0.self_attn.q_proj.{part}": tensor for part, tensor in parts.items()}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, tmp_path / "model.safetensors")
+    with pytest.raises(StartError, match=cause):
+        open_backend(tmp_path, "reference")
+
+
+def test_the_packed_share_follows_from_the_files_size():
+    """gpt-oss-20b has 19.12 billion weights in its experts, and 1.80 billion others."""
+    file_bits = (19.12 * 4.25 + 1.80 * 16) / 20.92
+    assert scaled.packed_weights(dict(quant_method="mxfp4"), file_bits) == pytest.approx((4.5, 19.12 / 20.92))
+    assert scaled.packed_weights(compressed(), 10) == (8.25, 0.75)
+    assert scaled.packed_weights(dict(quant_method="fp8"), 17) == (8.25, 0)
+    assert scaled.packed_weights(compressed(type="int"), 10) is None
+
+
+COMPRESS = """
+import sys, torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from transformers import AutoModelForCausalLM
+
+for scheme in sys.argv[2:]:
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+    cache = dict(type="float", num_bits=8, strategy="tensor")
+    config = QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"], kv_cache_scheme=cache)
+    apply_quantization_config(model, config)
+    linears = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
+    for module in linears.values():
+        how, weight = module.quantization_scheme.weights, module.weight.data
+        rows = len(weight) if how.strategy == "tensor" else 1
+        block = how.block_structure or (rows, how.group_size or weight.shape[1])
+        peaks = torch.nn.functional.max_pool2d(weight.abs()[None], tuple(block), ceil_mode=True)[0]
+        module.weight_scale.data = calculate_qparams(-peaks, peaks, how)[0].view_as(module.weight_scale)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(scheme)
+    compressor.update_config(scheme)
+    compressor.decompress_model(model)
+    torch.save({f"{name}.weight": module.weight.data.float() for name, module in linears.items()}, f"{scheme}.pt")
+"""
+
+
+@pytest.mark.full
+def test_compressed_tensors_own_files_match_its_own_dequantized_weights(environment, tmp_path):
+    schemes = dict(FP8=8, FP8_DYNAMIC=8, FP8_BLOCK=8, MXFP8=8, MXFP4=4, MXFP4A16=4)
+    source = write_toy(tmp_path / "toy", hidden_size=192, intermediate_size=320)
+    python = environment("compressed-tensors", "compressed-tensors", borrow=True) / "python"
+    subprocess.run([python, "-c", COMPRESS, source, *schemes], cwd=tmp_path, check=True)
+    for scheme, bits in schemes.items():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        model.load_state_dict(torch.load(tmp_path / f"{scheme}.pt"), strict=False)
+        assert f"in {bits} bits" in assert_matches(tmp_path / scheme, model)
