@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import socket
 import subprocess
 
 import gguf
 import pytest
 import torch
+from gguf_programs import llama_cpps_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf, write_meta
 
@@ -15,7 +15,6 @@ from heddle.core.toy import toy_model, toy_tokenizer, write_toy
 from heddle.core.weights.formats.gguf import survey
 from support import (
     PROSE,
-    eventually,
     expected_logits,
     fetch,
     logits_of,
@@ -98,26 +97,9 @@ def test_llama_cpp_reads_each_family_as_we_do(llama_cpp, smol_folder, tmp_path, 
     tokenizer = AutoTokenizer.from_pretrained(smol_folder)
     model = random_model(tmp_path / "source", family, **GGUF_FAMILIES[family], vocab_size=len(tokenizer))
     file = write_gguf(model, tokenizer, tmp_path / "model.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen(
-        [llama_cpp / "llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-c", "256"]
-    ) as peer:
-        try:
-            eventually(
-                lambda: (
-                    socket.socket().connect_ex(("127.0.0.1", port)) == 0
-                    and fetch(f"http://127.0.0.1:{port}/health")[0] == 200
-                )
-            )
-            body = fetch(
-                f"http://127.0.0.1:{port}/completion", {"prompt": TOKENS, "n_predict": 1, "n_probs": 10, "seed": 1}
-            )[1]
-        finally:
-            peer.kill()
+    expected = llama_cpps_logprobs(llama_cpp, file, TOKENS)
     ours = logits_of(open_backend(prepared(file)), (0, 0, TOKENS))[-1].log_softmax(0)
-    for each in body["completion_probabilities"][0]["top_logprobs"]:
-        assert ours[each["id"]].item() == pytest.approx(each["logprob"], abs=0.05)
+    assert {token: ours[token].item() for token in expected} == pytest.approx(expected, abs=0.05)
 
 
 def test_metas_layout_is_what_transformers_converter_takes(environment, tmp_path):

@@ -5,6 +5,7 @@ import re
 
 import gguf
 import torch
+from gguf_layouts import Layout, interleave_rope
 from safetensors.torch import save_file
 
 GGUF_FAMILIES = {
@@ -90,11 +91,6 @@ def write_quantized(model, folder, kind, bits=4, size=32, shuffled=False, name="
     return folder
 
 
-def _interleave_rope(weight, head_dim):
-    """Reorders each head's rows, so that RoPE pairs neighbours instead of halves."""
-    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-
 def write_meta(model, folder, shards, table_axis=1, **params):
     config = model.config
     pieces = [{} for _ in range(shards)]
@@ -103,7 +99,7 @@ def write_meta(model, folder, shards, table_axis=1, **params):
     names |= {"embed_tokens": "tok_embeddings", **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"}}
     for name, weight in model.state_dict().items():
         name = ".".join(names.get(word, word) for word in name.removeprefix("model.").split("."))
-        weight = _interleave_rope(weight, config.head_dim) if re.search(r"\.w[qk]", name) else weight
+        weight = interleave_rope(weight, config.head_dim) if re.search(r"\.w[qk]", name) else weight
         axis = table_axis if "tok_" in name else int(bool(re.search(r"\.w[o2]", name)))
         parts = weight.chunk(shards, axis) if weight.dim() == 2 else [weight] * shards
         for piece, part in zip(pieces, parts, strict=True):
@@ -118,20 +114,20 @@ def write_meta(model, folder, shards, table_axis=1, **params):
 
 
 def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, metadata=None):
-    """As llama.cpp's converter lays it out. With `scores`, the tokenizer is SentencePiece's.
+    """`model` may be its Layout already. With `scores`, the tokenizer is SentencePiece's.
 
     `metadata` has more keys, in which {} stands for the architecture.
     """
-    config = model.config
-    family = config.model_type.replace("_text", "").replace("_", "")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer = gguf.GGUFWriter(file, family)
-    _add_gguf_config(writer, model, family, head_dim)
+    layout = model if isinstance(model, Layout) else Layout(model)
+    writer = gguf.GGUFWriter(file, layout.architecture)
     _add_gguf_tokenizer(writer, tokenizer, pre, scores)
-    _add_gguf_tensors(writer, model, family, head_dim, kind)
-    for key, value in (metadata or {}).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key.format(family), value, kind)
+    keys = {f"{{}}.{key}": value for key, value in layout.keys.items()} | (metadata or {})
+    for key, value in keys.items():
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key.format(layout.architecture), value, value_type)
+    for name, weight in layout.tensors.items():
+        ggml_type = gguf.GGMLQuantizationType[kind if is_quantized_in_gguf(name, weight) else "F32"]
+        writer.add_tensor(name, gguf.quantize(weight.float().contiguous().numpy(), ggml_type), raw_dtype=ggml_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -139,28 +135,8 @@ def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, me
     return file
 
 
-def _add_gguf_config(writer, model, family, head_dim):
-    config = model.config
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if getattr(config, "sliding_window", None):
-        writer.add_sliding_window(config.sliding_window)
-    if family == "qwen3moe":
-        writer.add_expert_count(config.num_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-    if rope["rope_type"] == "llama3":
-        plain = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+def is_quantized_in_gguf(name, weight):
+    return weight.dim() > 1 and name.endswith(".weight") and not re.search(r"norm|conv(1d)?\.weight", name)
 
 
 def _add_gguf_tokenizer(writer, tokenizer, pre, scores):
@@ -183,26 +159,3 @@ def _add_gguf_tokenizer(writer, tokenizer, pre, scores):
         )
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
-
-
-def _add_gguf_tensors(writer, model, family, head_dim, kind):
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-    weights = {}
-    for name, weight in model.named_parameters():
-        if "experts.gate_up" in name:
-            gate, up = weight.data.chunk(2, 1)
-            weights[name.replace("gate_up", "gate")] = gate
-            weights[name.replace("gate_up", "up")] = up
-        else:
-            weights[name] = weight.data
-    for name, weight in weights.items():
-        if family == "llama" and re.search("[qk]_proj", name):
-            weight = _interleave_rope(weight, head_dim)
-        if family == "gemma3" and "norm" in name:
-            weight = weight + 1
-        if not name.endswith((".weight", ".bias")):  # transformers' stacks of experts have no suffix
-            name += ".weight"
-        ggml_type = gguf.GGMLQuantizationType[kind if weight.dim() > 1 else "F32"]
-        data = gguf.quantize(weight.float().contiguous().numpy(), ggml_type)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=ggml_type)

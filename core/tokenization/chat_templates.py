@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from heddle.core.weights.files import read_json, unreadable
-from heddle.core.weights.formats.gguf_header import read_header
+from heddle.core.weights.formats.gguf.header import read_header
 
 # One template, or several by name, of which transformers takes `tool_use` for a chat with tools and else `default`.
 ChatTemplates = str | dict[str, str]
@@ -58,8 +58,9 @@ def _in_json(folder: Path) -> dict[str, str]:
 
 
 def _in_gguf(file: Path) -> dict[str, str]:
+    """For Mistral's older models the converter writes only a name, such as mistral-v7, of a template in llama.cpp."""
     return {
         key.removeprefix(_GGUF_KEY).removeprefix(".") or "default": text
         for key, text in read_header(file).metadata.items()
-        if text and (key == _GGUF_KEY or key.startswith(f"{_GGUF_KEY}."))
+        if (key == _GGUF_KEY or key.startswith(f"{_GGUF_KEY}.")) and text and not text.startswith("mistral-v")
     }

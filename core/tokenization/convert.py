@@ -1,6 +1,5 @@
 """Builds transformers' tokenizer from a folder, a bare `tokenizer.model` or a GGUF file."""
 
-import base64
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,58 +7,40 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer, LlamaTokenizer
-from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import own_code
-from heddle.core.tokenization import corrections
+from heddle.core.tokenization import corrections, tiktoken
 from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
 from heddle.core.tokenization.gguf import read_gguf_tokenizer
 from heddle.core.tokenization.pipeline import set_sentencepiece_spaces, wrapped
 from heddle.core.weights.files import read_optional_json, unreadable
 
-# Llama 3's file lacks its 256 special tokens. These are Llama 3.1's, whose ids Llama 3 shares where it has them.
-_RESERVED = [f"reserved_special_token_{number}" for number in range(248)]
-_LLAMA_3_SPECIAL_TOKENS = [
-    *("begin_of_text", "end_of_text", *_RESERVED[:2], "finetune_right_pad_id", _RESERVED[2]),
-    *("start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag", *_RESERVED[3:]),
-]
 _END_TOKENS = (
-    "<|end_of_text|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<eos>",
+    *("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|endoftext|>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),  # Gemma's
+    *(
+        "<|return|>",
+        "<|call|>",
+        "[EOS]",
+        "[EOT]",
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    ),  # gpt-oss's, Kimi's, DeepSeek's
 )
 VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
+    *(tiktoken.KIMI_FILE, tiktoken.TEKKEN_FILE),
 )
 # What else transformers may read of a tokenizer's folder, but for the chat templates.
 _SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json", "merges.txt"
 _LLAMA_DEFAULTS = dict(bos_token="<s>", eos_token="</s>", unk_token="<unk>", add_bos_token=True)
 
 
-class _LocalTikTokenConverter(TikTokenConverter):
-    """Reads the file itself, so that tiktoken need not be installed."""
-
-    @staticmethod
-    def load_tiktoken_bpe(file: str) -> dict[bytes, int]:
-        pairs = (line.split() for line in Path(file).read_bytes().strip().splitlines())
-        return {base64.b64decode(token): int(rank) for token, rank in pairs}
-
-
 def read_folder(folder: Path, model_folder: Path | None = None) -> Any:
     """`model_folder` has the config of the model that the tokenizer is for, if that is elsewhere."""
     settings = read_optional_json(folder / "tokenizer_config.json")
     pools = _pools(model_folder or folder)
-    try:
-        own_code.check_tokenizer(settings, pools)
-    except ValueError as error:
-        raise StartError(f"{folder / 'tokenizer_config.json'} cannot be served: {one_line(error)}.") from None
-    tokenizer = _load(folder, settings)
+    tokenizer = _load(folder, settings, pools)
     tokenizer.chat_template = read_chat_templates(folder)
     corrections.let_template_take_text(tokenizer)
     corrections.apply_bos_and_eos(tokenizer, settings, pools)
@@ -74,21 +55,32 @@ def _pools(model_folder: Path) -> bool:
     return is_reranker or (model_folder / "modules.json").exists()
 
 
-def _load(folder: Path, settings: dict[str, Any]) -> Any:
-    is_bare = (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
+def _load(folder: Path, settings: dict[str, Any], pools: bool) -> Any:
+    if tiktoken.is_kimis(folder, settings):
+        return tiktoken.read_kimi(folder, settings)
+    try:
+        own_code.check_tokenizer(settings, pools)
+    except ValueError as error:
+        raise StartError(f"{folder / 'tokenizer_config.json'} cannot be served: {one_line(error)}.") from None
+    has_json = (folder / "tokenizer.json").exists()
+    if not has_json and (folder / tiktoken.TEKKEN_FILE).exists():
+        return tiktoken.read_tekken(folder / tiktoken.TEKKEN_FILE)
+    is_bare = (folder / "tokenizer.model").exists() and not has_json
     if is_bare and settings.get("tokenizer_class", "LlamaTokenizer").lower().startswith("llamatokenizer"):
         # The Llama repositories of 2023 leave BOS to a default that has since changed, and some name it "".
         unset = {key: value for key, value in _LLAMA_DEFAULTS.items() if settings.get(key) in (None, "")}
         return LlamaTokenizer.from_pretrained(folder, **unset)
     # transformers' own fix_mistral_regex would rewrite any large vocabulary on Mistral's architecture.
+    # With mistral_format, a tekken.json would be read by mistral-common, if that is installed.
     return AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False
+        folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=False, mistral_format=False
     )
 
 
 def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
     """`path` is a folder, a JSON file that stands for its folder, a GGUF file or a `tokenizer.model`."""
-    if path.is_dir() and not any((path / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
+    json_files = "tokenizer_config.json", "tokenizer.json", tiktoken.TEKKEN_FILE
+    if path.is_dir() and not any((path / name).exists() for name in json_files):
         tokenizer = read_tokenizer(path / "tokenizer.model")
         tokenizer.chat_template = read_chat_templates(path)
         return tokenizer
@@ -99,7 +91,7 @@ def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
             return read_gguf_tokenizer(path)
         if path.read_bytes().startswith(b"\n"):  # a protocol buffer's first field
             return _from_sentencepiece(path)
-        return _from_tiktoken(path)
+        return tiktoken.read_llama_3(path)
     except StartError:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -117,7 +109,10 @@ def tokenizer_files(path: Path) -> list[Path]:
 def end_tokens(tokenizer: Any) -> list[int]:
     """The vocabulary's well-known end tokens, for formats that list few or none."""
     added = tokenizer.added_tokens_encoder
-    return [added[name] for name in (tokenizer.eos_token, *_END_TOKENS) if name in added]
+    names = [tokenizer.eos_token, *_END_TOKENS]
+    if "<|return|>" not in added:  # in Harmony, a turn has several messages, and <|end|> ends each
+        names.append("<|end|>")
+    return [added[name] for name in names if name in added]
 
 
 def _from_sentencepiece(file: Path) -> Any:
@@ -127,10 +122,3 @@ def _from_sentencepiece(file: Path) -> Any:
     adds_space = SentencePieceProcessor(model_file=str(file)).normalize("a") != "a"
     set_sentencepiece_spaces(llama.backend_tokenizer, adds_space)
     return wrapped(llama.backend_tokenizer, _LLAMA_DEFAULTS)
-
-
-def _from_tiktoken(file: Path) -> Any:
-    """Llama 3's `tokenizer.model`."""
-    special_tokens = [f"<|{name}|>" for name in _LLAMA_3_SPECIAL_TOKENS]
-    tokenizer = _LocalTikTokenConverter(str(file), extra_special_tokens=special_tokens).converted()
-    return wrapped(tokenizer, dict(bos_token="<|begin_of_text|>", eos_token="<|end_of_text|>", add_bos_token=True))

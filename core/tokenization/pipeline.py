@@ -21,10 +21,11 @@ def set_sentencepiece_spaces(tokenizer: Any, adds_space: bool) -> None:
     tokenizer.decoder = decoders.Sequence(decoding)
 
 
-def split_by(pattern: str) -> Any:
-    """The pre-tokenizer of a byte-level vocabulary whose words a regular expression finds."""
+def split_by(*patterns: str) -> Any:
+    """The pre-tokenizer of a byte-level vocabulary whose words regular expressions find, one after another."""
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def wrapped(tokenizer: Any, settings: dict[str, Any]) -> Any:

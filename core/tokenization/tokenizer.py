@@ -15,12 +15,11 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 
 from heddle.core.errors import StartError, TemplateError, one_line
 from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded
-from heddle.core.tokenization.convert import read_folder
+from heddle.core.tokenization.convert import VOCABULARY_FILES, read_folder
 from heddle.core.tokenization.markup import MarkedText
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level vocabularies
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
-_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"
 
 
 class Tokenizer:
@@ -28,7 +27,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, stand_in: int | None = None) -> None:
         """If the folder has none, one of `stand_in` tokens takes its place, which only writes ids as numbers."""
-        self.reads_text = any((folder / name).exists() for name in _FILES)
+        self.reads_text = any((folder / name).exists() for name in VOCABULARY_FILES)
         if not self.reads_text and not stand_in:
             raise StartError(f"{folder} has no tokenizer.json: name one with --tokenizer.")
         try:

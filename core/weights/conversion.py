@@ -20,7 +20,7 @@ from heddle.core.machine import sources_digest
 from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
 from heddle.core.tokenization.convert import VOCABULARY_FILES, end_tokens, read_tokenizer, tokenizer_files
 from heddle.core.weights.files import read_optional_json, weight_files
-from heddle.core.weights.formats import gguf_config, meta
+from heddle.core.weights.formats import gguf, meta
 from heddle.core.weights.hub import ModelSource
 
 _CHECKSUM = ".checksum"
@@ -122,19 +122,17 @@ def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path
 
 def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any:
     """Derives them from Meta's or GGUF's files. Returns the tokenizer, which they depend on."""
-    generation: dict[str, Any] = {}
-    if files[0].suffix == ".pth":
+    if files[0].suffix == ".gguf":
+        contents = gguf.json_files(files)
         tokenizer = read_tokenizer(tokenizer_path)
-        config = meta.config_of(files, len(tokenizer))
     else:
-        try:
-            config, generation = gguf_config.configs_of(files)
-        except KeyError as error:
-            raise StartError(f"{files[0]} is not a whole language model: it lacks {error}.") from None
         tokenizer = read_tokenizer(tokenizer_path)
+        contents = {"config.json": meta.config_of(files, len(tokenizer)), "generation_config.json": {}}
+    generation = contents["generation_config.json"]
     generation["eos_token_id"] = sorted({*generation.get("eos_token_id", ()), *end_tokens(tokenizer)})
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "generation_config.json").write_text(json.dumps(generation))
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""Unpacks those of GGUF's quantized types that have a scale and an offset for each group. The layouts are ggml's.
+"""Unpacks those of GGUF's quantized types that the kernels take. The layouts are ggml's.
 
 Each function takes uint8 [blocks, bytes of a block].
 """
@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from heddle.core.weights.grouped import Grouped
+from heddle.core.weights.minifloats import Minifloats
 
 Unpacked = tuple[Tensor, Tensor, Tensor]  # for each block: its codes, and its groups' scales and offsets
 
@@ -109,8 +110,21 @@ TYPES = {
 }
 
 
-def unpack(rows: Tensor, ggml_type: GGMLQuantizationType) -> Grouped:
+# The bits of a code, for each type that stays packed.
+BITS = {ggml_type: each.bits for ggml_type, each in TYPES.items()} | {GGMLQuantizationType.MXFP4: 4}
+
+
+def _mxfp4(rows: Tensor) -> Minifloats:
+    """A block is its exponent's byte, and then 32 codes in 16 bytes."""
+    blocks = rows.reshape(-1, 17)
+    codes = _bit_fields(blocks[:, 1:], 4, 16)
+    return Minifloats.mxfp4(codes.view(len(rows), -1), blocks[:, 0].reshape(len(rows), -1))
+
+
+def unpack(rows: Tensor, ggml_type: GGMLQuantizationType) -> Grouped | Minifloats:
     """`rows` is uint8 [outputs, bytes of a row's blocks]."""
+    if ggml_type == GGMLQuantizationType.MXFP4:
+        return _mxfp4(rows)
     block_format = TYPES[ggml_type]
     unpacked = block_format.unpack(rows.reshape(-1, block_format.block_bytes))
     codes, scales, offsets = (tensor.reshape(len(rows), -1) for tensor in unpacked)

@@ -2,10 +2,10 @@
 
 import json
 import math
-import socket
 import subprocess
 
 import pytest
+from gguf_programs import llama_cpps_logprobs
 from transformers import AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf
 
@@ -14,9 +14,7 @@ from heddle.core.models.hf_config import read_generation_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from support import (
-    eventually,
     expected_logits,
-    fetch,
     logits_of,
     mean_kl,
     open_backend,
@@ -45,6 +43,7 @@ def scaling(keys):
         (YARN_KEYS | {"attn_factor": 0.6}, YARN | dict(attention_factor=0.6 * YARNS_OWN_FACTOR)),
         (YARN_KEYS | {"yarn_attn_factor": 0.6}, YARN | dict(attention_factor=0.6 * YARNS_OWN_FACTOR)),
         (YARN_KEYS | {"yarn_attn_factor": YARNS_OWN_FACTOR, "yarn_beta_fast": 32.0}, YARN),
+        (YARN_KEYS | {"yarn_beta_fast": 1.0}, YARN | dict(beta_fast=1.0)),
         ({"attn_factor": 1.5}, YARN | dict(factor=1.0, attention_factor=1.5)),
         ({"factor": 4.0}, LINEAR),
         ({"type": "none", "factor": 4.0}, dict(rope_type="default")),
@@ -66,7 +65,7 @@ def test_gemmas_layers_slide_as_its_pattern_says(tmp_path, pattern):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("attention.causal", False), ("rope.scaling.yarn_beta_fast", 8.0), ("rope.scaling.yarn_attn_factor", 1.5)],
+    [("attention.causal", False), ("rope.scaling.yarn_ext_factor", 0.5), ("rope.scaling.yarn_attn_factor", 1.5)],
 )
 def test_a_key_that_is_not_served_is_refused_by_name(tmp_path, key, value):
     metadata = scaling(YARN_KEYS) | {f"{{}}.{key}": value}
@@ -79,25 +78,6 @@ def test_its_sampling_defaults_and_its_template_for_tools_are_kept(tmp_path):
     folder = prepared(write_gguf(toy_model(), toy_tokenizer(), tmp_path / "a.gguf", metadata=metadata))
     assert (read_generation_config(folder).temperature, read_generation_config(folder).top_k) == (0.6, 20)
     assert AutoTokenizer.from_pretrained(folder).get_chat_template(tools=[{}]) == "tools"
-
-
-def llama_cpps_logprobs(llama_cpp, file):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    flags = ["--host", "127.0.0.1", "--port", str(port), "-c", "256", "-t", "1"]
-    with subprocess.Popen([llama_cpp / "llama-server", "-m", file, *flags]) as peer:
-        try:
-            eventually(lambda: is_listening(port) and fetch(f"{url}/health")[0] == 200)
-            body = fetch(f"{url}/completion", {"prompt": TOKENS, "n_predict": 1, "n_probs": 10, "seed": 1})[1]
-        finally:
-            peer.kill()
-    return {each["id"]: each["logprob"] for each in body["completion_probabilities"][0]["top_logprobs"]}
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.full
@@ -114,7 +94,7 @@ def test_llama_cpp_reads_the_keys_as_we_do(conda, smol_folder, tmp_path, family,
     tokenizer = AutoTokenizer.from_pretrained(smol_folder)
     model = random_model(tmp_path / "source", family, **fields, vocab_size=len(tokenizer))
     file = write_gguf(model, tokenizer, tmp_path / "a.gguf", metadata=metadata)
-    expected = llama_cpps_logprobs(conda("llama.cpp"), file)
+    expected = llama_cpps_logprobs(conda("llama.cpp"), file, TOKENS)
     ours = logits_of(open_backend(prepared(file), "reference"), (0, 0, TOKENS))[-1].log_softmax(0)
     assert {token: ours[token].item() for token in expected} == pytest.approx(expected, abs=0.02)
 

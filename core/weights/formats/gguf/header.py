@@ -6,19 +6,22 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from heddle.core.weights.files import unreadable
 
 # GGUF's value types. Those that are numbers map to their formats in `struct`.
 _NUMBER_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_FLOAT32 = 6
 _STRING = 8
 _ARRAY = 9
-_MAX_LAYERS = 512  # an array of up to this many numbers may have one for each layer
+_LENGTH = struct.Struct("<Q")
+_MAX_LAYERS = 512  # an array of up to this many values may have one for each layer
 
 
 class TensorInfo(NamedTuple):
-    name: str
+    file: Path
     shape: tuple[int, ...]
     ggml_type: GGMLQuantizationType
     start: int  # bytes into the file
@@ -27,13 +30,13 @@ class TensorInfo(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, Any]  # a vocabulary's arrays are skipped, and stand as None
-    tensors: list[TensorInfo]
+    tensors: dict[str, TensorInfo]
 
 
 def read_header(file: Path) -> Header:
     try:
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(data).header()
+            return _Parser(data).header(file)
     except (OSError, ValueError, LookupError, ArithmeticError, struct.error, RecursionError) as error:
         raise unreadable(file, error) from None
 
@@ -43,14 +46,14 @@ class _Parser:
         self._data = data
         self._position = 0
 
-    def header(self) -> Header:
+    def header(self, file: Path) -> Header:
         magic, version, tensor_count, metadata_count = self._unpack("4sIQQ")
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it is not GGUF of version 2 or 3")
         metadata = dict(self._metadata_entry() for _ in range(metadata_count))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
         data_start = self._position + -self._position % metadata.get("general.alignment", 32)
-        tensors = []
+        tensors = {}
         for name, shape, type_number, offset in entries:
             ggml_type = GGMLQuantizationType(type_number)
             block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
@@ -58,7 +61,7 @@ class _Parser:
             size = math.prod(shape) // block_weights * block_bytes
             if start + size > len(self._data):
                 raise ValueError(f"it ends before {name} does")
-            tensors.append(TensorInfo(name, shape, ggml_type, start, size))
+            tensors[name] = TensorInfo(file, shape, ggml_type, start, size)
         return Header(metadata, tensors)
 
     def _metadata_entry(self) -> tuple[str, Any]:
@@ -78,7 +81,8 @@ class _Parser:
             return self._string()
         if value_type == _ARRAY:
             return self._array()
-        return self._unpack(_NUMBER_FORMATS[value_type])[0]
+        (number,) = self._unpack(_NUMBER_FORMATS[value_type])
+        return float(str(np.float32(number))) if value_type == _FLOAT32 else number  # 0.6, and not 0.60000002
 
     def _string(self) -> str:
         (length,) = self._unpack("Q")
@@ -86,14 +90,23 @@ class _Parser:
 
     def _array(self) -> list[Any] | None:
         value_type, count = self._unpack("IQ")
-        if value_type not in _NUMBER_FORMATS:
+        if count <= _MAX_LAYERS:
+            return [self._value(value_type) for _ in range(count)]
+        if value_type in _NUMBER_FORMATS:
+            self._position += count * struct.calcsize(_NUMBER_FORMATS[value_type])
+        elif value_type == _STRING:
+            self._skip_strings(count)
+        else:
             for _ in range(count):
                 self._value(value_type)
-        elif count > _MAX_LAYERS:
-            self._position += count * struct.calcsize(_NUMBER_FORMATS[value_type])
-        else:
-            return list(self._unpack(f"{count}{_NUMBER_FORMATS[value_type]}"))
         return None
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary and its merges are up to a million."""
+        position = self._position
+        for _ in range(count):
+            position += _LENGTH.size + _LENGTH.unpack_from(self._data, position)[0]
+        self._position = position
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._position)

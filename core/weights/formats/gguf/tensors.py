@@ -1,0 +1,113 @@
+"""Reads the stored tensors, and rearranges them. One that is quantized stays so."""
+
+import functools
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType, dequantize
+from msgspec.structs import replace
+
+from heddle.core.weights.files import LazyTensor
+from heddle.core.weights.formats import ggml
+from heddle.core.weights.formats.gguf.header import TensorInfo
+from heddle.core.weights.formats.gguf.model import GGUFModel
+from heddle.core.weights.grouped import Grouped, Weight, dequantized
+
+Rows = slice | torch.Tensor
+
+_FLOAT_TYPES = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
+}
+
+
+def survey(files: list[Path]) -> tuple[float, list[str]]:
+    """The mean bits of a weight once loaded, and the types that are dequantized at load since no kernel takes them."""
+    counts = Counter[GGMLQuantizationType]()
+    for info in GGUFModel(files).tensors.values():
+        counts[info.ggml_type] += math.prod(info.shape)
+    total_bits = sum(count * _loaded_bits(ggml_type) for ggml_type, count in counts.items())
+    widened = counts.keys() - _FLOAT_TYPES.keys() - ggml.BITS.keys()
+    return total_bits / counts.total(), sorted(ggml_type.name for ggml_type in widened)
+
+
+def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
+    """Codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
+    if ggml_type not in ggml.BITS:
+        return 16
+    return 5 if ggml.BITS[ggml_type] <= 4 else 10
+
+
+def lazy(info: TensorInfo) -> LazyTensor:
+    read = functools.partial(_read, info)
+    return LazyTensor(info.file, read, read_rows=read)
+
+
+def unstacked(info: TensorInfo) -> list[TensorInfo]:
+    """The parts along the first axis."""
+    size = info.size // info.shape[0]
+    return [info._replace(shape=info.shape[1:], start=info.start + i * size, size=size) for i in range(info.shape[0])]
+
+
+def floats(info: TensorInfo) -> torch.Tensor:
+    return dequantized(_read(info)).float()
+
+
+def _read(info: TensorInfo, rows: Rows = slice(None)) -> Weight:
+    data = torch.from_numpy(np.memmap(info.file, np.uint8, "c", info.start, info.size))
+    if len(info.shape) < 2:
+        return _decoded(data, info.ggml_type)[rows]
+    data = data.view(*info.shape[:-1], -1)[rows]
+    if info.ggml_type in ggml.BITS and len(info.shape) == 2:
+        return ggml.unpack(data, info.ggml_type)
+    return _decoded(data, info.ggml_type)
+
+
+def _decoded(data: torch.Tensor, ggml_type: GGMLQuantizationType) -> torch.Tensor:
+    if ggml_type in _FLOAT_TYPES:
+        return data.view(_FLOAT_TYPES[ggml_type])
+    return torch.from_numpy(dequantize(data.contiguous().numpy(), ggml_type))
+
+
+def with_rows(tensor: LazyTensor, rows: Rows) -> LazyTensor:
+    """Only these rows of a stored tensor, in this order. No others are unpacked."""
+    return LazyTensor(tensor.file, functools.partial(tensor.rows, rows))
+
+
+def with_columns(tensor: LazyTensor, columns: torch.Tensor) -> LazyTensor:
+    """A quantized matrix's groups are numbered anew, in their new order, or a kernel would gather its inputs."""
+
+    def reorder(weight: Weight) -> Weight:
+        weight = weight[:, columns]
+        if not isinstance(weight, Grouped):
+            return weight
+        old_groups, groups = weight.groups.unique_consecutive(return_inverse=True)
+        return replace(
+            weight, scales=weight.scales[:, old_groups], offsets=weight.offsets[:, old_groups], groups=groups
+        )
+
+    return tensor.then(reorder)
+
+
+def reshaped(tensor: LazyTensor, *shape: int) -> LazyTensor:
+    """For the small tensors, to which the converter adds an axis of size 1, or from which it takes one."""
+    return tensor.then(lambda weight: dequantized(weight).reshape(shape))
+
+
+def as_convolution(tensor: LazyTensor) -> LazyTensor:
+    """From [channels, taps] to PyTorch's [channels, 1, taps]."""
+    return tensor.then(lambda weight: dequantized(weight).flatten(1)[:, None])
+
+
+def less_one(tensor: LazyTensor) -> LazyTensor:
+    """For a norm that multiplies by 1 + weight, GGUF stores that sum."""
+    return tensor.then(lambda weight: weight.float() - 1)
+
+
+def as_log_decay(tensor: LazyTensor) -> LazyTensor:
+    """GGUF stores -exp(A_log)."""
+    return tensor.then(lambda weight: weight.float().flatten().neg().log())
