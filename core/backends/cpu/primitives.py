@@ -14,6 +14,8 @@ from numba.extending import lower_builtin
 
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 ARGUMENTS = 16  # the most that a kernel takes from a call table, after the task and the thread
+_IS_X86 = platform.machine() == "x86_64"
+_FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x40  # bits of x86's MXCSR register
 
 
 def primitive(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -100,8 +102,37 @@ def atomic_load(builder: Any, pointer: Any) -> Any:
 
 @primitive(lambda: types.void())
 def pause(builder: Any) -> None:
-    if platform.machine() == "x86_64":
+    if _IS_X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(lambda pointer: types.void(pointer))
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Any address will do: a prefetch never faults."""
+    line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
+def _set_float_mode(builder: Any, mode: Any) -> None:
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
+
+
+@primitive(lambda: types.int32())
+def flush_denormals(builder: Any) -> Any:
+    """Have this thread take denormal floats for zeros, on x86, where they are slow. Returns the mode to restore."""
+    if not _IS_X86:
+        return I32(0)
+    place = cgutils.alloca_once(builder, I32)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
+    mode = builder.load(place)
+    _set_float_mode(builder, builder.or_(mode, I32(_FLUSH_TO_ZERO | _DENORMALS_ARE_ZERO)))
+    return mode
+
+
+@primitive(lambda mode: types.void(types.int32))
+def restore_float_mode(builder: Any, mode: Any) -> None:
+    if _IS_X86:
+        _set_float_mode(builder, mode)
 
 
 @primitive(lambda: types.int32())
