@@ -47,8 +47,19 @@ class TableUpdate(NamedTuple):
 
 
 class Grammar(Struct, frozen=True):
-    lark: str  # in llguidance's syntax
+    lark: str  # in llguidance's syntax. Empty for a thinking budget alone, which needs only the vocabulary
     spelled: frozenset[int] = frozenset()  # control tokens that count as their text, such as [TOOL_CALLS]
+
+
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """How many tokens an answer's reasoning may take."""
+
+    tokens: int
+    start: bytes  # the markers around the reasoning
+    end: bytes
+    closing: bytes  # what is forced once the tokens are spent. It begins with `end`
+    begun: bool = False  # the prompt has opened the reasoning
+    reopens: bool = False  # reasoning may also start later in the answer, and more than once
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -69,6 +80,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0  # no stop token is sampled before this many tokens
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
     grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None  # only beside a grammar
     compiled: Any = None  # the grammar, once the worker has compiled it. It never crosses the socket
 
 

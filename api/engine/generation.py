@@ -149,6 +149,7 @@ class Generation:
         request = self._request
         tokens = prepared.prompt.tokens.tobytes()
         length = len(prepared.prompt.tokens)
+        sampling = replace(request.sampling, grammar=prepared.grammar, thinking_budget=prepared.thinking_budget)
         return [
             Task(
                 id=next(self._client.task_ids),
@@ -156,7 +157,7 @@ class Generation:
                 prompt_length=length,
                 max_tokens=prepared.max_tokens,
                 logprobs_from=1 if first_scores_prompt and choice == 0 else length,
-                sampling=replace(request.sampling, choice=choice, grammar=prepared.grammar),
+                sampling=replace(sampling, choice=choice),
                 scope=self._scope,
                 adapter=request.model.adapter,
                 caller=request.caller.name,

@@ -10,7 +10,7 @@ from heddle.api.inputs.prompt_encoder import Encoding, TokenizedPrompt
 from heddle.api.inputs.reasoning import THINK
 from heddle.api.inputs.tools import distinct
 from heddle.api.outputs.answer_format import AnswerFormat
-from heddle.core.plan import Grammar
+from heddle.core.plan import Grammar, ThinkingBudget
 
 # Over all choices of one job.
 MAX_PROMPT_TOKENS = 2**22
@@ -25,6 +25,7 @@ class PreparedPrompt(Struct, frozen=True):
     max_tokens: int
     answer_format: AnswerFormat
     grammar: Grammar | None
+    thinking_budget: ThinkingBudget | None
 
 
 class PreparedRequest(Struct, frozen=True):
@@ -41,11 +42,12 @@ async def prepare(request: Request) -> PreparedRequest:
         max_tokens = _max_tokens(request, len(tokenized.tokens))
         totals.add_tokens(len(tokenized.tokens), max_tokens)
         answer_format = _answer_format(request, prompt, tokenized.tokens[-PROMPT_END:].tolist())
-        grammar = None
+        budget = _thinking_budget(request, answer_format, max_tokens)
+        grammar = Grammar("", answer_format.marker_tokens) if budget else None
         if answer_format.needs_grammar:
             grammar = await _grammar(request, answer_format)
             totals.add_grammar(grammar)
-        prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar))
+        prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar, budget))
     return PreparedRequest(request, prepared)
 
 
@@ -109,6 +111,21 @@ def _chat_format(request: Request, chat: Chat, last_tokens: list[int]) -> Answer
         tools=distinct(chat.callable_tools),
         call_required=chat.tool_choice == "required",
         parallel_calls=chat.parallel_calls,
+    )
+
+
+def _thinking_budget(request: Request, answer_format: AnswerFormat, max_tokens: int) -> ThinkingBudget | None:
+    """None where it could never take effect."""
+    tokens = request.options.thinking_token_budget
+    if tokens is None or not 0 <= tokens < max_tokens or answer_format.reasoning == "none":
+        return None
+    markers = answer_format.reasoning_format
+    return ThinkingBudget(
+        tokens=tokens,
+        start=markers.start.encode(),
+        end=markers.end.encode(),
+        closing=markers.end.encode(),
+        begun=answer_format.reasoning == "begun",
     )
 
 

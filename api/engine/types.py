@@ -44,6 +44,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
     max_tokens: TokenLimit | None = None  # -1 runs to the end of the context
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    thinking_token_budget: TokenLimit | None = None  # after which a chat's reasoning is closed. -1 sets no limit
     n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
     best_of: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None  # generate this many, and keep the n likeliest
     seed: int | None = None

@@ -72,6 +72,9 @@ def _check_ranges(job: Job, options: Options, vocab_size: int) -> None:
     check_token_ids(options.logit_bias or (), vocab_size, "logit_bias")
     check_token_ids(options.stop_token_ids or (), vocab_size, "stop_token_ids")
     _check_truncation(job.truncate_prompt_tokens)
+    if options.thinking_token_budget not in (None, -1) and not all(isinstance(each, Chat) for each in job.prompts):
+        message = "Invalid thinking_token_budget: it needs a chat, since the answer to a raw prompt is all text."
+        raise ApiError(message, param="thinking_token_budget")
     if not 0 <= (job.logprobs or 0) <= MAX_TOP_LOGPROBS:
         raise ApiError(f"Invalid logprobs: it takes 0 to {MAX_TOP_LOGPROBS}, got {job.logprobs}.", param="logprobs")
 

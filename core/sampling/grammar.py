@@ -31,8 +31,8 @@ class GrammarError(Exception):
 
 
 class CompiledGrammar(Struct, frozen=True):
-    matcher: Any  # llguidance's matcher at the start of a text, which each sequence copies
-    end_token: int
+    matcher: Any  # llguidance's matcher at the start of a text, which each sequence copies. None allows any text
+    token_table: "TokenTable"
 
 
 class TokenTable:
@@ -48,6 +48,9 @@ class TokenTable:
 
         self.tokens = [*token_bytes, _SPECIAL_PREFIX + b"<end>"]
         self.eos_token_id = len(token_bytes)
+        self.continuation_bytes = [  # the tokens that are one later byte of a character in UTF-8
+            token for token, data in enumerate(token_bytes) if len(data) == 1 and 0x80 <= data[0] < 0xC0
+        ]
         self._encode = encode
         self._tokenizer: Any = None  # llguidance already calls the table while it builds this
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
@@ -75,12 +78,26 @@ class TokenTable:
 
     def compile(self, lark: str) -> CompiledGrammar:
         """Takes up to a second or so, without the GIL."""
+        if not lark:
+            return CompiledGrammar(None, self)
         matcher = self._new_matcher(lark)
         matcher.compute_bitmask()  # some faults show only in the first mask
         if matcher.is_error():
             problem = matcher.get_error().partition("\n")[0]
             raise GrammarError("nothing can match it" if problem.startswith("NoExtension") else problem)
-        return CompiledGrammar(matcher, self.eos_token_id)
+        return CompiledGrammar(matcher, self)
+
+    def text_of(self, token: int) -> bytes:
+        """Empty for a special token that does not count as its text."""
+        data = self.tokens[token] if token < self.eos_token_id else b""
+        return b"" if data.startswith(_SPECIAL_PREFIX) else data
+
+    def mask_of(self, tokens: list[int]) -> np.ndarray:
+        """Allows only these."""
+        words = np.zeros(-(-len(self.tokens) // 32), np.uint32)
+        for token in tokens:
+            words[token // 32] |= 1 << (token % 32)
+        return words.view(np.int32)
 
     def _decode(self, tokens: list[int]) -> bytes:
         return b"".join(self.tokens[token] for token in tokens)
@@ -97,7 +114,8 @@ class GrammarMatcher:
 
     def __init__(self, grammar: CompiledGrammar, stop_tokens: frozenset[int]) -> None:
         self._grammar = grammar
-        self._stop_tokens = [token for token in stop_tokens if token < grammar.end_token]
+        self._end_token = grammar.token_table.eos_token_id
+        self._stop_tokens = [token for token in stop_tokens if token < self._end_token]
         self._matcher: Any = None  # copied from the grammar for the first mask
         self._pending: list[int] = []  # tokens that were accepted, and that the matcher has yet to consume
         self._mask: np.ndarray | None = None
@@ -128,8 +146,7 @@ class GrammarMatcher:
         bits = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             bits = bytearray(len(bits))
-        end_token = self._grammar.end_token
-        may_end = (bits[end_token // 8] >> (end_token % 8)) & 1
+        may_end = (bits[self._end_token // 8] >> (self._end_token % 8)) & 1
         if may_end:
             for token in self._stop_tokens:
                 bits[token // 8] |= 1 << (token % 8)

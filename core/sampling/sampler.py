@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from heddle.core.plan import SamplingParams
 from heddle.core.sampling.grammar import GrammarMatcher
+from heddle.core.sampling.thinking import ThinkingTracker
 
 MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 
@@ -64,7 +65,12 @@ class Sampler:
         self._sampling = sampling
         self._prompt_length = prompt_length
         self._length = prompt_length
-        self.grammar_matcher = GrammarMatcher(sampling.compiled, sampling.stop_tokens) if sampling.compiled else None
+        self.grammar_matcher: GrammarMatcher | None = None
+        if sampling.compiled and sampling.compiled.matcher is not None:
+            self.grammar_matcher = GrammarMatcher(sampling.compiled, sampling.stop_tokens)
+        self._thinking: ThinkingTracker | None = None
+        if sampling.thinking_budget:
+            self._thinking = ThinkingTracker(sampling.thinking_budget, sampling.compiled.token_table)
         self._has_penalties = sampling.repeat_last_n != 0 and bool(
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
@@ -92,6 +98,8 @@ class Sampler:
         self._length += 1
         if self.grammar_matcher:
             self.grammar_matcher.accept(token)
+        if self._thinking:
+            self._thinking.accept(token)
         if self._has_penalties:
             self._set_count(token, self._counts.get(token, 0) + 1)
         if self._window is not None:
@@ -108,6 +116,8 @@ class Sampler:
         other = copy.copy(self)
         if self.grammar_matcher:
             other.grammar_matcher = self.grammar_matcher.copy()
+        if self._thinking:
+            other._thinking = copy.copy(self._thinking)
         if self._window is not None:
             other._window = self._window.copy()
         other._counts = dict(self._counts)
@@ -120,12 +130,19 @@ class Sampler:
         """The request that samples the next token."""
         identity = struct.pack("<3Q", self._sampling.seed, self._sampling.choice, self._length)
         key = struct.unpack("<2I", hashlib.blake2s(identity, digest_size=8).digest())
-        mask = self.grammar_matcher.mask() if self.grammar_matcher else None
-        return SampleRequest(self._sampling, key, self._edits[: len(self._edit_indices)], mask=mask)
+        return SampleRequest(self._sampling, key, self._edits[: len(self._edit_indices)], mask=self._mask())
 
     def logprob_request(self, token: int) -> SampleRequest:
         """The request for the logprobs of a known token, such as one of the prompt."""
         return SampleRequest(self._sampling, (0, 0), self._edits[:0], token)
+
+    def _mask(self) -> np.ndarray | None:
+        allowed = self.grammar_matcher.mask() if self.grammar_matcher else None
+        closing = self._thinking.mask() if self._thinking else None
+        if closing is None:
+            return allowed
+        both = closing if allowed is None else closing & allowed[: len(closing)]
+        return both if both.any() else allowed  # what began like reasoning may be the text that a format asks for
 
     def _set_count(self, token: int, count: int) -> None:
         """A count of 0 lifts the token's penalties."""

@@ -8,6 +8,7 @@ from heddle.api.plugin import ApiError, Chat, Job, Message, Shape
 from heddle.plugins.agents.request import AgentRequest
 from heddle.plugins.anthropic.history import Content, Turn, read_turns, system_messages
 from heddle.plugins.anthropic.tools import Toolbox, ToolDefinition
+from heddle.plugins.openai.sampling import Thinking
 from heddle.plugins.openai.unsupported import Neutral, Unsupported, UpToZero
 
 
@@ -15,10 +16,6 @@ class ToolChoice(Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class Thinking(Struct, frozen=True):
-    type: str
 
 
 class OutputFormat(Struct, frozen=True):
@@ -94,10 +91,13 @@ class MessagesRequest(AgentRequest, frozen=True, kw_only=True):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=[choice.name or ""] if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking=self.thinking.is_on if self.thinking else None,
             effort=self._effort(),
         )
         return self.extended(chat)
+
+    def budgets(self) -> list[int | None]:
+        return [*super().budgets(), self.thinking.budget_tokens if self.thinking else None]
 
     def _messages(self, toolbox: Toolbox) -> list[Message]:
         if not self.messages:

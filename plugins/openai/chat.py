@@ -22,6 +22,7 @@ from heddle.api.plugin import (
 from heddle.plugins.openai.calls import CallWriter, ReplyCall
 from heddle.plugins.openai.common import Envelope, Reply, Request, Speller, TokenIds, TopLogprobs, spell_text
 from heddle.plugins.openai.messages import ChatMessage, read_messages
+from heddle.plugins.openai.sampling import Thinking
 from heddle.plugins.openai.tools import ToolChoice, ToolEntry, choice_fields, custom_names, tools_of
 from heddle.plugins.openai.unsupported import Unsupported
 
@@ -30,6 +31,7 @@ from heddle.plugins.openai.unsupported import Unsupported
 class ReasoningSwitch(Struct, frozen=True):
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: int | None = None  # OpenRouter's name for the budget
 
 
 class ChatRequest(Request, frozen=True, kw_only=True):
@@ -42,6 +44,7 @@ class ChatRequest(Request, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     reasoning: ReasoningSwitch | bool | None = None
+    thinking: Thinking | bool | None = None
     include_reasoning: bool | None = None
     verbosity: str | None = None
     tools: list[ToolEntry] | None = None
@@ -54,6 +57,13 @@ class ChatRequest(Request, frozen=True, kw_only=True):
     @property
     def all_tools(self) -> list[ToolEntry]:
         return [*(self.tools or ()), *(tool for message in self.messages for tool in message.tools or ())]
+
+    def budgets(self) -> list[int | None]:
+        return [
+            *super().budgets(),
+            self.reasoning.max_tokens if isinstance(self.reasoning, ReasoningSwitch) else None,
+            self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None,
+        ]
 
     @property
     def alternatives(self) -> int | None:
@@ -197,6 +207,7 @@ def chat_of(request: ChatRequest) -> Chat:
     switch = request.reasoning
     if not isinstance(switch, ReasoningSwitch):
         switch = ReasoningSwitch(enabled=switch)
+    thinking = request.thinking.is_on if isinstance(request.thinking, Thinking) else request.thinking
     verbosity = {"verbosity": request.verbosity} if request.verbosity else {}
     return Chat(
         read_messages(request.messages),
@@ -205,7 +216,7 @@ def chat_of(request: ChatRequest) -> Chat:
         variables=verbosity | (request.chat_template_kwargs or {}),
         template=None if request.chat_template == "None" else request.chat_template,  # OpenLLM's clients send "None"
         tools=tools_of(request.all_tools),
-        thinking=switch.enabled,
+        thinking=thinking if switch.enabled is None else switch.enabled,
         effort=request.reasoning_effort or switch.effort or None,
         **choice_fields(request.tool_choice, request.parallel_tool_calls),
     )

@@ -31,6 +31,16 @@ _FEW = Meta(max_length=64)
 Samplers = Annotated[str, _FEW] | Annotated[list[str], _FEW]
 
 
+# Anthropic's switch for reasoning, which other makers' APIs also take in a chat.
+class Thinking(Struct, frozen=True):
+    type: str
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
+
+
 class Adapter(Struct, frozen=True):
     scale: float = 0
 
@@ -55,6 +65,10 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     n_predict: int | None = None
     n_cmpl: Annotated[int, Meta(ge=1)] | None = None
     repeat_penalty: Annotated[float, Meta(ge=0, le=100)] | None = None  # clients in Go send 0 for none
+    reasoning_budget: int | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget: int | None = None
+    thinking_budget_tokens: int | None = None
 
     # vLLM's.
     allowed_token_ids: Unsupported = None
@@ -74,7 +88,6 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     return_prompt_text: Unsupported = None
     return_token_ids: Unsupported = None
     structural_tag: Unsupported = None
-    thinking_token_budget: BelowZero = None
     truncation_side: Annotated[Any, one_of("left")] = None
     use_beam_search: Unsupported = None
     vllm_xargs: Unsupported = None
@@ -96,15 +109,15 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     n_probs: UpToZero = None
     post_sampling_probs: Unsupported = None
     preserved_tokens: Unsupported = None
-    reasoning_budget: BelowZero = None
-    reasoning_budget_tokens: BelowZero = None
+    reasoning_budget_end_tag: Unsupported = None
+    reasoning_budget_message: Unsupported = None
+    reasoning_budget_start_tag: Unsupported = None
     reasoning_format: Annotated[Any, one_of("auto", "deepseek")] = None
     response_fields: Unsupported = None
     return_tokens: Unsupported = None
     samplers: Annotated[Samplers | None, Neutral(_is_usual_order)] = None
     t_max_predict_ms: UpToZero = None
     tfs_z: OnlyOne = None
-    thinking_budget_tokens: BelowZero = None
     top_n_sigma: UpToZero = None
     typical_p: OnlyOne = None
     xtc_probability: UpToZero = None
@@ -128,7 +141,14 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     def job_for(self, prompts: list[Prompt], defaults: Options = NO_DEFAULTS, within: str = "", **fields: Any) -> Job:
         """`within` is the path of these fields, if they are a part of the body. `fields` are the job's others."""
         refuse_unsupported(self, within)
-        options = structs.replace(self._with_repeat_penalty(), max_tokens=self._max_tokens(), n=self.n_cmpl or self.n)
+        options = structs.replace(
+            self._with_repeat_penalty(),
+            max_tokens=self._max_tokens(),
+            n=self.n_cmpl or self.n,
+            thinking_token_budget=min(
+                (each for each in self.budgets() if each is not None and each >= 0), default=None
+            ),
+        )
         return Job(
             prompts,
             options,
@@ -142,6 +162,16 @@ class Sampling(Shaped, frozen=True, kw_only=True):
     def with_one_choice(self) -> Self:
         """For a route whose reply has room for no more."""
         return structs.replace(self, n=1, n_cmpl=None)
+
+    def budgets(self) -> list[int | None]:
+        """The budget for thinking, under each of its names. The least counts, and a negative one sets no limit."""
+        return [
+            self.thinking_token_budget,
+            self.reasoning_budget,
+            self.reasoning_budget_tokens,
+            self.thinking_budget,
+            self.thinking_budget_tokens,
+        ]
 
     def _max_tokens(self) -> int | None:
         """A negative `n_predict` is llama.cpp's default of no limit, so it gives way to the other names."""

@@ -75,10 +75,10 @@ def test_another_servers_defaults_ask_for_nothing(translate, fields):
 @each_dialect
 def test_a_field_that_would_change_the_answer_is_refused_by_its_name(translate):
     fields = dict(
-        logits_processors=["a.b"], prompt_logprobs=0, thinking_token_budget=0, length_penalty=2, vllm_xargs={"a": 1},
+        logits_processors=["a.b"], prompt_logprobs=0, reasoning_budget_message="So", length_penalty=2,
         truncation_side="right", dry_multiplier=0.8, xtc_probability=0.5, top_n_sigma=1, typical_p=0.5, min_keep=2,
         dynatemp_range=0.5, samplers=["top_k"], lora=[{"id": 0, "scale": 1}], reasoning_format="none", mirostat=2,
-        stop_regex="a+", lora_path="sql", separate_reasoning=False, custom_logit_processor="x",
+        stop_regex="a+", lora_path="sql", separate_reasoning=False, custom_logit_processor="x", vllm_xargs={"a": 1},
     )  # fmt: skip
     for name, value in fields.items():
         with pytest.raises(ApiError, match=f"does not support (options.)?{name}") as caught:
