@@ -1,6 +1,7 @@
 """Finds which of a model's files hold its weights, and holds what the readers of all formats share."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -128,10 +129,11 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_json(file: Path, kind: Any) -> Any:
     try:
-        return msgspec.json.decode(file.read_text("utf-8-sig"), type=kind, strict=False)
+        # Python's own reader, since configs that it wrote hold Infinity, as in Mamba2's time_step_limit.
+        return msgspec.convert(json.loads(file.read_text("utf-8-sig")), kind, strict=False, str_keys=True)
     except FileNotFoundError:
         raise StartError(f"{file.parent} has no {file.name}.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise unreadable(file, error) from None
 
 

@@ -56,5 +56,6 @@ def _map_tensor(file: Path, data_start: int, entry: dict[str, Any]) -> torch.Ten
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise ValueError(f"its type is {entry['dtype']}")
     start, end = (data_start + offset for offset in entry["data_offsets"])
-    data = torch.from_file(str(file), shared=False, size=end, dtype=torch.uint8)[start:]
-    return (data.clone() if start % dtype.itemsize else data).view(dtype).view(entry["shape"])
+    mapped = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=end)[start:end]
+    aligned = mapped.clone() if start % dtype.itemsize else mapped
+    return torch.empty(0, dtype=dtype).set_(aligned, 0, entry["shape"])
