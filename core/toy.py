@@ -1,5 +1,6 @@
 """A tiny Llama with random weights, for tests that need a model but no download."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def toy_model(**config: Any) -> LlamaForCausalLM:
 def randomized(model: Any) -> Any:
     """Sets weights that keep activations near 1, as a trained model's do, so that each one matters to the logits."""
     generator = torch.Generator().manual_seed(0)
-    norm_mean = 0.0 if "gemma" in model.config.model_type else 1.0  # Gemma's norms add 1 themselves
+    norm_mean = 0.0 if re.match("gemma(?!4)", model.config.model_type) else 1.0  # those norms add 1 themselves
     for name, weight in model.named_parameters():
         is_norm_weight = "norm" in name.lower() and name.endswith("weight")
         std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2

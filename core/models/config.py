@@ -67,6 +67,7 @@ class AttentionConfig(Struct, frozen=True, kw_only=True, tag="attention"):
     out_bias: bool = False
     qk_norm: bool = False  # each query head and key head goes through an RMS norm before RoPE
     value_norm: bool = False  # each value head goes through an RMS norm that has no weights
+    values_from_keys: bool = False  # the checkpoint's `k_proj` also makes the values
     sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
     output_gate: bool = False  # the heads' outputs are multiplied by the sigmoid of another projection
     query_scaling: QueryScaling | None = None
@@ -214,6 +215,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     norm_weight_offset: float = 0.0  # added to each RMS norm's weights
     embedding_scale: float = 1.0
     layer_embedding_width: int = 0  # each layer has an embedding table of its own, which is this wide
+    mtp_layers: int = 0  # the checkpoint has this many more layers, for multi-token prediction, which are not loaded
     logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
     pooler: PoolerConfig | None = None  # set for embedders and rerankers

@@ -23,7 +23,7 @@ LM_HEAD = "lm_head"
 Module = Callable[[Rows], Rows]
 
 
-class _Block:
+class Block:
     """A mixer or an MLP, with its norms."""
 
     def __init__(self, context: LoadContext, module: Module, norm: str, output_norm: str) -> None:
@@ -46,11 +46,11 @@ class DecoderLayer:
         self.mixer = None
         if config.mixer:
             mixer = load_mixer(context, name, index, config.mixer)
-            self.mixer = _Block(context, mixer, f"{name}.input_layernorm", f"{name}.post_attention_layernorm")
+            self.mixer = Block(context, mixer, f"{name}.input_layernorm", f"{name}.post_attention_layernorm")
         self.mlp = None
         if mlp := _load_mlp(context, f"{name}.mlp", config):
             norm = "pre_feedforward_layernorm" if context.config.post_norms else "post_attention_layernorm"
-            self.mlp = _Block(context, mlp, f"{name}.{norm}", f"{name}.post_feedforward_layernorm")
+            self.mlp = Block(context, mlp, f"{name}.{norm}", f"{name}.post_feedforward_layernorm")
 
     def __call__(self, residual: Rows, x: Rows | None) -> tuple[Rows, Rows | None]:
         """`x` is the previous layer's output, which has yet to be added to the residual stream."""

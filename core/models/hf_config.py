@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import own_code, rope, sentence
-from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, RopeConfig
+from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, MoEConfig, RopeConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import (
     ConfigReader,
@@ -23,6 +23,8 @@ from heddle.core.models.families.base import (
 )
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
+
+_RENAMED_TYPES = {"kimi_k2": "deepseek_v3"}  # its checkpoints name DeepSeek's classes
 
 
 class GenerationConfig(msgspec.Struct, frozen=True):
@@ -53,14 +55,18 @@ def read_model_config(folder: Path, max_context: int | None = None, use_transfor
     """The config is for the transformers back end if that is asked for, or if the family is not registered."""
     file = folder / "config.json"
     fields = read_json(file, dict[str, Any])
-    model_type = str(fields.get("model_type"))
+    stated_type = str(fields.get("model_type"))
+    model_type = _RENAMED_TYPES.get(stated_type, stated_type)
     if model_type not in transformers.CONFIG_MAPPING:
         raise StartError(
             f"{file} has the model_type {model_type!r}, which transformers lacks. No code from a model is run."
         )
-    packed.check_method(fields.get("quantization_config") or {}, file)
+    packed.check_method(packed.quantization_of(fields), file)
     try:
+        # transformers writes a float that JSON lacks, such as infinity, as a tagged object.
+        fields = transformers.PreTrainedConfig._decode_special_floats(fields) | {"model_type": model_type}
         hf_config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+        _check_unread_options(hf_config.get_text_config())
         return _model_config(folder, hf_config, max_context, use_transformers)
     except StartError:
         raise
@@ -68,6 +74,16 @@ def read_model_config(folder: Path, max_context: int | None = None, use_transfor
         raise StartError(f"{file} does not fit our kernels, since {error}: try --backend transformers.") from None
     except Exception as error:  # transformers' validators raise errors of many kinds
         raise StartError(f"{file} cannot be served: {one_line(error)[:400]}.") from None
+
+
+def _check_unread_options(hf_config: HFConfig) -> None:
+    """Refuses what transformers would pass over too, so that neither back end may serve it."""
+    family = DECODERS.get(hf_config.model_type)
+    for option, assumed in family.fixed_options.items() if family else ():
+        if (value := getattr(hf_config, option, None)) not in (None, assumed):
+            raise ValueError(f"it sets {option} to {value!r}, which is not served")
+    if hf_config.is_heterogeneous and any(layer.skip for layer in hf_config.per_layer_config):
+        raise ValueError("its per_layer_config sets skip, which is not served")
 
 
 def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, use_transformers: bool) -> ModelConfig:
@@ -84,7 +100,9 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     if use_transformers or text_config.model_type not in DECODERS:
         config = _transformers_config(hf_config, transformers.AutoModelForCausalLM)
         return replace(config, context=rope.context_length(text_config, None))
-    return _decoder_config(text_config, DECODERS[text_config.model_type], max_context)
+    config = _decoder_config(text_config, DECODERS[text_config.model_type], max_context)
+    # A multimodal config may say so at either level. A checkpoint with two different tables keeps both anyway.
+    return replace(config, tied=bool(config.tied or getattr(hf_config, "tie_word_embeddings", False)))
 
 
 def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
@@ -96,9 +114,19 @@ def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int
     read = ConfigReader(hf_config, functools.cache(functools.partial(rope.read_rope, hf_config, family, context)))
     layers = [family.layer(read, index) for index in range(hf_config.num_hidden_layers)]
     for moe in (layer.moe for layer in layers if layer.moe):
-        if not 0 < moe.top_k <= moe.count:
-            raise ValueError("num_experts_per_tok is not between 1 and num_experts")
+        _check_routing(moe)
     return ModelConfig(**fields, layers=layers)
+
+
+def _check_routing(moe: MoEConfig) -> None:
+    if not 0 < (moe.top_k or 0) <= moe.count:
+        raise ValueError("num_experts_per_tok is not between 1 and num_experts")
+    if not 0 < (moe.top_groups or 0) <= (moe.groups or 0):
+        raise ValueError("topk_group is not between 1 and n_group")
+    if moe.groups > 1 and (moe.count % moe.groups or moe.count < 2 * moe.groups):
+        raise ValueError("n_group does not divide the experts into equal groups of two or more")
+    if moe.top_k > moe.count // moe.groups * moe.top_groups:
+        raise ValueError("topk_group groups have fewer experts than num_experts_per_tok")
 
 
 def _pooling_config(folder: Path, hf_config: HFConfig, use_transformers: bool) -> ModelConfig:
@@ -133,6 +161,9 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
     """The transformers back end needs only enough to size the weights and the KV cache."""
     if getattr(hf_config, "quantization_config", None):
         raise ValueError(f"it is quantized, which only these families may be: {', '.join(DECODERS)}")
+    if getattr(hf_config.get_text_config(), "kv_lora_rank", None):
+        families = "deepseek_v3, kimi_k2 and glm4_moe_lite"
+        raise ValueError(f"it has latent attention, which only Heddle's own kernels run, and only in {families}")
     rope.check_for_transformers(hf_config.get_text_config())
     fields = _common_fields(hf_config.get_text_config())
     with torch.device("meta"):

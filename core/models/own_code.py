@@ -12,6 +12,8 @@ from heddle.core.models.families.base import HFConfig
 
 # Embedders with a model type of their own, and the file from which transformers' class for that type was ported.
 _PORTED = {"nomic_bert": "modeling_hf_nomic_bert", "eurobert": "modeling_eurobert"}
+# Generators whose authors' file has another name than transformers' port of it.
+_ORIGINAL_FILES = {"deepseek_v3": "modeling_deepseek"}
 
 
 def check_model(hf_config: HFConfig, pools: bool) -> None:
@@ -19,9 +21,10 @@ def check_model(hf_config: HFConfig, pools: bool) -> None:
 
     An embedder's copy is there to differ, as by attending in both directions. Only the original of a port is excused.
     """
-    module = f"modeling_{model_type_to_module_name(hf_config.model_type)}"
+    model_type = hf_config.model_type
+    modules = f"modeling_{model_type_to_module_name(model_type)}", _ORIGINAL_FILES.get(model_type)
     for auto_class, reference in (getattr(hf_config, "auto_map", None) or {}).items():
-        is_copy = _has_transformers_name(reference) and f"{module}." in str(reference)
+        is_copy = _has_transformers_name(reference) and _module_of(reference) in modules
         is_excused = _is_ported(hf_config, reference) if pools else is_copy
         if auto_class.startswith("AutoModel") and not is_excused:
             raise ValueError(_refusal(reference))
@@ -36,9 +39,12 @@ def check_tokenizer(settings: dict[str, Any], pools: bool) -> None:
             raise ValueError(_refusal(reference))
 
 
+def _module_of(reference: object) -> str:
+    return str(reference).rpartition("--")[2].partition(".")[0]  # a repository's name may come first
+
+
 def _is_ported(hf_config: HFConfig, reference: object) -> bool:
-    module = str(reference).rpartition("--")[2].partition(".")[0]  # a repository's name may come first
-    if module != _PORTED.get(hf_config.model_type):
+    if _module_of(reference) != _PORTED.get(hf_config.model_type):
         return False
     theta = hf_config.rope_parameters["rope_theta"]
     return bool(getattr(hf_config, "rotary_emb_base", theta) == theta)  # Nomic's own key, which the port passes over

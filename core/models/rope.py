@@ -9,7 +9,7 @@ from heddle.core.models.config import RopeConfig
 from heddle.core.models.families.base import DecoderFamily, HFConfig, Unsupported
 
 # "dynamic" changes nothing within the model's own context.
-ROPE_TYPES = "default", "linear", "dynamic", "yarn", "llama3", "longrope"
+ROPE_TYPES = "default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"
 
 # The keys that transformers reads, and those that change nothing for text.
 _COMMON_KEYS = {
@@ -50,11 +50,12 @@ def read_rope(hf_config: HFConfig, family: DecoderFamily, context: int, layer_ty
     rope_type = parameters["rope_type"]
     if rope_type not in ROPE_TYPES:
         raise ValueError(f"rope_type is {rope_type!r}, and only {', '.join(ROPE_TYPES)} are supported")
-    rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
+    # Proportional RoPE pairs the values of a whole head, and gives the last pairs a frequency of 0.
+    rotary_dim = head_dim if rope_type == "proportional" else int(head_dim * parameters.get("partial_rotary_factor", 1))
     if rotary_dim % 2 or head_dim % 2 or (rotary_dim != head_dim and not family.partial_rope):
         raise Unsupported(f"it rotates {rotary_dim} of a head's {head_dim} values")
     for key, value in parameters.items():
-        if value is not None and key not in (*_COMMON_KEYS, *_YARN_KEYS, *_LONGROPE_KEYS):
+        if value is not None and key not in (*_COMMON_KEYS, *_YARN_KEYS, *_LONGROPE_KEYS, *family.rope_keys):
             raise Unsupported(f"its RoPE sets {key}")
     exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
     frequencies = unscaled = 1 / parameters["rope_theta"] ** exponents
@@ -63,10 +64,14 @@ def read_rope(hf_config: HFConfig, family: DecoderFamily, context: int, layer_ty
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](
             hf_config, seq_len=context, layer_type=layer_type if by_type else None
         )
+    if 2 * len(frequencies) != rotary_dim:
+        raise ValueError(f"its RoPE is for {2 * len(frequencies)} values, and its heads rotate {rotary_dim}")
     stated = {key: value for key, value in parameters.items() if value is not None}
     if rope_type == "yarn" and stated.get("extrapolation_factor", 1) != 1:
         frequencies = torch.lerp(unscaled / stated["factor"], frequencies, stated["extrapolation_factor"])
-    return RopeConfig(tuple(frequencies.tolist()), _attention_factor(stated, float(scale), context))
+    turning = frequencies[frequencies > 0] if rope_type == "proportional" else frequencies
+    attention_factor = _attention_factor(stated, float(scale), context)
+    return RopeConfig(tuple(turning.tolist()), attention_factor, gap=len(frequencies) - len(turning))
 
 
 def _attention_factor(parameters: dict[str, Any], computed: float, context: int) -> float:

@@ -38,6 +38,9 @@ def standardized(tensors: Tensors, config: ModelConfig) -> Tensors:
         return renamed(renamed(tensors, _ENCODER_RULES), ENCODERS[config.family].tensor_names)
     family = DECODERS[config.family]
     tensors = renamed(renamed(tensors, _DECODER_RULES), family.tensor_names)
+    if config.mtp_layers:
+        extra = range(len(config.layers), len(config.layers) + config.mtp_layers)
+        tensors = renamed(tensors, {rf"^model\.layers\.({'|'.join(map(str, extra))})\.": None})
     if moe := next((layer.moe for layer in config.layers if layer.moe), None):
         _unstack_experts(tensors, moe, family)
         _split_gates(tensors, moe, family)

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -27,12 +27,32 @@ def split_module(tensors: Tensors, fused: str, parts: Mapping[str, slice | torch
 
     That covers its weight, its bias and a LoRA adapter's two matrices.
     """
+    size = _size_of(parts.values())
     for name in [name for name in tensors if f".{fused}." in name]:
         tensor = tensors.pop(name)
         is_shared = ".lora_A." in name  # the parts have the same inputs
+        if size and not is_shared:
+            tensor = _with_size(tensor, 0, size, "rows")
         tensor = read_once(tensor, len(parts))
         for part, rows in parts.items():
             tensors[name.replace(f".{fused}.", f".{part}.")] = tensor if is_shared else take_rows(tensor, rows)
+
+
+def _size_of(parts: Collection[slice | torch.Tensor]) -> int | None:
+    """How many rows the parts cover. It is None if one runs to the end, and so has the wrong size if the whole has."""
+    ends = [rows.stop if isinstance(rows, slice) else int(rows.max()) + 1 for rows in parts]
+    return None if None in ends else max(ends)
+
+
+def _with_size(tensor: LazyTensor, axis: int, size: int, units: str) -> LazyTensor:
+    """A part of a tensor that is too large would have the right shape, so the whole is checked as it is read."""
+
+    def check(weight: torch.Tensor) -> torch.Tensor:
+        if weight.shape[axis] != size:
+            raise ValueError(f"it has the shape {tuple(weight.shape)}, but the model's config implies {size} {units}")
+        return weight
+
+    return tensor.then(check)
 
 
 def read_once(tensor: LazyTensor, readers: int) -> LazyTensor:
@@ -52,15 +72,14 @@ def take_rows(tensor: LazyTensor, rows: slice | torch.Tensor) -> LazyTensor:
     return tensor.then(lambda weight: of_matrix(weight) if len(weight.shape) == 2 else weight[rows])
 
 
+def take_columns(matrix: LazyTensor, columns: slice, width: int) -> LazyTensor:
+    return _with_size(matrix, 1, width, "columns").then(lambda weight: weight[:, columns])
+
+
 def take_matrix(stack: LazyTensor, index: int, count: int, transposed: bool = False) -> LazyTensor:
     """One of the `count` matrices, or biases, that a tensor holds along its first axis."""
-
-    def take(weights: torch.Tensor) -> torch.Tensor:
-        if weights.shape[0] != count:
-            raise ValueError(f"it has the shape {tuple(weights.shape)}, but the model's config implies {count} experts")
-        return weights[index].T if transposed else weights[index]
-
-    return stack.then(take)
+    stack = _with_size(stack, 0, count, "experts")
+    return stack.then(lambda weights: weights[index].T if transposed else weights[index])
 
 
 def deinterleave_rope(tensor: LazyTensor, head_dim: int) -> LazyTensor:

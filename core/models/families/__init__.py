@@ -6,25 +6,38 @@ here. A model of any other family runs on the transformers back end.
 
 from heddle.core.models.families import (
     gemma3,
+    gemma4,
+    gpt_oss,
     llama,
+    ministral3,
     mistral,
+    mixtral,
     phi3,
     qwen2,
     qwen3,
     qwen3_moe,
 )
 from heddle.core.models.families.base import DecoderFamily, EncoderFamily
+from heddle.core.models.families.deepseek import deepseek_v3, glm4_moe, glm4_moe_lite
 from heddle.core.models.families.encoders import bert, distilbert, roberta
 from heddle.core.models.families.hybrid import HYBRIDS
 
 DECODERS: dict[str, DecoderFamily] = {
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mixtral": mixtral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.FAMILY,
     "phi3": phi3.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": glm4_moe_lite.FAMILY,
     **HYBRIDS,
 }
 ENCODERS: dict[str, EncoderFamily] = {

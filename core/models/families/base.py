@@ -46,7 +46,7 @@ class ConfigReader:
         return "sliding_attention" if getattr(self.hf, "sliding_window", None) else "full_attention"
 
     def attention(self, layer: int, **fields: Any) -> AttentionConfig:
-        hf = self.hf
+        hf = self.hf.per_layer_config[layer]
         layer_type = self.layer_type(layer)
         if layer_type not in ("full_attention", "sliding_attention"):
             raise ValueError(f"it has layers of the kind {layer_type!r}, which is not served in this family")
@@ -75,6 +75,9 @@ class DecoderFamily(Struct, frozen=True, kw_only=True):
     layer: Callable[[ConfigReader, int], LayerConfig]
     # The fields that the family adds to, or changes in, those that `hf_config.py` reads for every decoder.
     config_fields: Callable[[HFConfig], Fields] = lambda hf_config: {}
+    # Keys of published configs that neither transformers' class nor Heddle reads, and the values that both assume.
+    fixed_options: dict[str, Any] = {}
+    rope_keys: tuple[str, ...] = ()  # keys of `rope_parameters` that the family attends to itself
     partial_rope: bool = False  # RoPE may rotate only the first part of each head
     # These two turn a published checkpoint, or a LoRA adapter for it, into the tensors that the layers load.
     tensor_names: RenameRules = {}

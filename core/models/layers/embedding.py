@@ -8,9 +8,9 @@ from heddle.core.models.layers.context import LoadContext
 from heddle.core.weights.grouped import Weight
 
 
-def load_table(context: LoadContext, module: str) -> Weight:
+def load_table(context: LoadContext, module: str, width: int | None = None) -> Weight:
     """This rank's rows of a [vocabulary, hidden] table, which is never quantized below 8 bits at load."""
-    [table] = context.weights.matrix({module: context.vocab_axis}, context.config.hidden, min_bits=8)
+    [table] = context.weights.matrix({module: context.vocab_axis}, width or context.config.hidden, min_bits=8)
     return table
 
 

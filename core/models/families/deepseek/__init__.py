@@ -1,0 +1,1 @@
+"""DeepSeek V3 and the families that took over its experts or its attention."""
