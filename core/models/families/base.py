@@ -85,7 +85,6 @@ class DecoderFamily(Struct, frozen=True, kw_only=True):
     transposed_experts: bool = False  # a tensor that stacks the experts is [expert, inputs, outputs]
     interleaved_gates: bool = False  # the rows of an expert's `gate_up_proj` alternate between the two
     decoder: type[Decoder] = Decoder
-    gguf_architecture: str | None = None  # the family's name in GGUF files
 
 
 class EncoderFamily(Struct, frozen=True, kw_only=True):

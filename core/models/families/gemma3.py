@@ -21,4 +21,4 @@ def config_fields(hf_config: HFConfig) -> Fields:
     )
 
 
-FAMILY = DecoderFamily(layer=layer, config_fields=config_fields, gguf_architecture="gemma3")
+FAMILY = DecoderFamily(layer=layer, config_fields=config_fields)

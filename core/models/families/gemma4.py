@@ -203,7 +203,8 @@ FAMILY = DecoderFamily(
     layer=layer,
     config_fields=config_fields,
     fixed_options={"attn_logit_softcapping": None},
-    tensor_names={r"\.moe\.experts\.": ".experts."},  # as some quantizers name them
+    # Early checkpoints, and those that are written for vLLM, have a module `moe`.
+    tensor_names={r"\.moe\.per_expert_scale": ".router.per_expert_scale", r"\.moe\.(experts\.)?": ".experts."},
     split_tensors=split_tensors,
     decoder=Gemma4Decoder,
 )

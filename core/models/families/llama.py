@@ -11,4 +11,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
     )
 
 
-FAMILY = DecoderFamily(layer=layer, gguf_architecture="llama")
+FAMILY = DecoderFamily(layer=layer)

@@ -18,4 +18,4 @@ def split_tensors(tensors: Tensors, config: ModelConfig) -> None:
     split_module(tensors, "gate_up_proj", {"gate_proj": slice(0, mlp.width), "up_proj": slice(mlp.width, None)})
 
 
-FAMILY = DecoderFamily(layer=mistral.layer, partial_rope=True, split_tensors=split_tensors, gguf_architecture="phi3")
+FAMILY = DecoderFamily(layer=mistral.layer, partial_rope=True, split_tensors=split_tensors)

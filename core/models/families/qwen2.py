@@ -8,4 +8,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
     return LayerConfig(read.attention(index, qkv_bias=True), read.mlp())
 
 
-FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen2")
+FAMILY = DecoderFamily(layer=layer)

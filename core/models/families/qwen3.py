@@ -9,4 +9,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
     return LayerConfig(read.attention(index, qkv_bias=bias, out_bias=bias, qk_norm=True), read.mlp())
 
 
-FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen3")
+FAMILY = DecoderFamily(layer=layer)

@@ -15,4 +15,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
     return LayerConfig(dense.mixer, moe=moe)
 
 
-FAMILY = DecoderFamily(layer=layer, gguf_architecture="qwen3moe")
+FAMILY = DecoderFamily(layer=layer)
