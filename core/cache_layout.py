@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from heddle.core.config import DraftKind, WorkerConfig
 from heddle.core.distributed.sharding import local_config
 from heddle.core.models.config import AttentionConfig, ModelConfig, RecurrentConfig
 from heddle.core.plan import PAGE_SIZE, CacheGroups
@@ -38,6 +40,15 @@ def cache_groups(config: ModelConfig) -> CacheGroups:
     """The groups follow from the whole model, so that every rank's pages mean the same."""
     windows = tuple(window for window, _ in _grouped_layers(config))
     return CacheGroups(windows, _state_pages(config))
+
+
+def with_draft(config: WorkerConfig, draft: DraftKind | WorkerConfig | None) -> WorkerConfig:
+    """A draft model's own pool is indexed by the target model's tables for full attention and for the state."""
+    if not isinstance(draft, WorkerConfig):
+        return replace(config, draft=draft)
+    groups = cache_groups(config.model)
+    draft = replace(draft, model=replace(draft.model, frees_windows=False, state_pages=groups.state_pages))
+    return replace(config, model=replace(config.model, frees_windows=None in groups.windows), draft=draft)
 
 
 def page_layout(
@@ -94,8 +105,10 @@ def _grouped_layers(config: ModelConfig) -> list[tuple[int | None, list[int]]]:
 def _state_pages(config: ModelConfig) -> int:
     """As few as hold the state without making the pages larger. A state is float32, and keys and values are 16 bits."""
     layers = list(config.recurrent_layers.values())
-    if not layers or config.state_pages:
-        return config.state_pages or 0
+    if not layers:
+        return 0
+    if config.state_pages:
+        return config.state_pages
     attention_layers = config.attention_layers
     page_values = max(
         sum(attention_layers[layer].cached_values for layer in each) for _, each in _grouped_layers(config)

@@ -1,5 +1,6 @@
 """Loads a model onto a back end, and sizes its KV cache to the memory at hand."""
 
+import bisect
 import gc
 import pkgutil
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.base import Backend, BuiltBackend, Capacity
+from heddle.core.cache_layout import cache_groups
 from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import part_of
@@ -28,6 +30,7 @@ from heddle.core.weights.stamps import check_unchanged
 CPU_CACHE_SHARE = 0.5
 GPU_CACHE_SHARE = 0.9
 CPU_CACHE_BYTES = 4 * 2**30  # the default size on a CPU, unless one full context needs more
+SNAPSHOTS_PER_CHAT = 4  # of a recurrent state, that the default size leaves room for beside a full context
 SELF_DRAFT_SHARE = 0.3  # of the spare memory, that a draft copy of the model may take unless --draft is set
 CUDA_GRAPH_RESERVE = 2**28  # bytes that the driver keeps for the CUDA graphs
 
@@ -150,7 +153,7 @@ def _should_draft_itself(worker_config: WorkerConfig, group: ProcessGroup, memor
     if 8 * worker_config.bytes_per_weight <= cpu_bits(worker_config.model, None):
         return False  # a quantized model was chosen to save memory, and is hardly slower than its copy would be
     weights_size = weight_bytes(worker_config, group.size, memory.holders)
-    cache_size = worker_config.cache_memory or pages_for(worker_config.max_context or 0) * page_bytes
+    cache_size = worker_config.cache_memory or _pages_needed(worker_config, worker_config.max_context or 0) * page_bytes
     spare = memory.free - weights_size - worker_config.memory_kept - cache_size
     allowed = SELF_DRAFT_SHARE * spare * worker_config.memory_share
     return bool(group.all_min(draft_bytes(worker_config, group.size, memory.holders) < allowed))
@@ -165,18 +168,24 @@ def _capacity(worker_config: WorkerConfig, group: ProcessGroup, page_bytes: int,
         rows = max(context, rows)
         return Capacity(context, slots, rows, pages=pages_for(rows) + slots)
     pages = group.all_min(_cache_pages(worker_config, page_bytes, spare))
-    return Capacity(min(context, pages * PAGE_SIZE), slots, rows, pages)
+    longest = bisect.bisect(range(1, context + 1), pages, key=lambda length: _pages_needed(worker_config, length))
+    return Capacity(longest, slots, rows, pages)
+
+
+def _pages_needed(worker_config: WorkerConfig, positions: int) -> int:
+    """For one sequence of this length."""
+    return cache_groups(worker_config.model).pages_needed(positions, _backend_class(worker_config).step_tokens)
 
 
 def _cache_pages(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
-    """The pages of the KV cache. It must hold the context that was asked for, or else at least one page."""
+    """The pages of the KV cache. It must hold the context that was asked for, or else at least one page of tokens."""
     size = worker_config.cache_memory or _default_cache_bytes(worker_config, page_bytes, spare)
     if worker_config.cache_memory and size > spare:
         raise StartError(
             f"--cache-memory is {size_text(size)}, but only {size_text(spare)} is free beside the weights."
         )
     min_tokens = worker_config.max_context or PAGE_SIZE
-    min_size = pages_for(min_tokens) * page_bytes
+    min_size = _pages_needed(worker_config, min_tokens) * page_bytes
     if size < min_size:
         need = f"A context of {min_tokens} tokens needs {size_text(min_size)} of cache"
         if not worker_config.cache_memory:
@@ -189,14 +198,16 @@ def _default_cache_bytes(worker_config: WorkerConfig, page_bytes: int, spare: in
     """Leaves some of the spare memory to others, unless a context that was asked for needs it."""
     if worker_config.cache_pages:  # a restart, at which the others have their share already
         return min(worker_config.cache_pages * page_bytes, spare)
-    context_bytes = pages_for(worker_config.max_context or worker_config.model.context) * page_bytes
+    context_pages = _pages_needed(worker_config, worker_config.max_context or worker_config.model.context)
+    context_bytes = context_pages * page_bytes
+    snapshot_bytes = SNAPSHOTS_PER_CHAT * cache_groups(worker_config.model).state_pages * page_bytes
     if worker_config.device == "cuda":
         share = GPU_CACHE_SHARE
-        target = context_bytes * worker_config.max_running
+        target = (context_bytes + snapshot_bytes) * worker_config.max_running
     else:
         share = CPU_CACHE_SHARE
         target = CPU_CACHE_BYTES
     allowed = int(max(0, spare - worker_config.memory_kept) * share * worker_config.memory_share)
     if worker_config.max_context:
         allowed = max(allowed, min(spare, context_bytes))
-    return min(allowed, max(target, context_bytes))
+    return min(allowed, max(target, context_bytes + snapshot_bytes))

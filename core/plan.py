@@ -26,15 +26,27 @@ class CacheGroups(Struct, frozen=True):
         """The pages of a sequence that gives none back."""
         return len(self.windows) * pages_for(positions) + self.state_pages
 
+    def pages_needed(self, positions: int, step_tokens: int) -> int:
+        """The most pages that a sequence holds on its way to this length, if it gives back those behind its windows."""
+        whole = pages_for(positions)
+        in_step = 1 + step_tokens
+        held = (min(whole, pages_for(window + in_step) + 1) if window else whole for window in self.windows)
+        return sum(held) + self.state_pages
+
     def fixed_tables(self, slot: int, positions: int, pages: Iterator[int]) -> "list[TableUpdate]":
         """All of a slot's tables, for a sequence that is run without a cache manager."""
         counts = dict.fromkeys(range(len(self.windows)), pages_for(positions)) | {STATE: self.state_pages}
         return [TableUpdate(slot, 0, list(islice(pages, count)), group) for group, count in counts.items() if count]
 
 
+FULL_ATTENTION = CacheGroups()
+NO_CACHE = CacheGroups(windows=())  # an encoder keeps nothing between steps
+
 # Beside the groups of attention layers, which count from 0, a slot has these two tables.
 STATE = -1  # the pages of its state
 SNAPSHOT = -2  # the pages that a copy of its state is to be saved to
+
+NO_PAGE = -1  # in a block table, behind a sliding window
 
 
 class TableUpdate(NamedTuple):
@@ -111,9 +123,11 @@ class Chunk(Struct, frozen=True):
 
     slot: int
     count: int
-    pages: list[int]  # to append to the slot's block table
+    pages: list[TableUpdate]  # additions to the slot's tables
     new_sequence: NewSequence | None = None
     draft_tokens: int = 0  # the most that a decode may verify, within the slot's pages
+    copies: list[tuple[int, int]] = []  # pages to copy first, from and to: a new sequence's state, from a snapshot
+    snapshot: int = 0  # the position, if any, at which its state is to be saved to its SNAPSHOT pages
 
 
 Plan = list[Chunk]

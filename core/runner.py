@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from heddle.core.backends.base import Backend, Batch, Sampled, logit_slices
-from heddle.core.plan import PAGE_SIZE, Chunk, ChunkOutput, Plan, TableUpdate
+from heddle.core.plan import PAGE_SIZE, Chunk, ChunkOutput, Plan
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
 from heddle.core.speculative.controller import SpeculationController
@@ -81,22 +81,20 @@ class ModelRunner:
         return self._launched.popleft()
 
     def _update_slot(self, chunk: Chunk, batch: Batch) -> Slot:
-        """Put a new sequence into its slot, and extend the block table, both here and on the back end."""
+        """Put a new sequence into its slot, and extend its tables, both here and on the back end."""
         if chunk.new_sequence:
             self._slots[chunk.slot] = Slot(chunk.slot, chunk.new_sequence)
         slot = self._slots[chunk.slot]
-        if chunk.pages:
-            first_new = len(slot.block_table)
-            batch.pages.append(TableUpdate(slot.index, first_new, chunk.pages))
-            slot.block_table += chunk.pages
-            if self._speculation:
-                first_written = max(first_new, slot.computed // PAGE_SIZE)  # those before are from the prefix cache
-                self._speculation.invalidate(slot.block_table[first_written:])
+        held = len(slot.block_table)
+        slot.follow(chunk, batch)
+        if self._speculation and chunk.pages:
+            first_written = max(held, slot.computed // PAGE_SIZE)  # those before are from the prefix cache
+            self._speculation.invalidate(slot.block_table[first_written:])
         return slot
 
     def _propose_draft_tokens(self, plan: Plan, slots: list[Slot], batch: Batch) -> dict[Slot, Proposal]:
-        """A step with a prefill gets none, since it is bound by arithmetic already."""
-        if not self._speculation or not all(slot.is_decoding for slot in slots):
+        """A step with a prefill gets none, since it is bound by arithmetic already. Nor does one that loads a state."""
+        if not self._speculation or batch.copies or not all(slot.is_decoding for slot in slots):
             return {}
         limits = {
             slot: min(chunk.draft_tokens, slot.free_positions - 1) for chunk, slot in zip(plan, slots, strict=True)
@@ -110,6 +108,7 @@ class ModelRunner:
         end = slot.computed = min(start + min(count, slot.free_positions), known)
         output = ChunkOutput(end)
         batch.add(slot.index, start, slot.tokens[start:end], slot.adapter)
+        slot.advance_state(batch)
         predicted = range(max(start + 1, slot.logprobs_from), end + 1)
         batch.logit_indices += range(len(batch.tokens) - len(predicted), len(batch.tokens))
         rows += [_LogitRow(slot, position, position < known, output) for position in predicted]
@@ -124,6 +123,7 @@ class ModelRunner:
         batch.add(slot.index, slot.computed, tokens, slot.adapter)
         batch.logit_indices += range(len(batch.tokens) - len(tokens), len(batch.tokens))
         slot.computed += 1
+        slot.advance_state(batch)
         output = ChunkOutput(slot.computed)
         for position, request in enumerate(proposal.sample_requests, proposal.start):
             rows.append(_LogitRow(slot, position, False, output, request))

@@ -1,6 +1,7 @@
-"""What the runner remembers of a sequence from one step to the next."""
+"""What a runner remembers of a sequence from one step to the next."""
 
-from heddle.core.plan import PAGE_SIZE, NewSequence
+from heddle.core.backends.base import Batch, StateUpdate
+from heddle.core.plan import NO_PAGE, PAGE_SIZE, STATE, Chunk, NewSequence
 from heddle.core.sampling.sampler import Sampler
 
 
@@ -11,8 +12,11 @@ class Slot:
         self.tokens = list(sequence.tokens)
         self.computed = sequence.computed  # positions that the KV cache holds once the launched steps have run
         self.logprobs_from = sequence.logprobs_from
-        self.block_table: list[int] = []
+        self.block_table: list[int] = []  # that of the first group of attention layers
+        self.has_state = False
         self.sampler = Sampler(sequence.sampling, sequence.tokens, sequence.prompt_length)
+        self._state_position = sequence.computed  # behind `computed` by the draft tokens that were last accepted
+        self._snapshot = 0
 
     @property
     def free_positions(self) -> int:
@@ -22,3 +26,22 @@ class Slot:
     @property
     def is_decoding(self) -> bool:
         return self.computed == len(self.tokens) - 1
+
+    def follow(self, chunk: Chunk, batch: Batch) -> None:
+        """Take in the chunk's commands for the cache, and pass them on to the back end."""
+        self._snapshot = chunk.snapshot
+        if not chunk.pages:
+            return
+        batch.pages += chunk.pages
+        batch.copies += chunk.copies
+        for _, first, pages, group in chunk.pages:
+            self.has_state |= group == STATE
+            if group == 0:
+                self.block_table += [NO_PAGE] * (first - len(self.block_table)) + pages
+
+    def advance_state(self, batch: Batch) -> None:
+        """Have the batch move any recurrent state up to `computed`, and no further."""
+        if self.has_state:
+            snapshot = self._snapshot if self._state_position < self._snapshot <= self.computed else 0
+            batch.states[self.index] = StateUpdate(self._state_position, self.computed, snapshot)
+            self._state_position = self.computed

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from heddle.core.plan import pages_for
+from heddle.core.plan import CacheGroups
 from heddle.scheduler.messages import Task
 from heddle.scheduler.sequence import Run, Sequence
 
@@ -21,12 +21,17 @@ class Share:
         self.served = served  # recent tokens, divided by the weight
         self.weight = 1.0
         self.waiting: OrderedDict[bytes | None, OrderedDict[int, Sequence]] = OrderedDict()  # no queue is empty
-        self.running: dict[int, Run] = {}  # generating sequences, oldest first
+        self.running: dict[int, Run] = {}  # oldest first
 
     @property
     def next_waiting(self) -> Sequence:
         queue = next(iter(self.waiting.values()))
         return next(iter(queue.values()))
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """The running ones, oldest first."""
+        return [run.sequence for run in self.running.values()]
 
     @property
     def youngest(self) -> Run:
@@ -64,7 +69,8 @@ def _queue_key(task: Task) -> bytes | None:
 class FairShares:
     """The shares of the callers that have work. The others are forgotten."""
 
-    def __init__(self, pages: int, slots: int) -> None:
+    def __init__(self, pages: int, slots: int, groups: CacheGroups) -> None:
+        self._groups = groups
         self._pages = pages
         self._slots = slots
         self._shares: dict[str, Share] = {}
@@ -114,12 +120,11 @@ class FairShares:
 
     def _would_overtake(self, taker: Share, giver: Share) -> bool:
         """Whether the taker, with its next sequence, would hold more than the giver without its youngest."""
-        taker_load = self._load(taker, extra_slots=1, extra_tokens=len(taker.next_waiting.tokens))
-        giver_load = self._load(giver, extra_slots=-1, extra_tokens=-len(giver.youngest.sequence.tokens))
-        return taker_load > giver_load
+        taker_load = self._load(taker, [*taker.sequences, taker.next_waiting])
+        return taker_load > self._load(giver, giver.sequences[:-1])
 
-    def _load(self, share: Share, extra_slots: int = 0, extra_tokens: int = 0) -> float:
+    def _load(self, share: Share, sequences: list[Sequence] | None = None) -> float:
         """The caller's dominant share: the larger of its parts of the slots and of the KV cache, for its weight."""
-        slots = len(share.running) + extra_slots
-        pages = pages_for(sum(len(run.sequence.tokens) for run in share.running.values()) + extra_tokens)
-        return max(slots / self._slots, pages / self._pages) / share.weight
+        sequences = share.sequences if sequences is None else sequences
+        pages = sum(self._groups.pages_needed(len(sequence.tokens), 0) for sequence in sequences)
+        return max(len(sequences) / self._slots, pages / self._pages) / share.weight

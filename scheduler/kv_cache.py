@@ -1,75 +1,148 @@
-"""The KV cache manager: hands out pages for block tables, and keeps the prefix cache.
+"""The cache manager: gives each run the pages for every kind of cache, and finds its prefix in the prefix cache.
 
-A page is what vLLM calls a block. Once it is full, it enters the prefix cache under a hash of its tokens and of all
-that comes before them (`Sequence.page_hash`). A freed page stays there until it is allocated again, so the prefix cache
-takes no memory of its own, and the order of the free list is its order of eviction.
+A full page is named by its group and by a hash of its tokens and of all that comes before them (`Sequence.page_hash`).
+A run can start from a prefix of which full attention has every page, each sliding window the pages that it still sees,
+and the recurrent layers a snapshot at the very end.
 """
 
-from collections import OrderedDict
+from typing import NamedTuple
 
-from heddle.core.plan import PAGE_SIZE, pages_for
+from heddle.core.plan import NO_PAGE, PAGE_SIZE, STATE, CacheGroups, TableUpdate, pages_for
+from heddle.scheduler.page_pool import PagePool
 from heddle.scheduler.sequence import Run, Sequence
+from heddle.scheduler.snapshots import Snapshots
+
+NEAR_PAGES = 2  # a start that is no further than this from another is not worth a snapshot, or a wait
+
+
+class Match(NamedTuple):
+    """How much of a sequence the prefix cache has, in pages."""
+
+    hit: int  # every kind of cache has this much
+    shared: int  # full attention has this much, so an earlier sequence began with the same tokens
+
+    @property
+    def is_fork(self) -> bool:
+        """The sequence parts from another at a point where none could start so far."""
+        return self.shared > self.hit + NEAR_PAGES
 
 
 class KVCacheManager:
-    def __init__(self, pages: int) -> None:
-        self._ref_counts = [0] * pages
-        self._prefix_cache: dict[bytes, int] = {}  # a page for each hash
-        self._page_hashes: dict[int, bytes] = {}  # the reverse, for eviction
-        # Pages are allocated from the front. First come used pages that cache nothing, since they touch no new memory;
-        # then pages that were never used; then the prefix cache's, the least recently used first.
-        self._free_list = OrderedDict.fromkeys(range(pages))
+    """A run goes through `match`, `resume`, any number of `allocate` and `commit`, and `free`."""
 
-    @property
-    def free_pages(self) -> int:
-        return len(self._free_list)
-
-    @property
-    def used_pages(self) -> int:
-        return len(self._ref_counts) - len(self._free_list)
+    def __init__(self, pages: int, groups: CacheGroups, step_tokens: int) -> None:
+        self.pool = PagePool(pages)
+        self.snapshots = Snapshots(self.pool, groups.state_pages) if groups.state_pages else None
+        self._groups = groups
+        self._step_tokens = step_tokens
+        self._has_full_attention = None in groups.windows  # as the first group
+        self._windows = {group: window for group, window in enumerate(groups.windows) if window}
 
     def pages_needed(self, sequence: Sequence) -> int:
         """The free pages that its tokens would take. Cached pages that another sequence is using take none."""
         shared = 0
-        for index in range(sequence.reusable_pages):
-            page = self._prefix_cache.get(sequence.page_hash(index))
-            if page is not None and self._ref_counts[page]:
+        for index in range(sequence.reusable_pages if self._has_full_attention else 0):
+            entry = self.pool.find((0, sequence.page_hash(index)))
+            if entry and self.pool.is_held(entry[0]):
                 shared += 1
-        return pages_for(len(sequence.tokens)) - shared
+        return self._groups.pages_needed(len(sequence.tokens), self._step_tokens) - shared
 
-    def match_prefix(self, run: Run) -> bytes | None:
-        """Extend the run's block table with hits in the prefix cache. Returns the hash that missed, if one did."""
-        while len(run.block_table) < run.sequence.reusable_pages:
-            page_hash = run.sequence.page_hash(len(run.block_table))
-            page = self._prefix_cache.get(page_hash)
-            if page is None:
-                return page_hash
-            self._ref_counts[page] += 1
-            self._free_list.pop(page, None)
-            run.block_table.append(page)
-            run.computed += PAGE_SIZE
-        return None
+    def pages_to_come(self, run: Run) -> int:
+        """The pages that the rest of its prefill will take."""
+        if run.page_count >= pages_for(len(run.sequence.tokens)):
+            return 0
+        return max(self._groups.pages_needed(len(run.sequence.tokens), self._step_tokens) - run.held_pages, 0)
 
-    def allocate(self, run: Run, count: int) -> None:
-        """Extend the run's block table with free pages, evicting them from the prefix cache."""
-        for _ in range(count):
-            page, _ = self._free_list.popitem(last=False)
-            if page in self._page_hashes:
-                del self._prefix_cache[self._page_hashes.pop(page)]
-            self._ref_counts[page] = 1
-            run.block_table.append(page)
+    def match(self, run: Run) -> Match:
+        """The run holds full attention's hits from now on, so that they last while it waits for more."""
+        sequence = run.sequence
+        if not self._has_full_attention:
+            hit = self._longest_hit(sequence, sequence.reusable_pages)
+            return Match(hit, hit)
+        table = run.tables[0]
+        while len(table) < sequence.reusable_pages and (entry := self.pool.find((0, sequence.page_hash(len(table))))):
+            self.pool.hold(entry)
+            table += entry
+        return Match(self._longest_hit(sequence, len(table)), len(table))
+
+    def resume(self, run: Run, match: Match) -> None:
+        """Start the run from its hit. Until its first `allocate`, nothing else may be allocated."""
+        self.pool.release(reversed(run.tables[0][match.hit :]))
+        del run.tables[0][match.hit :]
+        run.computed = run.state_position = match.hit * PAGE_SIZE
+        for group, window in self._windows.items():
+            first = run.first_held[group] = _first_seen(run.computed, window)
+            entries = (
+                self.pool.find((group, run.sequence.page_hash(index))) or () for index in range(first, match.hit)
+            )
+            pages = [page for entry in entries for page in entry]
+            self.pool.hold(pages)
+            run.tables[group] = [NO_PAGE] * first + pages
+        # The page before a fork serves the prompts that part a few tokens earlier.
+        forks = (match.shared - 1, match.shared) if match.is_fork else ()
+        run.likely_starts = sorted({match.hit, *forks, run.sequence.next_turn_start})
+
+    def missing_pages(self, run: Run, end: int) -> int:
+        """The free pages that the run needs to reach the position `end`."""
+        return max(pages_for(end) - run.page_count, 0) * len(run.tables) + self._groups.state_pages - len(run.state)
+
+    def allocate(self, run: Run, end: int) -> tuple[list[TableUpdate], list[tuple[int, int]]]:
+        """Extend the run's tables. Returns what the runner does not know of them, and the pages that it must copy."""
+        updates = []
+        copies: list[tuple[int, int]] = []
+        if self.snapshots and not run.state:
+            copies = self.snapshots.load(run, self.missing_pages(run, end))
+            updates.append(TableUpdate(run.slot, 0, run.state, STATE))
+        held = run.page_count
+        for group, table in enumerate(run.tables):
+            table += self.pool.allocate(pages_for(end) - held)
+            first = held if run.begun else run.first_held[group]
+            if first < len(table):
+                updates.append(TableUpdate(run.slot, first, table[first:], group))
+        return updates, copies
 
     def commit(self, run: Run, computed: int) -> None:
-        """Put the pages that a step has filled into the prefix cache. It took the run from `run.computed` to here."""
+        """A step took the run from `run.computed` to here. Name its full pages, and free those behind a window."""
         for index in range(run.computed // PAGE_SIZE, computed // PAGE_SIZE):
-            page_hash = run.sequence.page_hash(index)
-            if page_hash not in self._prefix_cache:
-                self._prefix_cache[page_hash] = run.block_table[index]
-                self._page_hashes[run.block_table[index]] = page_hash
+            for group, table in enumerate(run.tables):
+                self.pool.commit((group, run.sequence.page_hash(index)), [table[index]])
+        for group, window in self._windows.items():
+            for index in range(run.first_held[group], _first_seen(computed, window)):
+                is_likely = any(_first_seen(start * PAGE_SIZE, window) <= index < start for start in run.likely_starts)
+                self.pool.release([run.tables[group][index]], unlikely=not is_likely)
+                run.first_held[group] = index + 1
+        run.computed = computed
 
     def free(self, run: Run) -> None:
-        for page in reversed(run.block_table):  # so that a prefix is evicted after the pages that follow it
-            self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                self._free_list[page] = None
-                self._free_list.move_to_end(page, last=page in self._page_hashes)
+        """What is of no use without the rest is evicted first: snapshots, windows, and then a prefix from its end."""
+        if self.snapshots:
+            self.snapshots.free(run)
+        for group, table in reversed(list(enumerate(run.tables))):
+            self.pool.release(reversed(table[run.first_held[group] :]))
+            table.clear()
+            run.first_held[group] = 0
+        run.computed = 0
+
+    def _longest_hit(self, sequence: Sequence, pages: int) -> int:
+        """The longest prefix of up to `pages` that the windows and the recurrent layers have."""
+        while pages:
+            if self.snapshots and not self.snapshots.has(sequence, pages):
+                pages -= 1
+            elif (gap := self._window_gap(sequence, pages)) is not None:
+                pages = gap
+            else:
+                break
+        return pages
+
+    def _window_gap(self, sequence: Sequence, pages: int) -> int | None:
+        """The index of a page that a window would see from there, and that the prefix cache lacks."""
+        for group, window in self._windows.items():
+            for index in reversed(range(_first_seen(pages * PAGE_SIZE, window), pages)):
+                if not self.pool.find((group, sequence.page_hash(index))):
+                    return index
+        return None
+
+
+def _first_seen(position: int, window: int) -> int:
+    """The index of the first page in a position's sliding window."""
+    return max(0, position + 1 - window) // PAGE_SIZE

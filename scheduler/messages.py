@@ -43,6 +43,7 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     caller: str = ""
     weight: float = 1  # of the caller's fair share
     streamed: bool = False  # someone is waiting for each token
+    continues_turn: bool = False  # the prompt ends in a tool's result, so the user's last turn is further back
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -5,16 +5,25 @@ further positions goes to chunked prefill: the least served caller's first, and 
 slots or pages of the KV cache run out, the caller that holds most has its youngest sequence preempted. That waits
 again, and is recomputed later as far as the prefix cache has lost it.
 
-A pooling task, for an embedder or a reranker, is prefilled whole in one step, and ends with that step.
+A pooling task, for an embedder or a reranker, ends with its prefill. An encoder's is prefilled whole in one step.
 """
 
 from collections import deque
 
-from heddle.core.plan import MAX_DRAFT_TOKENS, MAX_SPECULATING_SEQUENCES, PAGE_SIZE, Chunk, ChunkOutput, Plan, pages_for
+from heddle.core.plan import (
+    FULL_ATTENTION,
+    MAX_DRAFT_TOKENS,
+    MAX_SPECULATING_SEQUENCES,
+    PAGE_SIZE,
+    CacheGroups,
+    Chunk,
+    ChunkOutput,
+    Plan,
+)
 from heddle.core.step_cost import StepCost
 from heddle.scheduler.budget import PrefillBudget, TimedPrefillBudget
 from heddle.scheduler.fairness import FairShares, Share
-from heddle.scheduler.kv_cache import KVCacheManager
+from heddle.scheduler.kv_cache import KVCacheManager, Match
 from heddle.scheduler.messages import Stats, Task, Update
 from heddle.scheduler.sequence import Run, Sequence
 
@@ -29,6 +38,11 @@ class _Step:
         self.pending_hashes: set[bytes] = set()  # of pages that are about to enter the prefix cache
         self.full = False  # a sequence is waiting for room, which no later one may take
 
+    def is_computing_for(self, sequence: Sequence, match: Match) -> bool:
+        """Whether an older sequence is computing what a new one lacks, so that a burst shares a common prefix."""
+        indices = range(match.hit if match.is_fork else match.shared, min(match.shared + 1, sequence.reusable_pages))
+        return any(sequence.page_hash(index) in self.pending_hashes for index in indices)
+
     def add(self, run: Run, chunk: Chunk) -> None:
         run.in_flight += chunk.count
         self.plan.append(chunk)
@@ -39,14 +53,23 @@ class Scheduler:
     """`plan` makes a step for the runner, and `record` takes in its outputs. Several steps may be in flight."""
 
     def __init__(
-        self, pages: int, slots: int, step_tokens: int, cost: StepCost | None = None, speculative: bool = False
+        self,
+        pages: int,
+        slots: int,
+        step_tokens: int,
+        cost: StepCost | None = None,
+        speculative: bool = False,
+        groups: CacheGroups = FULL_ATTENTION,
     ) -> None:
         """`step_tokens` is a step's prefill budget. With `cost`, that is also cut to a time while someone streams."""
         self._step_tokens = step_tokens
         self._cost = cost
         self._speculative = speculative
-        self._kv_cache = KVCacheManager(pages)
-        self._shares = FairShares(pages, slots)
+        self._groups = len(groups.windows)
+        self._is_encoder = not self._groups
+        self._kv_cache = KVCacheManager(pages, groups, step_tokens)
+        self._pool = self._kv_cache.pool
+        self._shares = FairShares(pages, slots, groups)
         self._free_slots = list(reversed(range(slots)))
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Run] = {}
@@ -58,14 +81,14 @@ class Scheduler:
 
     @property
     def stats(self) -> Stats:
-        return Stats(len(self._running), len(self._waiting), self._kv_cache.used_pages, self._preemptions)
+        return Stats(len(self._running), len(self._waiting), self._pool.used_pages, self._preemptions)
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
     def add(self, task: Task) -> None:
-        """The task has to fit the KV cache by itself, or if it is a pooling task, one step's budget."""
+        """The task has to fit the KV cache by itself, or if it is an encoder's, one step's budget."""
         self._waiting[task.id] = sequence = Sequence(task)
         share = self._shares.of(task)
         share.weight = task.weight
@@ -104,14 +127,14 @@ class Scheduler:
         updates = []
         for run, chunk, output in zip(step.runs, step.plan, outputs, strict=True):
             run.in_flight -= chunk.count
+            update = None if run.ended else run.sequence.append(output)
+            run.broken |= output.broken
+            if not run.broken:
+                self._kv_cache.commit(run, min(output.computed, len(run.sequence.tokens)))
+            if chunk.snapshot and self._kv_cache.snapshots:
+                self._kv_cache.snapshots.commit(run, chunk.snapshot, chunk.pages[-1].pages)
             if run.ended:
                 self._release_if_drained(run)
-                continue
-            update = run.sequence.append(output)
-            computed = 0 if output.broken else min(output.computed, len(run.sequence.tokens))
-            if computed // PAGE_SIZE > run.computed // PAGE_SIZE:
-                self._kv_cache.commit(run, computed)
-            run.computed = computed
             if not update:
                 continue
             updates.append(update)
@@ -138,8 +161,11 @@ class Scheduler:
 
     def _schedule(self, run: Run, share: Share, step: _Step) -> bool:
         """Give the run its decode, or its next chunk of prefill. False if it has to wait for pages."""
-        if not run.begun and self._kv_cache.match_prefix(run) in step.pending_hashes:
-            return True  # an older sequence is computing its next page, so a burst computes a common prefix only once
+        if not run.begun:
+            match = self._kv_cache.match(run)
+            if step.is_computing_for(run.sequence, match):
+                return True
+            self._kv_cache.resume(run, match)
         next_page = run.computed // PAGE_SIZE
         if next_page < len(run.sequence.tokens) // PAGE_SIZE:
             step.pending_hashes.add(run.sequence.page_hash(next_page))
@@ -148,8 +174,13 @@ class Scheduler:
             return True
         if count > 1:  # a prefill, which is chunked to fit the budget
             count = min(count, 1 + step.budget.available(run.computed))
+            if snapshots := self._kv_cache.snapshots:
+                start = run.computed + run.in_flight
+                count = snapshots.chunk_end(run, start + count) - start
         chunk = self._allocate_chunk(run, count)
         if not chunk:
+            if not run.begun:  # its hit may be evicted meanwhile
+                self._kv_cache.free(run)
             step.full = True
             self._awaiting_drain = bool(self._draining)
             return False
@@ -160,35 +191,37 @@ class Scheduler:
         return True
 
     def _allocate_chunk(self, run: Run, count: int) -> Chunk | None:
-        """Extend the run's block table for `count` more positions. None if it has to wait for pages."""
-        held = len(run.block_table)
+        """Extend the run's tables for `count` more positions. None if it has to wait for pages."""
+        cache = self._kv_cache
         end = run.computed + run.in_flight + count
         speculating = self._speculative and len(self._running) <= MAX_SPECULATING_SEQUENCES
-        if run.begun and end <= held * PAGE_SIZE and not speculating:  # as for most decodes
-            return Chunk(run.slot, count, [])
-        missing = pages_for(end) - held
+        if run.begun and end <= run.page_count * PAGE_SIZE and not speculating and not cache.snapshots:
+            return Chunk(run.slot, count, [])  # as for most decodes
+        missing = cache.missing_pages(run, end)
         if not self._preempt_until_free(missing, run):
             return None
-        draft_tokens = 0
-        if speculating:
-            draft_tokens = max(0, min(MAX_DRAFT_TOKENS, run.sequence.max_length - 1 - end))
-            if self._kv_cache.free_pages > missing + 2 * len(self._running):  # no sequence waits for a draft's page
-                missing = pages_for(end + draft_tokens) - held
-        self._kv_cache.allocate(run, missing)
-        if run.pages_to_come:
+        reserve = 2 * len(self._running) * self._groups  # no sequence waits for a draft's page, or for a snapshot's
+        draft_tokens = max(0, min(MAX_DRAFT_TOKENS, run.sequence.max_length - 1 - end)) if speculating else 0
+        pages, copies = cache.allocate(run, end + draft_tokens if self._pool.free_pages > missing + reserve else end)
+        if cache.pages_to_come(run):
             self._prefilling.add(run)
         else:
             self._prefilling.discard(run)
-        if run.begun:
-            return Chunk(run.slot, count, run.block_table[held:], None, draft_tokens)
+        snapshot = 0
+        if cache.snapshots:
+            if saved := cache.snapshots.save(run, end, reserve + self._pages_to_come()):
+                snapshot, snapshot_pages = saved
+                pages.append(snapshot_pages)
+            draft_tokens = min(draft_tokens, cache.snapshots.draft_limit(run, end))
+        new_sequence = None if run.begun else run.sequence.begin(run.computed)
         run.begun = True
-        return Chunk(run.slot, count, list(run.block_table), run.sequence.begin(run.computed), draft_tokens)
+        return Chunk(run.slot, count, pages, new_sequence, draft_tokens, copies, snapshot)
 
     # Admission
 
     def _goes_ahead(self, share: Share, first_waiting: Share | None) -> bool:
         """Whether the caller's next sequence is admitted before later callers' long prefills use up the budget."""
-        if not share.waiting or share.next_waiting.task.pooling:
+        if not share.waiting or self._is_encoder:
             return False
         return share is first_waiting or not share.running
 
@@ -201,26 +234,29 @@ class Scheduler:
         share.dequeue()
         task = sequence.task
         del self._waiting[task.id]
-        self._running[task.id] = run = Run(sequence, self._free_slots.pop())
-        if task.pooling:
-            self._schedule_pooling(run, share, step)
+        self._running[task.id] = run = Run(sequence, self._free_slots.pop(), self._groups)
+        if self._is_encoder:
+            self._schedule_text(run, share, step)
         else:
             share.running[task.id] = run
             self._schedule(run, share, step)
 
     def _fits(self, sequence: Sequence, share: Share, budget: PrefillBudget) -> bool:
-        if sequence.task.pooling:  # each token attends to the whole text, so it cannot be chunked
+        if self._is_encoder:  # each token attends to the whole text, so it cannot be chunked
             return len(sequence.tokens) <= budget.available()
         return budget.available() > 0 and self._pages_lacking(share) <= 0
 
     def _pages_lacking(self, share: Share) -> int:
         """For the caller's next waiting sequence."""
-        watermark = len(self._running) // 4  # so that the others' next pages do not preempt it at once
+        watermark = len(self._running) * self._groups // 4  # so that the others' next pages do not preempt it at once
         if len(share.running) < len(self._running):  # other callers may be in the middle of their prefills
-            watermark += sum(run.pages_to_come for run in self._prefilling)
-        return self._kv_cache.pages_needed(share.next_waiting) + watermark - self._kv_cache.free_pages
+            watermark += self._pages_to_come()
+        return self._kv_cache.pages_needed(share.next_waiting) + watermark - self._pool.free_pages
 
-    def _schedule_pooling(self, run: Run, share: Share, step: _Step) -> None:
+    def _pages_to_come(self) -> int:
+        return sum(map(self._kv_cache.pages_to_come, self._prefilling))
+
+    def _schedule_text(self, run: Run, share: Share, step: _Step) -> None:
         """An encoder keeps nothing between steps, so the run gets no pages and never enters the prefix cache.
 
         Nor does it join its caller's running sequences: it is never preempted, and counts only by its tokens.
@@ -235,7 +271,7 @@ class Scheduler:
 
     def _preempt_until_free(self, pages: int, run: Run) -> bool:
         """Free pages for a running sequence. False if it has to wait for draining runs, or is the victim itself."""
-        while pages > self._kv_cache.free_pages:
+        while pages > self._pool.free_pages:
             if self._draining:
                 return False
             victim = self._shares.victim_for_pages()
@@ -253,7 +289,7 @@ class Scheduler:
         """Whether the caller's next waiting sequence has a slot and pages, once the steps in flight are back."""
         if not self._free_slots and not self._draining:
             return False
-        return self._pages_lacking(share) <= sum(len(run.block_table) for run in self._draining)
+        return self._pages_lacking(share) <= sum(run.held_pages for run in self._draining)
 
     def _preempt(self, run: Run) -> None:
         task = run.sequence.task
@@ -267,7 +303,7 @@ class Scheduler:
     def _end(self, run: Run) -> None:
         task = run.sequence.task
         del self._running[task.id]
-        if not task.pooling:
+        if not self._is_encoder:
             del self._shares.of(task).running[task.id]
             self._shares.forget_if_idle(task)
         run.ended = True

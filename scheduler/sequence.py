@@ -4,10 +4,11 @@ import hashlib
 import time
 from array import array
 
-from heddle.core.plan import PAGE_SIZE, ChunkOutput, NewSequence, pages_for
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, NewSequence
 from heddle.scheduler.messages import Finish, Task, Update
 
 MIN_TURN_TOKENS = 256  # that a sequence generates before it gives up its caller's only slot
+GENERATION_PROMPT_TOKENS = 32  # at most, that a chat template puts after the last message
 
 
 class Sequence:
@@ -26,6 +27,11 @@ class Sequence:
     def reusable_pages(self) -> int:
         """How many may come from the prefix cache. A position whose logits are needed has to be computed."""
         return (min(len(self.tokens), self.logprobs_from) - 1) // PAGE_SIZE
+
+    @property
+    def next_turn_start(self) -> int:
+        """The full pages before the generation prompt, which a chat's next turn repeats whatever its template does."""
+        return 0 if self.task.pooling else max(0, self.task.prompt_length - GENERATION_PROMPT_TOKENS) // PAGE_SIZE
 
     @property
     def is_streaming(self) -> bool:
@@ -78,7 +84,7 @@ class Sequence:
 
     def _report_prefill(self, output: ChunkOutput) -> Update | None:
         """A chunk that samples no token gives a pooling task's vector, the prompt's logprobs, or nothing."""
-        if self.task.pooling:
+        if output.vector:
             return Update(self.task.id, [], [], self.cached, self.begun_at, "stop", output.vector)
         scores = output.scores[: len(self.tokens) - self.logprobs_from]
         self.logprobs_from += len(scores)
@@ -91,14 +97,22 @@ class Sequence:
 class Run:
     """A sequence's stay in a slot, from its admission until it finishes or is preempted."""
 
-    def __init__(self, sequence: Sequence, slot: int) -> None:
+    def __init__(self, sequence: Sequence, slot: int, groups: int) -> None:
         self.sequence = sequence
         self.slot = slot
-        self.block_table: list[int] = []  # its pages of the KV cache, in the order of their positions
+        self.tables: list[list[int]] = [[] for _ in range(groups)]  # a block table for each group of attention layers
+        self.first_held = [0] * groups  # the pages before these indices are behind a window, and have been given back
+        self.likely_starts: list[int] = []  # its prefixes, in pages, that later requests are likely to start from
         self.computed = 0  # positions that the KV cache is known to hold
         self.in_flight = 0  # positions in steps that have not come back
         self.begun = False  # the runner has been sent the sequence
         self.ended = False
+        self.broken = False  # what it has computed may not enter the prefix cache
+        # These four are for recurrent layers.
+        self.state: list[int] = []  # its pages
+        self.state_position = 0  # where the planned steps leave it, short of any draft tokens
+        self.last_snapshot = 0  # in pages
+        self.turn_start = 0  # in a loop of tool calls, the snapshot of the loop's first prompt
         self._first_length = len(sequence.tokens)
 
     @property
@@ -108,9 +122,13 @@ class Run:
         return generated >= max(MIN_TURN_TOKENS, self._first_length // 8)
 
     @property
-    def pages_to_come(self) -> int:
-        """The pages that the rest of its prefill will take."""
-        return max(pages_for(len(self.sequence.tokens)) - len(self.block_table), 0)
+    def page_count(self) -> int:
+        """The length of each of its block tables."""
+        return len(self.tables[0])
+
+    @property
+    def held_pages(self) -> int:
+        return sum(map(len, self.tables)) - sum(self.first_held) + len(self.state)
 
     @property
     def positions_due(self) -> int:

@@ -7,12 +7,13 @@ import torch
 
 from heddle.core import self_check
 from heddle.core.backends.base import Backend, Capacity
+from heddle.core.cache_layout import cache_groups
 from heddle.core.config import WorkerConfig
 from heddle.core.distributed import broadcast
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.models.config import ModelConfig
-from heddle.core.plan import PAGE_SIZE, PoolingParams, Runner, SamplingParams
+from heddle.core.plan import NO_CACHE, PAGE_SIZE, CacheGroups, PoolingParams, Runner, SamplingParams
 from heddle.core.pooling import Embedder, PoolingRunner
 from heddle.core.runner import ModelRunner
 from heddle.core.self_check_report import SelfCheckReport
@@ -59,20 +60,23 @@ def _load_model(
 
 
 def _generation_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
-    try_one_step(ModelRunner(backend))  # the very first step is slow, so the cost model does not see it
+    groups = cache_groups(worker_config.model)
+    try_one_step(ModelRunner(backend), groups)  # the very first step is slow, so the cost model does not see it
     cost = StepCost(on_gpu=worker_config.device == "cuda", attention_depth=_attention_depth(worker_config.model))
-    speculation = SpeculationController(backend, cost) if worker_config.speculates else None
+    draft = worker_config.draft
+    recurrent_draft = isinstance(draft, WorkerConfig) and bool(draft.model.recurrent_layers)
+    speculation = SpeculationController(backend, cost, recurrent_draft) if worker_config.speculates else None
     runner = ModelRunner(backend, cost, speculation)
-    try_one_step(runner)  # a step of one row tells the cost model how long the weights take to fetch
-    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, cost, worker_config.speculates)
+    try_one_step(runner, groups)  # a step of one row tells the cost model how long the weights take to fetch
+    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, cost, worker_config.speculates, groups)
     return StepLoop(scheduler, runner, backend.runs_ahead)
 
 
 def _pooling_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
     runner = PoolingRunner(Embedder(backend, worker_config))
-    try_one_step(runner, PoolingParams(first_segment=1))
+    try_one_step(runner, NO_CACHE, PoolingParams(first_segment=1))
     # No row has to be kept for decodes, so the prefill budget is all of them.
-    return StepLoop(Scheduler(capacity.pages, capacity.slots, capacity.rows), runner)
+    return StepLoop(Scheduler(capacity.pages, capacity.slots, capacity.rows, groups=NO_CACHE), runner)
 
 
 def _attention_depth(config: ModelConfig) -> float:
@@ -81,9 +85,9 @@ def _attention_depth(config: ModelConfig) -> float:
     return config.active_parameters / max(1, 2 * sum(widths))
 
 
-def try_one_step(runner: Runner, pooling: PoolingParams | None = None) -> None:
+def try_one_step(runner: Runner, groups: CacheGroups, pooling: PoolingParams | None = None) -> None:
     """Run one token through the model, so that the server is only called ready once it has answered."""
-    scheduler = Scheduler(pages=1, slots=1, step_tokens=1)
+    scheduler = Scheduler(groups.pages_kept(1), slots=1, step_tokens=1, groups=groups)
     sampling = SamplingParams()
     scheduler.add(
         Task(id=0, tokens=bytes(4), prompt_length=1, max_tokens=1, logprobs_from=1, sampling=sampling, pooling=pooling)

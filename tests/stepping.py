@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from heddle.core.plan import PAGE_SIZE, ChunkOutput, SamplingParams
+from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ChunkOutput, SamplingParams
 from heddle.core.step_cost import StepCost
 from heddle.scheduler.loop import StepLoop
 from heddle.scheduler.messages import Task
@@ -23,9 +23,9 @@ def make_task(task_id, prompt, max_tokens, **fields):
 class SteppedWorker:
     """Stands between the scheduler and the runner, and keeps every plan and each task's results."""
 
-    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False):
+    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False, groups=FULL_ATTENTION):
         self.runner = runner
-        self.scheduler = Scheduler(pages, slots, budget, speculative=speculative)
+        self.scheduler = Scheduler(pages, slots, budget, speculative=speculative, groups=groups)
         self.loop = StepLoop(self.scheduler, self, ahead)
         self.plans = []
         self.tokens = {}
@@ -39,7 +39,7 @@ class SteppedWorker:
     def collect(self):
         return self.runner.collect()
 
-    def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", **sampling):
+    def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", continues_turn=False, **sampling):
         self.tokens[task_id] = []
         self.scores[task_id] = []
         task = make_task(
@@ -50,6 +50,7 @@ class SteppedWorker:
             sampling=SamplingParams(seed=task_id, **SAMPLING | sampling),
             scope=scope,
             caller=caller,
+            continues_turn=continues_turn,
         )
         self.scheduler.add(task)
         return self
@@ -139,7 +140,7 @@ class Simulation:
         return outputs
 
     def _compute(self, slot, chunk):
-        slot.pages += len(chunk.pages)
+        slot.pages += sum(len(table.pages) for table in chunk.pages)
         slot.computed += chunk.count
         if slot.computed < slot.known:
             return ChunkOutput(slot.computed)

@@ -24,7 +24,7 @@ from heddle.api.config.settings import Settings
 from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
 from heddle.core.backends.base import Batch, Capacity, Span, logit_slices
-from heddle.core.cache_layout import cache_groups
+from heddle.core.cache_layout import cache_groups, with_draft
 from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.hf_config import read_model_config
@@ -111,6 +111,7 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
     worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
+    worker_config = with_draft(worker_config, worker_config.draft)
     groups = cache_groups(worker_config.model)
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=4 * (groups.pages_kept(1280) + groups.state_pages))
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)

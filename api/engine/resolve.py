@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings, split_name
+from heddle.core.cache_layout import with_draft
 from heddle.core.config import DraftKind, WorkerConfig
 from heddle.core.distributed.sharding import max_ranks
 from heddle.core.errors import StartError
@@ -54,7 +55,7 @@ def resolve_model(settings: EngineSettings, cluster: Cluster) -> WorkerConfig:
         random_weights=settings.random_weights,
     )
     _check_quantize(config)
-    config = replace(config, draft=_resolve_draft(settings, config, cluster))
+    config = with_draft(config, _resolve_draft(settings, config, cluster))
     _check_memory(config, cluster)
     config = replace(config, folder=str(files.whole_folder().absolute()))  # a library's user may change directory
     return replace(config, stamp=stamp_of(config))
@@ -160,6 +161,8 @@ def _resolve_draft(settings: EngineSettings, config: WorkerConfig, cluster: Clus
         raise StartError(f"--draft {settings.draft} is a {small.family} model, which cannot be a draft.")
     if small.hidden > large.hidden or small.vocab_size > large.vocab_size:
         raise StartError(f"--draft {settings.draft} is wider than the model or has more tokens: name a smaller one.")
+    if small.recurrent_layers and not large.recurrent_layers:
+        raise StartError(f"--draft {settings.draft} has recurrent layers, so it can draft only for a model with some.")
     return draft
 
 

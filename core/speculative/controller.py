@@ -39,10 +39,10 @@ class _SequenceState:
 class SpeculationController:
     """A decode step begins with `propose` and ends with `record`. A speedup is relative to plain decode."""
 
-    def __init__(self, backend: Backend, cost: StepCost) -> None:
-        """`cost` has to be the one that the runner teaches."""
+    def __init__(self, backend: Backend, cost: StepCost, recurrent_draft: bool = False) -> None:
+        """`cost` has to be the one that the runner teaches. `recurrent_draft` says that a draft model has a state."""
         self._cost = cost
-        self._drafter = drafter_for(backend, cost)
+        self._drafter = drafter_for(backend, cost, recurrent_draft)
         self._max_rows = backend.logit_rows
         self._states = WeakKeyDictionary[Slot, _SequenceState]()
         self._draft_acceptance = AcceptanceRate(0.8)  # over all sequences, as the prior of a new one

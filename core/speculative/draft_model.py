@@ -7,7 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from weakref import WeakKeyDictionary
 
-from heddle.core.backends.base import Backend, Batch
+from heddle.core.backends.base import Backend, Batch, StateUpdate
 from heddle.core.plan import PAGE_SIZE, TableUpdate
 from heddle.core.slot import Slot
 from heddle.core.speculative.proposal import Proposal
@@ -40,6 +40,7 @@ class Drafter(ABC):
                 slot = proposal.slot
                 start = self._advance(slot, slot.computed + len(proposal.tokens))
                 batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], slot.adapter)
+                self._advance_state(slot, batch)
                 batch.logit_indices.append(len(batch.tokens) - 1)
             self._run_step(batch, unfinished, unsent_pages)
 
@@ -55,6 +56,10 @@ class Drafter(ABC):
     def _advance(self, slot: Slot, last: int) -> int:
         """Note that a draft step computes the slot up to position `last`, and return where that step starts."""
 
+    @abstractmethod
+    def _advance_state(self, slot: Slot, batch: Batch) -> None:
+        """Keep the batch's last span from moving a recurrent state over any draft token."""
+
     def _run_step(self, batch: Batch, proposals: list[Proposal], unsent_pages: list[TableUpdate]) -> None:
         batch.pages = unsent_pages.copy()
         unsent_pages.clear()
@@ -69,7 +74,7 @@ class Drafter(ABC):
 
 
 class SelfDrafter(Drafter):
-    """A coarse copy of the model. It reads the model's own KV cache, so it has no prefill and keeps no state."""
+    """A coarse copy of the model. It reads the model's own KV cache and state, so it has no prefill."""
 
     def prepare(self, slots: list[Slot], saving: float, unsent_pages: list[TableUpdate]) -> list[Slot]:
         return slots
@@ -83,6 +88,10 @@ class SelfDrafter(Drafter):
     def _advance(self, slot: Slot, last: int) -> int:
         return last
 
+    def _advance_state(self, slot: Slot, batch: Batch) -> None:
+        """The state takes in only what the model itself has computed."""
+        slot.advance_state(batch)
+
 
 class SmallModelDrafter(Drafter):
     """Another model, whose own KV cache has a page for each of the model's.
@@ -91,8 +100,11 @@ class SmallModelDrafter(Drafter):
     short answer costs nothing.
     """
 
-    def __init__(self, backend: Backend, model_cost: StepCost) -> None:
+    def __init__(self, backend: Backend, model_cost: StepCost, is_recurrent: bool) -> None:
+        """A recurrent draft has no snapshots, so it computes each sequence from its start."""
         super().__init__(backend, model_cost)
+        self._is_recurrent = is_recurrent
+        self._state_positions = WeakKeyDictionary[Slot, int]()
         self._computed = WeakKeyDictionary[Slot, int]()  # positions in the draft's KV cache
         self._missed_savings = WeakKeyDictionary[Slot, float]()
         self._full_pages: set[int] = set()  # the draft's side of the prefix cache
@@ -102,7 +114,7 @@ class SmallModelDrafter(Drafter):
         for slot in slots:
             if slot not in self._computed:
                 cached_pages = list(itertools.takewhile(self._full_pages.__contains__, slot.block_table))
-                self._computed[slot] = PAGE_SIZE * len(cached_pages)
+                self._computed[slot] = 0 if self._is_recurrent else PAGE_SIZE * len(cached_pages)
             if self._lag(slot) <= MAX_LAG:
                 self._missed_savings[slot] = 0
             else:
@@ -125,6 +137,13 @@ class SmallModelDrafter(Drafter):
         self._computed[slot] = last + 1
         return start
 
+    def _advance_state(self, slot: Slot, batch: Batch) -> None:
+        if self._is_recurrent:
+            span = batch.spans[-1]
+            end = min(span.start + span.length, slot.computed)
+            batch.states[slot.index] = StateUpdate(self._state_positions.get(slot, 0), end)
+            self._state_positions[slot] = end
+
     def _lag(self, slot: Slot) -> int:
         return slot.computed - self._computed[slot]
 
@@ -135,10 +154,15 @@ class SmallModelDrafter(Drafter):
         cost_of_catching_up = self.cost.seconds(lag, self.cost.attention(start + lag // 2, lag))
         if count and self._missed_savings[slot] >= cost_of_catching_up:
             prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
+            self._advance_state(slot, prefill)
             self._computed[slot] += count
 
 
-def drafter_for(backend: Backend, model_cost: StepCost) -> Drafter | None:
+def drafter_for(backend: Backend, model_cost: StepCost, is_recurrent: bool) -> Drafter | None:
     if not backend.draft:
         return None
-    return SmallModelDrafter(backend, model_cost) if backend.draft == "model" else SelfDrafter(backend, model_cost)
+    return (
+        SmallModelDrafter(backend, model_cost, is_recurrent)
+        if backend.draft == "model"
+        else SelfDrafter(backend, model_cost)
+    )

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from heddle.core.plan import PoolingParams
+from heddle.core.plan import NO_CACHE, PoolingParams
 from heddle.core.pooling import PoolingRunner
 from heddle.scheduler.loop import StepLoop
 from heddle.scheduler.messages import Stats
@@ -18,7 +18,7 @@ class Encoder:
     """A text's vector is its first token and its first segment's length."""
 
     def __init__(self, slots=8, rows=30):
-        self.scheduler = Scheduler(1, slots, rows)
+        self.scheduler = Scheduler(1, slots, rows, groups=NO_CACHE)
         self.loop = StepLoop(self.scheduler, PoolingRunner(self))
         self.batches = []  # the lengths of each step's texts
         self.tasks = []

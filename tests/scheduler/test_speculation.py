@@ -42,8 +42,8 @@ class Timed:
     def worker(self, pages=160):
         cost = StepCost(clock=lambda: self.now)
         runner = ModelRunner(self, cost, SpeculationController(self, cost))
-        try_one_step(runner)
-        return SteppedWorker(runner, pages, speculative=True)
+        try_one_step(runner, self.groups)
+        return SteppedWorker(runner, pages, speculative=True, groups=self.groups)
 
     def rows(self, draft):
         return [len(batch.tokens) for batch in self.batches if batch.draft == draft]
@@ -115,8 +115,8 @@ def test_each_new_page_is_sent_to_the_back_end_once(backends, draft):
     timed.batches.clear()
     worker.add(0, random_tokens(100), 300).run()
     assert any(batch.pages for batch in timed.batches if batch.draft)
-    sent = [table.pages for batch in timed.batches for table in batch.pages]
-    assert sent == [chunk.pages for chunk in worker.chunks if chunk.pages]
+    sent = [table for batch in timed.batches for table in batch.pages]
+    assert sent == [table for chunk in worker.chunks for table in chunk.pages]
 
 
 def test_a_slow_first_step_does_not_rule_a_draft_out(backends):
