@@ -1,21 +1,25 @@
 """Paged attention over a ragged batch, for prefill and decode alike.
 
-A layer's KV cache is [page, KV head, key and value, PAGE_SIZE, dim]. A task is a few consecutive tokens of one
-sequence, with all the query heads of one KV head, so that each key is read once for all of them.
+`kv_cache.py` has the layout of the pages. A task is a few consecutive tokens of one sequence. A program runs it for the
+query heads of one KV head, so that each key is read once for all of them.
 
 The context is cut into partitions at fixed positions. Each has its own online softmax, and the results are merged in
 order. One task may take all of its tokens' partitions. Or, as in split-KV decoding, each partition is a task of its
 own, so that one long sequence fills the GPU, and `merge_partitions` ends the work. A warp always takes WARP_LANES lanes
 through a page at a time, whether its program has one warp or four. So every way gives the same bits.
+
+Heads of 512, and MLA's latents, are too wide for one warp's registers. There a program always has WARP_LANES lanes and
+four warps, which divide the columns. The query heads of a KV head may then take several programs.
 """
+
+import math
 
 import triton
 import triton.language as tl
 
-from heddle.core import plan
 from heddle.core.backends.cuda.gpu import launch_dependents, wait_for_previous
+from heddle.core.backends.cuda.kv_cache import PAGE_SIZE
 
-PAGE_SIZE = tl.constexpr(plan.PAGE_SIZE)
 WARP_LANES = 16  # a lane is one query head of one token
 PARTITION = tl.constexpr(256)
 # A task's fields. It attends from BEGIN to END. FIRST_PARTIAL is -1 unless it is split. Only encoders have TEXT_LENGTH.
@@ -23,72 +27,27 @@ TASK_WORDS = tl.constexpr(8)
 FIRST_ROW, ROWS, POSITION, TABLE_START, BEGIN, END, FIRST_PARTIAL, TEXT_LENGTH = map(tl.constexpr, range(8))
 # A merge's fields are its row, its first partial, the stride between its partials, and their number.
 MERGE_WORDS = tl.constexpr(4)
-# `counts` holds 0, the number of prefill tasks, the number of all tasks, and the number of merges. A task of one token
-# counts as decode. These are indices into it.
+# `counts` holds where the tasks begin, where those of prefill end, where all end, and the number of merges. A task of
+# one token counts as decode. These are indices into it.
 PREFILL_TASKS = 0, 1
 DECODE_TASKS = 1, 2
 ALL_TASKS = 0, 2
 MERGE_COUNT = tl.constexpr(3)
 LOWEST = tl.constexpr(-1e30)  # the running maximum before any score
+LOG2_E = tl.constexpr(math.log2(math.e))
 PARTIAL_EXTRA = tl.constexpr(4)  # floats after a partial's sums: its maximum and its denominator, padded to 16 bytes
 
 
 @triton.jit
-def rotate_and_store(
-    qkv: tl.tensor,
-    rope: tl.tensor,
-    positions: tl.tensor,
-    pages: tl.tensor,
-    queries: tl.tensor,
-    cache: tl.tensor,
-    qk_norm: tl.tensor,
-    eps: tl.tensor,
-    key_offsets: tl.tensor,
-    PAIRS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Apply RoPE to a block of one row's heads, and write the queries out and the keys and values to the KV cache.
-
-    A row of padding has the page -1. Beyond the PAIRS that rotate, values are paired only to be copied.
-    """
-    launch_dependents(PDL)
-    row = tl.program_id(0)
-    pair = tl.arange(0, PADDED_DIM // 2)[None, :]
-    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    position = tl.load(positions + row)
-    page = tl.load(pages + row).to(tl.int64)
-    inside = (pair < DIM // 2) & (head < tl.where(page >= 0, HEADS + 2 * KV_HEADS, 0))
-    rotates = head < HEADS + KV_HEADS
-    first, second = tl.where(pair < PAIRS, pair, PAIRS + pair), tl.where(pair < PAIRS, PAIRS + pair, DIM // 2 + pair)
-    if DIM == 2 * PAIRS:  # spelled out, so that the compiler sees that the loads are contiguous
-        first, second = pair, PAIRS + pair
-    cos = tl.load(rope + position * 2 * PAIRS + pair, pair < PAIRS, 1.0)
-    sin = tl.load(rope + position * 2 * PAIRS + PAIRS + pair, pair < PAIRS, 0.0)
-    wait_for_previous(PDL)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)
-    if qk_norm is not None:
-        norm_weight = qk_norm + tl.where(head < HEADS, 0, DIM)
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)
-        low = tl.where(rotates, low * scale[:, None] * tl.load(norm_weight + first, inside), low)
-        high = tl.where(rotates, high * scale[:, None] * tl.load(norm_weight + second, inside), high)
-    low, high = tl.where(rotates, low * cos - high * sin, low), tl.where(rotates, high * cos + low * sin, high)
-    if key_offsets is not None:
-        is_key = inside & rotates & (head >= HEADS)
-        low -= tl.load(key_offsets + (head - HEADS) * DIM + first, is_key, 0.0)
-        high -= tl.load(key_offsets + (head - HEADS) * DIM + second, is_key, 0.0)
-    query = queries + (row * HEADS + head) * DIM
-    tl.store(query + first, low, inside & (head < HEADS))
-    tl.store(query + second, high, inside & (head < HEADS))
-    side = tl.where(rotates, 2 * (head - HEADS), 2 * (head - HEADS - KV_HEADS) + 1)
-    destination = cache + ((page * 2 * KV_HEADS + side) * PAGE_SIZE + position % PAGE_SIZE) * DIM
-    tl.store(destination + first, low, inside & (head >= HEADS))
-    tl.store(destination + second, high, inside & (head >= HEADS))
+def _softmax_start(sinks: tl.tensor, head: tl.tensor, has_sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and the denominator before any key. A sink is one logit that has been seen, and has no value."""
+    maximum = tl.full(head.shape, LOWEST, tl.float32)
+    denominator = tl.zeros(head.shape, tl.float32)
+    if sinks is not None:
+        # Taking the maximum also keeps the compiler from fusing this product into a later sum.
+        maximum = tl.maximum(maximum, tl.load(sinks + head, has_sink, LOWEST) * LOG2_E)
+        denominator = has_sink.to(tl.float32)
+    return maximum, denominator
 
 
 @triton.jit
@@ -122,26 +81,38 @@ def attend(
     block_tables: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    page_stride: tl.tensor,
     partials: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    PADDED_QUERIES_PER_KV: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    PADDED_ROTARY_DIM: tl.constexpr,
+    TASK_HEADS: tl.constexpr,
     LANES: tl.constexpr,
     WINDOW: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Run the tasks from `counts[first]` to `counts[last]`. A task's tokens share a page. `scale` is in base 2."""
+    """Run the tasks from `counts[first]` to `counts[last]`. A task's tokens share a page. `scale` is in base 2.
+
+    In MLA, a query and a key have ROTARY_DIM values before their DIM others, and a key's DIM are its value too. The
+    pages behind a WINDOW may belong to other sequences, and are never read.
+    """
+    QUERIES_PER_KV: tl.constexpr = HEADS // KV_HEADS
+    PROGRAMS_PER_KV: tl.constexpr = (QUERIES_PER_KV + TASK_HEADS - 1) // TASK_HEADS
+    KEY_DIM: tl.constexpr = ROTARY_DIM + DIM
     launch_dependents(PDL)
-    kv_head = tl.program_id(0)
+    kv_head = tl.program_id(0) // PROGRAMS_PER_KV
     lane = tl.arange(0, LANES)
     column = tl.arange(0, PADDED_DIM)[None, :]
-    token = lane // PADDED_QUERIES_PER_KV
-    member = lane % PADDED_QUERIES_PER_KV
-    head = kv_head * (HEADS // KV_HEADS) + member
+    rotary_column = tl.arange(0, PADDED_ROTARY_DIM)[None, :]
+    token = lane // TASK_HEADS
+    member = tl.program_id(0) % PROGRAMS_PER_KV * TASK_HEADS + lane % TASK_HEADS
+    head = kv_head * QUERIES_PER_KV + member
     for index in range(tl.load(counts + first) + tl.program_id(1), tl.load(counts + last), tl.num_programs(1)):
         task = tasks + index * TASK_WORDS
         row = tl.load(task + FIRST_ROW)
@@ -156,12 +127,14 @@ def attend(
         if WINDOW:
             window_start = tl.maximum(position + 1 - WINDOW, 0) // PAGE_SIZE * PAGE_SIZE
         wait_for_previous(PDL)
-        live = (token < rows) & (member < HEADS // KV_HEADS)
+        live = (token < rows) & (member < QUERIES_PER_KV)
         inside = live[:, None] & (column < DIM)
-        offsets = ((row + token) * HEADS + head)[:, None] * DIM + column
-        query = tl.load(queries + offsets, inside, 0.0)
-        maximum = tl.full((LANES,), LOWEST, tl.float32)
-        denominator = tl.zeros((LANES,), tl.float32)
+        query_index = ((row + token) * HEADS + head)[:, None]
+        query = tl.load(queries + query_index * KEY_DIM + ROTARY_DIM + column, inside, 0.0)
+        if ROTARY_DIM:
+            in_rotary = rotary_column < ROTARY_DIM
+            rotary_query = tl.load(queries + query_index * KEY_DIM + rotary_column, live[:, None] & in_rotary, 0.0)
+        maximum, denominator = _softmax_start(sinks, head, live & (first_partial < 0))  # or else the merge has the sink
         sums = tl.zeros((LANES, PADDED_DIM), tl.float32)
         for partition in range(begin, end, PARTITION):
             part_maximum = tl.full((LANES,), LOWEST, tl.float32)
@@ -170,14 +143,18 @@ def attend(
             for block in range(tl.maximum(partition, window_start), tl.minimum(partition + PARTITION, end), PAGE_SIZE):
                 key_position = block + tl.arange(0, PAGE_SIZE)
                 page = tl.load(block_tables + table_start + block // PAGE_SIZE).to(tl.int64)
-                kv_head_start = cache + (page * KV_HEADS + kv_head) * 2 * PAGE_SIZE * DIM
-                key_pointers = kv_head_start + tl.arange(0, PAGE_SIZE)[:, None] * DIM + column
-                written = (key_position < end)[:, None] & (column < DIM)  # the rest of a page may hold anything
-                keys, values = (
-                    tl.load(key_pointers, written, 0.0),
-                    tl.load(key_pointers + PAGE_SIZE * DIM, written, 0.0),
-                )
-                scores = tl.dot(query, keys.T, input_precision="ieee") * scale
+                key_rows = cache + page * page_stride
+                key_rows += (kv_head * 2 * PAGE_SIZE + tl.arange(0, PAGE_SIZE)[:, None]) * KEY_DIM
+                written = (key_position < end)[:, None]  # the rest of a page may hold anything
+                keys = tl.load(key_rows + ROTARY_DIM + column, written & (column < DIM), 0.0)
+                if ROTARY_DIM:
+                    values = keys
+                    rotary_keys = tl.load(key_rows + rotary_column, written & in_rotary, 0.0)
+                    scores = tl.dot(rotary_query, rotary_keys.T, input_precision="ieee")
+                    scores = tl.dot(query, keys.T, scores, input_precision="ieee") * scale
+                else:
+                    values = tl.load(key_rows + PAGE_SIZE * DIM + column, written & (column < DIM), 0.0)
+                    scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 visible = (
                     (key_position[None, :] < context_end) & (key_position[None, :] >= context_end - WINDOW)
                     if WINDOW
@@ -194,7 +171,7 @@ def attend(
                 )
             maximum, denominator, sums = _merged(maximum, denominator, sums, part_maximum, part_denominator, part_sums)
         if first_partial < 0:
-            tl.store(out + offsets, sums * (1 / denominator)[:, None], inside)
+            tl.store(out + query_index * DIM + column, sums * (1 / denominator)[:, None], inside)
         else:
             partial = partials + ((first_partial + token) * HEADS + head) * (PADDED_DIM + PARTIAL_EXTRA)
             tl.store(partial[:, None] + column, sums, live[:, None])
@@ -208,6 +185,7 @@ def merge_partitions(
     counts: tl.tensor,
     merges: tl.tensor,
     partials: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -227,8 +205,7 @@ def merge_partitions(
         first = tl.load(merge + 1)
         stride = tl.load(merge + 2)
         partitions = tl.load(merge + 3)
-        maximum = tl.full((HEAD_BLOCK,), LOWEST, tl.float32)
-        denominator = tl.zeros((HEAD_BLOCK,), tl.float32)
+        maximum, denominator = _softmax_start(sinks, head, head < HEADS)
         sums = tl.zeros((HEAD_BLOCK, PADDED_DIM), tl.float32)
         for partition in tl.range(partitions, num_stages=8):
             partial = partials + ((first + partition * stride) * HEADS + tl.minimum(head, HEADS - 1)) * (

@@ -10,10 +10,10 @@ from heddle.core.backends.base import Batch, Capacity, Sampled
 from heddle.core.backends.cuda import sampler
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Work
+from heddle.core.backends.cuda.kv_cache import WORD_BYTES, layout_of
 from heddle.core.backends.cuda.ops import TritonOps
 from heddle.core.backends.cuda.tiles import padded
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.distributed.sharding import shard_of
 from heddle.core.models.build import model_of
 from heddle.core.models.config import ModelConfig
 from heddle.core.plan import SamplingParams
@@ -36,8 +36,8 @@ class TritonBackend:
     profiles_memory = True
 
     @staticmethod
-    def page_bytes(config: ModelConfig) -> int:
-        return 2 * config.page_values
+    def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:
+        return WORD_BYTES * layout_of(config, rank, ranks, torch.bfloat16).size
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class TritonBackend:
     ) -> None:
         torch.set_num_threads(1)  # a step's small copies would wake all of torch's threads
         self._gpu = gpu = Gpu(group.device)
-        if config.pooler and gpu.dtype == torch.bfloat16 and weights.source.largest() <= MAX_FLOAT16_WEIGHT:
+        if config.is_encoder and gpu.dtype == torch.bfloat16 and weights.source.largest() <= MAX_FLOAT16_WEIGHT:
             gpu.dtype = torch.float16  # each layer's result is normed, so it needs precision, not range
         self.arithmetic = (
             f"Triton kernels: {str(gpu.dtype).removeprefix('torch.')} products and cache, float32 elsewhere"
@@ -58,7 +58,7 @@ class TritonBackend:
         self._tokenizer_size = 0 if config.pooler else tokenizer_size
         self._group = group
         self._steps = 0
-        self.ops = TritonOps(shard_of(config, group.rank, group.size).local_config(config), capacity, gpu, group)
+        self.ops = TritonOps(config, capacity, gpu, group)
         self._model = model_of(config, weights, self.ops, group)
         self.arithmetic += formats_text(self.ops.stored)
         self._hidden = gpu.empty(capacity.rows, config.hidden)
@@ -72,7 +72,7 @@ class TritonBackend:
 
     def warm_up(self) -> None:
         """Launch every kernel that a step can need, on padding alone."""
-        self.ops.layout.prepare(Batch())
+        self.ops.prepare(Batch())
         for size in reversed(self._sizes):
             self._run(size)
             self.logits(0, min(size, self.logit_rows))
@@ -88,7 +88,7 @@ class TritonBackend:
 
     def forward(self, batch: Batch) -> None:
         self._steps += 1
-        self.ops.layout.prepare(batch)
+        self.ops.prepare(batch)
         self._group.broadcast(self.ops.layout.sampled)  # only rank 0 samples, and every rank embeds those tokens
         for segment in self._replays[bisect.bisect_left(self._sizes, len(batch.tokens))]:
             segment()

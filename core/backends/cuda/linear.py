@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from heddle.core.backends.cuda.epilogue import constants_of, epilogue
 from heddle.core.backends.cuda.gpu import Gpu, launch_dependents, wait_for_previous
 from heddle.core.backends.cuda.matrix import Matrix, as_input, block_of, product
 from heddle.core.backends.cuda.tiles import Tile, tile_for
@@ -23,14 +24,16 @@ def multiply(
     adapters: torch.Tensor | None = None,
     tile: Tile | None = None,
 ) -> torch.Tensor:
-    """An activated product has 16 bits, since it only feeds another matmul. Any other is float32.
+    """An activated product has 16 bits, since it only feeds another matmul. A sigmoid, and any other, is float32.
 
     `lora_deltas` are added to the rows whose entry in `adapters` is not -1.
     """
-    x = as_input(x, matrix)
+    x = as_input(x, matrix).to(gpu.dtype)
     rows = len(x)
     outputs, inputs = matrix.shape
-    out = gpu.empty(rows, outputs >> matrix.gated, dtype=None if matrix.activation else torch.float32)
+    out = gpu.empty(
+        rows, outputs >> matrix.gated, dtype=torch.float32 if matrix.activation in (None, "sigmoid") else None
+    )
     tile = tile or tile_for(gpu, rows, outputs, "quantized" if matrix.group_size else "plain")
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
     main = triton.next_power_of_2(tile.outputs + 1) // 2  # the largest power of two in the tile's outputs
@@ -60,7 +63,7 @@ def multiply(
         DEPTH=tile.depth,
         TMA=tma,
         PERSISTENT=persistent,
-        **matrix.constants,
+        **constants_of(matrix),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -90,6 +93,7 @@ def _multiply(
     GROUP_SIZE: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TERMS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -133,9 +137,11 @@ def _multiply(
                     more = _block(rest_weights, output + MAIN, outputs, term, inputs, REST, DEPTH, TMA)
                     rest = tl.dot(left, more.T, rest, input_precision="ieee")
         launch_dependents(PDL and not PERSISTENT)
-        epilogue(main, bias, lora_deltas, adapters, out, row, row < rows, output, width, GATED, TERMS)
+        epilogue(main, bias, lora_deltas, adapters, out, row, row < rows, output, width, GATED, ACTIVATION, TERMS)
         if REST:
-            epilogue(rest, bias, lora_deltas, adapters, out, row, row < rows, output + MAIN, width, GATED, TERMS)
+            epilogue(
+                rest, bias, lora_deltas, adapters, out, row, row < rows, output + MAIN, width, GATED, ACTIVATION, TERMS
+            )
 
 
 @triton.jit
@@ -155,43 +161,3 @@ def _block(
         row = first + tl.arange(0, ROWS)[:, None]
         block = block_of(source, row, row < count, term, inputs, DEPTH)
     return block
-
-
-@triton.jit
-def epilogue(
-    sums: tl.tensor,
-    bias: tl.tensor,
-    lora_deltas: tl.tensor,
-    adapters: tl.tensor,
-    out: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    first: tl.tensor,
-    width: tl.tensor,
-    GATED: tl.constexpr,
-    TERMS: tl.constexpr,
-) -> None:
-    """Add the bias and the LoRA deltas, apply the activation and the gate, and store the tile."""
-    OUTPUTS: tl.constexpr = sums.shape[1]
-    column = first + tl.arange(0, OUTPUTS)[None, :]
-    outputs = width * (1 + GATED)
-    up = 1.0
-    if bias is not None:
-        sums += tl.load(bias + column, column < outputs)
-    if GATED:
-        sums, up = tl.split(tl.reshape(sums, (sums.shape[0], OUTPUTS // 2, 2)))
-        column = first // 2 + tl.arange(0, OUTPUTS // 2)[None, :]
-    if lora_deltas is not None:
-        deltas = lora_deltas + row * outputs + column
-        has_adapter = (tl.load(adapters + row, live, -1) >= 0) & (column < width)
-        sums += tl.load(deltas, has_adapter, 0.0)
-        if GATED:
-            up += tl.load(deltas + width, has_adapter, 0.0)
-    if TERMS is not None:
-        slope = sums
-        square = sums * sums
-        if TERMS[1] != 0:
-            high = tl.fma(tl.fma(square, TERMS[4], TERMS[3]), square, TERMS[2])
-            slope *= tl.fma(tl.fma(high, square, TERMS[1]), square, TERMS[0])
-        sums = sums * tl.sigmoid(slope) * up
-    tl.store(out + row * width + column, sums, live & (column < width))

@@ -2,49 +2,89 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import torch
 import triton
 
-from heddle.core.backends.base import Capacity, FloatNormWeight, MatrixStacks, rope_tables
-from heddle.core.backends.cuda import attention, linear, routing, rowwise
-from heddle.core.backends.cuda.attention import ALL_TASKS, DECODE_TASKS, PREFILL_TASKS
-from heddle.core.backends.cuda.batch_layout import MAX_PARTIALS, BatchLayout
+from heddle.core.backends.base import (
+    AttentionLayer,
+    Batch,
+    Capacity,
+    Experts,
+    FloatNormWeight,
+    MatrixStacks,
+    RecurrentLayer,
+    RecurrentWeights,
+)
+from heddle.core.backends.cuda import linear, routing, rowwise
+from heddle.core.backends.cuda.attention_tasks import Tiling
+from heddle.core.backends.cuda.batch_layout import BatchLayout
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.graphs import Graphs
+from heddle.core.backends.cuda.kv_cache import KVCache, layout_of
 from heddle.core.backends.cuda.matrix import Matrix, upload
+from heddle.core.backends.cuda.paged_attention import PagedAttention
+from heddle.core.backends.cuda.recurrent import RecurrentOps
+from heddle.core.cache_layout import cache_groups
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.models.config import Activation, ModelConfig
-from heddle.core.plan import PAGE_SIZE
+from heddle.core.distributed.sharding import local_config
+from heddle.core.models.config import Activation, ModelConfig, RecurrentConfig
 from heddle.core.weights.grouped import Weight, laid_out
 
-DECODE_LAUNCH_ROWS = 64  # from this many rows on, the decode tasks of attention get a launch of their own
+ELEMENTWISE_BLOCK = 1024
+
+
+class _RowAdapters:
+    """Each row's LoRA adapter. That is the same in every layer, so one sort serves them all."""
+
+    def __init__(self, gpu: Gpu, choices: torch.Tensor) -> None:
+        self.choices = choices
+        self._gpu = gpu
+        self._routes: routing.Routes | None = None
+
+    def deltas(self, x: torch.Tensor, adapters: MatrixStacks) -> torch.Tensor:
+        """A row that has no adapter is left unwritten."""
+        self._routes = self._routes or routing.sort(self._gpu, self.choices, adapters.first.stacked)
+        return _multiply_routed(self._gpu, x, adapters, self._routes)
 
 
 class TritonOps:
+    """What mostly feeds a matmul has 16 bits: the results of norms, activations and attention. The rest is float32.
+
+    The logit rows are padded to the same number as all rows, since a graph cannot know how many a step has.
+    """
+
     def __init__(self, config: ModelConfig, capacity: Capacity, gpu: Gpu, group: ProcessGroup) -> None:
-        """`config` describes this rank's shard."""
-        self._config = config
+        local = local_config(config, group.rank, group.size)
+        tilings = sorted({Tiling.of(attention, gpu.sm_count) for attention in local.attention_layers.values()})
         self._gpu = gpu
         self._group = group
-        self._padded_dim = max(16, triton.next_power_of_2(config.head_dim))
-        self._head_constants = dict(HEADS=config.heads, DIM=config.head_dim, PADDED_DIM=self._padded_dim)
-        self._padded_queries_per_kv = triton.next_power_of_2(config.heads // config.kv_heads)
-        self._task_tokens = min(PAGE_SIZE, max(1, 4 * attention.WARP_LANES // self._padded_queries_per_kv))
-        self._resident_tasks = triton.cdiv(2 * gpu.sm_count, config.kv_heads)  # as many as the GPU holds at once
         self.graphs = Graphs()
-        self.layout = BatchLayout(gpu, capacity, self._task_tokens, self._resident_tasks // 2, causal=not config.pooler)
+        self.layout = BatchLayout(gpu, capacity, cache_groups(config), tilings, causal=not config.is_encoder)
+        self.cache = KVCache(gpu, layout_of(config, group.rank, group.size, gpu.dtype))
         self.stored = Counter[int]()  # how many weights are stored in each number of bits
-        self._rope_tables = rope_tables(config, capacity.context, gpu.device)
-        partial_width = self._padded_dim + attention.PARTIAL_EXTRA.value
-        self._partials = gpu.empty(MAX_PARTIALS, config.heads, partial_width, dtype=torch.float32)
-        self._all_reduce_buffer = gpu.empty(capacity.rows if group.size > 1 else 0, config.hidden, dtype=torch.float32)
+        self._attention = PagedAttention(gpu, self.layout, self.cache, capacity.context, config.norm_eps)
+        self._recurrent = RecurrentOps(gpu, local, capacity, self.cache.layout, self.layout.block_tables)
+        self._all_reduce_buffer = gpu.empty(capacity.rows * config.hidden if group.size > 1 else 0, dtype=torch.float32)
         self.allocate_cache(1)
 
     def allocate_cache(self, pages: int) -> None:
-        self.cache = self._gpu.empty(
-            self._config.cached_layers, pages, self._config.kv_heads, 2, PAGE_SIZE, self._config.head_dim
-        )
+        self.cache.allocate(pages)
+        self._recurrent.use_cache(self.cache.pool)
+
+    def prepare(self, batch: Batch) -> None:
+        """The part of a step that no graph holds."""
+        self.layout.prepare(batch)
+        self.cache.copy_pages(batch.copies)
+        self._recurrent.prepare(batch)
+
+    def begin(self, rows: int) -> None:
+        """Start a pass through the model with this many rows."""
+        self._rows = rows
+        self._adapters = _RowAdapters(self._gpu, self.layout.fields.adapters[:rows])
+        self._logit_adapters = _RowAdapters(self._gpu, self.layout.fields.logit_adapters[:rows])
+        self._head_routes: dict[int, routing.Routes] = {}  # by the number of heads
 
     def matrix(
         self,
@@ -60,85 +100,87 @@ class TritonOps:
     def norm_weight(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> FloatNormWeight:
         return FloatNormWeight.load(weight, bias, self._gpu.device)
 
-    def begin(self, rows: int) -> None:
-        """Start a pass through the model with this many rows."""
-        self._rows = rows
-        self._adapters = self.layout.adapters[:rows]
-        self._adapter_routes: routing.Routes | None = None
+    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> RecurrentLayer:
+        return self._recurrent.load(config, layer, weights)
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
         count, width = table.shape
         layout = self.layout
         out = self._gpu.empty(self._rows, width, dtype=torch.float32)
-        tokens = layout.position_ids if by_position else layout.tokens
+        tokens = layout.fields.position_ids if by_position else layout.fields.tokens
         inputs = tokens, layout.sampled, table.weights, table.groups
         arguments = *inputs, out, first, count, scale, table.bits, table.group_size
         self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
         return out if table.column_scales is None else out.mul_(table.column_scales)
 
-    def norm(self, x: torch.Tensor, weight: FloatNormWeight, add: torch.Tensor | None = None) -> torch.Tensor:
+    def norm(
+        self, x: torch.Tensor, weight: FloatNormWeight, eps: float, add: torch.Tensor | None = None
+    ) -> torch.Tensor:
         out = self._gpu.empty(*x.shape)
-        self._gpu.launch(rowwise.norm, (len(x),), x, add, *weight, out, self._config.norm_eps, **_whole_row(x.shape[1]))
+        self._gpu.launch(rowwise.norm, (len(x),), x, add, *weight, out, eps, **_whole_row(x.shape[1]))
         return out
+
+    def add(self, x: torch.Tensor, y: torch.Tensor | None, scale: float = 1.0) -> torch.Tensor:
+        out = torch.empty_like(x, dtype=torch.float32)
+        self._launch_elementwise(rowwise.add, x, y, out, float(scale))
+        return out
+
+    def multiply(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        self._launch_elementwise(rowwise.multiply, x, y, out, y.shape[1] == 1)
+        return out
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        self._launch_elementwise(rowwise.soft_cap, x, float(cap))
+        return x
 
     def linear(self, x: torch.Tensor, matrix: Matrix, adapters: MatrixStacks | None = None) -> torch.Tensor:
         if not adapters:
             return linear.multiply(self._gpu, x, matrix)
-        if self._adapter_routes is None:  # a row has the same LoRA adapter in every layer, so one sort serves them all
-            self._adapter_routes = routing.sort(self._gpu, self._adapters, adapters.first.stacked)
-        lora_deltas = self._multiply_routed(x, adapters, self._adapter_routes)
-        return linear.multiply(self._gpu, x, matrix, lora_deltas, self._adapters)
+        return linear.multiply(self._gpu, x, matrix, self._adapters.deltas(x, adapters), self._adapters.choices)
 
-    def experts(self, x: torch.Tensor, scores: torch.Tensor, experts: MatrixStacks) -> torch.Tensor:
+    def linear_by_head(self, x: torch.Tensor, stack: Matrix, adapters: MatrixStacks | None = None) -> torch.Tensor:
+        rows = len(x)
+        heads = stack.stacked
+        if heads not in self._head_routes:
+            self._head_routes[heads] = routing.by_head(self._gpu, rows, heads)
+        lora_deltas = head_adapters = None
+        if adapters:
+            lora_deltas = self._adapters.deltas(x, adapters)
+            head_adapters = self._adapters.choices[:, None].expand(rows, heads).contiguous()
+        routes = self._head_routes[heads]
+        out = routing.multiply(self._gpu, x.view(rows * heads, -1), stack, routes, None, lora_deltas, head_adapters)
+        return out.view(rows, -1)
+
+    def experts(self, x: torch.Tensor, router_logits: torch.Tensor, experts: Experts) -> torch.Tensor:
         gpu = self._gpu
-        moe = self._config.experts
-        assert moe
-        choices, weights = routing.select_experts(gpu, scores, self.layout.pages, moe)
-        results = self._multiply_routed(x, experts, routing.sort(gpu, choices, moe.count))
-        return routing.combine(gpu, results, choices, weights, moe.top_k)
+        choices, weights = routing.select_experts(gpu, router_logits, self.layout.fields.pages[0], experts)
+        results = _multiply_routed(gpu, x, experts.stacks, routing.sort(gpu, choices, experts.config.count))
+        return routing.combine(gpu, results, choices, weights, experts.config.top_k)
 
-    def rotate_and_store(
-        self, qkv: torch.Tensor, layer: int, qk_norm: FloatNormWeight | None, key_offsets: FloatNormWeight | None
+    def rotate_and_store(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        return self._attention.rotate_and_store(qkv, layer)
+
+    def rotate_and_store_latent(
+        self, rotary_queries: torch.Tensor, latent_queries: torch.Tensor, kv: torch.Tensor, layer: AttentionLayer
     ) -> torch.Tensor:
-        config = self._config
-        layout = self.layout
-        block = 16
-        queries = self._gpu.empty(len(qkv), config.heads * config.head_dim)
-        grid = len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, block)
-        rope = self._rope_tables[layer]
-        norm = qk_norm.weight if qk_norm else None, config.norm_eps
-        offsets = key_offsets.weight if key_offsets else None
-        arguments = qkv, rope, layout.positions, layout.pages, queries, self.cache[layer], *norm, offsets, rope.shape[2]
-        self._gpu.launch(
-            attention.rotate_and_store,
-            grid,
-            *arguments,
-            **self._head_constants,
-            KV_HEADS=config.kv_heads,
-            HEAD_BLOCK=block,
-        )
-        return queries
+        return self._attention.rotate_and_store_latent(rotary_queries, latent_queries, kv, layer)
 
-    def attend(self, queries: torch.Tensor, layer: int, only_logit_rows: bool = False) -> torch.Tensor:
-        out = torch.empty_like(queries)
-        rows = len(queries)
-        if rows < DECODE_LAUNCH_ROWS:
-            self._launch_attention(queries, layer, out, ALL_TASKS, warps=4, expected_tasks=rows)
-        else:  # programs of one warp are slower, but many more of them fit into the GPU at once
-            prefill_tasks = rows // self._task_tokens
-            self._launch_attention(queries, layer, out, PREFILL_TASKS, warps=4, expected_tasks=prefill_tasks)
-            self._launch_attention(queries, layer, out, DECODE_TASKS, warps=1, expected_tasks=2 * rows)
-        block = 4
-        grid = triton.cdiv(self._config.heads, block), min(rows, 2 * self._gpu.sm_count)
-        arguments = self.layout.counts, self.layout.merges, self._partials, out
-        self._gpu.launch(attention.merge_partitions, grid, *arguments, **self._head_constants, HEAD_BLOCK=block)
+    def attend(self, queries: torch.Tensor, layer: AttentionLayer, only_logit_rows: bool = False) -> torch.Tensor:
+        out = self._attention.attend(queries, layer)
         return self.logit_rows_of(out) if only_logit_rows else out
+
+    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
+        return self._recurrent.linear_attention(qkvz, steps, layer)
+
+    def short_conv(self, bcx: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
+        return self._recurrent.short_conv(bcx, layer)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         if self._group.size == 1:
             return x
         # A replay can only use a tensor that has been kept, and keeping each `x` would keep its memory from reuse.
-        staging = self._all_reduce_buffer[: len(x)].copy_(x)
+        staging = self._all_reduce_buffer[: x.numel()].view_as(x).copy_(x)
         self.graphs.outside(lambda: self._group.all_reduce(staging))
         return x.copy_(staging)
 
@@ -146,49 +188,22 @@ class TritonOps:
         return self._group.gather_shards(x, widths)
 
     def logit_rows_of(self, x: torch.Tensor) -> torch.Tensor:
-        self._adapters = self.layout.logit_adapters[: len(x)]
-        self._adapter_routes = None
-        return x.index_select(0, self.layout.logit_indices[: len(x)])
+        self._adapters = self._logit_adapters
+        return x.index_select(0, self.layout.fields.logit_indices[: len(x)])
 
-    def _launch_attention(
-        self,
-        queries: torch.Tensor,
-        layer: int,
-        out: torch.Tensor,
-        task_range: tuple[int, int],
-        warps: int,
-        expected_tasks: int,
-    ) -> None:
-        """A graph's grid is fixed, so each program strides over however many tasks the step has."""
-        config = self._config
-        layout = self.layout
-        lanes = max(warps * attention.WARP_LANES, self._padded_queries_per_kv)
-        max_programs = 8 * self._resident_tasks * 4 // warps
-        self._gpu.launch(
-            attention.attend,
-            (config.kv_heads, min(max(expected_tasks, self._resident_tasks), max_programs)),
-            layout.counts,
-            *task_range,
-            layout.tasks,
-            layout.block_tables,
-            queries,
-            self.cache[layer],
-            self._partials,
-            out,
-            config.scale * math.log2(math.e),
-            KV_HEADS=config.kv_heads,
-            PADDED_QUERIES_PER_KV=self._padded_queries_per_kv,
-            LANES=lanes,
-            WINDOW=config.sliding_windows.get(layer, 0),
-            **self._head_constants,
-            num_warps=lanes // attention.WARP_LANES,
-            num_stages=5 if config.head_dim <= 128 else 2,
-        )
+    def spread_logit_rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(0, self.layout.fields.logit_rows[: len(x)])
 
-    def _multiply_routed(self, x: torch.Tensor, stacks: MatrixStacks, routes: routing.Routes) -> torch.Tensor:
-        """Send rows through the two matrices that they chose. The result has a row for each choice."""
-        middle = routing.multiply(self._gpu, x, stacks.first, routes, None)
-        return routing.multiply(self._gpu, middle, stacks.second, routes, torch.float32)
+    def _launch_elementwise(self, kernel: Any, x: torch.Tensor, *arguments: Any) -> None:
+        rows, width = x.shape
+        grid = rows, triton.cdiv(width, ELEMENTWISE_BLOCK)
+        self._gpu.launch(kernel, grid, x, *arguments, WIDTH=width, BLOCK=ELEMENTWISE_BLOCK)
+
+
+def _multiply_routed(gpu: Gpu, x: torch.Tensor, stacks: MatrixStacks, routes: routing.Routes) -> torch.Tensor:
+    """Send rows through the two matrices that they chose. The result has a row for each choice."""
+    middle = routing.multiply(gpu, x, stacks.first, routes, None)
+    return routing.multiply(gpu, middle, stacks.second, routes, torch.float32)
 
 
 def _whole_row(width: int) -> dict[str, int]:

@@ -41,7 +41,7 @@ def embed(
 @triton.jit
 def norm(
     x: tl.tensor,
-    add: tl.tensor,
+    addend: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -57,9 +57,9 @@ def norm(
     offsets = tl.program_id(0) * WIDTH + column
     weights = tl.load(weight + column, inside)
     wait_for_previous(PDL)
-    values = tl.load(x + offsets, inside, 0.0)
-    if add is not None:
-        values += tl.load(add + offsets, inside, 0.0)
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    if addend is not None:
+        values += tl.load(addend + offsets, inside, 0.0)
         tl.store(x + offsets, values, inside)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -67,3 +67,57 @@ def norm(
     if bias is not None:
         values += tl.load(bias + column, inside)
     tl.store(out + offsets, values, inside)
+
+
+@triton.jit
+def add(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    offsets, inside = _block_of_row(WIDTH, BLOCK)
+    values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    if y is not None:
+        values += tl.load(y + offsets, inside, 0.0)
+    tl.store(out + offsets, values * scale, inside)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    ONE_COLUMN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    offsets, inside = _block_of_row(WIDTH, BLOCK)
+    factors = tl.load(y + tl.program_id(0)) if ONE_COLUMN else tl.load(y + offsets, inside, 0.0)
+    tl.store(out + offsets, tl.load(x + offsets, inside, 0.0).to(tl.float32) * factors, inside)
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+    """In place. Triton has no tanh of its own, and this one is off by a few units in the last place of `cap`."""
+    launch_dependents(PDL)
+    wait_for_previous(PDL)
+    offsets, inside = _block_of_row(WIDTH, BLOCK)
+    values = tl.load(x + offsets, inside, 0.0)
+    decay = tl.exp(-2 * tl.abs(values) / cap)
+    tl.store(x + offsets, tl.where(values < 0, -cap, cap) * (1 - decay) / (1 + decay), inside)
+
+
+@triton.jit
+def _block_of_row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A program's offsets in a grid of [row, block], and which of them lie in the row."""
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    return tl.program_id(0) * WIDTH + column, column < WIDTH

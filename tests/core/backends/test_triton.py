@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from heddle.core.backends.cuda import batch_layout, linear, tiles
+from heddle.core.backends.cuda import attention_tasks, linear, tiles
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.toy import toy_model
@@ -36,13 +36,13 @@ def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cach
     backend = open_backend(tmp_path, "triton")
     expected = expected_logits(model, tokens)
     limit = 1e-9 if dtype == torch.float32 else TRITON_KL
-    backend.ops.cache.fill_(torch.nan)
+    backend.ops.cache.pool.view(dtype).fill_(torch.nan)
     assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
-    for partials, (others, start) in itertools.product([batch_layout.MAX_PARTIALS, 0], [(1, 254), (1, 269), (40, 269)]):
-        monkeypatch.setattr(batch_layout, "MAX_PARTIALS", partials)
+    for partials, (others, start) in itertools.product([attention_tasks.MAX_PARTIALS, 0], [(1, 254), (1, 269), (40, 269)]):
+        monkeypatch.setattr(attention_tasks, "MAX_PARTIALS", partials)
         logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
         assert mean_kl(expected[start:], logits[others:]) <= limit
-        assert backend.ops.layout.counts[3] == (min(14, 270 - start) if partials else 0)  # rows that were merged
+        assert backend.ops.layout.fields.counts[0, 3] == (min(14, 270 - start) if partials else 0)  # rows that were merged
 
 
 @pytest.mark.triton

@@ -1,0 +1,173 @@
+"""Launches attention's kernels for each layer's own heads, window and block tables."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+
+from heddle.core.backends.base import AttentionLayer, FloatNormWeight, RopeTables
+from heddle.core.backends.cuda import attention, kv_cache
+from heddle.core.backends.cuda.attention import ALL_TASKS, DECODE_TASKS, PREFILL_TASKS, WARP_LANES
+from heddle.core.backends.cuda.attention_tasks import Tiling, padded_dim
+from heddle.core.backends.cuda.batch_layout import BatchLayout
+from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.kv_cache import KVCache
+from heddle.core.models.config import AttentionConfig
+
+DECODE_LAUNCH_ROWS = 64  # from this many rows on, the decode tasks get a launch of their own
+ROTATED_VALUES = 4096  # the most that one program applies RoPE to
+
+
+class PagedAttention:
+    def __init__(self, gpu: Gpu, layout: BatchLayout, cache: KVCache, context: int, norm_eps: float) -> None:
+        self._gpu = gpu
+        self._layout = layout
+        self._cache = cache
+        self._norm_eps = norm_eps
+        self._rope_tables = RopeTables(context, gpu.device)  # filled by the warm-up, so before any graph is captured
+        floats = max((tiling.max_partials * tiling.partial_floats for tiling in layout.tilings), default=0)
+        self._partials = gpu.empty(floats, dtype=torch.float32)
+
+    def rotate_and_store(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        config = layer.config
+        kv_heads = config.kv_heads if config.kv_layer is None else 0
+        block = _rotated_heads(config)
+        queries = self._gpu.empty(len(qkv), config.heads * config.head_dim)
+        self._gpu.launch(
+            kv_cache.rotate_and_store,
+            (len(qkv), triton.cdiv(config.heads + 2 * kv_heads, block)),
+            qkv,
+            *self._row_places(layer),
+            queries,
+            *self._cache.pages_of(layer.layer),
+            _vector(layer.qk_norm),
+            self._norm_eps,
+            _vector(layer.key_offsets),
+            **_rope_constants(config),
+            **_head_constants(config),
+            VALUE_NORM=config.value_norm,
+            KV_HEADS=kv_heads,
+            HEAD_BLOCK=block,
+        )
+        return queries
+
+    def rotate_and_store_latent(
+        self, rotary_queries: torch.Tensor, latent_queries: torch.Tensor, kv: torch.Tensor, layer: AttentionLayer
+    ) -> torch.Tensor:
+        config = layer.config
+        assert config.latent
+        block = _rotated_heads(config)
+        queries = self._gpu.empty(len(kv), config.heads * config.head_dim)
+        self._gpu.launch(
+            kv_cache.rotate_and_store_latent,
+            (len(kv), triton.cdiv(config.heads, block)),
+            rotary_queries,
+            latent_queries,
+            kv,
+            *self._row_places(layer),
+            queries,
+            *self._cache.pages_of(layer.layer),
+            _vector(layer.qk_norm),
+            config.latent.norm_eps,
+            **_rope_constants(config),
+            **_head_constants(config),
+            **_rotary_part_constants(config),
+            HEAD_BLOCK=block,
+        )
+        return queries
+
+    def attend(self, queries: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        config = layer.config
+        tiling = Tiling.of(config, self._gpu.sm_count)
+        rows = len(queries)
+        out = self._gpu.empty(rows, config.heads * config.value_dim)
+        if rows < DECODE_LAUNCH_ROWS or tiling.is_wide:
+            self._launch_tasks(queries, layer, out, tiling, ALL_TASKS, warps=4, expected_tasks=rows)
+        else:  # programs of one warp are slower, but many more of them fit into the GPU at once
+            prefill_tasks = rows // tiling.task_tokens
+            self._launch_tasks(queries, layer, out, tiling, PREFILL_TASKS, warps=4, expected_tasks=prefill_tasks)
+            self._launch_tasks(queries, layer, out, tiling, DECODE_TASKS, warps=1, expected_tasks=2 * rows)
+        block = 4
+        self._gpu.launch(
+            attention.merge_partitions,
+            (triton.cdiv(config.heads, block), min(rows, 2 * self._gpu.sm_count)),
+            self._layout.counts_of(tiling),
+            self._layout.merges_of(tiling),
+            self._partials,
+            _vector(layer.sinks),
+            out,
+            **_head_constants(config),
+            HEAD_BLOCK=block,
+        )
+        return out
+
+    def _row_places(self, layer: AttentionLayer) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The layer's RoPE table, and each row's position and page."""
+        fields = self._layout.fields
+        return self._rope_tables[layer.config.rope], fields.positions, fields.pages[self._cache.group_of(layer.layer)]
+
+    def _launch_tasks(
+        self,
+        queries: torch.Tensor,
+        layer: AttentionLayer,
+        out: torch.Tensor,
+        tiling: Tiling,
+        task_range: tuple[int, int],
+        warps: int,
+        expected_tasks: int,
+    ) -> None:
+        """A graph's grid is fixed, so each program strides over however many tasks the step has."""
+        config = layer.config
+        layout = self._layout
+        lanes = WARP_LANES if tiling.is_wide else max(warps * WARP_LANES, tiling.task_heads)
+        max_programs = 8 * tiling.resident_tasks * 4 // warps
+        self._gpu.launch(
+            attention.attend,
+            (tiling.head_blocks, min(max(expected_tasks, tiling.resident_tasks), max_programs)),
+            layout.counts_of(tiling),
+            *task_range,
+            layout.fields.tasks,
+            layout.block_tables[self._cache.group_of(layer.layer)],
+            queries,
+            *self._cache.pages_of(layer.layer),
+            self._partials,
+            _vector(layer.sinks),
+            out,
+            config.scale * math.log2(math.e),
+            **_head_constants(config),
+            **_rotary_part_constants(config),
+            KV_HEADS=config.kv_heads,
+            TASK_HEADS=tiling.task_heads,
+            LANES=lanes,
+            WINDOW=tiling.window,
+            num_warps=warps if tiling.is_wide else lanes // WARP_LANES,
+            num_stages=5 if config.head_dim <= 128 else 2,
+        )
+
+
+def _vector(weight: FloatNormWeight | None) -> torch.Tensor | None:
+    return weight.weight if weight else None
+
+
+def _rotated_heads(config: AttentionConfig) -> int:
+    return max(1, min(16, ROTATED_VALUES // padded_dim(config.value_dim)))
+
+
+def _head_constants(config: AttentionConfig) -> dict[str, Any]:
+    return dict(HEADS=config.heads, DIM=config.value_dim, PADDED_DIM=padded_dim(config.value_dim))
+
+
+def _rotary_part_constants(config: AttentionConfig) -> dict[str, Any]:
+    """Of what a query and a key of MLA have before the latent. Any other head has no such part."""
+    width = config.head_dim - config.value_dim
+    return dict(ROTARY_DIM=width, PADDED_ROTARY_DIM=padded_dim(width))
+
+
+def _rope_constants(config: AttentionConfig) -> dict[str, Any]:
+    scaling = config.query_scaling
+    return dict(
+        PAIRS=len(config.rope.frequencies),
+        STRIDE=config.rope.stride,
+        QUERY_SCALING=(scaling.beta, scaling.period) if scaling else None,
+    )
