@@ -10,15 +10,17 @@ from msgspec.structs import replace
 
 from heddle.core import loader
 from heddle.core.backends.base import Backend, Batch, Capacity, Span
+from heddle.core.cache_layout import cache_groups
 from heddle.core.config import WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
-from heddle.core.plan import SamplingParams, TableUpdate, pages_for
+from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig
+from heddle.core.plan import SamplingParams
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.self_check_report import Comparison, SelfCheckReport, StepTime
 from heddle.core.weights.memory import check_weights_fit, weight_bytes
 
-STARTUP_LAYERS = 2  # compared at each start on a GPU
+MIN_STARTUP_LAYERS = 2  # compared at each start on a GPU
 # The test prompt is also prefilled in these chunks. Their lengths reach each kind of matrix tile, and the last ones lie
 # beyond the first partition of attention's keys.
 CHUNK_BOUNDS = (0, 1, 2, 15, 40, 100, 210, 598, 599, 600)
@@ -26,6 +28,8 @@ NEIGHBOUR_TOKENS = 3  # of another sequence, in the batch of each chunk
 REFERENCE_MEMORY_SHARE = 0.7  # of the free memory, for the reference's float32 weights
 TIMED_CONTEXT = 64
 TIMED_SEQUENCES = 16
+TIMED_ROUNDS = 5
+DECODE_STEPS_PER_ROUND = 8
 
 
 def load_checked(
@@ -37,7 +41,8 @@ def load_checked(
     memory = loader.measure_memory(worker_config, group)
     check_weights_fit(worker_config, group.size, memory.holders, memory.free)
     on_progress("Checking the kernels (a first start compiles them)", 0)
-    comparison = _compare(worker_config, group, min(STARTUP_LAYERS, len(worker_config.model.layers)))
+    layers = min(startup_layers(worker_config.model), _reference_layers(worker_config, group, memory))
+    comparison = compare(worker_config, group, layers)
     if group.rank == 0 and not comparison.matches:
         raise StartError(
             f"The GPU's logits are off from plain PyTorch's by {comparison.error:.2g} of their spread, so its answers "
@@ -57,11 +62,26 @@ def load_with_report(
     memory = loader.measure_memory(worker_config, group)
     bandwidth = _bandwidth(worker_config, group, min(2**30, memory.free // 4) // len(memory.holders))
     on_progress("Comparing with the reference", 0)
-    comparison = _compare(worker_config, group, _reference_layers(worker_config, group, memory))
+    comparison = compare(worker_config, group, _reference_layers(worker_config, group, memory))
     backend, capacity = loader.load(worker_config, group, on_progress)
     on_progress("Timing steps", 0)
     steps = _time_steps(backend, capacity, worker_config, group)
     return backend, capacity, SelfCheckReport(comparison, steps, _decode_step_bytes(worker_config), bandwidth)
+
+
+def startup_layers(config: ModelConfig) -> int:
+    """How many of the first layers it takes to meet every kind of mixer, and experts if the model has any."""
+
+    def kinds_of(layer: LayerConfig) -> list[object]:
+        mixer = layer.mixer
+        kind = (mixer.head_dim, mixer.window) if isinstance(mixer, AttentionConfig) else mixer
+        return [each for each in (kind, layer.moe) if each]
+
+    first_layers: dict[object, int] = {}
+    for index, layer in enumerate(config.layers):
+        for kind in kinds_of(layer):
+            first_layers.setdefault(kind, index)
+    return min(len(config.layers), max(MIN_STARTUP_LAYERS, 1 + max(first_layers.values())))
 
 
 def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
@@ -69,20 +89,23 @@ def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
 
 
 def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: loader.Memory) -> int:
-    """How many layers the reference back end has room for on every rank, and at least one."""
+    """How many layers the reference back end has room for on every rank, and at least up to the first mixer."""
     reference = replace(worker_config, backend="reference")
 
     def fits(layers: int) -> bool:
         size = weight_bytes(_with_layers(reference, layers), group.size, memory.holders)
         return size < REFERENCE_MEMORY_SHARE * memory.free
 
-    fitting = [layers for layers in range(1, len(worker_config.model.layers) + 1) if fits(layers)]
-    return group.all_min(max(fitting, default=1))
+    layers = worker_config.model.layers
+    fewest = 1 + next(index for index, layer in enumerate(layers) if layer.mixer)
+    return group.all_min(max(filter(fits, range(fewest, len(layers) + 1)), default=fewest))
 
 
 def _decode_step_bytes(worker_config: WorkerConfig) -> int:
-    """One token reads only its top-k experts, and one row of the embedding table, which is not counted."""
-    return int(worker_config.model.active_parameters * worker_config.bytes_per_weight)
+    """One token reads its top-k experts and its float32 state. Its embedding and a short context are not counted."""
+    config = worker_config.model
+    state_values = sum(mixer.state_pieces * mixer.piece_values for mixer in config.recurrent_layers.values())
+    return int(config.active_parameters * worker_config.bytes_per_weight) + 4 * state_values
 
 
 class _TestPrompt:
@@ -91,13 +114,15 @@ class _TestPrompt:
     def __init__(self, worker_config: WorkerConfig) -> None:
         config = worker_config.model
         # An encoder has to see a text whole.
-        self._bounds = (0, min(config.context, CHUNK_BOUNDS[-1])) if config.pooler else CHUNK_BOUNDS
+        self._bounds = (0, min(config.context, CHUNK_BOUNDS[-1])) if config.is_encoder else CHUNK_BOUNDS
         length = self._bounds[-1]
-        pages = pages_for(length)
-        self.capacity = Capacity(context=length, slots=2, rows=length + NEIGHBOUR_TOKENS, pages=pages + 1)
+        groups = cache_groups(config)
+        page_count = groups.pages_kept(length) + groups.pages_kept(NEIGHBOUR_TOKENS)
+        self.capacity = Capacity(context=length, slots=2, rows=length + NEIGHBOUR_TOKENS, pages=page_count)
         self._tokens = _random_tokens(worker_config, length)
         self._logit_positions = sorted({*range(0, length, 16), *(bound - 1 for bound in self._bounds[1:])})
-        self._block_tables = [TableUpdate(0, 0, list(range(pages, 0, -1))), TableUpdate(1, 0, [0])]
+        pages = reversed(range(page_count))
+        self._block_tables = groups.fixed_tables(0, length, pages) + groups.fixed_tables(1, NEIGHBOUR_TOKENS, pages)
         self._adapter = len(worker_config.adapters) - 1  # the last LoRA adapter, or -1 for none
 
     def logits_at_once(self, backend: Backend) -> torch.Tensor:
@@ -121,7 +146,7 @@ class _TestPrompt:
         return backend.logits(0, len(rows)).to("cpu", copy=True)
 
 
-def _compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> Comparison:
+def compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> Comparison:
     """Runs the model's first `layers` on the reference back end, and then on its own."""
     worker_config = _with_layers(worker_config, layers)
     prompt = _TestPrompt(worker_config)
@@ -164,33 +189,46 @@ def _time_steps(
     backend: Backend, capacity: Capacity, worker_config: WorkerConfig, group: ProcessGroup
 ) -> list[StepTime]:
     """Times decode steps of one sequence and of many, and a prefill step. They shrink to fit a small KV cache."""
+    groups = cache_groups(worker_config.model)
     context = min(TIMED_CONTEXT, capacity.context)
-    pages_each = pages_for(context)
-    sequences = min(TIMED_SEQUENCES, capacity.slots, capacity.pages // pages_each)
-    prompt_length = min(backend.step_tokens, capacity.context)
-    tokens = _random_tokens(worker_config, max(prompt_length, context))
+    sequences = min(TIMED_SEQUENCES, capacity.slots, capacity.pages // groups.pages_kept(context))
+    prompt_length = min(backend.step_tokens, capacity.context)  # within one step, no window gives a page back
+    tokens = _random_tokens(worker_config, max(prompt_length, context + sequences))
     request = Sampler(SamplingParams(temperature=0.8, top_p=0.95), [], 0).next_request()
 
-    def time_step(batch: Batch, repeats: int) -> StepTime:
-        def run_steps() -> None:
-            for _ in range(repeats):
+    def time_steps(batches: list[Batch]) -> StepTime:
+        steps_per_round = len(batches) // TIMED_ROUNDS
+        remaining = iter(batches)
+
+        def run_round() -> None:
+            for batch in itertools.islice(remaining, steps_per_round):
                 backend.forward(batch)
                 backend.logits(0, len(batch.logit_indices))
                 if group.rank == 0 and not worker_config.model.pooler:
                     backend.sample([request] * len(batch.logit_indices))
 
-        return StepTime(len(batch.spans), len(batch.tokens), _median_seconds(run_steps, group) / repeats)
+        seconds = _median_seconds(run_round, group) / steps_per_round
+        return StepTime(len(batches[0].spans), len(batches[0].tokens), seconds)
 
-    for slot in range(sequences):  # fills the KV cache that the decode steps read
-        pages = list(range(slot * pages_each, (slot + 1) * pages_each))
-        backend.forward(Batch(tokens[:context], [Span(slot, 0, context)], [], [TableUpdate(slot, 0, pages)]))
-    times = []
-    for count in sorted({1, sequences}):
-        spans = [Span(slot, context - 1, 1) for slot in range(count)]
-        times.append(time_step(Batch(tokens[:count], spans, list(range(count))), repeats=8))
-    block_table = TableUpdate(0, 0, list(range(pages_for(prompt_length))))
-    prefill = Batch(tokens[:prompt_length], [Span(0, 0, prompt_length)], [prompt_length - 1], [block_table])
-    return [*times, time_step(prefill, repeats=1)]
+    def time_decode(count: int) -> StepTime:
+        """A recurrent state cannot take a position twice, so each step takes the next, or starts again from 0."""
+        steps = TIMED_ROUNDS * DECODE_STEPS_PER_ROUND
+        start = max(1, context - steps)
+        pages = iter(range(capacity.pages))
+        for slot in range(count):
+            backend.forward(
+                Batch(tokens[:start], [Span(slot, 0, start)], [], groups.fixed_tables(slot, context, pages))
+            )
+        slots = list(range(count))
+        positions = [(start + step) % context for step in range(steps)]
+        return time_steps(
+            [Batch(tokens[each : each + count], [Span(slot, each, 1) for slot in slots], slots) for each in positions]
+        )
+
+    times = [time_decode(count) for count in sorted({1, sequences})]
+    tables = groups.fixed_tables(0, prompt_length, iter(range(capacity.pages)))
+    prefill = Batch(tokens[:prompt_length], [Span(0, 0, prompt_length)], [prompt_length - 1], tables)
+    return [*times, time_steps([prefill] * TIMED_ROUNDS)]
 
 
 def _bandwidth(worker_config: WorkerConfig, group: ProcessGroup, size: int) -> float:
@@ -206,7 +244,7 @@ def _bandwidth(worker_config: WorkerConfig, group: ProcessGroup, size: int) -> f
 
 def _median_seconds(work: Callable[[], object], group: ProcessGroup) -> float:
     times = []
-    for _ in range(5):
+    for _ in range(TIMED_ROUNDS):
         group.all_min(0)  # so that the ranks begin together
         began = time.perf_counter()
         work()

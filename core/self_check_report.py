@@ -26,5 +26,5 @@ class StepTime(Struct, frozen=True):
 class SelfCheckReport(Struct, frozen=True):
     comparison: Comparison
     steps: list[StepTime]  # the first is a decode step of one sequence
-    step_bytes: int  # the weights that one token's decode step reads, over all ranks
+    step_bytes: int  # the weights and the state that one token's decode step reads, over all ranks
     bandwidth: float  # memory bandwidth in bytes a second, of all ranks at once

@@ -14,7 +14,7 @@ from transformers import AutoModel
 
 from heddle.core import self_check
 from heddle.core.backends import devices
-from heddle.core.backends.reference import backend as reference
+from heddle.core.backends.reference.ops import ReferenceOps
 from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
@@ -98,8 +98,7 @@ def test_a_mismatch_with_the_reference_is_found_and_stops_a_gpus_start(heddle_to
     fields = dict(model=config, tokenizer_size=258, threads=os.cpu_count(), max_running=2, random_weights=True)
     worker_config = WorkerConfig(folder="", backend=kind, device=device, **fields)
     group = ProcessGroup(RankPlacement(), device)
-    tables = reference.rope_tables
-    monkeypatch.setattr(reference, "rope_tables", lambda *arguments: [2 * table for table in tables(*arguments)])
+    monkeypatch.setattr(ReferenceOps, "_rotated", lambda self, heads, rope: 2 * heads)
     assert not self_check.load_with_report(worker_config, group, lambda *_: None)[2].comparison.matches
     if kind == "triton":
         with pytest.raises(StartError, match="logits are off"):
