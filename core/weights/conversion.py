@@ -19,6 +19,7 @@ from heddle.core.errors import StartError, one_line
 from heddle.core.machine import sources_digest
 from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
 from heddle.core.tokenization.convert import VOCABULARY_FILES, end_tokens, read_tokenizer, tokenizer_files
+from heddle.core.tokenization.tiktoken import TEKKEN_FILE
 from heddle.core.weights.files import read_optional_json, weight_files
 from heddle.core.weights.formats import gguf, meta
 from heddle.core.weights.hub import ModelSource
@@ -33,8 +34,8 @@ _CONFIG_PATTERNS = (
 
 
 def has_config(model: ModelSource) -> bool:
-    """GGUF files and Meta's folders have no `config.json`, so their config is derived from the weights."""
-    return not any(name.endswith((".gguf", ".pth")) for name in model.weights)
+    """GGUF files and Meta's and Mistral's own folders have no `config.json`, so one is derived for them."""
+    return _weights_suffix(model) != ".gguf" and not _is_native(model)
 
 
 def folder_for(model: ModelSource, tokenizer: Path | None) -> Path:
@@ -74,25 +75,28 @@ def _weights_suffix(model: ModelSource) -> str:
     return Path(next(iter(model.weights), "")).suffix
 
 
+def _is_native(model: ModelSource) -> bool:
+    return any(meta.is_native(model.folder / name) for name in model.weights)
+
+
 def _default_tokenizer(model: ModelSource) -> Path:
-    suffix = _weights_suffix(model)
-    if suffix == ".gguf":
+    if _weights_suffix(model) == ".gguf":
         return (model.folder / next(iter(model.weights))).absolute()
-    if suffix != ".pth":
+    if not _is_native(model) or (model.folder / TEKKEN_FILE).exists():
         return model.folder
     for folder in model.folder, model.folder.resolve().parent:
-        if (folder / "tokenizer.model").exists():
-            return folder / "tokenizer.model"
+        for file in folder / "tokenizer.model", *sorted(folder.glob("tokenizer.model.v*")):  # Mistral numbers them
+            if file.exists():
+                return file
     raise StartError(f"There is no tokenizer.model in {model.folder} or above it: name one with --tokenizer.")
 
 
 def _files_to_link(model: ModelSource) -> list[Path]:
     """The weights, and then the files that describe them."""
     files = [model.folder / name for name in model.weights]
-    suffix = _weights_suffix(model)
-    if suffix == ".pth":
+    if _is_native(model):
         files.append(model.folder / "params.json")
-    elif suffix != ".gguf":
+    elif has_config(model):
         for pattern in _CONFIG_PATTERNS:
             files += [file for file in model.folder.glob(pattern) if file.name not in model.weights]
     return [file.absolute() for file in files]
@@ -121,7 +125,7 @@ def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path
 
 
 def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any:
-    """Derives them from Meta's or GGUF's files. Returns the tokenizer, which they depend on."""
+    """Derives them from GGUF's, Meta's or Mistral's files. Returns the tokenizer, which they depend on."""
     if files[0].suffix == ".gguf":
         contents = gguf.json_files(files)
         tokenizer = read_tokenizer(tokenizer_path)

@@ -1,6 +1,10 @@
-"""Reads Meta's own Llama folders: `params.json`, and a shard for each tensor-parallel rank of the original run."""
+"""Reads Meta's own Llama folders: `params.json`, and a shard for each tensor-parallel rank of the original run.
+
+Mistral's own folders have the same tensors, which are never sharded by rank, and other fields in `params.json`.
+"""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +12,19 @@ import torch
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.weights import names
+from heddle.core.weights import transforms
 from heddle.core.weights.files import LazyTensor, Tensors, read_json
-from heddle.core.weights.formats import containers
+from heddle.core.weights.formats import containers, mistral, packed
 
-_TENSOR_NAMES: names.RenameRules = {
+_TENSOR_NAMES: transforms.RenameRules = {
     r"^rope\.freqs$|\.inner_attention\.": None,
+    r"^(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\.": None,
     r"^tok_embeddings": "embed_tokens",
     r"\.attention\.w(?=[qkvo]\.)(.)": r".self_attn.\1_proj",
     r"\.feed_forward\.w1": ".mlp.gate_proj",
     r"\.feed_forward\.w2": ".mlp.down_proj",
     r"\.feed_forward\.w3": ".mlp.up_proj",
+    r"\.feed_forward\.(experts|gate)\.": r".block_sparse_moe.\1.",
     r"\.attention_norm": ".input_layernorm",
     r"\.ffn_norm": ".post_attention_layernorm",
     r"^": "model.",
@@ -41,11 +47,20 @@ class Params(Struct, frozen=True):
     use_scaled_rope: bool = False
 
 
+def is_native(file: Path) -> bool:
+    """Whether a file of weights, which need not have been downloaded, is in Meta's or Mistral's own format."""
+    is_consolidated = re.fullmatch(r"consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?", file.name)
+    return file.suffix == ".pth" or bool(is_consolidated and file.with_name("params.json").exists())
+
+
 def config_of(files: list[Path], tokenizer_size: int) -> dict[str, Any]:
     """The fields of a `config.json` for the model. What Meta does not store follows from the release of Llama."""
+    params_file = files[0].parent / "params.json"
+    if mistral.is_mistrals(params_file):
+        return mistral.config_of(params_file)
     shards = [containers.open_tensors(file) for file in files]
     _check_shards(files[0], shards, tokenizer_size)
-    params = _read_params(files[0].parent / "params.json")
+    params = _read_params(params_file)
     is_llama_1 = shards[0]["output.weight"].read().dtype == torch.float16  # the later ones came in bfloat16
     is_llama_3_2 = params.use_scaled_rope and params.dim in (2048, 3072)
     return dict(
@@ -64,7 +79,6 @@ def config_of(files: list[Path], tokenizer_size: int) -> dict[str, Any]:
 
 
 def _read_params(file: Path) -> Params:
-    """Mistral's folders look like Meta's, and differ in fields such as sliding_window."""
     for field, value in read_json(file, dict[str, Any]).items():
         if value and field not in (*Params.__struct_fields__, "max_seq_len", "max_batch_size"):
             raise StartError(f"{file} sets {field}, which is not served in Meta's format: serve safetensors instead.")
@@ -116,15 +130,20 @@ def _check_shards(first_file: Path, shards: list[Tensors], tokenizer_size: int) 
 
 
 def open_tensors(files: list[Path], config: object = None) -> Tensors:
-    params = _read_params(files[0].parent / "params.json")
-    shards = [names.renamed(containers.open_tensors(file), _TENSOR_NAMES) for file in files]
-    tensors = {}
-    for name in shards[0]:
-        read = functools.partial(_merge_shards, shards, name, params.dim)
-        tensor = LazyTensor(files[0], read, read_rows=read)
+    params_file = files[0].parent / "params.json"
+    parts = [transforms.renamed(containers.open_tensors(file), _TENSOR_NAMES) for file in files]
+    if mistral.is_mistrals(params_file):
+        head_dim = mistral.read_params(params_file).head_dim
+        tensors = {name: tensor for part in parts for name, tensor in part.items()}
+        packed.merge_quantized_modules(tensors, {})
+    else:
+        params = _read_params(params_file)
+        head_dim = params.dim // params.n_heads
+        readers = {name: functools.partial(_merge_shards, parts, name, params.dim) for name in parts[0]}
+        tensors = {name: LazyTensor(files[0], read, read_rows=read) for name, read in readers.items()}
+    for name, tensor in tensors.items():
         if "q_proj" in name or "k_proj" in name:
-            tensor = names.deinterleave_rope(tensor, params.dim // params.n_heads)
-        tensors[name] = tensor
+            tensors[name] = transforms.deinterleave_rope(tensor, head_dim)
     return tensors
 
 

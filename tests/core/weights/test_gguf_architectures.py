@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import torch
 from gguf_layouts import Layout
-from gguf_models import MODELS, assert_reads_back, source_model, source_tokenizer
+from gguf_models import MODELS, TOKENS, assert_reads_back, source_model, source_tokenizer
 from writers import write_gguf
 
 from heddle.core.errors import StartError
 from heddle.core.weights.formats import ggml
 from heddle.core.weights.formats.gguf import json_files, open_tensors, survey
 from heddle.core.weights.grouped import dequantized, laid_out
+from support import expected_logits, logits_of, mean_kl, open_backend, prepared
 
 
 @pytest.fixture
@@ -26,6 +27,13 @@ def write(tmp_path):
 def test_a_file_reads_back_as_its_source(write, name):
     model = source_model(name)
     assert_reads_back(write(model), model)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_file_alone_gives_its_sources_logits(write, name):
+    model = source_model(name)
+    backend = open_backend(prepared(write(model)), "reference")
+    assert mean_kl(expected_logits(model, TOKENS), logits_of(backend, (0, 0, TOKENS))) <= 1e-9
 
 
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gpt-oss", "glm-4.5", "mixtral"])

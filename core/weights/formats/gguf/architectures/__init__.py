@@ -14,7 +14,7 @@ ARCHITECTURES = {
     "qwen3moe": llama.QWEN3_MOE,
     "qwen35": qwen3_5.DENSE,
     "qwen35moe": qwen3_5.MOE,
-    "qwen3next": qwen3_5.NEXT,
+    "qwen3next": qwen3_5.MOE,
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma.GEMMA4,
     "gpt-oss": gpt_oss.GPT_OSS,

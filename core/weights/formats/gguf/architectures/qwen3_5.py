@@ -54,19 +54,26 @@ def _hybrid_fields(model: GGUFModel, model_type: str) -> Fields:
     )
 
 
-def _moe_fields(model: GGUFModel, model_type: str) -> Fields:
-    shared_size = model.layer_shape("ffn_down_shexp.weight")[-1]
-    return _hybrid_fields(model, model_type) | expert_fields(model) | dict(shared_expert_intermediate_size=shared_size)
+def _is_next(model: GGUFModel) -> bool:
+    """By a tensor, since some releases of Ollama's converter call Qwen3-Next qwen35moe."""
+    return model.has("ssm_ba.weight")
 
 
-def _next_fields(model: GGUFModel) -> Fields:
-    return _moe_fields(model, "qwen3_next") | dict(
-        norm_topk_prob=model.get("expert_weights_norm", True), mlp_only_layers=model.layers_with("ffn_down.weight")
-    )
+def _dense_fields(model: GGUFModel) -> Fields:
+    return _hybrid_fields(model, "qwen3_5_text")
+
+
+def _moe_fields(model: GGUFModel) -> Fields:
+    fields = _hybrid_fields(model, "qwen3_next" if _is_next(model) else "qwen3_5_moe_text") | expert_fields(model)
+    fields["shared_expert_intermediate_size"] = model.layer_shape("ffn_down_shexp.weight")[-1]
+    if _is_next(model):
+        fields["norm_topk_prob"] = model.get("expert_weights_norm", True)
+        fields["mlp_only_layers"] = model.layers_with("ffn_down.weight")
+    return fields
 
 
 def _restore(model: GGUFModel, tensors: Tensors) -> None:
-    if model.get("ssm.v_head_reordered", model.architecture != "qwen3next"):
+    if model.get("ssm.v_head_reordered", not _is_next(model)):
         _group_value_heads(model, tensors)
     transform(tensors, _OFFSET_NORMS, less_one)
     transform(tensors, "ssm_a", as_log_decay)
@@ -90,10 +97,5 @@ def _group_value_heads(model: GGUFModel, tensors: Tensors) -> None:
     transform(tensors, "ssm_out.weight", lambda tensor: with_columns(tensor, values))
 
 
-DENSE = Architecture(
-    config_fields=lambda model: _hybrid_fields(model, "qwen3_5_text"), restore=_restore, layer_names=_LAYER_NAMES
-)
-MOE = Architecture(
-    config_fields=lambda model: _moe_fields(model, "qwen3_5_moe_text"), restore=_restore, layer_names=_LAYER_NAMES
-)
-NEXT = Architecture(config_fields=_next_fields, restore=_restore, layer_names=_LAYER_NAMES)
+DENSE = Architecture(config_fields=_dense_fields, restore=_restore, layer_names=_LAYER_NAMES)
+MOE = Architecture(config_fields=_moe_fields, restore=_restore, layer_names=_LAYER_NAMES)
