@@ -35,7 +35,7 @@ def randomized(model: Any) -> Any:
     norm_mean = 0.0 if re.match("gemma(?!4)", model.config.model_type) else 1.0  # those norms add 1 themselves
     for name, weight in model.named_parameters():
         is_norm_weight = "norm" in name.lower() and name.endswith("weight")
-        std = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
+        std = max(1, weight.shape[-1]) ** -0.5 if weight.dim() > 1 else 0.2
         weight.data.normal_(norm_mean if is_norm_weight else 0.0, std, generator=generator)
     return model.eval()
 

@@ -215,6 +215,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     norm_weight_offset: float = 0.0  # added to each RMS norm's weights
     embedding_scale: float = 1.0
     layer_embedding_width: int = 0  # each layer has an embedding table of its own, which is this wide
+    layer_embedding_count: int = 0  # of such tables in the checkpoint, even where only the first layers are loaded
     mtp_layers: int = 0  # the checkpoint has this many more layers, for multi-token prediction, which are not loaded
     logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps

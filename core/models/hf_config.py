@@ -79,9 +79,9 @@ def read_model_config(folder: Path, max_context: int | None = None, use_transfor
 def _check_unread_options(hf_config: HFConfig) -> None:
     """Refuses what transformers would pass over too, so that neither back end may serve it."""
     family = DECODERS.get(hf_config.model_type)
-    for option, assumed in family.fixed_options.items() if family else ():
-        if (value := getattr(hf_config, option, None)) not in (None, assumed):
-            raise ValueError(f"it sets {option} to {value!r}, which is not served")
+    for option, allowed in family.fixed_options.items() if family else ():
+        if (value := getattr(hf_config, option, None)) not in (None, *allowed):
+            raise ValueError(f"it sets {option} to {value!r}, which is not served in this family")
     if hf_config.is_heterogeneous and any(layer.skip for layer in hf_config.per_layer_config):
         raise ValueError("its per_layer_config sets skip, which is not served")
 
@@ -159,16 +159,27 @@ def _encoder_config(hf_config: HFConfig, family: EncoderFamily) -> ModelConfig:
 
 def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
     """The transformers back end needs only enough to size the weights and the KV cache."""
-    if getattr(hf_config, "quantization_config", None):
-        raise ValueError(f"it is quantized, which only these families may be: {', '.join(DECODERS)}")
-    if getattr(hf_config.get_text_config(), "kv_lora_rank", None):
-        families = "deepseek_v3, kimi_k2 and glm4_moe_lite"
-        raise ValueError(f"it has latent attention, which only Heddle's own kernels run, and only in {families}")
-    rope.check_for_transformers(hf_config.get_text_config())
-    fields = _common_fields(hf_config.get_text_config())
+    text_config = hf_config.get_text_config()
+    model_type = hf_config.model_type
+    if auto_class is transformers.AutoModelForCausalLM:
+        if type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(
+                f"transformers has no class that generates from text alone for the model_type {model_type!r}"
+            )
+        if getattr(text_config, "kv_lora_rank", None):
+            raise ValueError(
+                f"the model_type {model_type!r} has latent attention, which only Heddle's own kernels run, "
+                "in the families deepseek_v3, kimi_k2 and glm4_moe_lite"
+            )
+    layers = [LayerConfig(attention) for attention in _plain_attention(text_config)]
+    if any(getattr(each, "quantization_config", None) for each in (hf_config, text_config)):
+        raise ValueError(
+            f"it is quantized, which needs Heddle's own kernels. Those run these families: {', '.join(DECODERS)}"
+        )
+    rope.check_for_transformers(text_config)
     with torch.device("meta"):
         parameters = auto_class.from_config(hf_config).num_parameters()
-    layers = [LayerConfig(attention) for attention in _plain_attention(hf_config.get_text_config())]
+    fields = _common_fields(text_config)
     return ModelConfig(**fields, layers=layers, transformers_parameters=parameters, frees_windows=False)
 
 

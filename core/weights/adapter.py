@@ -15,6 +15,7 @@ from heddle.core.weights.files import LazyTensor, Tensors, read_json
 from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.grouped import dequantized
 from heddle.core.weights.source import Axis, shard_size
+from heddle.core.weights.transforms import renamed
 
 CONFIG = "adapter_config.json"
 
@@ -29,6 +30,7 @@ _ALLOWED_VALUES = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
+_ON_EXPERTS = "LoRA on routed experts is not served: merge the adapter with PEFT"
 
 
 class LoraConfig(Struct, frozen=True):
@@ -50,6 +52,8 @@ def read_config(folder: Path) -> LoraConfig:
     for option, value in read_json(file, dict[str, Any]).items():
         if not value or option in _IGNORED_OPTIONS or option in LoraConfig.__struct_fields__:
             continue
+        if option == "target_parameters" and re.search("experts|gate_up_proj|down_proj", str(value)):
+            raise StartError(f"{file} sets target_parameters to {value!r:.120}, and {_ON_EXPERTS}.")
         if value not in _ALLOWED_VALUES.get(option, ()):
             raise StartError(
                 f"{file} sets {option} to {value!r:.80}, which is not served: merge the adapter with PEFT."
@@ -89,9 +93,12 @@ def _open_adapter(folder: Path) -> Tensors:
     file = folder / "adapter_model.safetensors"
     if not file.exists() and file.with_suffix(".bin").exists():
         file = file.with_suffix(".bin")
-    tensors = names.renamed(open_tensors(file), {r"^base_model\.model\.": ""})
+    tensors = renamed(open_tensors(file), {r"^base_model\.model\.": ""})
     if not tensors:
         raise StartError(f"The adapter in {folder} has no tensors.")
+    for name in tensors:
+        if ".experts." in name:
+            raise StartError(f"{file} has {name}, and {_ON_EXPERTS}.")
     return tensors
 
 
@@ -104,7 +111,7 @@ def _scaled_lora_a(name: str, tensor: LazyTensor, lora_config: LoraConfig) -> La
         raise StartError(f"{name} in {tensor.file} has the rank {len(lora_a)}, but {CONFIG} says {lora_rank}.")
     divisor = lora_rank**0.5 if lora_config.use_rslora else lora_rank
     scaled = lora_a.float() * lora_config.alpha_of(module) / divisor
-    return LazyTensor(tensor.file, scaled.detach)
+    return tensor._replace(read=scaled.detach, read_rows=None)
 
 
 def _first_match(patterns: dict[str, Any] | None, module: str, default: float) -> float:

@@ -6,9 +6,7 @@ from heddle.core.models.config import ModelConfig, MoEConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import DecoderFamily
 from heddle.core.weights.files import Tensors
-from heddle.core.weights.transforms import RenameRules, deinterleave_rope, read_once, renamed, take_matrix, take_rows
-
-__all__ = ["RenameRules", "deinterleave_rope", "renamed", "standardized"]
+from heddle.core.weights.transforms import RenameRules, read_once, renamed, take_matrix, take_rows
 
 _TOWERS = (
     *("vision_tower", "vision_model", "vision_embedder", "visual", "audio_tower"),
@@ -19,6 +17,7 @@ _DECODER_RULES: RenameRules = {
     rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # only the text model is served
     r"^language_model\.": "",
     r"^model\.language_model\.": "model.",
+    r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a checkpoint with no LM head, such as an embedder's
     r"^(model\.)?mtp\.": None,  # the head for multi-token prediction
 }
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert

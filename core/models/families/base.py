@@ -75,8 +75,8 @@ class DecoderFamily(Struct, frozen=True, kw_only=True):
     layer: Callable[[ConfigReader, int], LayerConfig]
     # The fields that the family adds to, or changes in, those that `hf_config.py` reads for every decoder.
     config_fields: Callable[[HFConfig], Fields] = lambda hf_config: {}
-    # Keys of published configs that neither transformers' class nor Heddle reads, and the values that both assume.
-    fixed_options: dict[str, Any] = {}
+    # Options that neither transformers nor Heddle applies, each with the values, beside None, at which that is right.
+    fixed_options: dict[str, tuple[Any, ...]] = {}
     rope_keys: tuple[str, ...] = ()  # keys of `rope_parameters` that the family attends to itself
     partial_rope: bool = False  # RoPE may rotate only the first part of each head
     # These two turn a published checkpoint, or a LoRA adapter for it, into the tensors that the layers load.

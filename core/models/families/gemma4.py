@@ -67,6 +67,7 @@ def config_fields(hf_config: HFConfig) -> Fields:
         post_norms=True,
         embedding_scale=hf_config.hidden_size**0.5,
         layer_embedding_width=width,
+        layer_embedding_count=hf_config.num_hidden_layers if width else 0,
         logit_cap=hf_config.final_logit_softcapping,
     )
 
@@ -80,7 +81,7 @@ def split_tensors(tensors: Tensors, config: ModelConfig) -> None:
             elif attention.values_from_keys and match[2] == "k_proj":
                 tensors[name] = tensors[name.replace("k_proj", "v_proj")] = read_once(tensors[name], 2)
     if config.layer_embedding_width:
-        _split_by_layer(tensors, len(config.layers), config.layer_embedding_width)
+        _split_by_layer(tensors, config.layer_embedding_count, config.layer_embedding_width)
 
 
 def _split_by_layer(tensors: Tensors, layers: int, width: int) -> None:
@@ -202,7 +203,7 @@ class Gemma4Decoder(Decoder):
 FAMILY = DecoderFamily(
     layer=layer,
     config_fields=config_fields,
-    fixed_options={"attn_logit_softcapping": None},
+    fixed_options={"attn_logit_softcapping": ()},
     # Early checkpoints, and those that are written for vLLM, have a module `moe`.
     tensor_names={r"\.moe\.per_expert_scale": ".router.per_expert_scale", r"\.moe\.(experts\.)?": ".experts."},
     split_tensors=split_tensors,

@@ -14,7 +14,7 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
 
 FAMILY = DecoderFamily(
     layer=layer,
-    fixed_options={"hidden_act": "silu"},
+    fixed_options={"hidden_act": ("silu", "swiglu")},
     tensor_names={r"\.mlp\.router\.": ".mlp.gate."},
     transposed_experts=True,
     interleaved_gates=True,

@@ -8,4 +8,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
     return LayerConfig(read.attention(index), read.mlp())
 
 
-FAMILY = DecoderFamily(layer=layer)
+FAMILY = DecoderFamily(layer=layer, fixed_options={"llama_4_scaling": ()})

@@ -2,9 +2,11 @@
 
 import copy
 import json
+import statistics
 
 import pytest
 import torch
+from family_models import FAMILY_MODELS
 from writers import write_quantized
 
 from heddle.core.errors import StartError
@@ -44,6 +46,17 @@ def adapted(model, folder, configs=CONFIGS):
     return folders, [expected_logits(each, TOKENS) for each in (*models, model)]
 
 
+def dense_lora(model):
+    """An adapter of each matrix in the model but the routers, the routed experts and the LM head."""
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    return dict(r=4, target_modules=[name for name in linear if "router" not in name and name != "lm_head"])
+
+
+def median_kl(expected, actual):
+    """Rounding routes a few tokens to another expert."""
+    return statistics.median(map(mean_kl, expected, actual))
+
+
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "gptq"])
 @pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.triton)])
 def test_different_adapters_in_one_batch_each_match_peft(tmp_path, kind, quantized):
@@ -72,6 +85,40 @@ def test_an_adapter_of_phi3s_fused_matrices_matches_on_two_ranks(tmp_path):
     [(whole, chunked)] = logits_from_ranks([tmp_path], TOKENS, 2, adapters=folders)
     assert mean_kl(expected[0], whole) <= 1e-4
     assert torch.equal(whole, chunked)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "reference"])
+@pytest.mark.parametrize("family", ["gemma4_small", "gemma4_moe", "gpt_oss", "deepseek_v3", "glm4_moe"])
+def test_an_adapter_of_attention_and_the_dense_matrices_matches_peft_in_other_families(tmp_path, family, kind):
+    model = FAMILY_MODELS[family](tmp_path)
+    folders, (expected, plain) = adapted(model, tmp_path, [dense_lora(model)])
+    backend = open_backend(tmp_path, kind, adapters=folders)
+    with_adapter, without = logits_of(backend, (0, 0, TOKENS), (1, 0, TOKENS), adapters=[0, -1]).chunk(2)
+    limit = {"cpu": 1e-4, "reference": 1e-9}[kind]
+    assert median_kl(expected, with_adapter) <= limit
+    assert median_kl(plain, without) <= limit
+    assert mean_kl(plain, with_adapter) > 0.003
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [pytest.param("cpu", 3, marks=pytest.mark.slow), pytest.param("triton", 1, marks=pytest.mark.triton)],
+)
+def test_an_adapter_of_latent_attention_matches_on_several_ranks_and_on_the_triton_kernels(tmp_path, kind, ranks):
+    model = FAMILY_MODELS["deepseek_v3"](tmp_path, num_hidden_layers=1)
+    folders, (expected, _) = adapted(model, tmp_path, [dense_lora(model)])
+    if ranks > 1:
+        [(actual, _)] = logits_from_ranks([tmp_path], TOKENS, ranks, adapters=folders)
+    else:
+        actual = logits_of(open_backend(tmp_path, kind, adapters=folders), (0, 0, TOKENS[:4]), adapters=[0])
+    assert mean_kl(expected[: len(actual)], actual) <= {"cpu": 1e-4, "triton": 3 * TRITON_KL}[kind]
+
+
+def test_an_adapter_of_routed_experts_is_refused(tmp_path):
+    model = FAMILY_MODELS["gpt_oss"](tmp_path)
+    folders, _ = adapted(model, tmp_path, [dict(target_modules=[], target_parameters=["mlp.experts.down_proj"])])
+    with pytest.raises(StartError, match=r"target_parameters .* LoRA on routed experts is not served"):
+        open_backend(tmp_path, "reference", adapters=folders)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -1,12 +1,16 @@
 """Each family against transformers, on a small random model."""
 
+import functools
 import itertools
 import json
 
 import pytest
 import torch
+from family_models import FAMILY_MODELS, WINDOW
+from hybrid_models import HYBRIDS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from heddle.core.backends.base import Batch, Span
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from support import (
@@ -38,6 +42,8 @@ FAMILIES = {
         norm_topk_prob=True, **SLIDING
     ),
 }  # fmt: skip
+MODELS = {family: functools.partial(random_model, family=family, **fields) for family, fields in FAMILIES.items()}
+MODELS |= FAMILY_MODELS
 
 
 def in_chunks(backend, tokens, starts):
@@ -52,10 +58,10 @@ def typical_kl(expected, actual):
     return sorted(mean_kl(*pair) for pair in zip(expected, actual, strict=True))[len(actual) * 9 // 10]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODELS)
 def test_a_family_matches_transformers_past_its_window_in_any_batch(tmp_path, family):
     tokens = random_tokens(1100 if family == "mistral" else 620)
-    expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
+    expected = expected_logits(MODELS[family](tmp_path), tokens)
     assert mean_kl(expected, logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
     backend = open_backend(tmp_path)
     whole = logits_of(backend, (0, 0, tokens))
@@ -63,12 +69,46 @@ def test_a_family_matches_transformers_past_its_window_in_any_batch(tmp_path, fa
     assert torch.equal(whole, in_chunks(backend, tokens, [0, 1, 19, 20, 21, 60, 511, 512, 530, 531, 532, 600, 601]))
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("gemma4_small", dict(attention_bias=True, use_double_wide_mlp=False, tie_word_embeddings=False)),
+        ("gemma4_small", dict(attention_k_eq_v=True, enable_moe_block=True, num_experts=4, top_k_experts=2,
+                              moe_intermediate_size=16, final_logit_softcapping=2.0, hidden_activation="silu")),
+        ("gpt_oss", dict(attention_bias=False, swiglu_alpha=1.0)),
+        ("deepseek_v3", dict(q_lora_rank=None, rope_interleave=False, attention_bias=True, norm_topk_prob=False)),
+        ("deepseek_v3", dict(n_shared_experts=2, first_k_dense_replace=0, rms_norm_eps=0.1, attention_bias=True)),
+        ("glm4_moe", dict(use_qk_norm=False, n_shared_experts=0, n_group=2)),
+        ("glm4_moe_lite", dict(mlp_layer_types=["sparse", "dense"])),
+        ("ministral3", dict(sliding_window=WINDOW)),
+        ("mixtral", dict(sliding_window=WINDOW, head_dim=24)),
+    ],
+)  # fmt: skip
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_a_familys_other_options_match_transformers(tmp_path, family, fields):
+    tokens = random_tokens(50)
+    expected = expected_logits(MODELS[family](tmp_path, **fields), tokens)
+    assert mean_kl(expected, logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))) <= 1e-9
+
+
+@pytest.mark.parametrize("kind", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.mark.parametrize("family", ["gemma4_small", "deepseek_v3"])
+def test_a_step_may_need_the_logits_of_some_rows_or_of_none(tmp_path, family, kind):
+    tokens = random_tokens(12)
+    expected = expected_logits(MODELS[family](tmp_path), tokens)
+    backend = open_backend(tmp_path, kind)
+    backend.forward(Batch(tokens[:5], [Span(0, 0, 5)], [], backend.tables[0]))
+    backend.forward(Batch(tokens[5:], [Span(0, 5, 7)], [2, 6], backend.tables[0]))
+    limit = {"reference": 1e-9, "cpu": 1e-4, "triton": 3 * TRITON_KL}[kind]
+    assert mean_kl(expected[[7, 11]], backend.logits(0, 2).cpu()) <= limit
+
+
 @pytest.mark.triton
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe", *FAMILY_MODELS])
 def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
     tokens = random_tokens(56 if TRITON_DEVICE == "cpu" else 900)
     starts = [0, 55] if TRITON_DEVICE == "cpu" else [0, 55, 300, 301, 899]
-    expected = expected_logits(random_model(tmp_path, family, **FAMILIES[family]), tokens)
+    expected = expected_logits(MODELS[family](tmp_path), tokens)
     backend = open_backend(tmp_path, "triton")
     chunked = in_chunks(backend, tokens, starts)
     assert typical_kl(expected, chunked) <= 3 * TRITON_KL
@@ -76,13 +116,22 @@ def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_each_family_matches_transformers_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_each_family_matches_transformers_on_several_ranks(tmp_path, ranks):
     tokens = random_tokens(60)
-    models = [random_model(tmp_path / family, family, **fields) for family, fields in FAMILIES.items()]
-    results = logits_from_ranks([tmp_path / family for family in FAMILIES], tokens, 2)
-    for model, (whole, chunked) in zip(models, results, strict=True):
-        assert typical_kl(expected_logits(model, tokens), whole) <= 1e-4
-        assert torch.equal(whole, chunked)
+    models = [write(tmp_path / family) for family, write in MODELS.items()]
+    results = logits_from_ranks([tmp_path / family for family in MODELS], tokens, ranks)
+    for family, model, (whole, chunked) in zip(MODELS, models, results, strict=True):
+        assert typical_kl(expected_logits(model, tokens), whole) <= 1e-4, family
+        assert torch.equal(whole, chunked), family
+
+
+@pytest.mark.parametrize("family", FAMILY_MODELS | HYBRIDS)
+def test_a_familys_size_is_known_and_its_random_weights_give_logits_of_a_usual_size(tmp_path, family):
+    model = (FAMILY_MODELS | HYBRIDS)[family](tmp_path)
+    assert read_model_config(tmp_path).parameters == pytest.approx(model.num_parameters(), rel=0.03)
+    logits = logits_of(open_backend(tmp_path, "reference", random_weights=True), (0, 0, random_tokens(30)))
+    assert 0.3 < logits.std() < 3
 
 
 def test_longrope_keeps_to_its_original_context_unless_a_longer_one_is_asked_for(tmp_path):
@@ -123,6 +172,13 @@ def test_another_family_runs_through_transformers_over_the_paged_kv_cache(tmp_pa
     assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
 
 
+@pytest.mark.parametrize("family", ["gemma4_small", "gemma4_moe", "glm4_moe", "ministral3", "mixtral"])
+def test_a_family_with_kernels_of_its_own_also_runs_through_transformers(tmp_path, family):
+    tokens = random_tokens(70)
+    expected = expected_logits(MODELS[family](tmp_path), tokens)
+    assert mean_kl(expected, in_chunks(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69])) <= 1e-9
+
+
 @pytest.mark.slow
 def test_gpt2_matches_transformers():
     folder = downloaded("openai-community/gpt2")
@@ -135,6 +191,6 @@ def test_a_model_whose_state_is_not_only_keys_and_values_is_refused(tmp_path):
     random_model(tmp_path / "old", "gptj", rotary_dim=8)
     with pytest.raises(StartError, match="type 'gptj' cannot be served"):
         open_backend(tmp_path / "old", "transformers")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmo_hybrid"}))
     with pytest.raises(StartError, match="linear_attention"):
         read_model_config(tmp_path)

@@ -69,7 +69,15 @@ def config_fields(hf_config: HFConfig) -> Fields:
     return dict(mtp_layers=getattr(hf_config, "num_nextn_predict_layers", 1) or 0)
 
 
+def drop_empty_tensors(tensors: Tensors, config: ModelConfig) -> None:
+    """With no shared expert, transformers saves one of the width 0."""
+    if any(each.moe and not each.mlp for each in config.layers):
+        for name in [name for name in tensors if ".shared_expert." in name and 0 in tensors[name].read().shape]:
+            del tensors[name]
+
+
 def split_tensors(tensors: Tensors, config: ModelConfig) -> None:
+    drop_empty_tensors(tensors, config)
     attention = config.attention_layers[0]
     latent = attention.latent
     assert latent
@@ -94,7 +102,18 @@ def split_tensors(tensors: Tensors, config: ModelConfig) -> None:
 FAMILY = DecoderFamily(
     layer=layer,
     config_fields=config_fields,
-    fixed_options={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
-    tensor_names={r"\.shared_experts\.": ".shared_expert."},
+    fixed_options={
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+        "moe_layer_freq": (1,),
+        # Later models, which some configs give this model_type, have these.
+        "index_topk": (),
+        "swiglu_limit": (),
+        "llama_4_scaling": (),
+    },
+    tensor_names={
+        r"\.shared_experts\.": ".shared_expert.",
+        r"^model\.blocks\.": "model.layers.",  # as transformers saves Kimi K2.5
+    },
     split_tensors=split_tensors,
 )

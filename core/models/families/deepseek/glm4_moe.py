@@ -17,4 +17,5 @@ FAMILY = DecoderFamily(
     fixed_options=deepseek_v3.FAMILY.fixed_options,
     partial_rope=True,
     tensor_names=deepseek_v3.FAMILY.tensor_names,
+    split_tensors=deepseek_v3.drop_empty_tensors,
 )
