@@ -100,6 +100,7 @@ class PoolingParams(Struct, frozen=True):
     """Marks a sequence whose hidden states are pooled into a vector or a score. It samples no token."""
 
     first_segment: int  # how many tokens belong to the first text of a pair
+    shared: int = 0  # how many of them a decoder puts into the prefix cache
 
 
 class NewSequence(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The runner for embedders and rerankers: packs texts end to end, runs the encoder, and pools each text's rows."""
+"""The runners for embedders and rerankers. A step is done when `launch` returns."""
 
 import functools
 from collections import deque
@@ -12,6 +12,8 @@ from torch.nn import functional
 from heddle.core.backends.base import Backend, Batch, Span, logit_slices
 from heddle.core.config import WorkerConfig
 from heddle.core.models.sentence import Dense
+from heddle.core.models.pooler import Pooler
+from heddle.core.slot import Slot
 from heddle.core.plan import ChunkOutput, Plan, TableUpdate, pages_for
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.files import read_json, weight_files
@@ -20,35 +22,22 @@ from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Source, Weights
 
 EncoderInput = tuple[list[int], int]  # its tokens, and how many of them belong to the first text of a pair
-HeadLayer = Callable[[torch.Tensor], torch.Tensor]
-
-# The head that turns a reranker's first hidden state into a score: a dense layer, an activation, and a dense layer.
-_ROBERTA_SCORE_HEAD = ("classifier.dense", torch.tanh, "classifier.out_proj")
-_OTHER_SCORE_HEADS = {
-    "bert": ("pooler.dense", torch.tanh, "classifier"),
-    "distilbert": ("pre_classifier", torch.relu, "classifier"),
-}
 
 
 class Embedder:
     """An encoder with its pooling and its head."""
 
     def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
-        assert worker_config.model.pooler
         self._backend = backend
-        self._pooler = worker_config.model.pooler
-        self._head = _load_head(worker_config)
+        self._pool = Pooler(worker_config)
+        self._pooler = self._pool.config
 
     def run(self, texts: list[EncoderInput]) -> list[bytes | None]:
         """Each text's vector or score in float32, or None if that is not finite."""
         batch, row_counts = self._pack(texts)
         self._backend.forward(batch)
-        hidden_states = [
-            self._backend.logits(first, count).to("cpu", torch.float32, copy=True)
-            for first, count in logit_slices(self._backend, sum(row_counts))
-        ]
         # Texts are pooled one by one, so that no bit depends on the others.
-        return [self._pool(rows) for rows in torch.cat(hidden_states).split(row_counts)]
+        return [self._pool(rows) for rows in _hidden_states(self._backend, batch).split(row_counts)]
 
     def _pack(self, texts: list[EncoderInput]) -> tuple[Batch, list[int]]:
         """A batch without padding, and how many rows of each text are pooled.
@@ -82,16 +71,9 @@ class Embedder:
         boundary = first_segment * types
         return [*range(0, boundary, types), *range(boundary + second_type, length * types, types)]
 
-    def _pool(self, rows: torch.Tensor) -> bytes | None:
-        pooled = rows.amax(0) if self._pooler.pooling == "max" else rows.mean(0)
-        for layer in self._head:
-            pooled = layer(pooled)
-        vector = pooled.numpy()
-        return vector.tobytes() if np.isfinite(vector).all() else None
 
-
-class PoolingRunner:
-    """Runs plans of pooling sequences, each of which is one whole chunk. A step is done when `launch` returns."""
+class EncoderRunner:
+    """Each sequence is one whole chunk."""
 
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
@@ -109,48 +91,41 @@ class PoolingRunner:
         return self._launched.popleft()
 
 
-def _load_head(worker_config: WorkerConfig) -> list[HeadLayer]:
-    """The layers that follow the pooling."""
-    config = worker_config.model
-    assert config.pooler
-    head = []
-    if config.pooler.pooling == "score" and not config.transformers_parameters:  # transformers runs its own head
-        head += _load_score_head(worker_config)
-    for dense_folder in config.pooler.steps:
-        if dense_folder:
-            head += _load_dense_module(Path(worker_config.folder, dense_folder))
-        else:
-            head.append(functools.partial(functional.normalize, dim=0))
-    if config.pooler.sigmoid:
-        head.append(torch.sigmoid)
-    return head
+class DecoderPoolingRunner:
+    """A decoder's text is prefilled as a prompt is, in chunks and from the prefix cache. Its last row is pooled."""
+
+    def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
+        self._backend = backend
+        self._pool = Pooler(worker_config)
+        self._slots: dict[int, Slot] = {}
+        self._launched: deque[list[ChunkOutput]] = deque()
+
+    def launch(self, plan: Plan) -> None:
+        batch = Batch()
+        outputs = []
+        ending = []
+        for chunk in plan:
+            if chunk.new_sequence:
+                self._slots[chunk.slot] = Slot(chunk.slot, chunk.new_sequence)
+            slot = self._slots[chunk.slot]
+            slot.follow(chunk, batch)
+            slot.add_span(chunk.count, batch)
+            outputs.append(ChunkOutput(slot.computed))
+            if slot.computed == len(slot.tokens):
+                batch.logit_indices.append(len(batch.tokens) - 1)
+                ending.append(outputs[-1])
+        self._backend.forward(batch)
+        for output, row in zip(ending, _hidden_states(self._backend, batch), strict=True):
+            output.vector = self._pool(row[None]) or b""
+            output.broken = not output.vector
+        self._launched.append(outputs)
+
+    def collect(self) -> list[ChunkOutput]:
+        return self._launched.popleft()
 
 
-def _load_score_head(worker_config: WorkerConfig) -> list[HeadLayer]:
-    config = worker_config.model
-    source: Source
-    if worker_config.random_weights:
-        source = RandomWeights(torch.device("cpu"))
-    else:
-        source = Checkpoint.of(Path(worker_config.folder), config)
-    first, activation, last = _OTHER_SCORE_HEADS.get(config.family, _ROBERTA_SCORE_HEAD)
-    return [
-        _load_linear(source, first, config.hidden, config.hidden),
-        activation,
-        _load_linear(source, last, 1, config.hidden),
-    ]
-
-
-def _load_dense_module(folder: Path) -> list[HeadLayer]:
-    """A Dense module of sentence-transformers."""
-    dense = read_json(folder / "config.json", Dense)
-    tensors = {name: tensor for file in weight_files(folder) for name, tensor in open_tensors(file).items()}
-    source = Checkpoint(tensors, str(folder))
-    linear = _load_linear(source, "linear", dense.out_features, dense.in_features, dense.bias)
-    return [linear, torch.tanh] if dense.activation_function.endswith("Tanh") else [linear]
-
-
-def _load_linear(source: Source, module: str, outputs: int, inputs: int, has_bias: bool = True) -> HeadLayer:
-    weight = Weights(source).exact(f"{module}.weight", outputs, inputs).float()
-    bias = Weights(source).exact(f"{module}.bias", outputs).float() if has_bias else None
-    return functools.partial(functional.linear, weight=weight, bias=bias)
+def _hidden_states(backend: Backend, batch: Batch) -> torch.Tensor:
+    """Of the batch's logit rows."""
+    slices = logit_slices(backend, len(batch.logit_indices))
+    parts = [backend.logits(first, count).to("cpu", torch.float32, copy=True) for first, count in slices]
+    return torch.cat(parts) if parts else torch.empty(0)

@@ -105,10 +105,9 @@ class ModelRunner:
         """Add a prefill chunk, or the one token of a decode, to the batch."""
         known = len(slot.tokens)
         start = slot.computed
-        end = slot.computed = min(start + min(count, slot.free_positions), known)
+        slot.add_span(count, batch)
+        end = slot.computed
         output = ChunkOutput(end)
-        batch.add(slot.index, start, slot.tokens[start:end], slot.adapter)
-        slot.advance_state(batch)
         predicted = range(max(start + 1, slot.logprobs_from), end + 1)
         batch.logit_indices += range(len(batch.tokens) - len(predicted), len(batch.tokens))
         rows += [_LogitRow(slot, position, position < known, output) for position in predicted]

@@ -39,6 +39,13 @@ class Slot:
             if group == 0:
                 self.block_table += [NO_PAGE] * (first - len(self.block_table)) + pages
 
+    def add_span(self, count: int, batch: Batch) -> None:
+        """Have the batch compute up to `count` more of the known tokens."""
+        start = self.computed
+        self.computed = min(start + min(count, self.free_positions), len(self.tokens))
+        batch.add(self.index, start, self.tokens[start : self.computed], self.adapter)
+        self.advance_state(batch)
+
     def advance_state(self, batch: Batch) -> None:
         """Have the batch move any recurrent state up to `computed`, and no further."""
         if self.has_state:

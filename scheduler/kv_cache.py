@@ -103,7 +103,7 @@ class KVCacheManager:
 
     def commit(self, run: Run, computed: int) -> None:
         """A step took the run from `run.computed` to here. Name its full pages, and free those behind a window."""
-        for index in range(run.computed // PAGE_SIZE, computed // PAGE_SIZE):
+        for index in range(run.computed // PAGE_SIZE, min(computed // PAGE_SIZE, run.sequence.shareable_pages)):
             for group, table in enumerate(run.tables):
                 self.pool.commit((group, run.sequence.page_hash(index)), [table[index]])
         for group, window in self._windows.items():

@@ -21,17 +21,21 @@ class Sequence:
         self.logprobs_from = task.logprobs_from  # the first position whose logprob has yet to be reported
         self.cached = 0  # prompt tokens that came from the prefix cache
         self.begun_at = 0.0
+        # The pages that enter the prefix cache. Of a text to pool, only a query is likely to come again.
+        self.shareable_pages = (task.pooling.shared if task.pooling else self.max_length) // PAGE_SIZE
         self._page_hashes: list[bytes] = []
 
     @property
     def reusable_pages(self) -> int:
         """How many may come from the prefix cache. A position whose logits are needed has to be computed."""
-        return (min(len(self.tokens), self.logprobs_from) - 1) // PAGE_SIZE
+        return min((min(len(self.tokens), self.logprobs_from) - 1) // PAGE_SIZE, self.shareable_pages)
 
     @property
     def next_turn_start(self) -> int:
         """The full pages before the generation prompt, which a chat's next turn repeats whatever its template does."""
-        return 0 if self.task.pooling else max(0, self.task.prompt_length - GENERATION_PROMPT_TOKENS) // PAGE_SIZE
+        if self.task.pooling:
+            return self.reusable_pages
+        return max(0, self.task.prompt_length - GENERATION_PROMPT_TOKENS) // PAGE_SIZE
 
     @property
     def is_streaming(self) -> bool:

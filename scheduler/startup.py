@@ -14,7 +14,7 @@ from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.models.config import ModelConfig
 from heddle.core.plan import NO_CACHE, PAGE_SIZE, CacheGroups, PoolingParams, Runner, SamplingParams
-from heddle.core.pooling import Embedder, PoolingRunner
+from heddle.core.pooling import DecoderPoolingRunner, Embedder, EncoderRunner
 from heddle.core.runner import ModelRunner
 from heddle.core.self_check_report import SelfCheckReport
 from heddle.core.speculative.controller import SpeculationController
@@ -73,10 +73,17 @@ def _generation_loop(backend: Backend, capacity: Capacity, worker_config: Worker
 
 
 def _pooling_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
-    runner = PoolingRunner(Embedder(backend, worker_config))
-    try_one_step(runner, NO_CACHE, PoolingParams(first_segment=1))
-    # No row has to be kept for decodes, so the prefill budget is all of them.
-    return StepLoop(Scheduler(capacity.pages, capacity.slots, capacity.rows, groups=NO_CACHE), runner)
+    runner: Runner
+    if worker_config.model.is_encoder:
+        runner = EncoderRunner(Embedder(backend, worker_config))
+        groups = NO_CACHE
+        step_tokens = capacity.rows  # no row has to be kept for decodes
+    else:
+        runner = DecoderPoolingRunner(backend, worker_config)
+        groups = cache_groups(worker_config.model)
+        step_tokens = backend.step_tokens
+    try_one_step(runner, groups, PoolingParams(first_segment=1))
+    return StepLoop(Scheduler(capacity.pages, capacity.slots, step_tokens, groups=groups), runner)
 
 
 def _attention_depth(config: ModelConfig) -> float:

@@ -163,6 +163,7 @@ class Generation:
                 caller=request.caller.name,
                 weight=request.caller.weight,
                 streamed=request.job.streamed,
+                continues_turn=prepared.continues_turn,
             )
             for choice in range(request.best_of)
         ]

@@ -15,7 +15,7 @@ from heddle.api.inputs.prompt_encoder import PromptEncoder
 from heddle.api.inputs.request_templates import RequestTemplates
 from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template
-from heddle.api.inputs.texts import TextTokenizer
+from heddle.api.inputs.pooling.texts import TextTokenizer
 from heddle.api.inputs.tokenize import PromptTokenizer
 from heddle.api.structured.compiler import GrammarCompiler
 from heddle.core.config import WorkerConfig

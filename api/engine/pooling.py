@@ -10,7 +10,7 @@ from msgspec import Struct
 from heddle.api.engine.model import LoadedModel
 from heddle.api.engine.types import Caller, Embedded
 from heddle.api.errors import ApiError
-from heddle.api.inputs.texts import TokenizedText
+from heddle.api.inputs.pooling.encoder import TokenizedText
 from heddle.core.plan import PoolingParams, SamplingParams
 from heddle.scheduler.messages import Task, Update
 
@@ -63,9 +63,9 @@ class Pooling:
             tokens=text.tokens.tobytes(),
             prompt_length=len(text.tokens),
             max_tokens=0,
-            logprobs_from=0,
+            logprobs_from=len(text.tokens),
             sampling=SamplingParams(),
-            pooling=PoolingParams(text.first_segment),
+            pooling=PoolingParams(text.first_segment, text.shared),
             scope=scope,
             caller=self._prepared.caller.name,
             weight=self._prepared.caller.weight,

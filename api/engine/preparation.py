@@ -26,6 +26,7 @@ class PreparedPrompt(Struct, frozen=True):
     answer_format: AnswerFormat
     grammar: Grammar | None
     thinking_budget: ThinkingBudget | None
+    continues_turn: bool  # it is a chat that ends in a tool's result
 
 
 class PreparedRequest(Struct, frozen=True):
@@ -47,7 +48,8 @@ async def prepare(request: Request) -> PreparedRequest:
         if answer_format.needs_grammar:
             grammar = await _grammar(request, answer_format)
             totals.add_grammar(grammar)
-        prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar, budget))
+        continues_turn = isinstance(prompt, Chat) and prompt.messages[-1].role == "tool"
+        prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar, budget, continues_turn))
     return PreparedRequest(request, prepared)
 
 

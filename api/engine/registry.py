@@ -119,6 +119,6 @@ def _with_memory_share(configs: list[WorkerConfig], index: int) -> WorkerConfig:
     """A model leaves room for the weights of those after it, and shares the rest with those that need a KV cache."""
     # A GPU's cache is allocated at once. A CPU's fills later, so to the next model its memory still looks free.
     sharing = configs[index:] if configs[0].device == "cuda" else configs
-    caches = sum(not config.model.pooler for config in sharing)
+    caches = sum(not config.model.is_encoder for config in sharing)
     later_weights = sum(weight_bytes(config, 1, range(1)) for config in configs[index + 1 :])
     return replace(configs[index], memory_kept=later_weights, memory_share=1 / max(caches, 1))

@@ -176,4 +176,4 @@ def _check_settings_fit(settings: EngineSettings, model: ModelConfig, cluster: C
         if is_asked and model.transformers_parameters:
             raise StartError(f"This {model.family} model runs through transformers, which rules out {flag}.")
     if model.pooler and settings.lora:
-        raise StartError(f"--lora is for models that generate, and {settings.model} is an encoder.")
+        raise StartError(f"--lora is for models that generate, and {settings.model} embeds or reranks.")

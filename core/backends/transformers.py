@@ -89,13 +89,14 @@ class TransformersBackend:
         self._calls += 1
         queries, keys, values = (each[0].transpose(0, 1) for each in heads[:3])
         layer = module.layer_idx
-        if unsupported := [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]:
+        if unsupported := [name for name in ("position_bias", "alibi") if options.get(name) is not None]:
             raise ValueError(f"its attention takes {unsupported[0]}")
         self._attention.store(layer, keys, values)
         config = self._attention_layers[layer]
         window = options.get("sliding_window") or config.window
         config = replace(config, window=window, scale=scaling or queries.shape[2] ** -0.5)
-        return self._attention.attend(layer, config, queries, softcap=options.get("softcap"))[None].contiguous(), None
+        outputs = self._attention.attend(layer, config, queries, options.get("s_aux"), options.get("softcap"))
+        return outputs[None].contiguous(), None
 
     def _take_over_attention(self, worker_config: WorkerConfig) -> None:
         """Install the paged attention, and check that the logits stay the same.

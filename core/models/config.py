@@ -198,7 +198,10 @@ class PoolerConfig(Struct, frozen=True, kw_only=True):
     width: int = 1  # of the result
     sigmoid: bool = False  # a score goes through a sigmoid
     lower_case: bool = False
-    prefix: str = ""  # goes before each text
+    prefix: str = ""  # goes before each text, or with a template into a system message
+    templated: bool = False  # a text, or a query and a document, are messages for a chat template
+    template: str | None = None  # where that is not the tokenizer's own
+    score_tokens: tuple[int, ...] = ()  # the score is the first one's logit, less that of any second
     token_types: int = 1  # which tell a pair's two texts apart
     positions: tuple[int, int] = (0, 0)  # the first token's row of the position embeddings, and their number of rows
 

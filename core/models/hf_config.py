@@ -94,7 +94,7 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     pools = is_masked_lm or sentence.has_pooler(folder, text_config)
     own_code.check_model(hf_config, pools)
     if pools:
-        return _pooling_config(folder, text_config, use_transformers)
+        return _pooling_config(folder, text_config, max_context, use_transformers)
     if getattr(text_config, "is_causal", None) is False:
         raise ValueError("is_causal is false, so it generates no text, and it has no modules.json to embed by")
     if use_transformers or text_config.model_type not in DECODERS:
@@ -129,20 +129,25 @@ def _check_routing(moe: MoEConfig) -> None:
         raise ValueError("topk_group groups have fewer experts than num_experts_per_tok")
 
 
-def _pooling_config(folder: Path, hf_config: HFConfig, use_transformers: bool) -> ModelConfig:
+def _pooling_config(folder: Path, hf_config: HFConfig, max_context: int | None, use_transformers: bool) -> ModelConfig:
     """The config of an embedding model or a reranker."""
+    pooler = sentence.read_pooler(folder, hf_config)
+    max_tokens = sentence.read_max_tokens(folder)
+    decoder = DECODERS.get(hf_config.model_type)
+    is_causal = getattr(hf_config, "is_causal", True) and getattr(hf_config, "use_bidirectional_attention", None) not in (True, "all")
+    if decoder and is_causal and pooler.pooling in ("lasttoken", "score") and not use_transformers:
+        config = _decoder_config(hf_config, decoder, max_context)
+        return replace(config, pooler=pooler, context=min(max_tokens, config.context))
+    if pooler.score_tokens:
+        raise ValueError("it scores by a token's logit, which needs one of the families on Heddle's own kernels")
     family = ENCODERS.get(hf_config.model_type)
     if use_transformers or family is None:
         config = replace(_transformers_config(hf_config, transformers.AutoModel), is_encoder=True)
     else:
         config = _encoder_config(hf_config, family)
-    max_tokens = sentence.read_max_tokens(folder)
     first_position = family.first_position(hf_config) if family else 0
-    pooler = replace(
-        sentence.read_pooler(folder, hf_config),
-        token_types=getattr(hf_config, "type_vocab_size", 0) or 1,
-        positions=(first_position, config.context),
-    )
+    token_types = getattr(hf_config, "type_vocab_size", 0) or 1
+    pooler = replace(pooler, token_types=token_types, positions=(first_position, config.context))
     return replace(config, pooler=pooler, context=min(max_tokens, config.context - first_position))
 
 

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from heddle.core.errors import StartError
 from heddle.core.models.config import PoolerConfig
+from heddle.core.models.families import qwen3
 from heddle.core.models.families.base import HFConfig
 from heddle.core.weights.files import read_json, read_optional_json
 
@@ -15,7 +17,7 @@ _LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 # The other settings that change the result, each with the values at which it changes nothing.
 _UNSERVED_SETTINGS: dict[str, tuple[object, ...]] = {
     "model_type": ("SentenceTransformer", "CrossEncoder"),
-    "transformer_task": ("feature-extraction", "sequence-classification"),
+    "transformer_task": ("feature-extraction", "sequence-classification", "text-generation"),
     **dict.fromkeys(("truncate_dim", "use_residual", "processing_kwargs", "tokenizer_name_or_path"), ()),
     **dict.fromkeys(("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"), ()),
 }
@@ -28,6 +30,13 @@ class _Module(Struct):
     type: str
 
 
+class _LogitScore(Struct):
+    """The config of the module that scores by a language model's logits."""
+
+    true_token_id: int
+    false_token_id: int | None = None
+
+
 class Dense(Struct):
     """The config of a dense layer that follows the pooling."""
 
@@ -38,7 +47,7 @@ class Dense(Struct):
 
 
 def has_pooler(folder: Path, hf_config: HFConfig) -> bool:
-    return (folder / "modules.json").exists() or _is_reranker(hf_config)
+    return (folder / "modules.json").exists() or _is_classifier(hf_config) or qwen3.is_reranker(folder, hf_config)
 
 
 def read_max_tokens(folder: Path) -> int:
@@ -48,14 +57,38 @@ def read_max_tokens(folder: Path) -> int:
 
 
 def read_pooler(folder: Path, hf_config: HFConfig) -> PoolerConfig:
-    lower_case = bool(_read_settings(folder / "sentence_bert_config.json").get("do_lower_case"))
+    text_settings = _read_settings(folder / "sentence_bert_config.json")
     settings = _read_settings(folder / "config_sentence_transformers.json")
     modules = _read_modules(folder / "modules.json")
     prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-    if _is_reranker(hf_config):
-        sigmoid = _score_activation(folder, hf_config, settings) == "Sigmoid"
-        return PoolerConfig(pooling="score", sigmoid=sigmoid, lower_case=lower_case, prefix=prefix)
-    return _embedding_pooler(folder, modules, hf_config.hidden_size, lower_case, prefix)
+    pooler = _score_pooler(folder, hf_config, modules)
+    if pooler:
+        pooler = replace(pooler, sigmoid=_score_activation(folder, hf_config, settings) == "Sigmoid")
+    else:
+        pooler = _embedding_pooler(folder, modules, hf_config.hidden_size, prefix)
+    templated = pooler.templated or "message" in (text_settings.get("modality_config") or ())
+    return replace(pooler, lower_case=bool(text_settings.get("do_lower_case")), prefix=prefix, templated=templated)
+
+
+def _score_pooler(folder: Path, hf_config: HFConfig, modules: list[_Module]) -> PoolerConfig | None:
+    """A reranker has a head of its own, or scores by the logits of tokens such as "yes" and "no"."""
+    if module := next((module for module in modules if module.type.endswith(".LogitScore")), None):
+        file = folder / module.path / "config.json"
+        logits = read_json(file, _LogitScore)
+        tokens = tuple(token for token in (logits.true_token_id, logits.false_token_id) if token is not None)
+        if len(modules) > 2 or not all(0 <= token < hf_config.vocab_size for token in tokens):
+            raise StartError(f"{file} names a token that the model lacks, or is not the only module after the model.")
+        return PoolerConfig(pooling="score", score_tokens=tokens, templated=True)
+    if not modules and qwen3.is_reranker(folder, hf_config):
+        tokens = () if _is_classifier(hf_config) else qwen3.score_tokens(folder)
+        return PoolerConfig(pooling="score", score_tokens=tokens, templated=True, template=qwen3.RERANKER_TEMPLATE)
+    if not _is_classifier(hf_config):
+        return None
+    if hf_config.num_labels != 1:
+        raise StartError(
+            f"The model in {folder} sorts texts into {hf_config.num_labels} classes, and a reranker has one score."
+        )
+    return PoolerConfig(pooling="score")
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
@@ -78,16 +111,12 @@ def _read_modules(file: Path) -> list[_Module]:
     return modules
 
 
-def _is_reranker(hf_config: HFConfig) -> bool:
+def _is_classifier(hf_config: HFConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in hf_config.architectures or ())
 
 
 def _score_activation(folder: Path, hf_config: HFConfig, settings: dict[str, Any]) -> str:
     """Releases of sentence-transformers have stored it in three places."""
-    if hf_config.num_labels != 1:
-        raise StartError(
-            f"The model in {folder} sorts texts into {hf_config.num_labels} classes, and a reranker has one score."
-        )
     name = (
         settings.get("activation_fn")
         or (getattr(hf_config, "sentence_transformers", None) or {}).get("activation_fn")
@@ -100,7 +129,7 @@ def _score_activation(folder: Path, hf_config: HFConfig, settings: dict[str, Any
     return activation
 
 
-def _embedding_pooler(folder: Path, modules: list[_Module], width: int, lower_case: bool, prefix: str) -> PoolerConfig:
+def _embedding_pooler(folder: Path, modules: list[_Module], width: int, prefix: str) -> PoolerConfig:
     file = folder / "modules.json"
     pooling: Any = "mean"
     steps = []
@@ -118,7 +147,7 @@ def _embedding_pooler(folder: Path, modules: list[_Module], width: int, lower_ca
             width = dense.out_features
         elif kind != "Transformer" or module.path:
             raise StartError(f"{file} has the module {module.type} in {module.path!r}, which is not served.")
-    return PoolerConfig(pooling=pooling, steps=steps, width=width, lower_case=lower_case, prefix=prefix)
+    return PoolerConfig(pooling=pooling, steps=steps, width=width)
 
 
 def _pooling_mode(file: Path, prefix: str) -> str:

@@ -16,7 +16,8 @@ from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.source import Axis, full_shape, shard_slice
 
 _FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
-_ENCODER_HEADS = "pooler.", "classifier.", "pre_classifier."  # the pooler reads these itself, if it needs them
+# A pooler reads these itself, if it needs them.
+_POOLER_HEADS = "pooler.", "classifier.", "pre_classifier.", "score.", "lm_head."
 
 
 class Checkpoint:
@@ -90,7 +91,7 @@ class Checkpoint:
             )
 
     def _may_be_unused(self, name: str) -> bool:
-        if name.startswith(_ENCODER_HEADS):
+        if name.startswith(_POOLER_HEADS):
             return True
         # Some writers of GPTQ give each matrix a bias of zeros.
         return name.endswith(".bias") and not self._unread[name].read().any()

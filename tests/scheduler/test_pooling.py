@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from heddle.core.plan import NO_CACHE, PoolingParams
-from heddle.core.pooling import PoolingRunner
+from heddle.core.pooling import EncoderRunner
 from heddle.scheduler.loop import StepLoop
 from heddle.scheduler.messages import Stats
 from heddle.scheduler.scheduler import Scheduler
@@ -19,7 +19,7 @@ class Encoder:
 
     def __init__(self, slots=8, rows=30):
         self.scheduler = Scheduler(1, slots, rows, groups=NO_CACHE)
-        self.loop = StepLoop(self.scheduler, PoolingRunner(self))
+        self.loop = StepLoop(self.scheduler, EncoderRunner(self))
         self.batches = []  # the lengths of each step's texts
         self.tasks = []
 
@@ -117,7 +117,7 @@ def test_callers_share_tokens_by_weight_whatever_their_requests_and_lengths(weig
 
 def test_a_text_that_is_cancelled_in_flight_gets_no_update_and_frees_its_slot():
     encoder = Encoder(slots=1).request([5, 5])
-    runner = PoolingRunner(encoder)
+    runner = EncoderRunner(encoder)
     runner.launch(encoder.scheduler.plan())
     encoder.scheduler.cancel(0)
     assert encoder.scheduler.record(runner.collect()) == []

@@ -15,7 +15,7 @@ from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.prompt_encoder import Encoding, PromptEncoder
 from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template
-from heddle.api.inputs.texts import TextTokenizer
+from heddle.api.inputs.pooling.texts import TextTokenizer
 from heddle.core.models.config import PoolerConfig
 from heddle.core.tokenization.bounded import LONG_TEXT
 from heddle.core.tokenization.tokenizer import Tokenizer

@@ -23,7 +23,8 @@ def json_files(model: GGUFModel, config: dict[str, Any]) -> dict[str, Any]:
         has_labels = model.shape(_HEAD)[:-1] not in ((), (1,))
         if has_labels and model.get("classifier.output_labels") != ["yes", "no"]:
             raise model.refusal("classifier.output_labels")
-        return {"config.json": config | dict(architectures=["Qwen3ForSequenceClassification"], num_labels=1)}
+        classifier = dict(architectures=["Qwen3ForSequenceClassification"], num_labels=1)
+        return {"config.json": config | classifier | dict(is_original_qwen3_reranker=has_labels)}
     if pooling not in _MODES:
         raise model.refusal("pooling_type")
     modules = [dict(path=path, type=f"sentence_transformers.models.{kind}") for kind, path in _MODULES.items()]

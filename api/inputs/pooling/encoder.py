@@ -1,4 +1,4 @@
-"""Turns the texts for an embedder or a reranker into checked tokens, off the event loop."""
+"""Turns a text, or a query and a document, into tokens that fit the model."""
 
 import functools
 from array import array
@@ -12,22 +12,18 @@ from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.prompt_encoder import check_reads_text, check_token_ids
 from heddle.api.inputs.truncation import longest_first
+from heddle.core.errors import TemplateError
 from heddle.core.models.config import PoolerConfig
 from heddle.core.tokenization.bounded import TooManyCharacters, encode_start, max_characters
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
 
-T = TypeVar("T")
-
-# What one turn at a tokenizer's thread takes at most, so that other callers get theirs.
-TEXTS_A_TURN = 64
-CHARACTERS_A_TURN = 2**15
-
 
 class TokenizedText(Struct, frozen=True, gc=False):
     tokens: "array[int]"
     first_segment: int  # how many of them belong to the first text of a pair
+    shared: int = 0  # at most this many are the same for a query's other documents
 
 
 class _Frame(Struct, frozen=True):
@@ -47,31 +43,7 @@ class _Frame(Struct, frozen=True):
         return TokenizedText(tokens, len(tokens) if self.first_segment is None else self.first_segment + len(first))
 
 
-class TextTokenizer:
-    def __init__(
-        self, tokenizer: "Tokenizer", lanes: TokenizerLanes, vocab_size: int, context: int, pooler: PoolerConfig
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._lanes = lanes
-        self._encoder_with = functools.cache(lambda twin: _TextEncoder(twin, vocab_size, context, pooler))
-
-    async def tokenize(self, job: PoolingJob, caller: str) -> list[TokenizedText]:
-        query = None
-        if job.query is not None:
-            query = await self._run(caller, job.query, _TextEncoder.encode, job, job.query, True)
-        tokenized: list[TokenizedText] = []
-        for turn in _turns(job.texts):
-            texts = job.texts[turn.start : turn.stop]
-            tokenized += await self._run(caller, texts, _TextEncoder.tokenize_all, job, query, turn)
-        return tokenized
-
-    async def _run(self, caller: str, subject: object, method: Callable[..., T], *arguments: object) -> T:
-        return await self._lanes.run(
-            caller, subject, self._tokenizer, lambda tokenizer: method(self._encoder_with(tokenizer), *arguments)
-        )
-
-
-class _TextEncoder:
+class TextEncoder:
     """Texts are joined as tokens, so that a query is tokenized once for all its documents."""
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int, context: int, pooler: PoolerConfig) -> None:
@@ -87,7 +59,7 @@ class _TextEncoder:
     def encode(self, job: PoolingJob, text: str, first: bool = False) -> list[int]:
         """Without special tokens. Of a huge text, only a start that is still well beyond the context."""
         check_reads_text(self._tokenizer, job.field)
-        if first:
+        if first and not self._pooler.templated:
             text = self._pooler.prefix + text
         if self._pooler.lower_case:
             text = text.lower()
@@ -119,10 +91,8 @@ class _TextEncoder:
             check_token_ids(text, self._vocab_size, job.field)
             tokens = array("i", text[:limit])
             tokenized = TokenizedText(tokens, len(tokens))
-        elif query is None:
-            tokenized = self._framed(self.encode(job, text, first=True), [], limit)
         else:
-            tokenized = self._framed(query, self.encode(job, text)[: job.max_document_tokens], limit)
+            tokenized = self._framed(job, query, text, limit)
         if not 0 < len(tokenized.tokens) <= self._context:
             raise self._does_not_fit(job, index, len(tokenized.tokens))
         check_token_ids(tokenized.tokens, self._vocab_size, job.field)
@@ -134,17 +104,24 @@ class _TextEncoder:
             return self._context if job.max_tokens < 0 else min(job.max_tokens, self._context)
         return self._context if job.truncate or job.max_document_tokens is not None else None
 
-    def _framed(self, first: list[int], second: list[int], limit: int | None) -> TokenizedText:
-        frame = self._frame
+    def _framed(self, job: PoolingJob, query: list[int] | None, text: str, limit: int | None) -> TokenizedText:
+        return self._frame.around(*self._cut(*self._pair(job, query, text), limit, self._frame.length))
+
+    def _pair(self, job: PoolingJob, query: list[int] | None, text: str) -> tuple[list[int], list[int]]:
+        if query is None:
+            return self.encode(job, text, first=True), []
+        return query, self.encode(job, text)[: job.max_document_tokens]
+
+    def _cut(self, first: list[int], second: list[int], limit: int | None, added: int) -> tuple[list[int], list[int]]:
         if limit is None:
-            return frame.around(first, second)
-        if limit <= frame.length:
-            problem = f"{limit} tokens leave no room for text, since this model adds {frame.length} of its own"
+            return first, second
+        if limit <= added:
+            problem = f"{limit} tokens leave no room for text, since this model adds {added} of its own"
             raise ApiError(f"Invalid truncate_prompt_tokens: {problem}.", param="truncate_prompt_tokens")
-        first_length, second_length = longest_first(len(first), len(second), limit - frame.length)
+        first_length, second_length = longest_first(len(first), len(second), limit - added)
         if self._tokenizer.truncates_left:
-            return frame.around(first[len(first) - first_length :], second[len(second) - second_length :])
-        return frame.around(first[:first_length], second[:second_length])
+            return first[len(first) - first_length :], second[len(second) - second_length :]
+        return first[:first_length], second[:second_length]
 
     def _does_not_fit(self, job: PoolingJob, index: int, count: int) -> ApiError:
         size = f"at least {count}" if count else "no"
@@ -153,17 +130,6 @@ class _TextEncoder:
             f"{'' if job.query is None else ' with the query'}: split it, or set truncate."
         )
         return ContextLengthError(message, job.field, count, self._context)
-
-
-def _turns(texts: Sequence[Text]) -> Iterator[range]:
-    start = size = 0
-    for index, text in enumerate(texts):
-        if index > start and (index - start == TEXTS_A_TURN or size + len(text) > CHARACTERS_A_TURN):
-            yield range(start, index)
-            start = index
-            size = 0
-        size += len(text)
-    yield range(start, len(texts))
 
 
 def _frame_of(tokenizer: "Tokenizer", pair: bool) -> _Frame:

@@ -1,0 +1,73 @@
+"""Turns the texts for an embedder or a reranker into checked tokens, off the event loop."""
+
+import functools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec import Struct
+
+from heddle.api.engine.types import PoolingJob, Text
+from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
+from heddle.api.inputs.lanes import TokenizerLanes
+from heddle.api.inputs.prompt_encoder import check_reads_text, check_token_ids
+from heddle.api.inputs.truncation import longest_first
+from heddle.core.errors import TemplateError
+from heddle.core.models.config import PoolerConfig
+from heddle.core.tokenization.bounded import TooManyCharacters, encode_start, max_characters
+from heddle.api.inputs.pooling.encoder import TextEncoder, TokenizedText
+from heddle.api.inputs.pooling.templated import TemplateEncoder
+
+if TYPE_CHECKING:
+    from heddle.core.tokenization.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+# What one turn at a tokenizer's thread takes at most, so that other callers get theirs.
+TEXTS_A_TURN = 64
+CHARACTERS_A_TURN = 2**15
+MAX_QUERY_TOKENS = 2**24  # over all of a job's pairs, each of which has its own copy
+
+
+class TextTokenizer:
+    def __init__(
+        self, tokenizer: "Tokenizer", lanes: TokenizerLanes, vocab_size: int, context: int, pooler: PoolerConfig
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._lanes = lanes
+        self._context = context
+        self._is_templated = pooler.templated
+        kind = TemplateEncoder if pooler.templated else TextEncoder
+        self._encoder_with = functools.cache(lambda twin: kind(twin, vocab_size, context, pooler))
+
+    async def tokenize(self, job: PoolingJob, caller: str) -> list[TokenizedText]:
+        query = None
+        if job.query is not None:
+            query = await self._run(caller, job.query, TextEncoder.encode, job, job.query, True)
+            if min(len(query), self._context) * len(job.texts) > MAX_QUERY_TOKENS:
+                problem = f"its {len(query)} tokens, once for each of {len(job.texts)} documents, are over {MAX_QUERY_TOKENS}"
+                raise ApiError(f"Invalid query: {problem}: send fewer documents at a time.", param="query")
+        tokenized: list[TokenizedText] = []
+        repeated = [job.query] if self._is_templated and job.query else []  # it is tokenized again with each text
+        for turn in _turns(job.texts, sum(map(len, repeated))):
+            texts = [*repeated, *job.texts[turn.start : turn.stop]]
+            tokenized += await self._run(caller, texts, TextEncoder.tokenize_all, job, query, turn)
+        return tokenized
+
+    async def _run(self, caller: str, subject: object, method: Callable[..., T], *arguments: object) -> T:
+        return await self._lanes.run(
+            caller, subject, self._tokenizer, lambda tokenizer: method(self._encoder_with(tokenizer), *arguments)
+        )
+
+
+def _turns(texts: Sequence[Text], added: int) -> Iterator[range]:
+    start = size = 0
+    for index, text in enumerate(texts):
+        if index > start and (index - start == TEXTS_A_TURN or size + added + len(text) > CHARACTERS_A_TURN):
+            yield range(start, index)
+            start = index
+            size = 0
+        size += added + len(text)
+    yield range(start, len(texts))
+
+
