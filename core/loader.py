@@ -86,16 +86,17 @@ def build(
     group: ProcessGroup,
     capacity: Capacity,
     on_progress: Callable[[float], None] = lambda share: None,
-    strict: bool = True,
+    first_layers: int | None = None,
 ) -> BuiltBackend:
-    """A back end with no KV cache yet. Unless it is `strict`, the checkpoint may have more layers than the config."""
+    """A back end with no KV cache yet. The self-check builds only the model's `first_layers`."""
     backend_class = _backend_class(worker_config)
     threads = max(1, len(part_of(worker_config.threads, group.place.local_rank, group.place.local_count)))
     check_unchanged(worker_config)
     if worker_config.backend == "transformers":
         return backend_class(worker_config, capacity, threads, group.device)
-    weights = _open_weights(worker_config, group, on_progress, strict)
-    backend = backend_class(worker_config.model, weights, capacity, worker_config.tokenizer_size, threads, group)
+    weights = _open_weights(worker_config, group, on_progress, strict=first_layers is None)
+    config = replace(worker_config.model, layers=worker_config.model.layers[:first_layers])
+    backend = backend_class(config, weights, capacity, worker_config.tokenizer_size, threads, group)
     draft = worker_config.draft
     if draft == "self":
         backend.draft_itself()

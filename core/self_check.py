@@ -148,21 +148,21 @@ class _TestPrompt:
 
 def compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> Comparison:
     """Runs the model's first `layers` on the reference back end, and then on its own."""
-    worker_config = _with_layers(worker_config, layers)
-    prompt = _TestPrompt(worker_config)
+    shortened = _with_layers(worker_config, layers)
+    prompt = _TestPrompt(shortened)
     reference = replace(worker_config, backend="reference")
-    expected = _centred(prompt.logits_at_once(_open_backend(reference, group, prompt.capacity)))
-    backend = _open_backend(worker_config, group, prompt.capacity)
+    expected = _centred(prompt.logits_at_once(_open_backend(reference, group, prompt.capacity, layers)))
+    backend = _open_backend(worker_config, group, prompt.capacity, layers)
     at_once = prompt.logits_at_once(backend)
     in_chunks = prompt.logits_in_chunks(backend)
-    is_moe = worker_config.model.has_experts
+    is_moe = shortened.model.has_experts
     errors = torch.stack([_relative_error(logits, expected, is_moe) for logits in (at_once, in_chunks)])
     return Comparison(layers, errors.max().item(), _mean_kl(expected, at_once), torch.equal(at_once, in_chunks))
 
 
-def _open_backend(worker_config: WorkerConfig, group: ProcessGroup, capacity: Capacity) -> Backend:
+def _open_backend(worker_config: WorkerConfig, group: ProcessGroup, capacity: Capacity, layers: int) -> Backend:
     loader.release_memory()  # of the back end before this one
-    backend = loader.build(worker_config, group, capacity, strict=False)
+    backend = loader.build(worker_config, group, capacity, first_layers=layers)
     backend.allocate_cache(capacity.pages)
     return backend
 

@@ -1,9 +1,15 @@
 """A worker's loop that a test steps by hand, over a real runner or a simulated one."""
 
+import math
 from array import array
 from collections import Counter, deque
 from types import SimpleNamespace
 
+from heddle.core.config import WorkerConfig
+from heddle.core.models.hf_config import read_model_config
+from heddle.core.runner import ModelRunner
+from heddle.core.speculative.controller import SpeculationController
+from heddle.scheduler.startup import try_one_step
 from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ChunkOutput, SamplingParams
 from heddle.core.step_cost import StepCost
 from heddle.scheduler.loop import StepLoop
@@ -72,6 +78,66 @@ class SteppedWorker:
     @property
     def chunks(self):
         return [chunk for plan in self.plans for chunk in plan]
+
+
+class RunsAhead:
+    """Makes the CPU's back end take placeholders, as one that runs ahead does, and notes the order of events."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.logit_rows = backend.logit_rows
+        self.logits = backend.logits
+        self.sampled = []
+        self.events = []
+
+    def forward(self, batch):
+        self.events.append("forward")
+        batch.tokens = [self.sampled[-1 - token][0] if token < 0 else token for token in batch.tokens]
+        self.sampled = []
+        self.backend.forward(batch)
+
+    def sample(self, requests):
+        sampled = self.backend.sample(requests)()
+        self.sampled += sampled
+
+        def read():
+            self.events.append("read")
+            return sampled
+
+        return read
+
+
+class Timed:
+    """A step fetches the weights in ten seconds, or the draft's in `draft`, and multiplies a row in `row`."""
+
+    def __init__(self, backend, row=0.1, draft=1):
+        self.backend = backend
+        self.row_seconds = row
+        self.draft_seconds = draft
+        self.now = 0.0
+        self.batches = []
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def forward(self, batch):
+        self.now += math.hypot(self.draft_seconds if batch.draft else 10, self.row_seconds * len(batch.tokens))
+        self.batches.append(batch)
+        self.backend.forward(batch)
+
+    def worker(self, pages=160, recurrent_draft=False):
+        cost = StepCost(clock=lambda: self.now)
+        runner = ModelRunner(self, cost, SpeculationController(self, cost, recurrent_draft))
+        try_one_step(runner, self.groups)
+        return SteppedWorker(runner, pages, speculative=True, groups=self.groups)
+
+    def rows(self, draft):
+        return [len(batch.tokens) for batch in self.batches if batch.draft == draft]
+
+
+def draft_of(folder):
+    config = read_model_config(folder)
+    return WorkerConfig(folder=str(folder), model=config, tokenizer_size=0, backend="cpu", threads=1, max_running=1)
 
 
 class Simulation:

@@ -117,6 +117,7 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
     backend.allocate_cache(capacity.pages)
     backend.groups = groups
+    backend.pages = capacity.pages
     backend.tables = scattered_tables(groups)
     return backend
 

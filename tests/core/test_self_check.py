@@ -25,7 +25,7 @@ def worker_config_of(name, folder, **fields):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers"), [("gemma4_moe", 3), ("deepseek_v3", 2), ("nemotron_h_moe", 4), ("lfm2", 3)]
+    ("name", "layers"), [("gemma4_small", 2), ("gemma4_moe", 3), ("deepseek_v3", 2), ("nemotron_h_moe", 4), ("lfm2", 3)]
 )
 def test_a_start_compares_the_first_layers_that_have_every_kind_of_mixer_and_experts(tmp_path, name, layers):
     config = worker_config_of(name, tmp_path)

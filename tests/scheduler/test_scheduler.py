@@ -8,35 +8,8 @@ import pytest
 from heddle.core.runner import ModelRunner
 from heddle.core.sampling.grammar import TokenTable
 from heddle.core.tokenization.tokenizer import Tokenizer
-from stepping import SteppedWorker
+from stepping import RunsAhead, SteppedWorker
 from support import open_backend, random_tokens
-
-
-class RunsAhead:
-    """Makes the CPU's back end take placeholders, as one that runs ahead does, and notes the order of events."""
-
-    def __init__(self, backend):
-        self.backend = backend
-        self.logit_rows = backend.logit_rows
-        self.logits = backend.logits
-        self.sampled = []
-        self.events = []
-
-    def forward(self, batch):
-        self.events.append("forward")
-        batch.tokens = [self.sampled[-1 - token][0] if token < 0 else token for token in batch.tokens]
-        self.sampled = []
-        self.backend.forward(batch)
-
-    def sample(self, requests):
-        sampled = self.backend.sample(requests)()
-        self.sampled += sampled
-
-        def read():
-            self.events.append("read")
-            return sampled
-
-        return read
 
 
 @pytest.fixture(scope="module")

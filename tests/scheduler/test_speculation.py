@@ -15,43 +15,10 @@ from heddle.core.step_cost import StepCost
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model
 from heddle.scheduler.startup import try_one_step
-from stepping import SteppedWorker
+from stepping import SteppedWorker, Timed, draft_of
 from support import expected_logits, logits_of, mean_kl, open_backend, random_tokens, write_adapter
 
 PLAIN = dict(repetition_penalty=1, frequency_penalty=0, min_tokens=0)
-
-
-class Timed:
-    """A step fetches the weights in ten seconds, or the draft's in `draft`, and multiplies a row in `row`."""
-
-    def __init__(self, backend, row=0.1, draft=1):
-        self.backend = backend
-        self.row_seconds = row
-        self.draft_seconds = draft
-        self.now = 0.0
-        self.batches = []
-
-    def __getattr__(self, name):
-        return getattr(self.backend, name)
-
-    def forward(self, batch):
-        self.now += math.hypot(self.draft_seconds if batch.draft else 10, self.row_seconds * len(batch.tokens))
-        self.batches.append(batch)
-        self.backend.forward(batch)
-
-    def worker(self, pages=160):
-        cost = StepCost(clock=lambda: self.now)
-        runner = ModelRunner(self, cost, SpeculationController(self, cost))
-        try_one_step(runner, self.groups)
-        return SteppedWorker(runner, pages, speculative=True, groups=self.groups)
-
-    def rows(self, draft):
-        return [len(batch.tokens) for batch in self.batches if batch.draft == draft]
-
-
-def draft_of(folder):
-    config = read_model_config(folder)
-    return WorkerConfig(folder=str(folder), model=config, tokenizer_size=0, backend="cpu", threads=1, max_running=1)
 
 
 @pytest.fixture(scope="module")
