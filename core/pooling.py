@@ -1,25 +1,14 @@
 """The runners for embedders and rerankers. A step is done when `launch` returns."""
 
-import functools
 from collections import deque
-from collections.abc import Callable
-from pathlib import Path
 
-import numpy as np
 import torch
-from torch.nn import functional
 
 from heddle.core.backends.base import Backend, Batch, Span, logit_slices
 from heddle.core.config import WorkerConfig
-from heddle.core.models.sentence import Dense
 from heddle.core.models.pooler import Pooler
-from heddle.core.slot import Slot
 from heddle.core.plan import ChunkOutput, Plan, TableUpdate, pages_for
-from heddle.core.weights.checkpoint import Checkpoint
-from heddle.core.weights.files import read_json, weight_files
-from heddle.core.weights.formats.containers import open_tensors
-from heddle.core.weights.random import RandomWeights
-from heddle.core.weights.source import Source, Weights
+from heddle.core.slot import Slot
 
 EncoderInput = tuple[list[int], int]  # its tokens, and how many of them belong to the first text of a pair
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 from heddle.core.config import WorkerConfig
 from heddle.core.models.hf_config import read_model_config
+from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ChunkOutput, SamplingParams
 from heddle.core.runner import ModelRunner
 from heddle.core.speculative.controller import SpeculationController
-from heddle.scheduler.startup import try_one_step
-from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ChunkOutput, SamplingParams
 from heddle.core.step_cost import StepCost
 from heddle.scheduler.loop import StepLoop
 from heddle.scheduler.messages import Task
 from heddle.scheduler.scheduler import Scheduler
+from heddle.scheduler.startup import try_one_step
 
 # Each of these needs state, which has to survive chunking, preemption and rejected draft tokens.
 SAMPLING = dict(temperature=0.9, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, min_tokens=20, logprobs=3)

@@ -187,6 +187,16 @@ def write_adapter(model, folder, config):
     return adapted.eval()
 
 
+def write_modules(folder, **modules):
+    listing = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for number, (kind, config) in enumerate(modules.items(), 1):
+        module = folder / f"{number}_{kind}"
+        module.mkdir()
+        (module / "config.json").write_text(json.dumps(config))
+        listing.append({"path": module.name, "type": f"sentence_transformers.models.{kind}"})
+    (folder / "modules.json").write_text(json.dumps(listing))
+
+
 def prepared(model, **settings):
     """The folder that the workers would load the model from."""
     worker_config = resolve_model(Settings(model=str(model), device="cpu", **settings), Cluster.from_environment(None))

@@ -134,7 +134,9 @@ def _pooling_config(folder: Path, hf_config: HFConfig, max_context: int | None, 
     pooler = sentence.read_pooler(folder, hf_config)
     max_tokens = sentence.read_max_tokens(folder)
     decoder = DECODERS.get(hf_config.model_type)
-    is_causal = getattr(hf_config, "is_causal", True) and getattr(hf_config, "use_bidirectional_attention", None) not in (True, "all")
+    is_causal = getattr(hf_config, "is_causal", True) and getattr(
+        hf_config, "use_bidirectional_attention", None
+    ) not in (True, "all")
     if decoder and is_causal and pooler.pooling in ("lasttoken", "score") and not use_transformers:
         config = _decoder_config(hf_config, decoder, max_context)
         return replace(config, pooler=pooler, context=min(max_tokens, config.context))

@@ -84,7 +84,9 @@ def _load_decoder_score(source: Source, config: ModelConfig) -> HeadLayer:
     if not (tokens := config.pooler.score_tokens):
         return _load_linear(source, "score", 1, config.hidden, has_bias=False)
     table = EMBED_TOKENS if config.tied and f"{LM_HEAD}.weight" not in source else LM_HEAD
-    rows = dequantized(source.take(f"{table}.weight", config.vocab_size, config.hidden)[torch.tensor(tokens), :]).float()
+    rows = dequantized(
+        source.take(f"{table}.weight", config.vocab_size, config.hidden)[torch.tensor(tokens), :]
+    ).float()
     return functools.partial(functional.linear, weight=rows[:1] - rows[1:].sum(0))
 
 

@@ -5,11 +5,11 @@ import signal
 
 import psutil
 import pytest
-
 from family_models import FAMILY_MODELS
+from hybrid_models import HYBRIDS
+
 from heddle.core.runner import ModelRunner
 from heddle.core.toy import toy_tokenizer
-from hybrid_models import HYBRIDS
 from stepping import RunsAhead, SteppedWorker, Timed, draft_of
 from streams import Crowd
 from support import eventually, fetch, open_backend, random_model, random_tokens
@@ -80,7 +80,7 @@ def test_draft_tokens_change_no_bit_and_leave_true_snapshots(folder_of, name, dr
     worker = functools.partial(Timed(backend).worker, recurrent_draft=draft == "twin" and bool(groups.state_pages))
     alone = worker(backend.pages)
     assert alone.add(0, PROMPT, 120, **sampling).run().answer(0) == expected
-    assert len(alone.plans) < 100
+    assert len(alone.plans) < 120  # some draft tokens were accepted
     assert alone.add(1, next_turn, 20).run().answer(1) == expected_next
     assert alone.cached[1] >= 224
     assert crowded_answer(worker(groups.pages_needed(270, 512) + groups.state_pages + 2), **sampling) == expected

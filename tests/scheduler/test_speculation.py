@@ -1,20 +1,14 @@
 """Speculative decoding, on a clock that the test sets."""
 
-import math
 
 import pytest
 
 from heddle.core.backends.base import Batch, Span
-from heddle.core.config import WorkerConfig
-from heddle.core.models.hf_config import read_model_config
 from heddle.core.runner import ModelRunner
 from heddle.core.sampling.grammar import TokenTable
-from heddle.core.speculative.controller import SpeculationController
 from heddle.core.speculative.ngram import NgramLookup
-from heddle.core.step_cost import StepCost
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model
-from heddle.scheduler.startup import try_one_step
 from stepping import SteppedWorker, Timed, draft_of
 from support import expected_logits, logits_of, mean_kl, open_backend, random_tokens, write_adapter
 

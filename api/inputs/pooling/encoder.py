@@ -2,17 +2,14 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from heddle.api.engine.types import PoolingJob, Text
 from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
-from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.prompt_encoder import check_reads_text, check_token_ids
 from heddle.api.inputs.truncation import longest_first
-from heddle.core.errors import TemplateError
 from heddle.core.models.config import PoolerConfig
 from heddle.core.tokenization.bounded import TooManyCharacters, encode_start, max_characters
 

@@ -1,22 +1,15 @@
 """Turns the texts for an embedder or a reranker into checked tokens, off the event loop."""
 
 import functools
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from msgspec import Struct
-
 from heddle.api.engine.types import PoolingJob, Text
-from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
+from heddle.api.errors import ApiError
 from heddle.api.inputs.lanes import TokenizerLanes
-from heddle.api.inputs.prompt_encoder import check_reads_text, check_token_ids
-from heddle.api.inputs.truncation import longest_first
-from heddle.core.errors import TemplateError
-from heddle.core.models.config import PoolerConfig
-from heddle.core.tokenization.bounded import TooManyCharacters, encode_start, max_characters
 from heddle.api.inputs.pooling.encoder import TextEncoder, TokenizedText
 from heddle.api.inputs.pooling.templated import TemplateEncoder
+from heddle.core.models.config import PoolerConfig
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
@@ -45,7 +38,9 @@ class TextTokenizer:
         if job.query is not None:
             query = await self._run(caller, job.query, TextEncoder.encode, job, job.query, True)
             if min(len(query), self._context) * len(job.texts) > MAX_QUERY_TOKENS:
-                problem = f"its {len(query)} tokens, once for each of {len(job.texts)} documents, are over {MAX_QUERY_TOKENS}"
+                problem = (
+                    f"its {len(query)} tokens, once for each of {len(job.texts)} documents, are over {MAX_QUERY_TOKENS}"
+                )
                 raise ApiError(f"Invalid query: {problem}: send fewer documents at a time.", param="query")
         tokenized: list[TokenizedText] = []
         repeated = [job.query] if self._is_templated and job.query else []  # it is tokenized again with each text
@@ -69,5 +64,3 @@ def _turns(texts: Sequence[Text], added: int) -> Iterator[range]:
             size = 0
         size += added + len(text)
     yield range(start, len(texts))
-
-

@@ -38,11 +38,15 @@ def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cach
     limit = 1e-9 if dtype == torch.float32 else TRITON_KL
     backend.ops.cache.pool.view(dtype).fill_(torch.nan)
     assert mean_kl(expected, logits_of(backend, (1, 0, tokens))) <= limit
-    for partials, (others, start) in itertools.product([attention_tasks.MAX_PARTIALS, 0], [(1, 254), (1, 269), (40, 269)]):
+    for partials, (others, start) in itertools.product(
+        [attention_tasks.MAX_PARTIALS, 0], [(1, 254), (1, 269), (40, 269)]
+    ):
         monkeypatch.setattr(attention_tasks, "MAX_PARTIALS", partials)
         logits = logits_of(backend, (0, 0, [7] * others), (1, start, tokens[start:]))
         assert mean_kl(expected[start:], logits[others:]) <= limit
-        assert backend.ops.layout.fields.counts[0, 3] == (min(14, 270 - start) if partials else 0)  # rows that were merged
+        assert backend.ops.layout.fields.counts[0, 3] == (
+            min(14, 270 - start) if partials else 0
+        )  # rows that were merged
 
 
 @pytest.mark.triton

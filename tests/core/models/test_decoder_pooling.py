@@ -12,8 +12,7 @@ from heddle import Engine, HeddleError
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import toy_tokenizer
-from support import PROSE, expected_logits, random_model
-from test_encoders import write_modules
+from support import PROSE, expected_logits, random_model, write_modules
 
 QUERY = "Which types are mutable?"
 DOCUMENTS = ["Lists are.", "", PROSE[:900], "é" * 40]

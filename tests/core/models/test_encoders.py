@@ -1,6 +1,5 @@
 """Encoders against transformers, pooled as sentence-transformers' files say."""
 
-import json
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from heddle.core import loader
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.pooling import Embedder
-from support import TRITON_DEVICE, open_backend, random_model, random_tokens
+from support import TRITON_DEVICE, open_backend, random_model, random_tokens, write_modules
 
 TEXTS = [[2 + token for token in random_tokens(length, 250, length)] for length in (1, 37, 3, 600)]
 FAMILIES = {"bert": {}, "roberta": dict(pad_token_id=1, type_vocab_size=1), "distilbert": dict(hidden_dim=96)}
@@ -34,16 +33,6 @@ def embedder_of(folder, kind, monkeypatch):
         return torch.stack([torch.frombuffer(bytearray(data), dtype=torch.float32) for data in embedder.run(texts)])
 
     return embed
-
-
-def write_modules(folder, **modules):
-    listing = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
-    for number, (kind, config) in enumerate(modules.items(), 1):
-        module = folder / f"{number}_{kind}"
-        module.mkdir()
-        (module / "config.json").write_text(json.dumps(config))
-        listing.append({"path": module.name, "type": f"sentence_transformers.models.{kind}"})
-    (folder / "modules.json").write_text(json.dumps(listing))
 
 
 @pytest.mark.parametrize(
