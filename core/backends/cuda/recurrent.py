@@ -1,11 +1,24 @@
-"""Launches the recurrent layers' kernels."""
+"""The recurrent layers on a GPU: plans a step's tasks, and launches the kernels of `recurrent_kernels.py`."""
 
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
+import triton
 
-from heddle.core.backends.base import Batch, Capacity, RecurrentWeights
+from heddle.core.backends.base import Batch, Capacity, RecurrentWeights, float_copy
+from heddle.core.backends.cuda import recurrent_kernels as kernels
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.cache_layout import PageLayout
-from heddle.core.models.config import ModelConfig, RecurrentConfig
+from heddle.core.models.config import LinearAttentionConfig, ModelConfig, RecurrentConfig
+from heddle.core.plan import SNAPSHOT, STATE
+
+TASK_ROWS = 8  # of a convolution's task, unless its history is longer
+STATE_TILE = 2048  # numbers of a state that a warp keeps in its registers
+NORM_TILE = 1024
+CONV_BLOCK = 256
+PROGRAMS_PER_SM = 64  # twice as many as it can hold. Beyond that, programs take several tasks each
+COUNT_WORDS = 4  # the spans and the tasks, padded to 16 bytes
 
 
 def piece_words(config: RecurrentConfig) -> int:
@@ -13,26 +26,148 @@ def piece_words(config: RecurrentConfig) -> int:
     return -(-config.piece_values // 4) * 4
 
 
+class RecurrentLayer(NamedTuple):
+    config: RecurrentConfig
+    first_piece: int
+    weights: RecurrentWeights  # each channel's bias follows its taps in `conv`
+
+
 class RecurrentOps:
-    """A CUDA graph holds the launches, so whatever differs between steps is read from buffers that `prepare` fills."""
+    """A CUDA graph holds the launches, so whatever differs between steps is read from a buffer that `prepare` fills."""
 
     def __init__(
         self, gpu: Gpu, config: ModelConfig, capacity: Capacity, layout: PageLayout, block_tables: torch.Tensor
     ) -> None:
         """`config` is this rank's. `block_tables` is int32 [group, slot, index]; STATE and SNAPSHOT are groups."""
+        self._gpu = gpu
+        self._norm_eps = config.norm_eps
+        self._slots = capacity.slots
+        self._layout = layout
+        self._block_tables = block_tables
+        self._task_rows = max([TASK_ROWS, *(each.conv_width - 1 for each in config.recurrent_layers.values())])
+        self._plan = gpu.upload(np.zeros(COUNT_WORDS + capacity.rows * kernels.TASK_WORDS.value, np.int32))
 
     def use_cache(self, pool: torch.Tensor) -> None:
-        """`pool` is float32 [page, word]. It has one page during the warm-up, whose batch has no spans."""
+        """`pool` is float32 [page, word]."""
+        self._pool = pool
 
     def prepare(self, batch: Batch) -> None:
-        """Called before each step, outside its graph, once the block tables and the batch's copies are launched."""
+        """The spans' first tasks lead, longest span first, and stand for the whole spans in `scan`."""
+        if not self._layout.first_pieces:
+            return
+        slot, start, length = np.array(batch.spans, np.int64).reshape(-1, 3).T
+        end = start + length
+        snapshot = np.zeros_like(slot)
+        for index, span in enumerate(batch.spans if batch.states else ()):
+            update = batch.state_update(span)
+            assert (update.begin, update.end) == (span.start, end[index]), "a GPU verifies no draft tokens"
+            snapshot[index] = update.snapshot
+        tables, slots, width = self._block_tables.shape
+        table_starts = [(table % tables * slots + slot) * width for table in (STATE, SNAPSHOT)]
+        spans = np.stack([length.cumsum() - length, start, end, snapshot, *table_starts], 1)[np.argsort(-length)]
+        offsets = np.arange(0, length.max(initial=0), self._task_rows)
+        offset_index, span_index = np.nonzero(offsets[:, None] < spans[:, 2] - spans[:, 1])
+        own_start = spans[span_index, 1] + offsets[offset_index]
+        own_end = np.minimum(own_start + self._task_rows, spans[span_index, 2])
+        tasks = np.column_stack([spans[span_index], own_start, own_end])
+        words = np.concatenate([[len(spans), len(tasks), 0, 0], tasks.ravel()]).astype(np.int32)
+        self._gpu.upload(words, self._plan[: len(words)])
 
-    def load(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> object:
-        raise NotImplementedError
+    def load(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> RecurrentLayer:
+        bias = weights.conv.new_zeros(len(weights.conv)) if weights.conv_bias is None else weights.conv_bias
+        weights = weights._replace(conv=torch.column_stack([weights.conv, bias]), conv_bias=None)
+        weights = weights._make(None if each is None else float_copy(each, self._gpu.device) for each in weights)
+        return RecurrentLayer(config, self._layout.first_pieces[layer], weights)
 
-    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: object) -> torch.Tensor:
-        """The inputs are float32, with rows of padding after the spans'. The result has the GPU's dtype."""
-        raise NotImplementedError
+    def short_conv(self, bcx: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
+        channels = len(layer.weights.conv)
+        out = self._gpu.empty(len(bcx), channels)
+        self._launch(
+            kernels.short_conv,
+            (triton.cdiv(channels, CONV_BLOCK), self._max_tasks(len(bcx))),
+            layer,
+            (bcx, layer.weights.conv, out),
+            TAPS=layer.config.conv_width,
+            CHANNELS=channels,
+            BLOCK=CONV_BLOCK,
+            num_warps=2,
+        )
+        return out
 
-    def short_conv(self, bcx: torch.Tensor, layer: object) -> torch.Tensor:
-        raise NotImplementedError
+    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
+        gpu = self._gpu
+        config = layer.config
+        weights = layer.weights
+        assert isinstance(config, LinearAttentionConfig)
+        rows = len(qkvz)
+        shape = dict(
+            DELTA_RULE=config.rule == "gated_delta",
+            KEY_HEADS=config.key_heads,
+            KEY_DIM=config.key_dim,
+            HEADS=config.value_heads,
+            VALUE_DIM=config.value_dim,
+        )
+        qkv = gpu.empty(rows, len(weights.conv), dtype=torch.float32)
+        factors = gpu.empty(rows, config.value_heads, 2, dtype=torch.float32)
+        self._launch(
+            kernels.convolve_heads,
+            (2 * config.key_heads + config.value_heads, self._max_tasks(rows)),
+            layer,
+            (qkvz, weights.conv, qkv, steps, weights.step_bias, weights.decay_rate, factors, *config.step_limits),
+            **shape,
+            TAPS=config.conv_width,
+            BLOCK=triton.next_power_of_2(max(config.key_dim, config.value_dim)),
+            num_warps=1,
+        )
+        heads = gpu.empty(rows, config.value_heads * config.value_dim, dtype=torch.float32)
+        key_block = triton.next_power_of_2(config.key_dim)
+        value_block = min(triton.next_power_of_2(config.value_dim), max(1, STATE_TILE // key_block))
+        self._launch(
+            kernels.scan,
+            (config.value_heads * triton.cdiv(config.value_dim, value_block), min(rows, self._slots)),
+            layer,
+            (qkv, factors, weights.skip, heads),
+            **shape,
+            KEY_BLOCK=key_block,
+            VALUE_BLOCK=value_block,
+            num_warps=1,
+        )
+        return self._gated_norm(heads, qkvz, config, weights)
+
+    def _gated_norm(
+        self, heads: torch.Tensor, qkvz: torch.Tensor, config: LinearAttentionConfig, weights: RecurrentWeights
+    ) -> torch.Tensor:
+        is_delta_rule = config.rule == "gated_delta"
+        groups = config.value_heads if is_delta_rule else config.key_heads
+        width = heads.shape[1] // groups
+        block = triton.next_power_of_2(width)
+        group_block = max(1, NORM_TILE // block)
+        out = self._gpu.empty(*heads.shape)
+        self._gpu.launch(
+            kernels.gated_norm,
+            (len(heads), triton.cdiv(groups, group_block)),
+            *(heads, qkvz, weights.norm, out, self._norm_eps),
+            DELTA_RULE=is_delta_rule,
+            ROW=qkvz.shape[1],
+            GROUPS=groups,
+            WIDTH=width,
+            GROUP_BLOCK=group_block,
+            BLOCK=block,
+        )
+        return out
+
+    def _max_tasks(self, rows: int) -> int:
+        return min(rows, self._slots + rows // self._task_rows)
+
+    def _launch(
+        self, kernel: Any, grid: tuple[int, int], layer: RecurrentLayer, arguments: tuple[Any, ...], **constants: Any
+    ) -> None:
+        """A graph's grid is fixed, so the programs along its second axis stride over the tasks that the step has."""
+        parts, max_tasks = grid
+        self._gpu.launch(
+            kernel,
+            (parts, min(max_tasks, triton.cdiv(PROGRAMS_PER_SM * self._gpu.sm_count, parts))),
+            *(self._plan, self._plan[COUNT_WORDS:], self._block_tables, self._pool, layer.first_piece, *arguments),
+            PAGES=(self._layout.size, self._layout.piece_size, self._layout.pieces_per_page),
+            **constants,
+        )
