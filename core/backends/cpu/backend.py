@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from heddle.core.backends.base import Batch, Capacity, Draft, Sampled
+from heddle.core.backends.cpu.attention.kv_cache import layout_of
 from heddle.core.backends.cpu.buffers import RowCount
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.collectives import map_shared_memory
 from heddle.core.backends.cpu.form import FORM
-from heddle.core.backends.cpu.kv_cache import layout_of
 from heddle.core.backends.cpu.recorder import Recorder
 from heddle.core.backends.cpu.sampler import CpuSampler
 from heddle.core.backends.cpu.thread_pool import ThreadPool

@@ -5,55 +5,38 @@ from bisect import bisect_left
 import numpy as np
 
 from heddle.core.backends.base import Batch, BlockTables, Capacity
+from heddle.core.backends.cpu.attention.kv_cache import BLOCK_WORDS, QUERY_BLOCK
+from heddle.core.backends.cpu.attention.tasks import Tasks, TaskShape
 from heddle.core.backends.cpu.buffers import Routes, RowCount
-from heddle.core.backends.cpu.kv_cache import BLOCK_WORDS, LENGTH, QUERY_BLOCK, TABLE_START
-from heddle.core.backends.cpu.linear import TILE_ROWS
 from heddle.core.plan import CacheGroups
-
-QueryBlock = tuple[int, int, int, int, int]  # the fields that `kv_cache.py` lists
-
-
-class QueryBlocks:
-    """A step's query blocks and their bundles, as `attention.attend` reads them."""
-
-    def __init__(self, max_blocks: int, queries_per_kv: int, block_tables: np.ndarray) -> None:
-        self.count = np.zeros(1, np.int64)
-        self.fields = np.zeros(max_blocks * BLOCK_WORDS, np.int64)
-        self.bundles = np.zeros(max_blocks + 2, np.int64)
-        self._bundle_tokens = TILE_ROWS // queries_per_kv
-        self._block_tables = block_tables
-
-    def set(self, blocks: list[QueryBlock]) -> None:
-        """Blocks whose sequences begin with the same page are bundled, as many as fit into one tile."""
-        by_first_page: dict[int, list[QueryBlock]] = {}
-        for block in blocks:
-            by_first_page.setdefault(self._block_tables.item(block[TABLE_START]), []).append(block)
-        words: list[int] = []
-        starts = []
-        for sharing in by_first_page.values():
-            room = 0
-            for block in sharing:
-                if block[LENGTH] > room:
-                    starts.append(len(words) // BLOCK_WORDS)
-                    room = self._bundle_tokens
-                room -= block[LENGTH]
-                words += block
-        self.count[0] = len(blocks)
-        self.fields[: len(words)] = words
-        self.bundles[: len(starts) + 2] = len(starts), *starts, len(blocks)
 
 
 class BatchLayout:
-    def __init__(self, capacity: Capacity, groups: CacheGroups, queries_per_kv: int, is_encoder: bool) -> None:
+    def __init__(self, capacity: Capacity, groups: CacheGroups, threads: int, is_encoder: bool) -> None:
+        self._threads = threads
         self._is_encoder = is_encoder
         self.block_tables = BlockTables(capacity, groups)
         self.token_count = RowCount(capacity.rows)
         self.logit_count = RowCount(capacity.rows)
         self.tokens, self.position_ids, self.logit_indices = np.zeros((3, capacity.rows), np.int64)
         self.logit_rows = np.zeros(capacity.rows, np.int64)  # for each row, its index among the logit rows, or -1
-        self.blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
-        self.logit_blocks = QueryBlocks(capacity.rows, queries_per_kv, self.block_tables.pages)
-        self.adapter_routes: dict[RowCount, Routes] = {}  # for all rows, and for the logit rows
+        self.block_count = np.zeros(1, np.int64)
+        self.blocks = np.zeros(capacity.rows * BLOCK_WORDS, np.int64)  # the query blocks
+        self._tasks: dict[tuple[TaskShape, bool], Tasks] = {}
+        self._adapter_routes: dict[RowCount, Routes] = {}  # for all rows, and for the logit rows
+
+    def tasks(self, shape: TaskShape, group: int, only_logit_rows: bool) -> Tasks:
+        """Attention's tasks, which each step from now on fills in. Groups with the same window share pages alike."""
+        if (shape, only_logit_rows) not in self._tasks:
+            tables = self.block_tables.pages[group]
+            self._tasks[shape, only_logit_rows] = Tasks(shape, tables, self.token_count.max_rows, self._threads)
+        return self._tasks[shape, only_logit_rows]
+
+    def adapter_routes(self, count: RowCount, adapters: int) -> Routes:
+        """The rows' LoRA adapters, which each step from now on fills in."""
+        if count not in self._adapter_routes:
+            self._adapter_routes[count] = Routes(count, 1, adapters)
+        return self._adapter_routes[count]
 
     def prepare(self, batch: Batch) -> None:
         """The batch's new pages must be in the block tables already."""
@@ -82,11 +65,13 @@ class BatchLayout:
                     logit_blocks.append(blocks[-1])
                 row += size
                 position += size
-        self.blocks.set(blocks)
-        self.logit_blocks.set(logit_blocks)
+        self.block_count[0] = len(blocks)
+        self.blocks[: len(blocks) * BLOCK_WORDS] = [word for block in blocks for word in block]
+        for (_, only_logit_rows), tasks in self._tasks.items():
+            tasks.set(logit_blocks if only_logit_rows else blocks)
 
     def _set_adapters(self, batch: Batch) -> None:
-        for count, routes in self.adapter_routes.items():
+        for count, routes in self._adapter_routes.items():
             choices = np.array(batch.adapters or [-1] * len(batch.tokens))
             if count is not self.token_count:
                 choices = choices[batch.logit_indices]

@@ -5,7 +5,7 @@ kernel is called as `kernel(task, thread, *arguments)` for each task below count
 thread. All tasks of one entry end before the next entry begins.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -27,11 +27,18 @@ class CallTable:
         self._segments: list[tuple[np.ndarray, Callable[[], object]]] = []
         self._entries: list[list[int]] = []
         self._arrays: list[np.ndarray] = []  # kept alive here, since an entry holds only their addresses
+        self._used = set[Hashable]()
 
     def add(self, kernel: Kernel, count: np.ndarray, multiplier: int, *arguments: np.ndarray | int | None) -> None:
         """`count[0]` is read at each replay. An array is passed as a pointer, and None as a null one."""
         entry = [kernel.compiled.address, *map(self.word, (count, multiplier, *arguments))]
         self._entries.append(entry + [0] * (ENTRY_WORDS - len(entry)))
+
+    def first_use(self, result: Hashable) -> bool:
+        """Whether the call that makes a result which all layers share has yet to be added. It is true once."""
+        is_first = result not in self._used
+        self._used.add(result)
+        return is_first
 
     def cut(self, callback: Callable[[], object] = lambda: None) -> None:
         """End a segment. After each replay of the segment, Python steps in and calls `callback`."""

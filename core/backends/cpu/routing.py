@@ -1,45 +1,123 @@
-"""Kernels for matmuls in which each row chooses its own matrices from a stack: MoE experts, and LoRA adapters.
+"""Kernels for matmuls in which each row chooses its own matrices from a stack: experts, LoRA adapters and MLA's heads.
 
 The rows are copied out in the order of their matrices, so that each matrix is read once. The results are added back.
 `Routes` in `buffers.py` describes the arrays.
 """
 
-import math
-
 import numpy as np
 from numba import float32
 
-from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel
-from heddle.core.backends.cpu.linear import GROUP_ROWS, GROUP_WORDS, row_words
-from heddle.core.backends.cpu.vectors import LANES, load, multiply_add, splat, store
+from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, inline, routine
+from heddle.core.backends.cpu.linear import GROUP_ROWS, GROUP_WORDS, panel_words, row_words
+from heddle.core.backends.cpu.primitives import as_floats
+from heddle.core.backends.cpu.rowwise import times_sigmoid
+from heddle.core.backends.cpu.vectors import (
+    LANES,
+    LOG2_E,
+    any_of,
+    exp2,
+    lane_numbers,
+    larger,
+    largest,
+    load,
+    multiply_add,
+    splat,
+    store,
+    total,
+    where,
+)
+
+LOWEST_MERIT = -1e30  # what a NaN counts as, so that it is still above an expert that may not be chosen
+
+
+@routine
+def _best(values: Floats, count: int) -> int:
+    """The index of the first of the largest values."""
+    peaks = splat(-np.inf)
+    for i in range(0, count, LANES):
+        peaks = larger(where(lane_numbers() + i < count, load(values + i), -np.inf), peaks)
+    peak = largest(peaks)
+    for i in range(0, count, LANES):
+        if any_of(load(values + i) == peak):
+            for index in range(i, min(i + LANES, count)):
+                if values[index] == peak:
+                    return index
+    return 0
+
+
+@inline
+def _softmax(logits: Floats, count: int, out: Floats) -> None:
+    peak = logits[_best(logits, count)]
+    sums = splat(0.0)
+    for i in range(0, count, LANES):
+        power = where(lane_numbers() + i < count, exp2((load(logits + i) - peak) * LOG2_E), 0.0)
+        store(out + i, power)
+        sums += power
+    mass = total(sums)
+    for i in range(0, count, LANES):
+        store(out + i, load(out + i) / mass)
+
+
+@inline
+def _keep_best_groups(merits: Floats, size: int, groups: int, top_groups: int, group_merits: Floats) -> None:
+    for group in range(groups):
+        members = merits + group * size
+        best = _best(members, size)
+        merit, members[best] = members[best], -np.inf
+        group_merits[group] = merit + members[_best(members, size)]
+        members[best] = merit
+    for _ in range(top_groups):
+        group_merits[_best(group_merits, groups)] = -np.inf
+    for group in range(groups):
+        if group_merits[group] > -np.inf:
+            for expert in range(group * size, (group + 1) * size):
+                merits[expert] = -np.inf
 
 
 @Kernel
 def select_experts(
-    row: int, thread: int, x: Floats, experts: int, top_k: int, normalized: int, choices: Ints, weights: Floats
+    row: int,
+    thread: int,
+    x: Floats,
+    experts: int,
+    is_sigmoid: int,
+    selection_bias: int,
+    groups: int,
+    top_groups: int,
+    top_k: int,
+    normalized: int,
+    eps_and_scale: Floats,
+    expert_scales: int,
+    scratch: Floats,
+    choices: Ints,
+    weights: Floats,
 ) -> None:
-    """A row's top-k experts, and their probabilities as routing weights. It overwrites the router's scores."""
-    scores = x + row * row_words(experts)
-    first = row * top_k
-    maximum = float32(-np.inf)
-    total = float32(0)
-    chosen_total = float32(0)
-    for expert in range(experts):
-        maximum = max(maximum, scores[expert])
-    for expert in range(experts):
-        scores[expert] = math.exp(scores[expert] - maximum)
-        total += scores[expert]
-    for choice in range(first, first + top_k):
-        best = 0
-        for expert in range(experts):
-            if scores[expert] > scores[best]:
-                best = expert
-        choices[choice] = best
-        weights[choice] = scores[best]
-        scores[best] = -1
-        chosen_total += weights[choice]
-    for choice in range(first, first + top_k):
-        weights[choice] /= chosen_total if normalized else total
+    """A row's top-k experts and their routing weights. `selection_bias` and `expert_scales` are addresses, or 0."""
+    logits = x + row * row_words(experts)
+    scores = scratch + thread * panel_words(experts)
+    merits = scores + row_words(experts)
+    if is_sigmoid:
+        for i in range(0, experts, LANES):
+            store(scores + i, times_sigmoid(splat(1.0), load(logits + i)))
+    else:
+        _softmax(logits, experts, scores)
+    for i in range(0, experts, LANES):
+        bias = load(as_floats(selection_bias) + i) if selection_bias else splat(0.0)
+        store(merits + i, larger(load(scores + i) + bias, LOWEST_MERIT))
+    if groups > 1:
+        _keep_best_groups(merits, experts // groups, groups, top_groups, merits + row_words(experts))
+    mass = float32(0)
+    for choice in range(row * top_k, (row + 1) * top_k):
+        choices[choice] = best = _best(merits, experts)
+        merits[best] = -np.inf
+        mass += scores[best]
+    for choice in range(row * top_k, (row + 1) * top_k):
+        weight = scores[choices[choice]]
+        if normalized:
+            weight /= mass + eps_and_scale[0]
+        if expert_scales:
+            weight *= as_floats(expert_scales)[choices[choice]]
+        weights[choice] = weight * eps_and_scale[1]
 
 
 @Kernel

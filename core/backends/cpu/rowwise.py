@@ -270,6 +270,51 @@ def gather(
 
 
 @Kernel
+def split(
+    row: int,
+    thread: int,
+    sources: Ints,
+    heads: Ints,
+    x: Floats,
+    x_width: int,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    """Gather one head of a row of `x`."""
+    head = x + (sources[row] * row_words(x_width) + heads[row] * width)
+    result = _destination(row, thread, width, out, options, scratch)
+    for i in range(0, width, LANES):
+        store(result + i, _without_padding(load(head + i), i, width))
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
+def join(
+    row: int,
+    thread: int,
+    sources: Ints,
+    x: Floats,
+    x_width: int,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    """Put rows of `x` side by side, as heads. `sources` is [row, head]. Each head overwrites the last one's padding."""
+    heads = width // x_width
+    result = _destination(row, thread, width, out, options, scratch)
+    for head in range(heads):
+        source = x + sources[row * heads + head] * row_words(x_width)
+        for i in range(0, x_width, LANES):
+            store(result + (head * x_width + i), _without_padding(load(source + i), i, x_width))
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
 def scale_columns(row: int, thread: int, x: Floats, width: int, scales: Floats) -> None:
     values = x + row * row_words(width)
     for i in range(0, width, LANES):

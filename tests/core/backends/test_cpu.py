@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from heddle.core.backends.base import Batch, Span
+from heddle.core.backends.cpu.attention.tasks import MEMBERS
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Ints, Kernel
 from heddle.core.backends.cpu.primitives import atomic_add, atomic_load
@@ -78,7 +79,7 @@ def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, 
         expected.append(logits_of(alone, (0, 0, tokens))[-last:])
     batch.logit_indices = [*range(len(batch.tokens))]
     backend.forward(batch)
-    assert backend.recorder.layout.blocks.bundles[0] < 4
+    assert any(tasks.jobs[1 + MEMBERS] > 1 for tasks in backend.recorder.layout._tasks.values())
     assert torch.equal(backend.logits(0, len(batch.tokens)), torch.cat(expected))
 
 

@@ -1,0 +1,113 @@
+"""Records attention's kernel calls."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from heddle.core.backends.base import AttentionLayer
+from heddle.core.backends.cpu.attention import kernel, rope
+from heddle.core.backends.cpu.attention.kv_cache import LAYER
+from heddle.core.backends.cpu.attention.tasks import PARTIAL_WORDS, TaskShape
+from heddle.core.backends.cpu.batch_layout import BatchLayout
+from heddle.core.backends.cpu.buffers import Buffer
+from heddle.core.backends.cpu.call_table import floats
+from heddle.core.backends.cpu.memory import Arena
+from heddle.core.backends.cpu.row_ops import RowOps
+from heddle.core.cache_layout import PageLayout
+from heddle.core.models.config import AttentionConfig, RopeConfig
+
+NO_WINDOW = 2**40  # a sliding window that is longer than any context
+
+
+class Queries(NamedTuple):
+    """The rotated queries, left where their projections wrote them. Only MLA's are in two parts."""
+
+    rows: Buffer
+    rotary: Buffer | None = None
+
+
+class AttentionOps:
+    def __init__(
+        self, ops: RowOps, layout: BatchLayout, page_layout: PageLayout, threads: int, norm_eps: float
+    ) -> None:
+        self._ops = ops
+        self._layout = layout
+        self._page_layout = page_layout
+        self._threads = threads
+        self._norm_eps = norm_eps
+        self._arena = Arena()
+        self._partials = self._arena.zeros((PARTIAL_WORDS,), np.float32)
+        self._scratch: dict[int, np.ndarray] = {}
+        self._angles: dict[RopeConfig, np.ndarray] = {}
+
+    def use_cache(self, cache: np.ndarray) -> None:
+        self._cache = cache
+
+    def rotate_and_store(self, qkv: Buffer, layer: AttentionLayer) -> Queries:
+        arguments = *self._rotation_arguments(layer), qkv.for_update()
+        self._ops.table.add(rope.rotate_and_store, self._layout.block_count, layer.config.kv_heads, *arguments)
+        return Queries(qkv)
+
+    def rotate_and_store_latent(self, rotary: Buffer, latent: Buffer, kv: Buffer, layer: AttentionLayer) -> Queries:
+        arguments = *self._rotation_arguments(layer), rotary.for_update(), kv.for_update()
+        self._ops.table.add(rope.rotate_and_store_latent, self._layout.block_count, 1, *arguments)
+        return Queries(latent, rotary)
+
+    def attend(self, queries: Queries, layer: AttentionLayer, only_logit_rows: bool) -> Buffer:
+        """The result has all rows, of which only the logit rows may have been computed."""
+        config = layer.config
+        table = self._ops.table
+        tasks = self._layout.tasks(_task_shape(config), self._page_layout.places[layer.layer].group, only_logit_rows)
+        constants = self._constants(layer)
+        out = self._ops.buffers.take(queries.rows.count, config.heads * config.value_dim)
+        inputs = queries.rows.floats, queries.rotary.floats if queries.rotary else None
+        outputs = self._scratch_for(config), self._partials, out.floats
+        table.add(kernel.attend, tasks.jobs, config.kv_heads, constants, tasks.jobs, tasks.blocks, *inputs, *outputs)
+        table.add(kernel.merge_partitions, tasks.merges, config.heads, constants, tasks.merges, *outputs)
+        return out
+
+    def _rotation_arguments(self, layer: AttentionLayer) -> tuple[np.ndarray, ...]:
+        """The first layer that has this RoPE also records the call that works out the step's angles."""
+        config = layer.config.rope
+        layout = self._layout
+        pairs = len(config.frequencies)
+        if config not in self._angles:
+            self._angles[config] = np.zeros((layout.token_count.max_rows, 2 * pairs), np.float32)
+        if pairs and self._ops.table.first_use(config):
+            arguments = floats(*config.frequencies), pairs, floats(config.attention_factor), self._angles[config]
+            self._ops.table.add(rope.rotations, layout.block_count, 1, layout.blocks, *arguments)
+        return self._constants(layer), layout.blocks, self._angles[config]
+
+    def _scratch_for(self, config: AttentionConfig) -> np.ndarray:
+        words = kernel.scratch_words(config.head_dim, config.value_dim)
+        if words not in self._scratch:
+            self._scratch[words] = self._arena.zeros((self._threads, words), np.float32)
+        return self._scratch[words]
+
+    def _constants(self, layer: AttentionLayer) -> np.ndarray:
+        config = layer.config
+        address = self._ops.table.word
+        group, offset = self._page_layout.places[layer.layer]
+        scaling = config.query_scaling
+        fields = _task_shape(config)._asdict() | {
+            "cache": address(self._cache[0, offset:]),
+            "page_words": self._page_layout.size,
+            "block_tables": address(self._layout.block_tables.pages[group]),
+            "stores_keys": config.kv_layer is None,
+            "value_norm": config.value_norm,
+            "rotary_pairs": len(config.rope.frequencies),
+            "rotary_stride": config.rope.stride,
+            "qk_norm": address(layer.qk_norm),
+            "key_offsets": address(layer.key_offsets),
+            "sinks": address(layer.sinks),
+            "scaling_period": scaling.period if scaling else 0,
+            "scaling_beta": scaling.beta if scaling else 0,
+            "scale": config.scale,
+            "norm_eps": config.latent.norm_eps if config.latent else self._norm_eps,
+        }
+        return np.array([tuple(fields[name] for name in LAYER.names or ())], LAYER)
+
+
+def _task_shape(config: AttentionConfig) -> TaskShape:
+    queries_per_kv = config.heads // config.kv_heads
+    return TaskShape(config.kv_heads, queries_per_kv, config.head_dim, config.value_dim, config.window or NO_WINDOW)
