@@ -85,7 +85,7 @@ class Engine:
     def rerank(self, query: str, documents: Iterable[str], *, progress: bool = True, **fields: Any) -> np.ndarray:
         """A float32 score for each document, in the documents' order.
 
-        The fields are `model`, `truncate`, `truncate_prompt_tokens` and `max_tokens_per_doc`.
+        The fields are `model`, `truncate`, `truncate_prompt_tokens`, `max_tokens_per_doc` and `instruction`.
         """
         return self._pool(jobs.for_rerank(query, documents, fields), progress)[:, 0]
 

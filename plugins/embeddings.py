@@ -21,13 +21,12 @@ class Request(Struct, frozen=True, kw_only=True):
     add_special_tokens: OnlyTrue = None
     chat_template: Unsupported = None
     chat_template_kwargs: Unsupported = None
-    instruction: Unsupported = None
     lora_path: Unsupported = None
     truncation_side: Annotated[Any, one_of("right")] = None
     use_activation: OnlyTrue = None
 
     def pooling_fields(self) -> dict[str, Any]:
-        """The keywords for `Model.embed` or `Model.rerank` that say how to cut the texts."""
+        """The keywords for `Model.embed` or `Model.rerank` that say how to cut and frame the texts."""
         refuse_unsupported(self)
         if self.truncate_prompt_tokens == -1:
             return {"truncate": True}
@@ -46,6 +45,7 @@ class EmbeddingRequest(Request, frozen=True, kw_only=True):
 
     embed_dtype: Annotated[Any, one_of("float32")] = None
     endianness: Annotated[Any, one_of("native", "little")] = None
+    instruction: Unsupported = None
     messages: Unsupported = None
 
     @property
@@ -63,6 +63,7 @@ class RerankRequest(Request, frozen=True, kw_only=True):
     top_n: Annotated[int, Meta(ge=0)] | None = None
     return_documents: bool | None = None
     max_tokens_per_doc: Annotated[int, Meta(ge=0)] | None = None  # vLLM's clients send 0 for no limit
+    instruction: Annotated[str, Meta(max_length=8192)] | None = None
 
     max_chunks_per_doc: UpToOne = None
     max_tokens_per_query: UpToZero = None
@@ -70,7 +71,8 @@ class RerankRequest(Request, frozen=True, kw_only=True):
     raw_scores: Unsupported = None
 
     def pooling_fields(self) -> dict[str, Any]:
-        return super().pooling_fields() | {"max_document_tokens": self.max_tokens_per_doc or None}
+        own = {"max_document_tokens": self.max_tokens_per_doc or None, "instruction": self.instruction or None}
+        return super().pooling_fields() | own
 
 
 class TextUsage(Struct):

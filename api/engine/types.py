@@ -195,6 +195,7 @@ class PoolingJob(Struct, frozen=True):
     first_index: int = 0  # by which errors name the first text, if these are a part of a longer list
     max_tokens: int | None = None  # cut each text, or each pair, to this many, or with -1 to the context
     max_document_tokens: int | None = None  # cut each document to this many, before it is paired with the query
+    instruction: str | None = None  # the task, for a reranker whose template takes one
 
     @property
     def kind(self) -> Kind:

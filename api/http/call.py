@@ -100,11 +100,18 @@ class Model:
         *,
         max_tokens: int | None = None,
         max_document_tokens: int | None = None,
+        instruction: str | None = None,
     ) -> Embedded:
         validate_pooling(self._served.base, PoolingJob(documents, query))
-        admitted_query, *texts = await self._admit_texts([query, *documents])
+        admitted_query, *texts = await self._admit_texts([query, *documents, *([instruction] if instruction else [])])
+        admitted_instruction = str(texts.pop()) if instruction else None
         job = PoolingJob(
-            texts, str(admitted_query), truncate, max_tokens=max_tokens, max_document_tokens=max_document_tokens
+            texts,
+            str(admitted_query),
+            truncate,
+            max_tokens=max_tokens,
+            max_document_tokens=max_document_tokens,
+            instruction=admitted_instruction,
         )
         return await self._run_pooling(job)
 

@@ -1,6 +1,5 @@
 """Speculative decoding, on a clock that the test sets."""
 
-
 import pytest
 
 from heddle.core.backends.base import Batch, Span

@@ -53,6 +53,10 @@ class TextEncoder:
     def _frame(self) -> _Frame:
         return _frame_of(self._tokenizer, pair=self._pooler.pooling == "score")
 
+    def instructed(self, instruction: str) -> "TextEncoder":
+        """An encoder whose prompts state this task."""
+        raise ApiError("Invalid instruction: this model's prompt has no place for one.", param="instruction")
+
     def encode(self, job: PoolingJob, text: str, first: bool = False) -> list[int]:
         """Without special tokens. Of a huge text, only a start that is still well beyond the context."""
         check_reads_text(self._tokenizer, job.field)

@@ -3,6 +3,8 @@
 import functools
 from array import array
 
+from msgspec.structs import replace
+
 from heddle.api.engine.types import PoolingJob
 from heddle.api.errors import ApiError
 from heddle.api.inputs.pooling.encoder import TextEncoder, TokenizedText
@@ -16,6 +18,14 @@ class TemplateEncoder(TextEncoder):
     @functools.cached_property
     def _added(self) -> int:
         return len(self._render("", ""))
+
+    def instructed(self, instruction: str) -> TextEncoder:
+        if self._with_prefix("a")._render("", "") == self._with_prefix("b")._render("", ""):
+            return super().instructed(instruction)
+        return self._with_prefix(instruction)
+
+    def _with_prefix(self, prefix: str) -> "TemplateEncoder":
+        return TemplateEncoder(self._tokenizer, self._vocab_size, self._context, replace(self._pooler, prefix=prefix))
 
     def _framed(self, job: PoolingJob, query: list[int] | None, text: str, limit: int | None) -> TokenizedText:
         """A text is cut before the template is applied, so that the prompt keeps its end."""

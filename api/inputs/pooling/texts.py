@@ -37,22 +37,24 @@ class TextTokenizer:
         query = None
         if job.query is not None:
             query = await self._run(caller, job.query, TextEncoder.encode, job, job.query, True)
-            if min(len(query), self._context) * len(job.texts) > MAX_QUERY_TOKENS:
-                problem = (
-                    f"its {len(query)} tokens, once for each of {len(job.texts)} documents, are over {MAX_QUERY_TOKENS}"
-                )
+            size = len(query) + len(job.instruction or "")  # a character is about a token at worst
+            if min(size, self._context) * len(job.texts) > MAX_QUERY_TOKENS:
+                problem = f"its {size} tokens, once for each of {len(job.texts)} documents, are over {MAX_QUERY_TOKENS}"
                 raise ApiError(f"Invalid query: {problem}: send fewer documents at a time.", param="query")
         tokenized: list[TokenizedText] = []
-        repeated = [job.query] if self._is_templated and job.query else []  # it is tokenized again with each text
+        # A template's own texts are tokenized again with each of the others.
+        repeated = [text for text in (job.instruction, job.query) if text and self._is_templated]
         for turn in _turns(job.texts, sum(map(len, repeated))):
             texts = [*repeated, *job.texts[turn.start : turn.stop]]
             tokenized += await self._run(caller, texts, TextEncoder.tokenize_all, job, query, turn)
         return tokenized
 
-    async def _run(self, caller: str, subject: object, method: Callable[..., T], *arguments: object) -> T:
-        return await self._lanes.run(
-            caller, subject, self._tokenizer, lambda tokenizer: method(self._encoder_with(tokenizer), *arguments)
-        )
+    async def _run(self, caller: str, subject: object, method: Callable[..., T], job: PoolingJob, *rest: object) -> T:
+        def run(tokenizer: "Tokenizer") -> T:
+            encoder = self._encoder_with(tokenizer)
+            return method(encoder.instructed(job.instruction) if job.instruction else encoder, job, *rest)
+
+        return await self._lanes.run(caller, subject, self._tokenizer, run)
 
 
 def _turns(texts: Sequence[Text], added: int) -> Iterator[range]:

@@ -76,7 +76,7 @@ class ReferenceOps:
         return FloatNormWeight.load(weight, bias, self._device)
 
     def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> Recurrence:
-        weights = weights._make(None if each is None else float_copy(each, self._device) for each in weights)
+        weights = RecurrentWeights._make(None if each is None else float_copy(each, self._device) for each in weights)
         if isinstance(config, ShortConvConfig):
             return ShortConv(config, layer, self.cache, weights)
         return LinearAttention(config, layer, self.cache, weights, self._norm_eps)

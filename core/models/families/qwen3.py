@@ -11,7 +11,8 @@ from heddle.core.models.families.base import ConfigReader, DecoderFamily, HFConf
 RERANKER_TEMPLATE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Instruct>: {{ messages[0].content if messages[0].role == 'system' else "
+    "'Given a web search query, retrieve relevant passages that answer the query' }}\n"
     "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
@@ -30,10 +31,10 @@ def is_reranker(folder: Path, hf_config: HFConfig) -> bool:
 
 
 def score_tokens(folder: Path) -> tuple[int, ...]:
-    tokens = tuple(map(Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id, ("yes", "no")))
-    if None in tokens:
+    yes, no = map(Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id, ("yes", "no"))
+    if yes is None or no is None:
         raise ValueError('it is a reranker, but its tokenizer lacks the tokens "yes" and "no"')
-    return tokens
+    return yes, no
 
 
 FAMILY = DecoderFamily(layer=layer)

@@ -1,6 +1,5 @@
 """Encoders against transformers, pooled as sentence-transformers' files say."""
 
-
 import pytest
 import torch
 from safetensors.torch import save_file

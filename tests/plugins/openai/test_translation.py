@@ -244,4 +244,4 @@ def test_nothing_is_truncated_unless_the_request_asks():
     assert from_ollama().truncate_prompt_tokens is from_chat().truncate_prompt_tokens is None
     assert decoded(EmbeddingRequest, input="a").pooling_fields() == {"truncate": None, "max_tokens": None}
     rerank = decoded(RerankRequest, query="a", documents=[], truncate_prompt_tokens=-1, max_tokens_per_doc=9)
-    assert rerank.pooling_fields() == {"truncate": True, "max_document_tokens": 9}
+    assert rerank.pooling_fields() == {"truncate": True, "max_document_tokens": 9, "instruction": None}
