@@ -14,9 +14,6 @@ from numba.extending import lower_builtin
 
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 ARGUMENTS = 16  # the most that a kernel takes from a call table, after the task and the thread
-STREAMS = 4
-STREAM_BLOCK_BYTES = 2**17
-STREAM_LEAD_BYTES = STREAM_BLOCK_BYTES - STREAM_BLOCK_BYTES // STREAMS + 8192  # so that every line comes in time
 _IS_X86 = platform.machine() == "x86_64"
 _FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x40  # bits of x86's MXCSR register
 
@@ -109,28 +106,11 @@ def pause(builder: Any) -> None:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
+@primitive(lambda pointer: types.void(pointer))
+def prefetch(builder: Any, pointer: Any) -> None:
     """Any address will do: a prefetch never faults."""
     line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
-
-
-prefetch = primitive(lambda pointer: types.void(pointer))(emit_prefetch)
-
-
-def emit_streaming_prefetch(builder: Any, pointer: Any) -> None:
-    """Prefetch for a loop that is bound by memory, and is about to read the next 128 bytes of one long run.
-
-    A core reads one stream of addresses at about two thirds of the speed of several, which its own prefetchers follow
-    side by side. So memory is taken in aligned blocks, and a block is fetched as STREAMS equal parts, in turns.
-    """
-    ahead = builder.add(builder.ptrtoint(pointer, I64), I64(STREAM_LEAD_BYTES))
-    half = STREAM_BLOCK_BYTES // 2
-    # Each call moves on to the next part, and when the parts have all had their turn, to their next cache line.
-    offset = builder.mul(builder.lshr(ahead, I64(7)), I64((STREAM_BLOCK_BYTES + 128) // STREAMS))
-    first = builder.add(builder.and_(ahead, I64(-STREAM_BLOCK_BYTES)), builder.and_(offset, I64(half - 1)))
-    for address in first, builder.add(first, I64(half)):
-        emit_prefetch(builder, builder.inttoptr(address, pointer.type))
 
 
 def _set_float_mode(builder: Any, mode: Any) -> None:
