@@ -121,7 +121,8 @@ class LinearAttentionConfig(Struct, frozen=True, kw_only=True, tag="linear_atten
         return self.key_dim * self.value_dim + (self.conv_width - 1) * (2 * self.key_dim + self.value_dim)
 
     def parameters(self, hidden: int) -> int:
-        return (2 * self.key_heads * self.key_dim + self.value_heads * (3 * self.value_dim + 2)) * hidden
+        steps = 2 if self.rule == "gated_delta" else 1  # a head's time step, and the delta rule's beta
+        return (2 * self.key_heads * self.key_dim + self.value_heads * (3 * self.value_dim + steps)) * hidden
 
 
 class ShortConvConfig(Struct, frozen=True, kw_only=True, tag="short_conv"):

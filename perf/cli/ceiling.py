@@ -1,10 +1,12 @@
 """The `ceiling` command, which prints the most that this machine's memory and arithmetic allow."""
 
+from pathlib import Path
+
 import click
 import msgspec
 
 from heddle.perf.cli import options
-from heddle.perf.hardware import instruction_sets, machine
+from heddle.perf.hardware import instruction_sets, machine, model_work
 from heddle.perf.hardware.ceiling import Ceiling, measure
 
 
@@ -19,18 +21,43 @@ def _parameter_count(text: str) -> float:
     type=options.Parsed("count", _parameter_count, "a count such as 360M or 1.7B"),
     help="Of a model, such as 360M, to print the tokens/s that are possible.",
 )
+@click.option(
+    "--model",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder with a config.json. Like --parameters, but it counts experts, attention and recurrent states.",
+)
+@click.option(
+    "--prompt-tokens", type=click.IntRange(1), default=1000, show_default=True, help="Of the prefill, for --model."
+)
+@click.option(
+    "--context", type=click.IntRange(1), default=96, show_default=True, help="Positions that decode sees, for --model."
+)
 @click.option("--threads", type=click.IntRange(1, len(machine.cores())), help="By default, one on each usable core.")
 @click.option("--instructions", type=click.Choice(instruction_sets.supported()), help="By default, the widest.")
 @click.option("--seconds", type=options.POSITIVE, default=10.0, show_default=True, help="Of measuring, in all.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON.")
 def ceiling(
-    parameters: float | None, threads: int | None, instructions: str | None, seconds: float, as_json: bool
+    parameters: float | None,
+    model: Path | None,
+    prompt_tokens: int,
+    context: int,
+    threads: int | None,
+    instructions: str | None,
+    seconds: float,
+    as_json: bool,
 ) -> None:
     """Measure this machine's memory and arithmetic.
 
     Each figure is the best of several trials, since other work can only lower it.
     """
-    found = measure(instructions or instruction_sets.supported()[0], threads, seconds, parameters)
+    if model and parameters:
+        raise click.UsageError("Give --model or --parameters, not both.")
+    work = None
+    if model:
+        work = model_work.of_folder(model, prompt_tokens, context)
+    elif parameters:
+        work = model_work.of_parameters(parameters)
+    found = measure(instructions or instruction_sets.supported()[0], threads, seconds, work)
     click.echo(msgspec.json.encode(found) if as_json else _table(found))
 
 

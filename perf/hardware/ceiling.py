@@ -17,6 +17,7 @@ from heddle.core.machine import free_memory, usable_cores
 from heddle.perf.hardware import loops, machine
 from heddle.perf.hardware.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from heddle.perf.hardware.loops import CACHE_LINE_BYTES, PRODUCTS_PER_LANE
+from heddle.perf.hardware.model_work import ModelWork
 
 # Which way of reading is fastest differs between processors, so each pair of these is tried.
 STREAMS = (1, 2, 4, 8)
@@ -24,7 +25,7 @@ PREFETCH_BYTES = (0, 1024, 8192)
 
 MIN_BYTES = 2**31
 BYTES_PER_THREAD = 2**27
-WEIGHT_BITS = (16, 8, 4)
+WEIGHT_BITS = (16, 10.5, 8, 4)  # 10.5 is the CPU back end's default, with the scales of its groups
 ARITHMETIC_TRIALS = 10
 
 Work = Callable[[int], float]  # does a piece of the given thread's work, and returns its bytes or operations
@@ -38,12 +39,13 @@ class Ceiling(Struct, frozen=True):
     bytes_per_second: float  # in the best trial
     median_bytes_per_second: float  # is lower where other machines share the memory
     operations_per_second: dict[str, float]  # by dtype. A multiplication and its addition count as two
-    one_user: dict[str, float]  # decode tokens/s by the weights' bits, since each token reads all the weights
-    batched: dict[str, float]  # compute-bound tokens/s by dtype, at two operations for each parameter
+    work: ModelWork | None
+    one_user: dict[str, float]  # decode tokens/s by the weights' bits, at the best bandwidth
+    batched: dict[str, float]  # compute-bound tokens/s by dtype
 
 
-def measure(instructions: str, threads: int | None, seconds: float, parameters: float | None) -> Ceiling:
-    """By default there is a thread on each core that a CPU quota allows. `parameters` is a model's size."""
+def measure(instructions: str, threads: int | None, seconds: float, work: ModelWork | None) -> Ceiling:
+    """By default there is a thread on each core that a CPU quota allows. A model's `work` adds its tokens/s."""
     isa = INSTRUCTION_SETS[instructions]
     cores = machine.cores()[: threads or usable_cores()]
     size = min(max(MIN_BYTES, BYTES_PER_THREAD * len(cores)), free_memory() // 4)
@@ -57,8 +59,9 @@ def measure(instructions: str, threads: int | None, seconds: float, parameters: 
         bytes_per_second=best,
         median_bytes_per_second=median,
         operations_per_second=peaks,
-        one_user={f"{bits} bits": best / (parameters * bits / 8) for bits in WEIGHT_BITS} if parameters else {},
-        batched={dtype: peak / (2 * parameters) for dtype, peak in peaks.items()} if parameters else {},
+        work=work,
+        one_user={f"{bits} bits": best / work.decode_bytes(bits) for bits in WEIGHT_BITS} if work else {},
+        batched={dtype: peak / work.prefill_operations for dtype, peak in peaks.items()} if work else {},
     )
 
 
