@@ -131,7 +131,7 @@ def _open_weights(
     config = worker_config.model
     source: Source
     if worker_config.random_weights:
-        source = RandomWeights(group.device)
+        source = RandomWeights(group.device, config)
     else:
         source = Checkpoint.of(Path(worker_config.folder), config, on_progress=on_progress, strict=strict)
     adapters = [LoraAdapter(Path(folder), config, strict) for folder in worker_config.adapters]

@@ -65,7 +65,7 @@ def _load_score_head(worker_config: WorkerConfig) -> list[HeadLayer]:
     config = worker_config.model
     source: Source
     if worker_config.random_weights:
-        source = RandomWeights(torch.device("cpu"))
+        source = RandomWeights(torch.device("cpu"), config)
     else:
         source = Checkpoint.of(Path(worker_config.folder), config)
     if not config.is_encoder:
