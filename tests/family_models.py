@@ -7,7 +7,7 @@ import copy
 import functools
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from heddle.core.toy import TOY_CONFIG, randomized
 
@@ -75,6 +75,16 @@ CONFIGS = {
     "ministral3": ("ministral3", MINISTRAL3),
     "mixtral": ("mixtral", dict(num_local_experts=4, num_experts_per_tok=2)),
 }
+# With these fields each token takes every expert, so that an error is not the luck of which routes rounding flips.
+EVERY_EXPERT = {
+    "gemma4_moe": dict(num_experts=3),
+    "gpt_oss": dict(num_local_experts=2),
+    "deepseek_v3": dict(n_routed_experts=3, n_group=1, topk_group=1),
+    "glm4_moe": dict(n_routed_experts=3),
+    "glm4_moe_lite": dict(n_routed_experts=3),
+    "mixtral": dict(num_local_experts=2),
+}
+TOWER = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, head_dim=16)
 
 
 def family_config(name, **fields):
@@ -99,6 +109,15 @@ def with_random_weights(model):
 
 def write_family(name, folder, **fields):
     model = with_random_weights(AutoModelForCausalLM.from_config(family_config(name, **fields)))
+    model.save_pretrained(folder)
+    return model
+
+
+def write_with_towers(folder, model_type, name, **fields):
+    """A multimodal model around the text model of that name. The fields are those of the outer config."""
+    text_config = family_config(name, pad_token_id=0).to_dict()
+    config = AutoConfig.for_model(model_type, text_config=text_config, **dict(vision_config=dict(TOWER)) | fields)
+    model = with_random_weights(AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder)
     return model
 

@@ -219,7 +219,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     norm_weight_offset: float = 0.0  # added to each RMS norm's weights
     embedding_scale: float = 1.0
     layer_embedding_width: int = 0  # each layer has an embedding table of its own, which is this wide
-    layer_embedding_count: int = 0  # of such tables in the checkpoint, even where only the first layers are loaded
     mtp_layers: int = 0  # the checkpoint has this many more layers, for multi-token prediction, which are not loaded
     logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
@@ -249,8 +248,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The weights in the matrices and the embedding tables."""
         if self.transformers_parameters:
             return self.transformers_parameters
-        tables = (1 if self.tied else 2) * self.hidden + len(self.layers) * self.layer_embedding_width
-        return self._layer_parameters(only_active=False) + tables * self.vocab_size
+        return self._layer_parameters(only_active=False) + self.vocab_size * self.hidden + self.lookup_parameters
+
+    @property
+    def lookup_parameters(self) -> int:
+        """The weights of the embedding tables that nothing is multiplied by, as it is by a tied one."""
+        return ((0 if self.tied else self.hidden) + len(self.layers) * self.layer_embedding_width) * self.vocab_size
 
     @property
     def active_parameters(self) -> int:

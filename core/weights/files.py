@@ -30,6 +30,7 @@ class LazyTensor(NamedTuple):
     file: Path
     read: Callable[[], Any]  # returns a Weight
     read_rows: Callable[[Any], Any] | None = None  # for a format in which `read` is more work than a view of the file
+    read_columns: Callable[[slice], Any] | None = None  # likewise, for a run of a matrix's columns
 
     def rows(self, indices: Any) -> Any:
         """Some rows of a matrix, for work and memory that follow their number."""

@@ -16,8 +16,12 @@ def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int
 
 def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
     """The memory for the draft model's weights. Unless one is named, it is a coarse copy of the model."""
-    draft = worker_config.draft if isinstance(worker_config.draft, WorkerConfig) else worker_config
-    return int(_parameters(draft.model, ranks, holders) * (DRAFT_BITS + GROUP_BITS) / 8)
+    if isinstance(worker_config.draft, WorkerConfig):
+        parameters = _parameters(worker_config.draft.model, ranks, holders)
+    else:  # the copy looks its tokens up in the model's own tables
+        shards = [local_config(worker_config.model, rank, ranks) for rank in holders]
+        parameters = sum(shard.parameters - shard.lookup_parameters for shard in shards)
+    return int(parameters * (DRAFT_BITS + GROUP_BITS) / 8)
 
 
 def _parameters(config: ModelConfig, ranks: int, holders: range) -> int:

@@ -1,5 +1,6 @@
 """Renames, splits and reorders a checkpoint's tensors, without reading them."""
 
+import functools
 import operator
 import re
 from collections.abc import Collection, Mapping
@@ -72,8 +73,20 @@ def take_rows(tensor: LazyTensor, rows: slice | torch.Tensor) -> LazyTensor:
     return tensor.then(lambda weight: of_matrix(weight) if len(weight.shape) == 2 else weight[rows])
 
 
-def take_columns(matrix: LazyTensor, columns: slice, width: int) -> LazyTensor:
-    return _with_size(matrix, 1, width, "columns").then(lambda weight: weight[:, columns])
+def split_columns(matrix: LazyTensor, count: int, width: int) -> list[LazyTensor]:
+    """`count` parts, each `width` wide. Where the format allows, reading one unpacks no other."""
+    parts = [slice(index * width, (index + 1) * width) for index in range(count)]
+    if read_columns := matrix.read_columns:
+        # One row shows the matrix's width.
+        first_row = _with_size(LazyTensor(matrix.file, lambda: matrix.rows(slice(1))), 1, count * width, "columns")
+
+        def read(columns: slice) -> Any:
+            first_row.read()
+            return read_columns(columns)
+
+        return [LazyTensor(matrix.file, functools.partial(read, columns)) for columns in parts]
+    whole = read_once(_with_size(matrix, 1, count * width, "columns"), count)
+    return [whole.then(operator.itemgetter((slice(None), columns))) for columns in parts]
 
 
 def take_matrix(stack: LazyTensor, index: int, count: int, transposed: bool = False) -> LazyTensor:

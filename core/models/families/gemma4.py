@@ -14,10 +14,10 @@ from heddle.core.models.layers.context import LoadContext
 from heddle.core.models.layers.embedding import VocabParallelEmbedding, load_table
 from heddle.core.models.layers.linear import ColumnParallelLinear
 from heddle.core.models.layers.mlp import MLP
-from heddle.core.models.layers.moe import load_experts
+from heddle.core.models.layers.moe import Router, load_experts
 from heddle.core.models.layers.norm import RMSNorm
 from heddle.core.weights.files import Tensors
-from heddle.core.weights.transforms import read_once, split_module, take_columns
+from heddle.core.weights.transforms import read_once, split_columns, split_module
 
 _KEYS_AND_VALUES = re.compile(r"model\.layers\.(\d+)\.self_attn\.([kv]_proj|[kv]_norm)\.")
 
@@ -67,7 +67,6 @@ def config_fields(hf_config: HFConfig) -> Fields:
         post_norms=True,
         embedding_scale=hf_config.hidden_size**0.5,
         layer_embedding_width=width,
-        layer_embedding_count=hf_config.num_hidden_layers if width else 0,
         logit_cap=hf_config.final_logit_softcapping,
     )
 
@@ -81,7 +80,7 @@ def split_tensors(tensors: Tensors, config: ModelConfig) -> None:
             elif attention.values_from_keys and match[2] == "k_proj":
                 tensors[name] = tensors[name.replace("k_proj", "v_proj")] = read_once(tensors[name], 2)
     if config.layer_embedding_width:
-        _split_by_layer(tensors, config.layer_embedding_count, config.layer_embedding_width)
+        _split_by_layer(tensors, len(config.layers), config.layer_embedding_width)
 
 
 def _split_by_layer(tensors: Tensors, layers: int, width: int) -> None:
@@ -89,10 +88,8 @@ def _split_by_layer(tensors: Tensors, layers: int, width: int) -> None:
     projections = {f"layers.{index}.per_layer_model_projection": rows for index, rows in enumerate(parts)}
     split_module(tensors, "per_layer_model_projection", projections)
     if table := tensors.pop("model.embed_tokens_per_layer.weight", None):
-        table = read_once(table, layers)
-        for index, columns in enumerate(parts):
-            name = f"model.layers.{index}.embed_tokens_per_layer.weight"
-            tensors[name] = take_columns(table, columns, layers * width)
+        for index, part in enumerate(split_columns(table, layers, width)):
+            tensors[f"model.layers.{index}.embed_tokens_per_layer.weight"] = part
 
 
 class _Experts:
@@ -104,7 +101,7 @@ class _Experts:
         hidden = context.config.hidden
         self._eps = context.config.norm_eps
         self._router_norm = ops.norm_weight(weights.exact(f"{layer}.router.scale", hidden).float() * hidden**-0.5)
-        self._router = ops.matrix([weights.exact(f"{layer}.router.proj.weight", config.count, hidden)])
+        self._router = Router(context, f"{layer}.router.proj", config)
         scales = ops.norm_weight(weights.exact(f"{layer}.router.per_expert_scale", config.count))
         self._experts = Experts(config, load_experts(context, f"{layer}.experts", config), expert_scales=scales)
         self.norm = RMSNorm(context, f"{layer}.pre_feedforward_layernorm_2")
@@ -112,7 +109,7 @@ class _Experts:
 
     def __call__(self, residual: Rows) -> Rows:
         ops = self._ops
-        router_logits = ops.linear(ops.norm(residual, self._router_norm, self._eps), self._router)
+        router_logits = self._router(ops.norm(residual, self._router_norm, self._eps))
         return self.output_norm(ops.all_reduce(ops.experts(self.norm(residual), router_logits, self._experts)))
 
 

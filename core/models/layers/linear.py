@@ -34,7 +34,7 @@ class ColumnParallelLinear:
         bias = torch.cat(self.biases) if has_bias else None
         self._ops = context.ops
         self._matrix = context.ops.matrix(weights.matrix(outputs, inputs, min_bits), bias, activation)
-        self._lora = _load_lora(context, outputs, inputs)
+        self._lora = load_lora(context, outputs, inputs)
 
     def __call__(self, x: Rows) -> Rows:
         return self._ops.linear(x, self._matrix, self._lora)
@@ -51,7 +51,7 @@ class RowParallelLinear:
             bias = None  # the all-reduce must add it only once
         self._ops = context.ops
         self._matrix = context.ops.matrix(weights.matrix({module: hidden}, inputs), bias)
-        self._lora = _load_lora(context, {module: hidden}, inputs)
+        self._lora = load_lora(context, {module: hidden}, inputs)
 
     def __call__(self, x: Rows) -> Rows:
         return self._ops.all_reduce(self.partial(x))
@@ -61,7 +61,7 @@ class RowParallelLinear:
         return self._ops.linear(x, self._matrix, self._lora)
 
 
-def _load_lora(context: LoadContext, outputs: dict[str, Axis], inputs: Axis) -> MatrixStacks | None:
+def load_lora(context: LoadContext, outputs: dict[str, Axis], inputs: Axis) -> MatrixStacks | None:
     stacks = context.weights.lora_stacks(outputs, inputs)
     if stacks is None:
         return None

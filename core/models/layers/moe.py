@@ -5,9 +5,24 @@ import torch
 from heddle.core.backends.base import Experts, Matrix, MatrixStacks, Rows
 from heddle.core.models.config import Activation, MLPConfig, MoEConfig
 from heddle.core.models.layers.context import LoadContext
-from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from heddle.core.models.layers.linear import ColumnParallelLinear, RowParallelLinear, load_lora
 from heddle.core.models.layers.mlp import MLP
 from heddle.core.weights.source import Axis
+
+
+class Router:
+    """Gives each expert a logit. Every rank holds it whole, and it is never quantized at load."""
+
+    def __init__(self, context: LoadContext, module: str, config: MoEConfig) -> None:
+        hidden = context.config.hidden
+        weight = context.weights.exact(f"{module}.weight", config.count, hidden)
+        bias = context.weights.exact(f"{module}.bias", config.count) if config.router_bias else None
+        self._ops = context.ops
+        self._matrix = context.ops.matrix([weight], bias)
+        self._lora = load_lora(context, {module: config.count}, hidden)
+
+    def __call__(self, x: Rows) -> Rows:
+        return self._ops.linear(x, self._matrix, self._lora)
 
 
 class MoE:
@@ -16,10 +31,7 @@ class MoE:
     def __init__(self, context: LoadContext, name: str, config: MoEConfig, shared: MLPConfig | None) -> None:
         ops = self._ops = context.ops
         weights = context.weights
-        router = weights.exact(f"{name}.gate.weight", config.count, context.config.hidden)
-        self._router = ops.matrix(
-            [router], weights.exact(f"{name}.gate.bias", config.count) if config.router_bias else None
-        )
+        self._router = Router(context, f"{name}.gate", config)
         selection_bias = None
         if config.selection_bias:
             selection_bias = ops.norm_weight(weights.exact(f"{name}.gate.e_score_correction_bias", config.count))
@@ -36,7 +48,7 @@ class MoE:
 
     def __call__(self, x: Rows) -> Rows:
         ops = self._ops
-        router_logits = ops.linear(x, self._router)
+        router_logits = self._router(x)
         if self._latent:
             into, out_of = self._latent
             result = out_of.partial(ops.experts(into(x), router_logits, self._experts))

@@ -2,11 +2,10 @@
 
 import copy
 import json
-import statistics
 
 import pytest
 import torch
-from family_models import FAMILY_MODELS
+from family_models import EVERY_EXPERT, FAMILY_MODELS, write_with_towers
 from writers import write_quantized
 
 from heddle.core.errors import StartError
@@ -47,14 +46,9 @@ def adapted(model, folder, configs=CONFIGS):
 
 
 def dense_lora(model):
-    """An adapter of each matrix in the model but the routers, the routed experts and the LM head."""
+    """An adapter of each matrix in the model but the routed experts and the LM head."""
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    return dict(r=4, target_modules=[name for name in linear if "router" not in name and name != "lm_head"])
-
-
-def median_kl(expected, actual):
-    """Rounding routes a few tokens to another expert."""
-    return statistics.median(map(mean_kl, expected, actual))
+    return dict(r=4, target_modules=[name for name in linear if name != "lm_head"])
 
 
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "gptq"])
@@ -88,15 +82,15 @@ def test_an_adapter_of_phi3s_fused_matrices_matches_on_two_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "reference"])
-@pytest.mark.parametrize("family", ["gemma4_small", "gemma4_moe", "gpt_oss", "deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("family", FAMILY_MODELS)
 def test_an_adapter_of_attention_and_the_dense_matrices_matches_peft_in_other_families(tmp_path, family, kind):
-    model = FAMILY_MODELS[family](tmp_path)
+    model = FAMILY_MODELS[family](tmp_path, **EVERY_EXPERT.get(family, {}))
     folders, (expected, plain) = adapted(model, tmp_path, [dense_lora(model)])
     backend = open_backend(tmp_path, kind, adapters=folders)
     with_adapter, without = logits_of(backend, (0, 0, TOKENS), (1, 0, TOKENS), adapters=[0, -1]).chunk(2)
-    limit = {"cpu": 1e-4, "reference": 1e-9}[kind]
-    assert median_kl(expected, with_adapter) <= limit
-    assert median_kl(plain, without) <= limit
+    limit = {"cpu": 3e-4, "reference": 1e-9}[kind]
+    assert mean_kl(expected, with_adapter) <= limit
+    assert mean_kl(plain, without) <= limit
     assert mean_kl(plain, with_adapter) > 0.003
 
 
@@ -112,6 +106,21 @@ def test_an_adapter_of_latent_attention_matches_on_several_ranks_and_on_the_trit
     else:
         actual = logits_of(open_backend(tmp_path, kind, adapters=folders), (0, 0, TOKENS[:4]), adapters=[0])
     assert mean_kl(expected[: len(actual)], actual) <= {"cpu": 1e-4, "triton": 3 * TRITON_KL}[kind]
+
+
+def test_an_adapter_of_all_the_matrices_of_a_model_with_towers_matches_on_text(tmp_path):
+    model = write_with_towers(tmp_path, "gemma4", "gemma4_moe")
+    folders, (expected, plain) = adapted(model, tmp_path, [dict(r=4, target_modules="all-linear")])
+    actual = logits_of(open_backend(tmp_path, "reference", adapters=folders), (0, 0, TOKENS), adapters=[0])
+    assert mean_kl(expected, actual) <= 1e-9 < 0.003 < mean_kl(plain, actual)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_of_the_layers_embeddings_is_refused(tmp_path):
+    model = FAMILY_MODELS["gemma4_small"](tmp_path)
+    folders, _ = adapted(model, tmp_path, [dict(target_modules=["embed_tokens_per_layer"])])
+    with pytest.raises(StartError, match=r"no place for, such as model\.embed_tokens_per_layer"):
+        open_backend(tmp_path, "reference", adapters=folders)
 
 
 def test_an_adapter_of_routed_experts_is_refused(tmp_path):

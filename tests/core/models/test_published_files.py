@@ -2,18 +2,23 @@
 
 import json
 
+import gguf
 import pytest
 import torch
-from family_models import FAMILY_MODELS, family_config, with_random_weights
+from family_models import FAMILY_MODELS, TOWER, family_config, write_with_towers
+from gguf_models import source_model, source_tokenizer
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig
+from writers import write_gguf
 
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
+from heddle.core.weights.formats.gguf import open_tensors
+from heddle.core.weights.grouped import dequantized
+from heddle.core.weights.transforms import split_columns
 from support import expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
 TOKENS = random_tokens(40)
-TOWER = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, head_dim=16)
 DEEPSEEK_CODE = {
     "AutoConfig": "configuration_deepseek.DeepseekV3Config",
     "AutoModel": "modeling_deepseek.DeepseekV3Model",
@@ -38,18 +43,16 @@ def error_from(model, folder):
 @pytest.mark.parametrize(
     ("model_type", "text", "towers"),
     [
-        ("gemma4", "gemma4_small", dict(vision_config=TOWER, audio_config=TOWER | dict(output_proj_dims=16))),
-        ("gemma4", "gemma4_moe", dict(vision_config=TOWER)),
+        ("gemma4", "gemma4_small", dict(audio_config=TOWER | dict(output_proj_dims=16))),
+        ("gemma4", "gemma4_moe", {}),
         ("gemma4_unified", "gemma4_unified", dict(vision_config=dict(mm_embed_dim=16), audio_config={})),
-        ("mistral3", "ministral3", dict(vision_config=TOWER, tie_word_embeddings=False)),
-        ("mistral3", "ministral3", dict(vision_config=TOWER, tie_word_embeddings=True)),
-        ("kimi_k25", "deepseek_v3", dict(vision_config=TOWER, projection_hidden_size=16, tie_word_embeddings=False)),
+        ("mistral3", "ministral3", dict(tie_word_embeddings=False)),
+        ("mistral3", "ministral3", dict(tie_word_embeddings=True)),
+        ("kimi_k25", "deepseek_v3", dict(projection_hidden_size=16, tie_word_embeddings=False)),
     ],
 )
 def test_a_model_with_towers_serves_its_text(tmp_path, model_type, text, towers):
-    config = AutoConfig.for_model(model_type, text_config=family_config(text, pad_token_id=0).to_dict(), **towers)
-    model = with_random_weights(AutoModelForImageTextToText.from_config(config))
-    model.save_pretrained(tmp_path)
+    model = write_with_towers(tmp_path, model_type, text, **towers)
     assert error_from(model, tmp_path) <= 1e-9
 
 
@@ -113,3 +116,33 @@ def test_an_option_that_we_lack_is_refused_by_name(tmp_path, name, fields, cause
     edit_config(tmp_path, **fields)
     with pytest.raises(StartError, match=cause):
         read_model_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "cause"),
+    [
+        ("deepseek_v4", {}, "compressed_attention|sparse_attention"),
+        ("glm_moe_dsa", {}, "'glm_moe_dsa' has latent attention"),
+        ("mistral4", {}, "'mistral4'"),
+        ("gemma4", dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "NVFP4"),
+    ],
+)
+@pytest.mark.parametrize("use_transformers", [False, True])
+def test_a_relative_that_we_lack_is_not_taken_for_its_family(tmp_path, model_type, fields, cause, use_transformers):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    edit_config(tmp_path, **fields)
+    with pytest.raises(StartError, match=cause):
+        read_model_config(tmp_path, use_transformers=use_transformers)
+
+
+def test_gemma_4s_table_for_all_layers_is_unpacked_from_gguf_a_layer_at_a_time(tmp_path):
+    file = write_gguf(source_model("gemma 4 e2b"), source_tokenizer(), tmp_path / "model.gguf", "Q8_0")
+    [stored] = [each for each in gguf.GGUFReader(file).tensors if each.name == "per_layer_token_embd.weight"]
+    whole = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+    table = open_tensors([file])["model.embed_tokens_per_layer.weight"]
+    for layers, width in (4, 32), (8, 16):  # a block of Q8_0 has 32 values
+        for part, expected in zip(split_columns(table, layers, width), whole.split(width, 1), strict=True):
+            torch.testing.assert_close(dequantized(part.read()), expected)
+            assert part.read().scales.shape[1] == 1
+    with pytest.raises(ValueError, match="implies 96 columns"):
+        split_columns(table, 3, 32)[0].read()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from msgspec.structs import replace
 
 from heddle.core.weights.files import LazyTensor
@@ -44,7 +44,7 @@ def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
 
 def lazy(info: TensorInfo) -> LazyTensor:
     read = functools.partial(_read, info)
-    return LazyTensor(info.file, read, read_rows=read)
+    return LazyTensor(info.file, read, read_rows=read, read_columns=functools.partial(_read_columns, info))
 
 
 def unstacked(info: TensorInfo) -> list[TensorInfo]:
@@ -57,7 +57,8 @@ def floats(info: TensorInfo) -> torch.Tensor:
     return dequantized(_read(info)).float()
 
 
-def _read(info: TensorInfo, rows: Rows = slice(None)) -> Weight:
+def _read(info: TensorInfo, rows: Rows | tuple[slice, slice] = slice(None)) -> Weight:
+    """A second slice takes only some of each row's bytes."""
     data = torch.from_numpy(np.memmap(info.file, np.uint8, "c", info.start, info.size))
     if len(info.shape) < 2:
         return _decoded(data, info.ggml_type)[rows]
@@ -65,6 +66,14 @@ def _read(info: TensorInfo, rows: Rows = slice(None)) -> Weight:
     if info.ggml_type in ggml.BITS and len(info.shape) == 2:
         return ggml.unpack(data, info.ggml_type)
     return _decoded(data, info.ggml_type)
+
+
+def _read_columns(info: TensorInfo, columns: slice) -> Weight:
+    """Unpacks only the blocks that hold them."""
+    block_values, block_bytes = GGML_QUANT_SIZES[info.ggml_type]
+    first, stop = columns.start // block_values, -(-columns.stop // block_values)
+    blocks = _read(info, (slice(None), slice(first * block_bytes, stop * block_bytes)))
+    return blocks[:, columns.start - first * block_values : columns.stop - first * block_values]
 
 
 def _decoded(data: torch.Tensor, ggml_type: GGMLQuantizationType) -> torch.Tensor:
