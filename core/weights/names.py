@@ -20,7 +20,6 @@ _DECODER_RULES: RenameRules = {
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a checkpoint with no LM head, such as an embedder's
     r"^(model\.)?mtp\.": None,  # the head for multi-token prediction
 }
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.((?:gate_up|gate|up|down)_proj)(\.weight|[._]bias)?")
 _FUSED_EXPERT = re.compile(r"\.experts\.\d+\.gate_up_proj\.(weight|bias)$")
 _ENCODER_RULES: RenameRules = {
@@ -46,22 +45,6 @@ def standardized(tensors: Tensors, config: ModelConfig) -> Tensors:
         _split_gates(tensors, moe, family)
     family.split_tensors(tensors, config)
     return tensors
-
-
-def name_in_file(missing: str, file_names: dict[str, str]) -> str:
-    """What a file would call a tensor that it lacks, going by `file_names`: what it calls those that it has."""
-    pattern = _INDEX.sub("", missing)
-    if siblings := [theirs for ours, theirs in file_names.items() if _INDEX.sub("", ours) == pattern]:
-        # Gemma 4 makes `v_proj` from `k_proj`, but only in some layers.
-        sibling = max(siblings, key=lambda name: name.split(".")[-2:] == missing.split(".")[-2:])
-        indices = iter(_INDEX.findall(missing))
-        return _INDEX.sub(lambda found: next(indices, found[0]), sibling)
-    parent = missing
-    while parent := parent.rpartition(".")[0]:
-        for ours, theirs in file_names.items():
-            if ours.startswith(f"{parent}.") and theirs.endswith(rest := ours.removeprefix(parent)):
-                return theirs.removesuffix(rest) + missing.removeprefix(parent)
-    return missing
 
 
 def _unstack_experts(tensors: Tensors, moe: MoEConfig, family: DecoderFamily) -> None:
