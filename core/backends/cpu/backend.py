@@ -48,7 +48,8 @@ class _Recording:
         self._head_count = RowCount(LOGIT_ROWS)
         self._head_rows = np.zeros(LOGIT_ROWS, np.int64)
         self._logits = model.logits(recorder.gather(self._hidden, self._head_rows, self._head_count))
-        self._logits.keep_floats()
+        # Made once, since a step's weights push torch's code out of the caches, and a view then takes 0.1 ms.
+        self._logit_tensors = [self._logits.tensor(count) for count in range(LOGIT_ROWS + 1)]
         if isinstance(model, Decoder) and model.lm_head:
             self.sampler = CpuSampler(self._logits, tokenizer_size, pool)
 
@@ -60,7 +61,7 @@ class _Recording:
         self._head_rows[:count] = range(first, first + count)
         self._head_count.set(count)
         self._head.replay(self._pool.run)
-        return self._logits.tensor()
+        return self._logit_tensors[count]
 
 
 class CpuBackend:

@@ -76,8 +76,9 @@ class Buffer:
         """An alias for Python to use between segments. Holding the buffer itself would keep its memory from reuse."""
         return Buffer(self.count, self.width, self.floats, self.quantized)
 
-    def tensor(self) -> torch.Tensor:
-        return torch.from_numpy(self.floats[: self.count.rows[0], : self.width])
+    def tensor(self, rows: int | None = None) -> torch.Tensor:
+        """A view of the first `rows`, or of all that the step has."""
+        return torch.from_numpy(self.floats[: self.count.rows[0] if rows is None else rows, : self.width])
 
 
 class BufferPool:
