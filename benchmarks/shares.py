@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from heddle.api.testing import RunningServer
+from heddle.core.backends.cpu.form import FEATURES
 from heddle.core.config import GROUP_BITS, cpu_bits
 from heddle.core.models.hf_config import read_model_config
 from heddle.perf.hardware import ceiling, instruction_sets, model_work
@@ -29,6 +30,12 @@ def bench(url: str, workload: str, seed: int) -> dict[str, Any]:
     return result
 
 
+def kernel_instructions() -> str:
+    """The widest instruction set that the kernels may use, which Numba's variables can restrict."""
+    allowed = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+    return next(name for name, isa in instruction_sets.INSTRUCTION_SETS.items() if allowed.issuperset(isa.features))
+
+
 def main(folder: Path, rounds: int) -> None:
     server = RunningServer(folder, "--random-weights", "--draft=off", f"--cache-memory={CACHE_MEMORY}")
     try:
@@ -44,7 +51,7 @@ def main(folder: Path, rounds: int) -> None:
         prefill_shares, solo_shares = [], []
         for seed in range(2, 2 + rounds):
             prefill_speed = bench(server.url, "prefill", seed)["tokens_per_second"]
-            limits = ceiling.measure(instruction_sets.supported()[0], None, CEILING_SECONDS, work)
+            limits = ceiling.measure(kernel_instructions(), None, CEILING_SECONDS, work)
             solo_speed = bench(server.url, "solo", seed)["tokens_per_second"]
             prefill_shares.append(prefill_speed / limits.batched["int16"])
             solo_shares.append(solo_speed * token_bytes / limits.median_bytes_per_second)
