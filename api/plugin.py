@@ -27,6 +27,8 @@ from heddle.api.engine.types import (
 from heddle.api.errors import ApiError, ContextLengthError
 from heddle.api.extensions.hooks import hookimpl
 from heddle.api.extensions.records import Record
+from heddle.api.formats.literals import GemmaArguments, PythonArguments
+from heddle.api.formats.tagged import TaggedArguments
 from heddle.api.http.call import Call, Model
 from heddle.api.http.encoding import lazily, to_json
 from heddle.api.http.routes import EVENTS, Route, Stream
@@ -54,6 +56,7 @@ __all__ = [
     "Embedded",
     "Figures",
     "Finish",
+    "GemmaArguments",
     "Generation",
     "Histogram",
     "Job",
@@ -62,6 +65,7 @@ __all__ = [
     "Model",
     "Options",
     "Prompt",
+    "PythonArguments",
     "Record",
     "Route",
     "ScoredToken",
@@ -69,6 +73,7 @@ __all__ = [
     "Size",
     "StartError",
     "Stream",
+    "TaggedArguments",
     "Temperature",
     "Template",
     "TemplateError",

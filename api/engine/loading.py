@@ -17,7 +17,8 @@ from heddle.api.engine.client import EngineClient
 from heddle.api.engine.model import LoadedModel, ModelInfo, OpenedModel
 from heddle.api.engine.resolve import resolve_model
 from heddle.api.engine.types import Options, checked, merged
-from heddle.api.inputs.template_probe import TemplateTraits, probe_template
+from heddle.api.formats.traits import TemplateTraits
+from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import Template, TemplateCatalog
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError, TemplateError
@@ -47,7 +48,8 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
         """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
         chosen = template or _template_for_meta(config, tokenizer, catalog)
         end_tokens, defaults = _read_generation_config(folder, settings, base)
-        end_tokens |= {tokenizer.end_token}
+        traits = TemplateTraits() if config.model.pooler else probe_template(chosen, tokenizer, catalog.tool_formats)
+        end_tokens = traits.with_end_tokens(end_tokens | {tokenizer.end_token})
         vocab_size = config.model.vocab_size
         info = ModelInfo(
             name=settings.name,
@@ -57,9 +59,7 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
             settings_defaults=merged(settings),
             model_defaults=defaults,
             template=chosen,
-            template_traits=TemplateTraits()
-            if config.model.pooler
-            else probe_template(chosen, tokenizer, catalog.tool_formats),
+            template_traits=traits,
             end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
             allow_request_templates=settings.allow_request_templates,
         )

@@ -10,11 +10,11 @@ from heddle.api.engine.client import EngineClient
 from heddle.api.engine.metrics import Figures, Totals
 from heddle.api.engine.types import Kind, Options
 from heddle.api.errors import ApiError, shutting_down
+from heddle.api.formats.traits import TemplateTraits
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.pooling.texts import TextTokenizer
 from heddle.api.inputs.prompt_encoder import PromptEncoder
 from heddle.api.inputs.request_templates import RequestTemplates
-from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template
 from heddle.api.inputs.tokenize import PromptTokenizer
 from heddle.api.structured.compiler import GrammarCompiler

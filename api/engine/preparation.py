@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from heddle.api.engine.types import Chat, Prompt
 from heddle.api.engine.validation import Request, check_size
 from heddle.api.errors import ApiError
+from heddle.api.formats.answer_plan import chat_format, thinking_budget
 from heddle.api.inputs.prompt_encoder import Encoding, TokenizedPrompt
-from heddle.api.inputs.reasoning import THINK
-from heddle.api.inputs.tools import distinct
 from heddle.api.outputs.answer_format import AnswerFormat
+from heddle.api.structured.compiler import Written
 from heddle.core.plan import Grammar, ThinkingBudget
 
 # Over all choices of one job.
@@ -17,7 +17,7 @@ MAX_PROMPT_TOKENS = 2**22
 MAX_LOGPROBS = 2**22
 MAX_GRAMMAR_CHARACTERS = 2**24  # each task carries its own copy
 
-PROMPT_END = 16  # tokens, in which a template may have opened or closed the reasoning
+PROMPT_END = 32  # tokens, in which a template may have opened or closed the reasoning
 
 
 class PreparedPrompt(Struct, frozen=True):
@@ -42,11 +42,13 @@ async def prepare(request: Request) -> PreparedRequest:
         tokenized = await _tokenize(request, prompt)
         max_tokens = _max_tokens(request, len(tokenized.tokens))
         totals.add_tokens(len(tokenized.tokens), max_tokens)
-        answer_format = _answer_format(request, prompt, tokenized.tokens[-PROMPT_END:].tolist())
-        budget = _thinking_budget(request, answer_format, max_tokens)
+        answer_format = _answer_format(request, prompt, tokenized.tokens[-PROMPT_END:].tolist(), max_tokens)
+        budget = thinking_budget(answer_format)
         grammar = Grammar("", answer_format.marker_tokens) if budget else None
         if answer_format.needs_grammar:
-            grammar = await _grammar(request, answer_format)
+            written = await _write_grammar(request, answer_format)
+            answer_format = replace(answer_format, argument_types=written.argument_types)
+            grammar = Grammar(written.lark, answer_format.marker_tokens)
             totals.add_grammar(grammar)
         continues_turn = isinstance(prompt, Chat) and prompt.messages[-1].role == "tool"
         prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar, budget, continues_turn))
@@ -89,49 +91,21 @@ def _max_tokens(request: Request, prompt_length: int) -> int:
     return room if asked is None or asked < 0 else min(asked, room)
 
 
-def _answer_format(request: Request, prompt: Prompt, last_tokens: list[int]) -> AnswerFormat:
+def _answer_format(request: Request, prompt: Prompt, last_tokens: list[int], max_tokens: int) -> AnswerFormat:
     if isinstance(prompt, Chat):
-        answer_format = _chat_format(request, prompt, last_tokens)
+        budget = request.options.thinking_token_budget
+        if budget is not None and not 0 <= budget < max_tokens:
+            budget = None  # it could never take effect
+        prompt_end = request.model.base.tokenizer.spell(last_tokens)
+        answer_format = chat_format(request.model.template_traits, prompt, prompt_end, request.job.shape, budget)
     else:
         answer_format = AnswerFormat(shape=request.job.shape)
-    if answer_format.reasoning == "none" and not answer_format.needs_grammar:
+    if answer_format.reasoning == "none" and not (answer_format.needs_grammar or answer_format.in_channels):
         return answer_format  # plain text, in which a marker is a special token like any other
     return replace(answer_format, marker_tokens=request.model.template_traits.marker_tokens)
 
 
-def _chat_format(request: Request, chat: Chat, last_tokens: list[int]) -> AnswerFormat:
-    model = request.model.base
-    traits = request.model.template_traits
-    reasoning = traits.reasoning_after(chat, model.tokenizer.spell(last_tokens))
-    if reasoning == "possible" and chat.wants_thinking is False and (request.job.shape or chat.tools):
-        reasoning = "none"  # the grammar enforces that, even if the template has no switch for it
-    return AnswerFormat(
-        reasoning=reasoning,
-        reasoning_format=traits.reasoning_format_for(chat) or THINK,
-        shape=request.job.shape,
-        tool_format=traits.tool_format_for(chat) if chat.tools else None,
-        tools=distinct(chat.callable_tools),
-        call_required=chat.tool_choice == "required",
-        parallel_calls=chat.parallel_calls,
-    )
-
-
-def _thinking_budget(request: Request, answer_format: AnswerFormat, max_tokens: int) -> ThinkingBudget | None:
-    """None where it could never take effect."""
-    tokens = request.options.thinking_token_budget
-    if tokens is None or not 0 <= tokens < max_tokens or answer_format.reasoning == "none":
-        return None
-    markers = answer_format.reasoning_format
-    return ThinkingBudget(
-        tokens=tokens,
-        start=markers.start.encode(),
-        end=markers.end.encode(),
-        closing=markers.end.encode(),
-        begun=answer_format.reasoning == "begun",
-    )
-
-
-async def _grammar(request: Request, answer_format: AnswerFormat) -> Grammar:
+async def _write_grammar(request: Request, answer_format: AnswerFormat) -> Written:
     model = request.model.base
     for name in ("ignore_eos", "min_tokens"):
         if getattr(request.options, name):

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Prompt, flattened
 from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
+from heddle.api.formats.traits import TemplateTraits
 from heddle.api.inputs.json_values import TOO_MANY, has_too_many_values
 from heddle.api.inputs.request_templates import RequestTemplates
-from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template, render
 from heddle.api.inputs.truncation import last_tokens, newest_turns
 from heddle.core.errors import TemplateError

@@ -1,19 +1,18 @@
-"""Finds out what a chat template supports by rendering probes with it, and adapts chats to that."""
+"""Finds out what a chat template supports by rendering probes with it."""
 
-import functools
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Message, Tool, ToolCall
-from heddle.api.errors import ApiError
-from heddle.api.inputs.reasoning import REASONING_FORMATS, ReasoningFormat, ReasoningState, reasoning_format_in
+from heddle.api.formats import harmony
+from heddle.api.formats.history import MessageStyle, ReasoningPlace, styled, with_model_ids
+from heddle.api.formats.traits import CallTraits, TemplateTraits
+from heddle.api.inputs.reasoning import EFFORTS, HARMONY, REASONING_FORMATS, ReasoningFormat, reasoning_format_in
 from heddle.api.inputs.templates import Template, render_unchanged
-from heddle.api.inputs.tools import CALL_ID, ToolFormat, as_plain_text, check_tools, distinct
-from heddle.api.inputs.turns import system_as_user
+from heddle.api.inputs.tools import ToolFormat
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
@@ -21,115 +20,164 @@ if TYPE_CHECKING:
 _QUESTION = Message("user", "Why?")
 _ANSWER = Message("assistant", "Because.")
 _RULE = Message("system", "Be terse.")
+_THOUGHT = "Hmm, hmm."
 _TOOL = Tool("probe", "Probes things.")
 _CALL = ToolCall("abc123xyz", _TOOL.name, '{"x": 1}')
+_OTHER_CALL = ToolCall("def456uvw", _TOOL.name, '{"x": 86420}')
+_CALLING = Message("assistant", "", tool_calls=[_CALL])
+_RESULT = Message("tool", "All is well.", tool_call_id=_CALL.id)
 
 
-class TemplateTraits(Struct, frozen=True, kw_only=True):
-    tool_format_name: str | None = None
-    native_tool_format: ToolFormat | None = None  # one that the template writes itself
-    generic_tool_format: ToolFormat | None = None  # one that brings its own instructions, and so fits any template
-    reasoning_format: ReasoningFormat | None = None
-    takes_system: bool = True
-    takes_late_system: bool = True  # after the first turn
-    marker_tokens: frozenset[int] = frozenset()  # special tokens that mark calls and reasoning, which the parser needs
+class _Renderer(Struct, frozen=True):
+    template: Template | None
+    tokenizer: "Tokenizer"
+    style: MessageStyle = MessageStyle()
 
-    @property
-    def thinks(self) -> bool:
-        return self.reasoning_format is not None
+    def __call__(self, chat: Chat) -> str:
+        """Empty if the template refuses the chat."""
+        with suppress(Exception):  # a plugin's function may raise anything at a role that it has never met
+            if self.template or self.tokenizer.has_template:
+                return self.tokenizer.spell(render_unchanged(self.template, styled(chat, self.style), self.tokenizer))
+        return ""
 
-    def reasoning_format_for(self, chat: Chat) -> ReasoningFormat | None:
-        return self.reasoning_format or reasoning_format_in(chat.template or "")
+    def with_style(self, **fields: object) -> "_Renderer":
+        return replace(self, style=replace(self.style, **fields))
 
-    def tool_format_for(self, chat: Chat) -> ToolFormat:
-        """Nothing is known of a template that a request brings, so it gets the generic format."""
-        native = None if chat.template else self.native_tool_format
-        tool_format = native or self.generic_tool_format
-        if not tool_format:
-            raise ApiError("Tools need a format that fits this model, and no plugin gives one.", param="tools")
-        return tool_format
 
-    def adapt(self, chat: Chat) -> Chat:
-        """The chat, with tools and system messages as plain text where the template has no place for them."""
-        chat = replace(chat, tools=distinct(chat.tools))
-        check_tools(chat)
-        adapt_system = chat.adapt_system
-        uses_tools = chat.tools or any(message.tool_calls or message.role == "tool" for message in chat.messages)
-        if uses_tools and self.tool_format_for(chat).instructions:
-            chat = as_plain_text(chat, self.tool_format_for(chat))
-            adapt_system = True
-        if adapt_system and not (self.takes_system and self.takes_late_system):
-            chat = replace(chat, messages=system_as_user(chat.messages, start=1 if self.takes_system else 0))
-        return chat
-
-    def reasoning_after(self, chat: Chat, prompt_end: str) -> ReasoningState:
-        """A template or a prefill may open the reasoning itself, or close it to switch it off."""
-        markers = self.reasoning_format_for(chat)
-        if not markers:
-            return "none"
-        last = chat.messages[-1]
-        is_prefilled = chat.continue_last and last.role == "assistant"
-        if prompt_end.rstrip().endswith(markers.start) or (is_prefilled and markers.is_open_in(last.text)):
-            return "begun"
-        at_start = not last.text.strip() if is_prefilled else chat.open_reply
-        return "possible" if at_start and not prompt_end.rstrip().endswith(markers.end) else "none"
+class _Native(Struct, frozen=True):
+    name: str
+    calls: CallTraits
+    rendered: _Renderer  # in the style that the template's calls need
 
 
 def probe_template(template: Template | None, tokenizer: "Tokenizer", formats: dict[str, ToolFormat]) -> TemplateTraits:
-    rendered = functools.partial(_rendered, template, tokenizer)
-    native = _native_format(rendered, formats)
+    rendered = _Renderer(template, tokenizer)
+    source = template.render if template else tokenizer.template_text
+    jinja = source if isinstance(source, str) else ""
+    reasoning = _reasoning_format(rendered(Chat([_QUESTION])) + jinja, tokenizer)
     generic = next((name for name, tool_format in formats.items() if tool_format.instructions), None)
-    jinja = template.render if template else tokenizer.template_text
-    reasoning = _reasoning_format(rendered(Chat([_QUESTION])) + (jinja if isinstance(jinja, str) else ""), tokenizer)
-    markup = [text for name in (native, generic) if name for text in formats[name].texts]
+    candidates = {
+        name: tool_format
+        for name, tool_format in formats.items()
+        if not tool_format.instructions and tool_format.in_channels == (reasoning == HARMONY)
+    }
+    native = _native_format(rendered, candidates)
+    native_format = formats[native.name] if native else None
+    markup = [text for name in (native and native.name, generic) if name for text in formats[name].texts]
     if reasoning:
-        markup += [reasoning.start, reasoning.end]
-    second_turn = rendered(Chat([_QUESTION, _ANSWER, _RULE, _QUESTION])).partition(_ANSWER.text)[2]
+        markup += harmony.MARKERS if reasoning == HARMONY else [reasoning.start, reasoning.end]
+        rendered = _with_reasoning_place(native.rendered if native else rendered, reasoning)
+    elif native:
+        rendered = native.rendered
+    takes_system = _RULE.text in rendered(Chat([_RULE, _QUESTION]))
+    late_rule = rendered(Chat([_QUESTION, _ANSWER, _RULE, _QUESTION]))
+    end_tokens = map(tokenizer.control_token, native_format.end_tokens if native_format else ())
     return TemplateTraits(
-        tool_format_name=native or generic,
-        native_tool_format=formats[native] if native else None,
+        tool_format_name=native.name if native else generic,
+        native_tool_format=native_format,
         generic_tool_format=formats[generic] if generic else None,
+        calls=native.calls if native else CallTraits(),
+        style=rendered.style,
         reasoning_format=reasoning,
-        takes_system=_RULE.text in rendered(Chat([_RULE, _QUESTION])),
-        takes_late_system=_RULE.text in second_turn,
+        efforts=_efforts(rendered, reasoning) if "reasoning_effort" in jinja else [],
+        has_thinking_switch=rendered(Chat([_QUESTION], thinking=True)) != rendered(Chat([_QUESTION], thinking=False)),
+        takes_system=takes_system,
+        takes_late_system=_RULE.text in late_rule.partition(_ANSWER.text)[2],
+        loses_late_system=bool(jinja) and takes_system and _RULE.text not in late_rule,
         marker_tokens=frozenset(token for token in tokenizer.special if tokenizer.spell([token]) in " ".join(markup)),
+        end_tokens=frozenset(token for token in end_tokens if token is not None),
     )
 
 
 def _reasoning_format(template_text: str, tokenizer: "Tokenizer") -> ReasoningFormat | None:
+    if HARMONY.start in template_text:
+        return HARMONY
     in_vocabulary = (each for each in REASONING_FORMATS if tokenizer.control_token(each.end) is not None)
     return reasoning_format_in(template_text) or next(in_vocabulary, None)
 
 
-def _rendered(template: Template | None, tokenizer: "Tokenizer", chat: Chat) -> str:
-    """Empty if the template refuses the chat."""
-    with suppress(Exception):  # a plugin's function may raise anything at a role that it has never met
-        if template or tokenizer.has_template:
-            return tokenizer.spell(render_unchanged(template, chat, tokenizer))
-    return ""
+def _with_reasoning_place(rendered: _Renderer, markers: ReasoningFormat) -> _Renderer:
+    """Templates keep the reasoning of the last turn, or of one with calls."""
+    chats = [
+        Chat([_QUESTION, replace(_ANSWER, reasoning=_THOUGHT)], open_reply=False),
+        Chat([_QUESTION, replace(_CALLING, reasoning=_THOUGHT), _RESULT]),
+    ]
+    for place in get_args(ReasoningPlace):
+        candidate = rendered.with_style(reasoning_place=place)
+        if any(_unspaced(markers.start + _THOUGHT) in _unspaced(candidate(chat)) for chat in chats):
+            return candidate
+    return rendered
 
 
-def _native_format(rendered: Callable[[Chat], str], formats: dict[str, ToolFormat]) -> str | None:
-    """The name of the first format in which the template writes an earlier call, if it also shows the tools."""
-    turns = [_QUESTION, Message("assistant", "", tool_calls=[_CALL]), Message("tool", "2", tool_call_id=_CALL.id)]
-    text = rendered(Chat(turns, tools=[_TOOL]))
-    if _TOOL.description not in text:
-        return None
-    candidates = {name: tool_format for name, tool_format in formats.items() if not tool_format.instructions}
-    for name, tool_format in candidates.items():
-        if _probe_call(tool_format, tool_format.head) in text:
+def _efforts(rendered: _Renderer, reasoning: ReasoningFormat | None) -> list[str]:
+    if reasoning == HARMONY:  # its template writes any word into the prompt
+        return list(harmony.EFFORTS)
+    prompts = {effort: text for effort in EFFORTS if (text := rendered(Chat([_QUESTION], effort=effort)))}
+    known = list(prompts)
+    # GLM's takes any word but "high" for its greatest effort, so "low" would ask for more than "high" does.
+    lesser = [effort for effort in known if prompts[effort] != prompts[known[-1]]]
+    return lesser + known[known.index(lesser[-1]) + 1 :] if lesser else known
+
+
+def _native_format(rendered: _Renderer, formats: dict[str, ToolFormat]) -> _Native | None:
+    """The first format in which the template writes an earlier call, or else whose sign its prompt has."""
+    for as_text in False, True:
+        candidate = rendered.with_style(arguments_as_text=as_text, keeps_ids=True)
+        if name := _written_format(candidate, formats):
+            return _Native(name, _call_traits(candidate, formats[name]), candidate)
+    text = rendered(Chat([_QUESTION, _ANSWER, _RESULT], tools=[_TOOL]))
+    shows_tools = _TOOL.description in text
+    for name, tool_format in formats.items():
+        is_signed = tool_format.sign and tool_format.sign in text and _RESULT.text in text
+        if is_signed and (shows_tools or _can_list_tools(rendered, tool_format)):
+            calls = CallTraits(shows_tools=shows_tools, writes_calls=False)
+            return _Native(name, calls, rendered.with_style(keeps_ids=True))
+    return None
+
+
+def _written_format(rendered: _Renderer, formats: dict[str, ToolFormat]) -> str | None:
+    texts: dict[str, str] = {}  # by the form of the ids
+    for each in formats.values():
+        if each.call_id not in texts:
+            texts[each.call_id] = rendered(Chat(with_model_ids([_QUESTION, _CALLING, _RESULT], each), tools=[_TOOL]))
+    usable = {
+        name: each
+        for name, each in formats.items()
+        if _TOOL.description in texts[each.call_id] or _can_list_tools(rendered, each)
+    }
+    for name, each in usable.items():
+        if _probe_call(each, each.head) in texts[each.call_id]:
             return name
-    # A format that no start sets apart would be found within the calls of many others.
-    for name, tool_format in candidates.items():
-        calls = [_unspaced(_probe_call(tool_format, head)) for head in tool_format.heads]
-        if tool_format.needs_start and any(call in _unspaced(text) for call in calls):
+    # A format that nothing sets apart would be found within the calls of many others.
+    for name, each in usable.items():
+        calls = [_unspaced(_probe_call(each, head)) for head in each.heads]
+        if (each.needs_start or each.in_channels) and any(call in _unspaced(texts[each.call_id]) for call in calls):
             return name
     return None
 
 
+def _can_list_tools(rendered: _Renderer, tool_format: ToolFormat) -> bool:
+    """Distilled models have their teacher's template, but neither its tools' tokens nor its training with them."""
+    return bool(tool_format.listing) and rendered.tokenizer.control_token(tool_format.start) is not None
+
+
 def _probe_call(tool_format: ToolFormat, head: str) -> str:
     start = tool_format.start if tool_format.needs_start else ""
-    return start + tool_format.opening + head.replace("NAME", _CALL.name).replace(CALL_ID, _CALL.id) + _CALL.arguments
+    return replace(tool_format, start=start, head=head, tail="", closing="").write([_CALL]).text
+
+
+def _call_traits(rendered: _Renderer, tool_format: ToolFormat) -> CallTraits:
+    def turn(*messages: Message) -> str:
+        return rendered(Chat([_QUESTION, *messages, _RESULT], tools=[_TOOL]))
+
+    with_text = turn(replace(_CALLING, content=_ANSWER.text))
+    two_calls = turn(replace(_CALLING, tool_calls=[_CALL, _OTHER_CALL]))
+    return CallTraits(
+        shows_tools=_TOOL.description in turn(_CALLING),
+        drops_later_calls=bool(two_calls) and "86420" not in two_calls,
+        text_follows_results=_ANSWER.text in with_text.partition(_RESULT.text)[2],
+        joins_text_and_calls=_ANSWER.text + tool_format.start in turn(_ANSWER, _CALLING),
+    )
 
 
 def _unspaced(text: str) -> str:

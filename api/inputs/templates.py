@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.api.engine.types import Chat, Message
-from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in, with_reasoning_markup
+from heddle.api.engine.types import Chat, Message, ToolCall
+from heddle.api.formats.arguments import to_json
+from heddle.api.formats.history import MessageStyle, StyledChat
+from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in
 from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
-from heddle.api.inputs.turns import rearrangements, text_of
+from heddle.api.inputs.turns import rearrangements, reasoning_of, text_of
 from heddle.core.errors import StartError, TemplateError, one_line, suggestion
 from heddle.core.tokenization.bounded import LONG_TEXT, encode_bounded
 from heddle.core.tokenization.markup import MarkedText
@@ -101,9 +103,10 @@ def _encode(
     jinja: str | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None, prefill: MarkedText | None = None
 ) -> list[int]:
     names = chat.called_names
+    style = chat.style if isinstance(chat, StyledChat) else MessageStyle()
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
     return tokenizer.encode_chat(
-        [_for_jinja(message, names) for message in chat.messages],
+        [_for_jinja(message, names, style) for message in chat.messages],
         {name: value for name, value in switches.items() if value is not None} | chat.variables,
         open_reply=chat.open_reply,
         continue_last=chat.continue_last,
@@ -115,17 +118,27 @@ def _encode(
     )
 
 
-def _for_jinja(message: Message, tool_names: dict[str, str]) -> dict[str, Any]:
+def _for_jinja(message: Message, tool_names: dict[str, str], style: MessageStyle) -> dict[str, Any]:
     """Templates ask whether a key is there, so an empty one is left out."""
-    calls = [
-        {"id": short_id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
-        for call in message.tool_calls
-    ]
+
+    def id_of(call_id: str) -> str:
+        return call_id if style.keeps_ids else short_id(call_id)
+
+    def function_of(call: ToolCall) -> dict[str, Any]:
+        arguments = arguments_of(call)
+        return {"name": call.name, "arguments": to_json(arguments) if style.arguments_as_text else arguments}
+
+    calls = [{"id": id_of(call.id), "type": "function", "function": function_of(call)} for call in message.tool_calls]
+    reasoning = message.reasoning and reasoning_of(message)
     optional = {
         "name": message.name or (message.role == "tool" and tool_names.get(message.tool_call_id or "")),
-        "reasoning_content": message.reasoning and with_reasoning_markup(message.reasoning),
+        "reasoning_content": reasoning,
         "tool_calls": calls,
-        "tool_call_id": message.role == "tool" and short_id(message.tool_call_id or ""),
+        "tool_call_id": message.role == "tool" and id_of(message.tool_call_id or ""),
     }
-    required = {"role": message.role, "content": text_of(message)}
+    required: dict[str, Any] = {"role": message.role, "content": text_of(message)}
+    if reasoning and style.reasoning_place == "content":
+        required["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text_of(message)}]
+    elif reasoning:
+        optional[style.reasoning_place] = reasoning
     return required | {key: value for key, value in optional.items() if value}

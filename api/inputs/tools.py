@@ -1,48 +1,60 @@
-"""How a model writes tool calls, and how a chat with tools is put to a template that knows of none."""
+"""How a model writes tool calls, and the checks on a chat's tools."""
 
 import hashlib
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from heddle.api.engine.types import Chat, Message, Tool, ToolCall
+from heddle.api.engine.types import Chat, Tool, ToolCall
 from heddle.api.errors import ApiError
-from heddle.api.inputs.turns import grouped, merged, result_as_user, text_of, with_text
+from heddle.api.formats.arguments import JsonArguments
+from heddle.api.formats.literals import GemmaArguments, PythonArguments
+from heddle.api.formats.tagged import TaggedArguments
 from heddle.core.tokenization.markup import MarkedText, Piece
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 256
 MAX_ARGUMENT_DEPTH = 64  # templates walk the arguments by recursion
 CALL_ID = "$ID"
-_AFTER_RESULTS = "\nIf that is enough, answer now in plain words."  # without it a small model repeats its call
+CALL_NUMBER = "$NUMBER"
 
 
 class ToolFormat(Struct, frozen=True, kw_only=True):
-    """Calls are `start`, `opening`, then for each a `head`, its arguments as JSON and a `tail`, and last `closing`.
+    """Calls are `start`, `opening`, then for each a `head`, its `arguments` and a `tail`, and last `closing`.
 
     The grammar, the parser and the test of whether a template has this format all follow from these texts. A model
-    may space them otherwise, except for `start`. In a head or a tail, $ID stands for an id that the model makes up.
+    may space them otherwise, except for `start`. In a head or a tail, $ID stands for an id that the model makes up,
+    and $NUMBER for a number.
     """
 
     start: str = ""  # ends the answer's text. Without one, an answer is either text or calls
     start_optional: bool = False  # calls that are the whole answer may do without it
     opening: str = ""
-    head: str  # NAME stands for the tool's name, and something has to follow it
+    head: str  # NAME stands for the tool's name, and before JSON something has to follow it
     other_heads: tuple[str, ...] = ()  # what the model may write instead
+    arguments: JsonArguments | TaggedArguments | PythonArguments | GemmaArguments = JsonArguments()
     tail: str = ""
     other_tails: tuple[str, ...] = ()  # each may follow any head
     between: str | None = None  # None if a turn has only one call
     closing: str = ""
     instructions: str | None = None  # make it fit any template: a system text, in which TOOLS stands for the tools
+    in_channels: bool = False  # a head is the header of one of Harmony's messages, and is spaced only as it is here
+    end_tokens: tuple[str, ...] = ()  # they end a turn, whether or not the model's files say so
+    call_id: str = CALL_ID  # what the template gets as an earlier call's id. $NUMBER counts the chat's calls
+    sign: str | None = None  # by this text in its prompt, a template that writes no calls is known to have this format
+    listing: str | None = None  # for a template that shows no tools: a system text, in which TOOLS stands for them
+    listed_tool: str | None = None  # each of those, with NAME, DESCRIPTION and PARAMETERS. Or else a line of JSON
 
     def __post_init__(self) -> None:
-        if any(head.count("NAME") != 1 or head.endswith("NAME") for head in self.heads):
+        if any(head.count("NAME") != 1 or (head.endswith("NAME") and self._is_json) for head in self.heads):
             raise ValueError("a tool format's head needs NAME once, with some text after it")
+
+    @property
+    def _is_json(self) -> bool:
+        return isinstance(self.arguments, JsonArguments)
 
     @property
     def heads(self) -> list[str]:
@@ -58,30 +70,34 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
 
     @property
     def texts(self) -> list[str]:
-        """All that a model writes around names and arguments."""
-        return [self.start, self.opening, *self.heads, *self.tails, self.between or "", self.closing]
+        """All that a model writes around names and values."""
+        around = [self.start, self.opening, *self.heads, *self.tails, self.between or "", self.closing]
+        return around + self.arguments.markers
 
     def spelling_of(self, name: str) -> str:
         """A tool's name as it stands in a head."""
-        return msgspec.json.encode(name).decode()[1:-1] if '"NAME"' in self.head else name
+        return msgspec.json.encode(name).decode()[1:-1] if '"NAME"' in self.head and self._is_json else name
+
+    def id_of(self, call: ToolCall, number: int) -> str:
+        return call.name.join(_filled(part, call, number) for part in self.call_id.split("NAME"))
 
     def write(self, calls: list[ToolCall]) -> MarkedText:
         before_name, after_name = self.head.split("NAME")
         pieces: list[Piece] = []
-        for call in calls:
-            lead = (self.between or "\n") if pieces else self.start + self.opening
+        for number, call in enumerate(calls):
+            lead = self.start + self.opening if not number else "\n" if self.between is None else self.between
             pieces += [
-                _markup(lead + before_name, call),
+                Piece(_filled(lead + before_name, call, number), is_markup=True),
                 Piece(self.spelling_of(call.name)),
-                _markup(after_name, call),
-                Piece(_json(arguments_of(call))),
-                _markup(self.tail, call),
+                Piece(_filled(after_name, call, number), is_markup=True),
+                *self.arguments.write(arguments_of(call)),
+                Piece(_filled(self.tail, call, number), is_markup=True),
             ]
         return MarkedText([*pieces, Piece(self.closing, is_markup=True)])
 
 
-def _markup(text: str, call: ToolCall) -> Piece:
-    return Piece(text.replace(CALL_ID, short_id(call.id)), is_markup=True)
+def _filled(text: str, call: ToolCall, number: int) -> str:
+    return text.replace(CALL_ID, short_id(call.id)).replace(CALL_NUMBER, str(number))
 
 
 def short_id(call_id: str) -> str:
@@ -129,36 +145,3 @@ def tool_for_template(tool: Tool) -> dict[str, Any]:
     """As chat templates take it."""
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"type": "function", "function": dict(name=tool.name, description=tool.description, parameters=parameters)}
-
-
-def as_plain_text(chat: Chat, tool_format: ToolFormat) -> Chat:
-    """The tools go into the system message, calls into the assistant's text, and results into the user's."""
-    names = chat.called_names
-    messages = []
-    # Many templates insist that the roles alternate.
-    for group in grouped(chat.messages, lambda before, after: before.role == "tool" and after.role in ("tool", "user")):
-        first = group[0]
-        if first.role == "tool":
-            results = [result_as_user(message, names) for message in group if message.role == "tool"]
-            results[-1] = replace(results[-1], content=results[-1].text + _AFTER_RESULTS)
-            messages.append(merged([*results, *group[len(results) :]], "\n"))
-        elif first.tool_calls:
-            text = MarkedText.joined("\n", [text_of(first), tool_format.write(first.tool_calls)])
-            messages.append(with_text(replace(first, tool_calls=[]), text))
-        else:
-            messages.append(first)
-    if chat.tools:
-        system = [text_of(messages.pop(0))] if messages[0].role == "system" else []
-        text = MarkedText.joined("\n\n", [*system, _instructions(tool_format, chat.tools)])
-        messages.insert(0, with_text(Message("system", ""), text))
-    return replace(chat, messages=messages, tools=[])
-
-
-def _instructions(tool_format: ToolFormat, tools: list[Tool]) -> MarkedText:
-    listing = "\n".join(_json(tool_for_template(tool)["function"]) for tool in tools)
-    parts = re.split("(TOOLS)", tool_format.instructions or "")
-    return MarkedText([Piece(listing) if part == "TOOLS" else Piece(part, is_markup=True) for part in parts])
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -18,6 +18,7 @@ class MarkedMessage(Message, frozen=True):
     """A message whose text Heddle has put together, and may hold markup of its own."""
 
     pieces: list[Piece] = field(default_factory=list)
+    reasoning_pieces: list[Piece] = field(default_factory=list)
 
 
 def text_of(message: Message) -> MarkedText:
@@ -29,6 +30,16 @@ def text_of(message: Message) -> MarkedText:
 
 def with_text(message: Message, text: MarkedText) -> Message:
     return replace(MarkedMessage(**asdict(message)), content=text.text, pieces=text.pieces)
+
+
+def reasoning_of(message: Message) -> MarkedText:
+    if isinstance(message, MarkedMessage) and message.reasoning_pieces:
+        return MarkedText(message.reasoning_pieces)
+    return with_reasoning_markup(message.reasoning)
+
+
+def with_reasoning(message: Message, reasoning: MarkedText) -> Message:
+    return replace(MarkedMessage(**asdict(message)), reasoning=reasoning.text, reasoning_pieces=reasoning.pieces)
 
 
 def grouped(messages: list[Message], joins: Callable[[Message, Message], bool]) -> list[list[Message]]:
@@ -46,9 +57,9 @@ def merged(messages: list[Message], separator: str = "\n\n") -> Message:
     """One message in the role of the first."""
     if len(messages) == 1:
         return messages[0]
-    reasoning = separator.join(message.reasoning for message in messages if message.reasoning)
+    reasoning = MarkedText.joined(separator, (reasoning_of(message) for message in messages if message.reasoning))
     calls = [call for message in messages for call in message.tool_calls]
-    first = replace(messages[0], reasoning=reasoning, tool_calls=calls)
+    first = with_reasoning(replace(messages[0], tool_calls=calls), reasoning)
     return with_text(first, MarkedText.joined(separator, map(text_of, messages)))
 
 
@@ -63,6 +74,9 @@ def system_as_user(messages: list[Message], start: int) -> list[Message]:
     def joins(before: Message, after: Message) -> bool:
         return {before.role, after.role} in ({"system"}, {"system", "user"})
 
+    if start:  # a developer's message often follows the system's
+        count = sum(1 for _ in itertools.takewhile(lambda message: message.role == "system", messages))
+        messages = [merged(messages[:count]), *messages[count:]] if count else messages
     turns = map(merged, grouped(messages[start:], joins))
     return [*messages[:start], *(replace(turn, role="user") if turn.role == "system" else turn for turn in turns)]
 
@@ -71,16 +85,16 @@ def rearrangements(chat: Chat) -> Iterator[Chat]:
     """Other forms of a chat that its template has refused, the least changed first."""
     alternating = _alternating(chat)
     tried = [chat.messages]
-    for messages in _one_call_a_turn(chat.messages), alternating, _one_call_a_turn(alternating):
+    for messages in one_call_a_turn(chat.messages), alternating, one_call_a_turn(alternating):
         if messages not in tried:
             tried.append(messages)
             yield replace(chat, messages=messages)
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each call is followed by its own result."""
     arranged = []
-    for turn, *results in _with_results(messages):
+    for turn, *results in with_results(messages):
         if len(turn.tool_calls) < 2:
             arranged += [turn, *results]
             continue
@@ -118,7 +132,7 @@ def _merged_runs(messages: list[Message]) -> list[Message]:
 def _paired(messages: list[Message], tool_names: dict[str, str]) -> list[Message]:
     """Results without a call become the user's text, and calls without a result the assistant's."""
     arranged = []
-    for turn, *results in _with_results(messages):
+    for turn, *results in with_results(messages):
         if turn.tool_calls and results:
             arranged += [turn, *results]
         elif turn.tool_calls:
@@ -129,6 +143,6 @@ def _paired(messages: list[Message], tool_names: dict[str, str]) -> list[Message
     return arranged
 
 
-def _with_results(messages: list[Message]) -> list[list[Message]]:
+def with_results(messages: list[Message]) -> list[list[Message]]:
     """Each message, with the tools' results that follow it."""
     return grouped(messages, lambda _, after: after.role == "tool")

@@ -3,16 +3,19 @@
 from msgspec import Struct
 
 from heddle.api.engine.types import Shape, Tool
-from heddle.api.inputs.reasoning import THINK, ReasoningFormat, ReasoningState
+from heddle.api.formats.arguments import ArgumentTypes
+from heddle.api.inputs.reasoning import HARMONY, THINK, ReasoningFormat, ReasoningState
 from heddle.api.inputs.tools import ToolFormat
 
 
 class AnswerFormat(Struct, frozen=True, kw_only=True):
     reasoning: ReasoningState = "none"
     reasoning_format: ReasoningFormat = THINK
+    thinking_tokens: int | None = None  # the budget for its reasoning
     shape: Shape | None = None
     tool_format: ToolFormat | None = None  # if the prompt shows any tools
     tools: list[Tool] = []  # those that may be called
+    argument_types: dict[str, ArgumentTypes] = {}  # by tool. They come with the grammar, for the parser
     call_required: bool = False
     parallel_calls: bool = True
     marker_tokens: frozenset[int] = frozenset()  # special tokens that count as their text
@@ -20,6 +23,10 @@ class AnswerFormat(Struct, frozen=True, kw_only=True):
     @property
     def needs_grammar(self) -> bool:
         return bool(self.shape or self.tool_format)
+
+    @property
+    def in_channels(self) -> bool:
+        return self.reasoning_format == HARMONY
 
     @property
     def is_json(self) -> bool:

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from heddle.api.engine.types import CallPiece
+from heddle.api.formats.arguments import ArgumentReader, ArgumentTypes, start_of_partial
+from heddle.api.formats.call_syntax import BLANKS, HeadReader
 from heddle.api.outputs.answer_format import AnswerFormat
-from heddle.api.outputs.call_syntax import BLANKS, HeadReader
 
 State = Callable[[], "State | None"]
+
+_SHORT_BUFFER = 512  # characters
 
 
 class Parsed(Struct):
@@ -30,7 +33,8 @@ class AnswerParser:
         self.in_reasoning = answer_format.reasoning == "begun"
         self._format = answer_format
         self._buffer = ""
-        self._blanks: list[str] = []  # follow the buffer
+        self._unread: list[str] = []  # follows the buffer
+        self._unread_length = 0
         self._at_end = False
         self._parsed = Parsed()
         self._only_text: State = self._before_json if answer_format.is_json else self._text
@@ -40,16 +44,19 @@ class AnswerParser:
         self._start = answer_format.tool_format.start if answer_format.tool_format else ""
         self._heads = HeadReader(answer_format.tool_format, answer_format.tools) if answer_format.tool_format else None
         self._call_id = self._call_name = ""
-        self._json = _JsonScanner()
+        self._reader: ArgumentReader | None = None  # of the open call
 
     def add(self, text: str, last: bool = False) -> Parsed:
         self._parsed = Parsed()
-        if not last and not text.strip() and self._state not in (self._text, self._arguments, self._newlines):
-            # The other states hold whitespace back, and would read a long run of it again with each piece.
-            self._blanks.append(text)
+        self._unread.append(text)
+        self._unread_length += len(text)
+        # A state reads all that it has held back again, such as a run of whitespace or of digits. Once that is long,
+        # it has to grow by a share first, which keeps the time linear.
+        if not last and len(self._buffer) > _SHORT_BUFFER and self._unread_length < len(self._buffer) // 8:
             return self._parsed
-        self._buffer += "".join(self._blanks) + text
-        self._blanks.clear()
+        self._buffer += "".join(self._unread)
+        self._unread.clear()
+        self._unread_length = 0
         self._at_end = last
         while state := self._state():
             self._state = state
@@ -66,7 +73,7 @@ class AnswerParser:
             return self._take(end).rstrip(), True
         if self._at_end:
             return self._take(len(self._buffer)), False
-        certain = self._buffer[: _start_of_partial(self._buffer, marker)].rstrip()
+        certain = self._buffer[: start_of_partial(self._buffer, marker)].rstrip()
         return self._take(len(certain)), False
 
     def _opening(self) -> State | None:
@@ -124,50 +131,25 @@ class AnswerParser:
         if not head:
             return None
         self._take(head.length)
+        return self._begin_call(head.name)
+
+    def _begin_call(self, name: str) -> State:
+        assert self._format.tool_format
         self._call_id = f"call_{secrets.token_hex(12)}"
-        self._call_name = head.name
+        self._call_name = name
+        self._reader = self._format.tool_format.arguments.reader(self._format.argument_types.get(name, ArgumentTypes()))
         self.in_call = True
         self.calls += 1
         return self._arguments
 
     def _arguments(self) -> State | None:
-        end = self._json.find_end(self._buffer)
-        self.in_call = end is None
-        if arguments := self._take(end or len(self._buffer)):
+        assert self._reader
+        arguments, self._buffer = self._reader.read(self._buffer)
+        self.in_call = not self._reader.is_done
+        if arguments:
             piece = CallPiece(self.calls - 1, self._call_id, self._call_name, arguments, complete=not self.in_call)
             self._parsed.calls.append(piece)
-        return None if self.in_call else self._head
+        return None if self.in_call else self._after_call
 
-
-def _start_of_partial(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins the marker starts."""
-    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return len(text) if start < 0 else start
-
-
-class _JsonScanner:
-    """Follows a JSON object through its pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def find_end(self, piece: str) -> int | None:
-        """The place after the object's last brace, if that is in this piece."""
-        for end, letter in enumerate(piece, 1):
-            if self._escaped:
-                self._escaped = False
-            elif letter == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = letter == "\\"
-            elif letter == "{":
-                self._depth += 1
-            elif letter == "}":
-                self._depth -= 1
-                if not self._depth:
-                    return end
-        return None
+    def _after_call(self) -> State | None:
+        return self._head

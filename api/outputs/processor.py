@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from heddle.api.engine.types import Delta, Finish, Options, ScoredToken, whole_calls
+from heddle.api.formats.harmony import HarmonyParser
 from heddle.api.inputs.prompt_encoder import TokenizedPrompt
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.outputs.logprobs import PromptLogprobs, scored_token
@@ -16,6 +17,10 @@ from heddle.scheduler.messages import Update
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
+
+
+def parser_for(answer_format: AnswerFormat) -> AnswerParser:
+    return (HarmonyParser if answer_format.in_channels else AnswerParser)(answer_format)
 
 
 class OutputProcessor:
@@ -43,7 +48,7 @@ class OutputProcessor:
         self._min_tokens = options.min_tokens or 0
         self._detokenizer = Detokenizer(tokenizer, options.skips_special_tokens, answer_format.marker_tokens)
         self._detokenizer.skip(prompt.tokens)
-        self._parser = AnswerParser(answer_format)
+        self._parser = parser_for(answer_format)
         self._stops = StopFilter(options.stop_strings)
         self._unsent = Parsed(text=prompt.text)
         self._unsent_tokens: list[int] = []

@@ -1,4 +1,4 @@
-"""A custom tool's regex or Lark grammar, carried over to the JSON string that holds its input."""
+"""A custom tool's regex or Lark grammar, carried over to the string that holds its input."""
 
 import graphlib
 import itertools
@@ -6,7 +6,8 @@ import json
 import re
 
 from heddle.api.engine.types import Shape
-from heddle.api.structured.patterns import escaped_literal, escaped_rule, escaped_terminal, literal, needs_escapes
+from heddle.api.structured.lark_json import JsonGrammar
+from heddle.api.structured.patterns import Content, Quoting, escaped_literal, escaped_rule, escaped_terminal, may_hold
 from heddle.core.sampling.grammar import GrammarError
 
 _STRING = r'"(?:\\.|[^"\\\n])*"'
@@ -32,35 +33,40 @@ _COMMON = {
     "C_COMMENT": r"/\/\*([^*]|\*+[^*\/])*\*+\//",
 }
 _IGNORED = "%IGNORE"  # stands among the definitions, under a name that none can have
-_QUOTE = literal('"')
 
 
-def input_rules(shape: Shape) -> list[str]:
-    """Lark in which `input` is the string with its quotes. Raises GrammarError if the shape cannot be carried over."""
+def input_content(shape: Shape, grammar: JsonGrammar, quoting: Quoting) -> Content:
+    """Adds the rules that it needs to the grammar. Raises GrammarError if the shape cannot be carried over."""
     if shape.kind not in ("regex", "grammar") or not isinstance(shape.value, str):
         raise GrammarError("a custom tool's input has a regex or a Lark grammar")
     if shape.kind == "regex":
-        return ["input: INPUT", f"INPUT: {_QUOTE} {escaped_terminal(shape.value)} {_QUOTE}"]
-    return _LarkGrammar(shape.value).rules()
+        return Content(escaped_terminal(shape.value, "", quoting))
+    return _LarkGrammar(shape.value, grammar, quoting).content()
 
 
 class _LarkGrammar:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, grammar: JsonGrammar, quoting: Quoting) -> None:
+        self._grammar = grammar
+        self._quoting = quoting
         self._definitions: dict[str, list[str]] = {}  # the words on the right side of each rule and terminal
         self._imports: dict[str, str] = {}  # by local name
-        self._patterns: dict[str, str] = {}  # the name of each regex's terminal, by its right side
         for statement in _statements(text):
             self._read(statement)
-        self._numbers = {name: number for number, name in enumerate([*self._definitions, *self._imports])}
+        self._new_names = {name: grammar.new_name() for name in [*self._definitions, *self._imports]}
         self._rule_names = self._names_that_stay_rules()
 
-    def rules(self) -> list[str]:
-        whole = f"{_QUOTE} {self._name('start')} {self._gap()} {_QUOTE}"
-        lines = [f"input: {whole}"] if self._rule_names else ["input: INPUT", f"INPUT: {whole}"]
-        lines += [f"%import common.{common} -> {self._name(name)}" for name, common in self._imports.items()]
+    def content(self) -> Content:
+        if self._rule_names and not self._quoting.has_escapes:
+            for words in self._definitions.values():
+                if self._may_hold(words, [self._quoting.quote[0]]):
+                    raise GrammarError("a terminal could take in the marker that ends the input")
+        self._grammar.add(*(f"%import common.{common} -> {self._name(name)}" for name, common in self._imports.items()))
         for name, words in self._definitions.items():
-            lines.append(f"{self._name(name)}: {' '.join(self._translate(word, name) for word in words)}")
-        return lines + [f"{name}: {terminal}" for terminal, name in self._patterns.items()]
+            self._grammar.add(f"{self._name(name)}: {' '.join(self._translate(word, name) for word in words)}")
+        return Content(f"({self._name('start')} {self._gap()})", is_terminal=not self._rule_names)
+
+    def _may_hold(self, words: list[str], characters: list[str]) -> bool:
+        return any(may_hold(*pattern, characters) for pattern in filter(None, map(_pattern, words)))
 
     def _read(self, words: list[str]) -> None:
         if words[0] == "%ignore":
@@ -89,16 +95,15 @@ class _LarkGrammar:
             terminals = {name: used for name, used in uses.items() if _is_terminal(name)}
             rules = set(uses) - set(terminals)
             for name in graphlib.TopologicalSorter(terminals).static_order():
-                patterns = filter(None, map(_pattern, self._definitions[name]))
-                if uses[name] & rules or any(needs_escapes(*pattern) for pattern in patterns):
+                if uses[name] & rules or self._may_hold(self._definitions[name], self._quoting.escaped):
                     rules.add(name)
             return rules
         return set()
 
     def _name(self, name: str) -> str:
-        if name not in self._numbers:
+        if name not in self._new_names:
             raise GrammarError(f"{name:.100} cannot be enforced")
-        return f"{'part' if name in self._rule_names else 'PART'}_{self._numbers[name]}"
+        return self._new_names[name] if name in self._rule_names else self._new_names[name].upper()
 
     def _gap(self) -> str:
         return f"{self._name(_IGNORED)}*" if _IGNORED in self._definitions else ""
@@ -107,19 +112,17 @@ class _LarkGrammar:
         if _OPERATOR.fullmatch(word):
             return word
         if pattern := _pattern(word):
-            is_split = owner in self._rule_names and needs_escapes(*pattern)
-            lark = escaped_rule(*pattern) if is_split else self._lexeme(escaped_terminal(*pattern))
+            if owner in self._rule_names and may_hold(*pattern, self._quoting.escaped):
+                lark = escaped_rule(*pattern, self._quoting)
+            else:
+                lark = self._grammar.named(escaped_terminal(*pattern, self._quoting), is_terminal=True)
         elif word.startswith('"'):
-            lark = escaped_literal(_text(word))
+            lark = escaped_literal(_text(word), self._quoting)
         else:
             lark = self._name(word)
             if not _is_terminal(word):
                 return lark
         return lark if _is_terminal(owner) else f"({self._gap()} {lark})"
-
-    def _lexeme(self, terminal: str) -> str:
-        name = f"PATTERN_{len(self._patterns)}"
-        return self._patterns.setdefault(terminal, name)
 
 
 def _statements(text: str) -> list[list[str]]:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from heddle.api.engine.types import Shape
+from heddle.api.engine.types import Shape, Tool
 from heddle.api.errors import ApiError
+from heddle.api.formats import harmony
+from heddle.api.formats.arguments import ArgumentTypes
+from heddle.api.formats.call_syntax import BLANK, CallSyntax, Phrases, any_word, literal, pattern_of, word_pattern
 from heddle.api.outputs.answer_format import AnswerFormat
-from heddle.api.outputs.call_syntax import BLANK, CallSyntax, Phrases, any_word, literal, pattern_of, word_pattern
 from heddle.api.structured.exact import without_position
-from heddle.api.structured.json_schema import answer_rule, arguments_rule
+from heddle.api.structured.json_schema import answer_rule
 from heddle.core.errors import one_line
 from heddle.core.sampling.grammar import GrammarError, byte_token_table
 
@@ -24,8 +26,12 @@ def write_grammar(answer_format: AnswerFormat) -> str:
             rules.append(f"shaped: {_shape_rule(answer_format.shape)}")
     for number, tool in enumerate(answer_format.tools):
         with _errors_in("tools", f" ({tool.name})"):
-            rules.append(f"arguments_{number}: {arguments_rule(tool)}")
-    lark = "\n".join([*rules, *_answer_rules(answer_format), *_call_rules(answer_format)])
+            rules.append(f"arguments_{number}: {_arguments_rule(answer_format, tool)}")
+    if answer_format.in_channels:
+        rules += harmony.answer_rules(answer_format)
+    else:
+        rules += [*_answer_rules(answer_format), *_call_rules(answer_format)]
+    lark = "\n".join(rules)
     try:
         _check(lark)
     except GrammarError:
@@ -33,6 +39,19 @@ def write_grammar(answer_format: AnswerFormat) -> str:
         with _errors_in(answer_format.field):
             raise
     return lark
+
+
+def argument_types(answer_format: AnswerFormat) -> dict[str, ArgumentTypes]:
+    """What the parser has to know of the schemas that a grammar was written for."""
+    if not answer_format.tool_format:
+        return {}
+    types = {tool.name: answer_format.tool_format.arguments.types(tool) for tool in answer_format.tools}
+    return {name: each for name, each in types.items() if each != ArgumentTypes()}
+
+
+def _arguments_rule(answer_format: AnswerFormat, tool: Tool) -> str:
+    assert answer_format.tool_format
+    return answer_format.tool_format.arguments.rule(tool)
 
 
 def _answer_rules(answer_format: AnswerFormat) -> Iterator[str]:
@@ -153,7 +172,7 @@ def _check_each_tool(answer_format: AnswerFormat) -> None:
     """So that the error names the tool that does not compile."""
     for tool in answer_format.tools:
         with _errors_in("tools", f" ({tool.name})"):
-            _check(f"start: {arguments_rule(tool)}")
+            _check(f"start: {_arguments_rule(answer_format, tool)}")
 
 
 def _check(lark: str) -> None:

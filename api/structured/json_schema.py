@@ -1,13 +1,15 @@
 """JSON schemas and tools as rules of a grammar. Each function gives the right side of one Lark rule."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from heddle.api.engine.types import Shape, Tool
-from heddle.api.structured.custom_input import input_rules
+from heddle.api.engine.types import Tool
+from heddle.api.structured.custom_input import input_content
 from heddle.api.structured.exact import exact_rule, problem_with
 from heddle.api.structured.keywords import COMBINERS
 from heddle.api.structured.lark_json import GAP, JsonGrammar, Property, Size
-from heddle.api.structured.loose import loose_rule
+from heddle.api.structured.loose import SchemaWriter
 from heddle.api.structured.normalize import SchemaError
 from heddle.core.sampling.grammar import GrammarError
 
@@ -25,14 +27,28 @@ def answer_rule(schema: Any) -> str:
 
 def arguments_rule(tool: Tool) -> str:
     """One JSON object. Only a strict tool is ever refused."""
-    if tool.input_shape and (rule := _custom_rule(tool.input_shape)):
+    if rule := _custom_rule(tool, JsonGrammar()):
         return rule
-    schema = _closed(tool.parameters or {"properties": {}})
-    if not tool.strict:
-        return loose_rule(schema | {"type": "object"})
-    if schema.get("type", "object") not in ("object", ["object"]):
+    return _strict_rule(tool) if tool.strict else SchemaWriter(arguments_schema(tool), JsonGrammar()).write()
+
+
+def notation_rule(tool: Tool, new_grammar: Callable[[], JsonGrammar], writer: type[SchemaWriter]) -> str:
+    """The arguments in another notation. What is refused in JSON is refused here, with the same message."""
+    if rule := _custom_rule(tool, new_grammar()):
+        return rule
+    if tool.strict:
+        _strict_rule(tool)
+    return writer(arguments_schema(tool), new_grammar(), tool.strict).write()
+
+
+def arguments_schema(tool: Tool) -> dict[str, Any]:
+    return _closed(tool.parameters or {"properties": {}}) | {"type": "object"}
+
+
+def _strict_rule(tool: Tool) -> str:
+    if (tool.parameters or {}).get("type", "object") not in ("object", ["object"]):
         raise SchemaError("type", "#", "has to be object, since arguments are one")
-    return exact_rule(schema | {"type": "object"}, _ARGUMENT_OPTIONS)
+    return exact_rule(arguments_schema(tool), _ARGUMENT_OPTIONS)
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:
@@ -45,12 +61,13 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | {"additionalProperties": False}
 
 
-def _custom_rule(shape: Shape) -> str:
-    """Empty if the shape cannot be enforced."""
-    grammar = JsonGrammar()
+def _custom_rule(tool: Tool, grammar: JsonGrammar) -> str:
+    """Empty unless the tool's input has a shape that can be enforced."""
+    if not tool.input_shape:
+        return ""
     try:
-        grammar.add(*input_rules(shape))
+        value = grammar.arguments.input_in(functools.partial(input_content, tool.input_shape, grammar))
     except (GrammarError, ValueError, KeyError):
         return ""
-    rule = grammar.inline(grammar.object([Property("input", "input", is_required=True)], [], Size()))
+    rule = grammar.inline(grammar.arguments.rule([Property("input", value, is_required=True)], [], Size()))
     return "" if problem_with(rule) else rule

@@ -1,7 +1,10 @@
 """What JSON Schema's keywords apply to, and when they rule nothing out."""
 
+import operator
 import re
 import sys
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 Schema = dict[str, Any] | bool
@@ -10,6 +13,7 @@ TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 NUMBER_KEYWORDS = (*BOUNDS, "multipleOf")
+OUTWARD_KEYWORDS = ("type", "enum", "const", *NUMBER_KEYWORDS)
 STRING_KEYWORDS = ("pattern", "minLength", "maxLength", "format")
 FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")  # llguidance's
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
@@ -33,6 +37,13 @@ _TYPE_NAMES = {name: name for name in TYPES} | {
     **dict.fromkeys(["dict", "map", "mapping"], "object"),
     **dict.fromkeys(["none", "nonetype"], "null"),
     "bool": "boolean",
+}
+_NUMBER_TESTS: dict[str, Callable[[Any, Any], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: Fraction(str(value)) % Fraction(str(step)) == 0,
 }
 _UNREACHABLE_COUNT = 2**31 - 1  # no answer is that long
 
@@ -67,6 +78,16 @@ def listed_values(schema: dict[str, Any]) -> list[Any] | None:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def fits_outwardly(value: Any, schema: dict[str, Any]) -> bool:
+    """By the `OUTWARD_KEYWORDS` of a normalized schema, which look neither into a string nor into a container."""
+    values = listed_values(schema)
+    is_listed = values is None or any(type_of(each) == type_of(value) and each == value for each in values)
+    if type_of(value) not in types_of(schema) or not is_listed:
+        return False
+    tests = ((test, schema[keyword]) for keyword, test in _NUMBER_TESTS.items() if keyword in schema)
+    return not is_number(value) or all(test(value, limit) for test, limit in tests)
 
 
 def allows_everything(schema: Any) -> bool:

@@ -3,7 +3,9 @@
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+
+from msgspec import Struct
 
 from heddle.core.sampling.grammar import GrammarError, byte_token_table
 
@@ -21,10 +23,45 @@ _PIECE = re.compile(
     | (?P<atom>\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|{_ESCAPE}|.)""",
     re.VERBOSE | re.DOTALL,
 )
-_NEEDS_ESCAPE = ['"', "\\", *map(chr, range(0x20))]
-_UNESCAPED = r'[^"\\\x00-\x1f]'
+_ANY_CHARACTER = r"[\x00-\x{10ffff}]"
 _WORDS = r"[ 0-9A-Z_a-z[^\x00-\x7f]]"
+_NEVER = re.compile(r"\{0+(,0+)?\}")  # a repetition that Lark refuses
 _ANY_TEXT = "(?s:.*)"
+
+
+class Quoting(Struct, frozen=True):
+    """How a string is written: with JSON's escapes, or else as it is."""
+
+    quote: str  # ends it
+    has_escapes: bool = True
+
+    @property
+    def escaped(self) -> list[str]:
+        return [self.quote, "\\", *map(chr, range(0x20))] if self.has_escapes else []
+
+    @property
+    def unescaped(self) -> str:
+        """The other characters, as a set in a regex."""
+        return rf"[^{self.quote}\\\x00-\x1f]" if self.has_escapes else _ANY_CHARACTER
+
+    def spell(self, text: str) -> str:
+        """As it stands between the quotes."""
+        if not self.has_escapes:
+            return text
+        return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"').replace(self.quote, f"\\{self.quote}")
+
+
+JSON_QUOTING = Quoting('"')
+
+
+class Content(Struct, frozen=True):
+    """What may stand between a string's quotes."""
+
+    lark: str
+    is_terminal: bool = True
+
+
+Language = Callable[[Quoting], Content]  # a set of texts, in any quoting
 
 
 def literal(text: str) -> str:
@@ -32,9 +69,9 @@ def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def escaped_literal(text: str) -> str:
-    """Lark for the text as it stands inside a JSON string."""
-    return literal(json.dumps(text, ensure_ascii=False)[1:-1])
+def escaped_literal(text: str, quoting: Quoting) -> str:
+    """Lark for the text as it stands inside a string."""
+    return literal(quoting.spell(text))
 
 
 def without_look_arounds(pattern: str) -> str:
@@ -69,14 +106,12 @@ def unanchored(pattern: str) -> str:
     )
 
 
-def escaped_terminal(pattern: str, flags: str = "") -> str:
-    """The right side of a Lark terminal, for the pattern's texts as they stand inside a JSON string."""
-    return _assemble(
-        [(_alternatives(atom, _UNESCAPED) if atom else "", after) for atom, after in _parts(pattern, flags)]
-    )
+def escaped_terminal(pattern: str, flags: str, quoting: Quoting) -> str:
+    """The right side of a Lark terminal, for the pattern's texts as they stand inside a string."""
+    return _assemble([(_alternatives(atom, quoting) if atom else "", after) for atom, after in _parts(pattern, flags)])
 
 
-def escaped_rule(pattern: str, flags: str = "") -> str:
+def escaped_rule(pattern: str, flags: str, quoting: Quoting) -> str:
     """The same for a rule, in which each escape is a lexeme of its own.
 
     The lexer never steps back. Had it taken a backslash as more of `.*`, it could not read `\\n` as what follows that.
@@ -84,15 +119,16 @@ def escaped_rule(pattern: str, flags: str = "") -> str:
     parts = []
     for atom, after in _parts(pattern, flags):
         if atom and after in ("*", "+"):  # words are read in one piece, since a lexeme for each letter is slow
-            run = f"{_within(atom, _WORDS, '+')} | {_alternatives(atom, f'[{_UNESCAPED}--{_WORDS}]')}"
+            run = f"{_within(atom, _WORDS, '+')} | {_alternatives(atom, quoting, f'[{quoting.unescaped}--{_WORDS}]')}"
             parts.append((run, after))
         else:
-            parts.append((_alternatives(atom, _UNESCAPED) if atom else "", after))
+            parts.append((_alternatives(atom, quoting) if atom else "", after))
     return _assemble(parts)
 
 
-def needs_escapes(pattern: str, flags: str = "") -> bool:
-    return any(_escapes(atom) for atom, _ in _parts(pattern, flags) if atom)
+def may_hold(pattern: str, flags: str, characters: list[str]) -> bool:
+    """Whether a text that matches may have one of these characters, which are ASCII."""
+    return any(not _ascii_in(atom).isdisjoint(characters) for atom, _ in _parts(pattern, flags) if atom)
 
 
 def _assemble(parts: list[tuple[str, str]]) -> str:
@@ -100,9 +136,11 @@ def _assemble(parts: list[tuple[str, str]]) -> str:
     return '("" ' + " ".join(f"({choice}){after}" if choice else after for choice, after in parts) + ")"
 
 
-def _parts(pattern: str, flags: str) -> Iterator[tuple[str, str]]:
+def _parts(pattern: str, flags: str) -> list[tuple[str, str]]:
     """Each set of characters, under its flags, with its repetition. Between them an empty one, with Lark's syntax."""
+    parts: list[tuple[str, str]] = []
     scopes = [flags]
+    group_starts = []
     pieces = list(_PIECE.finditer(pattern))
     for piece, following in zip(pieces, [*pieces[1:], None], strict=False):
         repeat = (following["repeat"] or "") if following else ""
@@ -112,14 +150,19 @@ def _parts(pattern: str, flags: str) -> Iterator[tuple[str, str]]:
             scopes[-1] = _switched(scopes[-1], piece["flags"])
         elif piece["open"]:
             scopes.append(_switched(scopes[-1], piece["group_flags"] or ""))
-            yield "", '(""'
+            group_starts.append(len(parts))
+            parts.append(("", '(""'))
         elif piece["close"]:
             scopes.pop()
-            yield "", f"){repeat}"
+            start = group_starts.pop()
+            parts.append(("", f"){repeat}"))
+            if _NEVER.fullmatch(repeat):
+                del parts[start:]
         elif piece["bar"]:
-            yield "", '| ""'
-        elif piece["atom"]:
-            yield _character_set(piece["atom"], scopes[-1]), repeat
+            parts.append(("", '| ""'))
+        elif piece["atom"] and not _NEVER.fullmatch(repeat):
+            parts.append((_character_set(piece["atom"], scopes[-1]), repeat))
+    return parts
 
 
 def _switched(flags: str, change: str) -> str:
@@ -131,7 +174,7 @@ def _character_set(atom: str, flags: str) -> str:
     from llguidance import regex_to_lark
 
     if atom == ".":
-        atom = r"[\x00-\x{10ffff}]" if "s" in flags else r"[^\n]"
+        atom = _ANY_CHARACTER if "s" in flags else r"[^\n]"
     elif len(atom) == 1:
         atom = rf"\x{{{ord(atom):x}}}"
     return f"{'(?i)' if 'i' in flags else ''}[{regex_to_lark(atom, 'dw')}]"
@@ -141,12 +184,13 @@ def _within(characters: str, allowed: str, repeat: str = "") -> str:
     return f"/{characters[:-1]}&&{allowed}]{repeat}/"
 
 
-def _alternatives(characters: str, unescaped: str) -> str:
-    return " | ".join([_within(characters, unescaped), *map(escaped_literal, _escapes(characters))])
+def _alternatives(characters: str, quoting: Quoting, unescaped: str = "") -> str:
+    escapes = [escaped_literal(each, quoting) for each in quoting.escaped if each in _ascii_in(characters)]
+    return " | ".join([_within(characters, unescaped or quoting.unescaped), *escapes])
 
 
 @functools.lru_cache(1024)
-def _escapes(characters: str) -> list[str]:
-    """Those of a set's characters that JSON escapes. llguidance is asked, so that a class means what it does there."""
+def _ascii_in(characters: str) -> frozenset[str]:
+    """Those of a set's characters that are ASCII. llguidance is asked, so that a class means what it does there."""
     mask = byte_token_table().compile(f'start: /{characters}/ "a"').matcher.compute_bitmask()
-    return [character for character in _NEEDS_ESCAPE if mask[ord(character) // 8] >> (ord(character) % 8) & 1]
+    return frozenset(chr(code) for code in range(128) if mask[code // 8] >> (code % 8) & 1)

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 from heddle.api.engine.types import Chat, Message, PoolingJob, Tool, ToolCall
 from heddle.api.errors import ApiError, ContextLengthError
+from heddle.api.formats.traits import TemplateTraits
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.pooling.texts import TextTokenizer
 from heddle.api.inputs.prompt_encoder import Encoding, PromptEncoder
-from heddle.api.inputs.template_probe import TemplateTraits
 from heddle.api.inputs.templates import Template
 from heddle.core.models.config import PoolerConfig
 from heddle.core.tokenization.bounded import LONG_TEXT

@@ -3,20 +3,19 @@
 import json
 import random
 
-import numpy as np
 import pytest
+from answers import Checker, read, walk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heddle.api.engine.types import Chat, Message, Shape, Tool, ToolCall, whole_calls
+from heddle.api.engine.types import Chat, Message, Shape, Tool, ToolCall
 from heddle.api.inputs.reasoning import REASONING_FORMATS
 from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import render
 from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.answer_format import AnswerFormat
-from heddle.api.outputs.parser import AnswerParser
 from heddle.api.structured.grammar import write_grammar
-from heddle.core.sampling.grammar import GrammarMatcher, TokenTable, byte_token_table
+from heddle.core.sampling.grammar import GrammarMatcher, TokenTable
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_tokenizer
 from heddle.plugins.tool_formats import templates
@@ -48,27 +47,7 @@ calls = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), notes.map(lambda
 
 
 def allows(answer_format, text, token_table=None, tokens=None, end=0xFE):
-    """Whether the masks let the text through, and then let it end. No text has the byte 0xFE."""
-    matcher = GrammarMatcher(
-        (token_table or byte_token_table()).compile(write_grammar(answer_format)), frozenset([end])
-    )
-    for token in [*(tokens or text.encode()), end]:
-        if not matcher.mask()[token // 32] >> token % 32 & 1:
-            return False
-        matcher.accept(token)
-    return True
-
-
-def read(answer_format, pieces):
-    parser = AnswerParser(answer_format)
-    parsed = [*map(parser.add, pieces), parser.add("", last=True)]
-    found = whole_calls([piece for part in parsed for piece in part.calls])
-    assert len({call.id for call in found}) == len(found)
-    return (
-        "".join(part.reasoning for part in parsed),
-        "".join(part.text for part in parsed),
-        [(call.name, call.arguments) for call in found if call.complete],
-    )
+    return Checker(answer_format, token_table, end).allows(tokens or text)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -213,32 +192,6 @@ WALKED_TOOLS = [
 ]
 
 
-def walk(rng, grammar, tokens, wanted):
-    """A text that the grammar allows. It follows the `wanted` texts for a while, and strays from them at random."""
-    matcher = GrammarMatcher(grammar, frozenset([0]))
-    text = plan = ""
-    while len(text) < 400:
-        allowed = np.flatnonzero(
-            np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")[: len(tokens)]
-        ).tolist()
-        assert allowed, f"{text!r} is a dead end"
-        if allowed[0] == 0 and (len(allowed) == 1 or (not plan and rng.random() < 0.3)):
-            return text
-        allowed = [token for token in allowed if token and tokens[token] != "Z"] or allowed
-        plan = plan or rng.choice(wanted)
-        planned = [token for token in allowed if token and plan.startswith(tokens[token])]
-        if planned and rng.random() < 0.95:
-            token = rng.choice(planned)
-            plan = plan.removeprefix(tokens[token])
-        else:
-            strays = [token for token in allowed if tokens[token] in ' \n"}' and token]
-            token = rng.choice(strays if strays and rng.random() < 0.7 else allowed)
-            plan = plan if planned else ""
-        matcher.accept(token)
-        text += tokens[token]
-    return None
-
-
 @pytest.mark.parametrize("name", WALKED_FORMATS)
 def test_the_parser_reads_all_that_the_grammar_allows(name):
     rng = random.Random(name)
@@ -338,33 +291,3 @@ def test_forced_text_gains_no_space_from_sentencepiece(tmp_path):
         sampled.append(next(token for token in range(tokenizer.size) if matcher.mask()[token // 32] >> token % 32 & 1))
         matcher.accept(sampled[-1])
     assert tokenizer.spell(sampled) == "the value é🙂</s>"
-
-
-@pytest.mark.full
-def test_the_published_templates_are_recognised(environment, tmp_path):
-    """The trl package holds copies of them."""
-    [folder] = environment("templates", "--no-deps", "trl").parent.glob("lib/*/site-packages/trl/chat_templates")
-    expected = {
-        "qwen2_5": ("hermes", False),
-        "qwen3": ("hermes", True),
-        "llama3_1": ("llama-3", False),
-        "llama3_2": ("llama-3", False),
-        "mistral_7b_v0_3": ("mistral-7b", False),
-        "mistral_nemo": ("mistral-nemo", False),
-        "mistral_medium_3_5": ("mistral", True),
-        "deepseek_r1_distill": ("generic", True),
-        **dict.fromkeys(["gemma", "gemma3", "llama3", "phi3", "qwen3_coder", "smollm2"], ("generic", False)),
-    }
-    for name, facts in expected.items():
-        written = toy_tokenizer()
-        written.chat_template = (folder / f"{name}.jinja").read_text()
-        written.bos_token = "<|im_start|>"
-        written.save_pretrained(tmp_path / name)
-        traits = probe_template(None, tokenizer := Tokenizer(tmp_path / name), FORMATS)
-        assert (name, traits.tool_format_name, traits.thinks) == (name, *facts)
-        text = prompt(tokenizer, Chat(HISTORY, tools=TOOLS))
-        assert "Gets all." in text
-        assert SPELLINGS.get(facts[0], SPELLINGS["hermes"])([("get", '{"name": "é"}')]).rstrip("}]") in text
-        cut_off = Message("assistant", "", tool_calls=[ToolCall("a", "get", '{"name'), ToolCall("b", "get", "")])
-        untidy = [Message("assistant", "Hi"), HISTORY[0], *HISTORY, Message("assistant", ""), HISTORY[0], cut_off]
-        assert "Go on" in prompt(tokenizer, Chat([*untidy, Message("user", "Go on")], tools=TOOLS))

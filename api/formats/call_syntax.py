@@ -9,11 +9,12 @@ import re
 from msgspec import Struct
 
 from heddle.api.engine.types import Tool
-from heddle.api.inputs.tools import CALL_ID, ToolFormat
+from heddle.api.inputs.tools import CALL_ID, CALL_NUMBER, ToolFormat
 
 BLANKS = " \t\r\n"
 BLANK = r"[ \t\r\n]"
-_ID = "[A-Za-z0-9_-]{1,32}"
+_PLACEHOLDERS = {CALL_ID: "[A-Za-z0-9_-]{1,32}", CALL_NUMBER: "[0-9]{1,9}"}
+_PLACEHOLDER = re.compile(f"({'|'.join(map(re.escape, _PLACEHOLDERS))})")
 # Words end at JSON's punctuation and at whitespace, though not within a string or a marker. Whitespace after a letter
 # and a colon after the name stay in the word, since nothing else would show where it ends.
 _WORD = re.compile(r"""(?: "[^"]*" | <[^<>\s]*> | \[/?[A-Z_]+\] | NAME: | (?<=\w)\s | [^\s{}\[\],:"] )+ | \S""", re.X)
@@ -61,7 +62,10 @@ def literal(text: str, partial: bool = False) -> str:
 
 
 def word_pattern(word: str, partial: bool = False) -> str:
-    return _or_end(_ID, partial).join(literal(part, partial) for part in word.split(CALL_ID))
+    return "".join(
+        _or_end(_PLACEHOLDERS[part], partial) if part in _PLACEHOLDERS else literal(part, partial)
+        for part in _PLACEHOLDER.split(word)
+    )
 
 
 def any_word(words: list[str], partial: bool = False) -> str:
@@ -108,7 +112,7 @@ def _head_patterns(tool_format: ToolFormat, partial: bool) -> _HeadPatterns:
     return _HeadPatterns(
         re.compile(start + pattern_of(syntax.opening, partial) + syntax.up_to_name(partial)),
         re.compile(pattern_of(syntax.tails) + pattern_of(syntax.between) + syntax.up_to_name()),
-        re.compile(f"{syntax.from_name(partial)}{BLANK}*(?={literal('{', partial)})"),
+        re.compile(f"{syntax.from_name(partial)}{BLANK}*(?={any_word(tool_format.arguments.openers, partial)})"),
     )
 
 
@@ -123,13 +127,16 @@ class HeadReader:
 
     @functools.cached_property
     def _names(self) -> dict[str, str]:
-        """By their spelling."""
-        return {self._format.spelling_of(tool.name): tool.name for tool in self._tools}
+        """By their spelling, the longest first, which is the one that the grammar's lexer follows."""
+        tools = sorted(self._tools, key=lambda tool: len(tool.name), reverse=True)
+        return {self._format.spelling_of(tool.name): tool.name for tool in tools}
 
     def read(self, text: str, is_first: bool) -> Head | None:
         if lead := (self._whole.first if is_first else self._whole.later).match(text):
             place = lead.end()
             for spelling, name in self._names.items():
+                if len(text) - place <= len(spelling) and spelling.startswith(text[place:]):
+                    return None  # as in `read(` beside a tool `read(new)`
                 if text.startswith(spelling, place) and (rest := self._whole.rest.match(text, place + len(spelling))):
                     return Head(name, rest.end())
         return None

@@ -1,0 +1,151 @@
+"""Puts a chat's tools, calls and results in the form that its template needs."""
+
+import itertools
+import re
+from collections import defaultdict, deque
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from heddle.api.engine.types import Chat, Message, Tool
+from heddle.api.formats.arguments import to_json
+from heddle.api.inputs.tools import ToolFormat, short_id, tool_for_template
+from heddle.api.inputs.turns import grouped, merged, result_as_user, text_of, with_results, with_text
+from heddle.core.tokenization.markup import MarkedText, Piece
+
+_AFTER_RESULTS = "\nIf that is enough, answer now in plain words."  # without it a small model repeats its call
+
+# Where a template looks for an assistant's reasoning: in a key of the message, or in a part of its content.
+ReasoningPlace = Literal["reasoning_content", "thinking", "reasoning", "content"]
+
+
+class MessageStyle(Struct, frozen=True, kw_only=True):
+    """How a Jinja template wants an assistant's message."""
+
+    reasoning_place: ReasoningPlace = "reasoning_content"
+    arguments_as_text: bool = False
+    keeps_ids: bool = False  # they are already as the model writes them
+
+
+class StyledChat(Chat, frozen=True):
+    style: MessageStyle = MessageStyle()
+
+
+def styled(chat: Chat, style: MessageStyle) -> StyledChat:
+    return replace(StyledChat(**asdict(chat)), style=style)
+
+
+def with_model_ids(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
+    """Each call gets an id of its own as the model writes them, and each result that of its call.
+
+    A client's ids may be of any form, repeated or missing.
+    """
+    numbers = itertools.count()
+    latest: dict[str, str] = {}  # the new id of each old one
+    renamed = []
+    for turn, *results in with_results(messages):
+        calls = []
+        seen = {""}
+        for call, number in zip(turn.tool_calls, numbers, strict=False):
+            unique = replace(call, id=f"{call.id} {number}") if call.id in seen else call
+            seen.add(call.id)
+            calls.append(replace(call, id=tool_format.id_of(unique, number)))
+            latest[call.id] = calls[-1].id
+        answered = _answered_calls(turn, results)
+        for message, place in zip([turn, *results], [None, *answered], strict=True):
+            if message.role == "tool":
+                old = message.tool_call_id or ""
+                new = latest.get(old) or short_id(old) if place is None else calls[place].id
+                renamed.append(replace(message, tool_call_id=new))
+            else:
+                renamed.append(replace(message, tool_calls=calls) if calls else message)
+    return renamed
+
+
+def _answered_calls(turn: Message, results: list[Message]) -> list[int | None]:
+    """The place of each result's call in the turn: by its id, or else by its tool's name, or else by its order."""
+    answered: list[int | None] = [None] * len(results)
+    calls = turn.tool_calls
+    keys: list[tuple[list[str], list[str | None]]] = [
+        ([call.id for call in calls], [result.tool_call_id or None for result in results]),
+        ([call.name for call in calls], [result.name for result in results]),
+        ([""] * len(calls), [""] * len(results)),
+    ]
+    for of_calls, of_results in keys:
+        taken = set(answered)
+        waiting: dict[str | None, deque[int]] = defaultdict(deque)
+        for place, key in enumerate(of_calls):
+            if place not in taken:
+                waiting[key].append(place)
+        for index, wanted in enumerate(of_results):
+            if answered[index] is None and waiting[wanted]:
+                answered[index] = waiting[wanted].popleft()
+    return answered
+
+
+def text_before_calls(messages: list[Message]) -> list[Message]:
+    """For a template that would write it after their results: the text becomes a message of its own."""
+    arranged = []
+    for message in messages:
+        if message.tool_calls and message.text.strip():
+            arranged += [replace(message, tool_calls=[]), Message("assistant", "", tool_calls=message.tool_calls)]
+        else:
+            arranged.append(message)
+    return arranged
+
+
+def text_as_reasoning(messages: list[Message]) -> list[Message]:
+    """For such a template if it cannot join two messages. The text would close the turn that is to go on."""
+    last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+    return [
+        Message(
+            "assistant", "", reasoning=f"{message.reasoning}\n\n{message.text}".strip(), tool_calls=message.tool_calls
+        )
+        if message.tool_calls and index > last_question
+        else message
+        for index, message in enumerate(messages)
+    ]
+
+
+def calls_as_text(message: Message, tool_format: ToolFormat, separator: str = "") -> Message:
+    if not message.tool_calls:
+        return message
+    text = MarkedText.joined(separator, [text_of(message), tool_format.write(message.tool_calls)])
+    return with_text(replace(message, tool_calls=[]), text)
+
+
+def tools_as_system_text(chat: Chat, text: str, entry: str | None = None) -> Chat:
+    """They stand in the place of TOOLS in the `text`, each as an `entry` or as a line of JSON."""
+    if not chat.tools:
+        return chat
+    tools = MarkedText.plain("\n".join(_listed(tool, entry) for tool in chat.tools))
+    parts = re.split("(TOOLS)", text)
+    pieces = [piece for part in parts for piece in (tools.pieces if part == "TOOLS" else [Piece(part, True)])]
+    messages = list(chat.messages)
+    system = [text_of(messages.pop(0))] if messages[0].role == "system" else []
+    first = with_text(Message("system", ""), MarkedText.joined("\n\n", [*system, MarkedText(pieces)]))
+    return replace(chat, messages=[first, *messages], tools=[])
+
+
+def _listed(tool: Tool, entry: str | None) -> str:
+    function = tool_for_template(tool)["function"]
+    if entry is None:
+        return to_json(function)
+    fields = {"NAME": tool.name, "DESCRIPTION": tool.description, "PARAMETERS": to_json(function["parameters"])}
+    return re.sub("|".join(fields), lambda field: fields[field[0]], entry)
+
+
+def as_plain_text(chat: Chat, tool_format: ToolFormat) -> Chat:
+    """The tools go into the system message, calls into the assistant's text, and results into the user's."""
+    names = chat.called_names
+    messages = []
+    # Many templates insist that the roles alternate.
+    for group in grouped(chat.messages, lambda before, after: before.role == "tool" and after.role in ("tool", "user")):
+        if group[0].role == "tool":
+            results = [result_as_user(message, names) for message in group if message.role == "tool"]
+            results[-1] = replace(results[-1], content=results[-1].text + _AFTER_RESULTS)
+            messages.append(merged([*results, *group[len(results) :]], "\n"))
+        else:
+            messages.append(calls_as_text(group[0], tool_format, "\n"))
+    return tools_as_system_text(replace(chat, messages=messages), tool_format.instructions or "")
