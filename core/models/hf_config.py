@@ -107,7 +107,7 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
 
 def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
     context = rope.context_length(hf_config, max_context)
-    fields = _common_fields(hf_config) | dict(context=context, tied=hf_config.tie_word_embeddings)
+    fields: Fields = _common_fields(hf_config) | dict(context=context, tied=hf_config.tie_word_embeddings)
     fields |= family.config_fields(hf_config)
     if "norm_eps" not in fields:
         fields["norm_eps"] = hf_config.rms_norm_eps
@@ -160,7 +160,7 @@ def _encoder_config(hf_config: HFConfig, family: EncoderFamily) -> ModelConfig:
     layers = [
         LayerConfig(each, family.mlp(hf_config)) for each in _plain_attention(hf_config, qkv_bias=True, out_bias=True)
     ]
-    fields = dict(layers=layers, norm_eps=family.norm_eps(hf_config), tied=True, is_encoder=True)
+    fields: Fields = dict(layers=layers, norm_eps=family.norm_eps(hf_config), tied=True, is_encoder=True)
     return ModelConfig(**_common_fields(hf_config) | fields)
 
 

@@ -70,7 +70,7 @@ class _LinearByHead:
             lora_a: list[Weight] = [torch.block_diag(*[dequantized(a)] * heads) for a in stacks[0]]
             lora_b: list[Weight] = [torch.block_diag(*dequantized(b).chunk(heads)) for b in stacks[1]]
             if transposed:
-                lora_a, lora_b = ([dequantized(each).T for each in side] for side in (lora_b, lora_a))
+                lora_a, lora_b = [dequantized(b).T for b in lora_b], [dequantized(a).T for a in lora_a]
             self._lora = MatrixStacks(ops.matrix(lora_a, count=len(lora_a)), ops.matrix(lora_b, count=len(lora_b)))
 
     def __call__(self, x: Rows) -> Rows:
