@@ -51,8 +51,9 @@ class BatchLayout:
         self._set_adapters(batch)
 
     def _set_query_blocks(self, batch: Batch) -> None:
+        logit_indices = batch.logit_indices
         blocks = []
-        logit_blocks = []  # those that hold a logit row
+        logit_blocks = []  # of each block that has logit rows, the part from the first of them to the last
         row = 0
         for slot, position, length in batch.spans:
             end = position + length
@@ -61,8 +62,9 @@ class BatchLayout:
             while position < end:
                 size = min(end - position, QUERY_BLOCK - position % QUERY_BLOCK)
                 blocks.append((row, size, position, table_start, text_length))
-                if bisect_left(batch.logit_indices, row) < bisect_left(batch.logit_indices, row + size):
-                    logit_blocks.append(blocks[-1])
+                if wanted := logit_indices[bisect_left(logit_indices, row) : bisect_left(logit_indices, row + size)]:
+                    first, last = wanted[0], wanted[-1]
+                    logit_blocks.append((first, last + 1 - first, position + first - row, table_start, text_length))
                 row += size
                 position += size
         self.block_count[0] = len(blocks)

@@ -54,8 +54,7 @@ class RoutedOps:
         routes = self._head_routes[x.count, heads]
         if ops.table.first_use(routes):
             self._sort(routes)
-        count = routes.sorted_count
-        rows = ops.by_row(rowwise.split, count, x.width // heads, routes.sources, count.row_matrices, x.floats, x.width)
+        rows = ops.by_row(rowwise.split, routes.sorted_count, x.width // heads, routes.destinations, x.floats, x.width)
         results = ops.product(rows, stack)
         arguments = routes.destinations, results.floats, results.width
         return ops.by_row(rowwise.join, x.count, heads * results.width, *arguments)

@@ -271,10 +271,9 @@ def gather(
 
 @Kernel
 def split(
-    row: int,
+    task: int,
     thread: int,
-    sources: Ints,
-    heads: Ints,
+    destinations: Ints,
     x: Floats,
     x_width: int,
     width: int,
@@ -283,8 +282,10 @@ def split(
     options: Ints,
     scratch: Floats,
 ) -> None:
-    """Gather one head of a row of `x`."""
-    head = x + (sources[row] * row_words(x_width) + heads[row] * width)
+    """Make a row of each head of `x`. Tasks and `destinations` are [row, head], so `x` is read front to back."""
+    source, index = divmod(task, x_width // width)
+    head = x + (source * row_words(x_width) + index * width)
+    row = destinations[task]
     result = _destination(row, thread, width, out, options, scratch)
     for i in range(0, width, LANES):
         store(result + i, _without_padding(load(head + i), i, width))

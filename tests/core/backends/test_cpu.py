@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from heddle.core.backends.base import Batch, Span
-from heddle.core.backends.cpu.attention.tasks import MEMBERS
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Ints, Kernel
 from heddle.core.backends.cpu.primitives import atomic_add, atomic_load
@@ -59,11 +58,11 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_alone(tmp_path):
     assert torch.equal(logits_of(backend, (1, 0, [1, 2, 3])), clean)
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, window):
+@pytest.mark.parametrize(("window", "bundled"), [(None, True), (490, True), (40, False)])
+def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, window, bundled):
     """They diverge in different partitions, and some have several rows."""
     random_model(tmp_path, "mistral", num_attention_heads=2, num_key_value_heads=2, sliding_window=window)
-    backend = open_backend(tmp_path)
+    backend = open_backend(tmp_path, threads=1)  # so that a bundle is one job
     alone = open_backend(tmp_path)
     logits_of(backend, (0, 0, TOKENS[:600]))
     batch = Batch()
@@ -79,7 +78,7 @@ def test_sequences_that_share_pages_get_the_bits_that_each_gets_alone(tmp_path, 
         expected.append(logits_of(alone, (0, 0, tokens))[-last:])
     batch.logit_indices = [*range(len(batch.tokens))]
     backend.forward(batch)
-    assert any(tasks.jobs[1 + MEMBERS] > 1 for tasks in backend.recorder.layout._tasks.values())
+    assert any(tasks.jobs[0] < 4 for tasks in backend.recorder.layout._tasks.values()) == bundled
     assert torch.equal(backend.logits(0, len(batch.tokens)), torch.cat(expected))
 
 

@@ -48,7 +48,7 @@ def widths_of(config):
     return [(config.heads + (2 * config.kv_heads if config.kv_layer is None else 0)) * config.head_dim]
 
 
-def layer_model(config, index):
+def layer_model(config, index, only_logit_rows):
     def model(ops, *inputs):
         def vector(size, mean):
             return ops.norm_weight(mean + 0.3 * random_rows(1, size, seed=index)[0])
@@ -57,7 +57,7 @@ def layer_model(config, index):
         norm = vector(norm_size, 1) if config.qk_norm or config.latent else None
         layer = AttentionLayer(config, index, norm, sinks=vector(config.heads, 4) if config.sinks else None)
         rotate = ops.rotate_and_store_latent if config.latent else ops.rotate_and_store
-        return ops.attend(rotate(*inputs, layer), layer)
+        return ops.attend(rotate(*inputs, layer), layer, only_logit_rows)
 
     return model
 
@@ -84,12 +84,13 @@ class Layers:
             stale = max(0, span.start + 1 - (window or LENGTH)) // PAGE_SIZE
             yield TableUpdate(span.slot, 0, [STALE_PAGE - span.slot] * stale + pages[stale:], group)
 
-    def run(self, spans, shared=0, on_reference=False):
+    def run(self, spans, shared=0, on_reference=False, logit_indices=()):
         rows = [position for _, start, length in spans for position in range(start, start + length)]
-        batch = Batch([0] * len(rows), spans, pages=[table for span in spans for table in self.tables(span, shared)])
+        tables = [table for span in spans for table in self.tables(span, shared)]
+        batch = Batch([0] * len(rows), spans, list(logit_indices), tables)
         run = self.both.on_reference if on_reference else self.both.on_cpu
         outputs = [
-            run(layer_model(config, index), batch, *(each[rows] for each in inputs))
+            run(layer_model(config, index, bool(logit_indices)), batch, *(each[rows] for each in inputs))
             for index, (config, inputs) in enumerate(zip(self.mixers, self._inputs, strict=True))
         ]
         return torch.cat(outputs, 1)
@@ -122,6 +123,11 @@ def test_sequences_with_a_common_prefix_get_the_bits_that_each_gets_alone(mixers
     layers.run([Span(1, 992, 35), Span(2, 992, 8)], shared=992)
     together = layers.run([Span(0, 1030, 1), Span(1, 1027, 2), Span(2, 1000, 1)], shared=992)
     assert torch.equal(together, whole[[1030, 1027, 1028, 1000]])
+
+
+def test_logit_rows_alone_get_the_bits_that_they_get_among_all_rows(mixers, whole):
+    rows = [0, 5, 6, 9, 31, 32, 310, 530, 543, 699]
+    assert torch.equal(Layers(mixers, threads=2).run([Span(0, 0, 700)], logit_indices=rows), whole[rows])
 
 
 def tasks_of(blocks, tables, threads, heads=4, window=2**40):

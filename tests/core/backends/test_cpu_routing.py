@@ -58,7 +58,7 @@ def mixture(moe):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-def test_a_row_gets_the_references_experts_and_the_same_bits_alone_or_beside_a_nan(both, name):
+def test_a_row_gets_the_right_experts_and_the_same_bits_alone_or_beside_a_nan(both, name):
     model = mixture(MIXTURES[name])
     x, logits = random_rows(ROWS, WIDTH), 2 * random_rows(ROWS, MIXTURES[name].count, seed=9)
     result, expected = both.run(model, batch_of(ROWS), x, logits)
