@@ -12,7 +12,7 @@ from heddle.core.backends.cpu.call_table import floats
 from heddle.core.backends.cpu.collectives import Collectives, SharedMemory
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import PackedMatrix
-from heddle.core.backends.cpu.recurrent import RecurrentOps
+from heddle.core.backends.cpu.recurrent import PackedRecurrence, RecurrentOps
 from heddle.core.backends.cpu.routed_ops import RoutedOps
 from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.backends.cpu.thread_pool import ThreadPool
@@ -64,7 +64,7 @@ class Recorder(RowOps):
         self.layout.prepare(batch)
         self._recurrent.prepare(batch)
 
-    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> object:
+    def recurrent_layer(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> PackedRecurrence:
         return self._recurrent.load(config, layer, weights)
 
     def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
@@ -109,10 +109,10 @@ class Recorder(RowOps):
         out = self._attention.attend(queries, layer, only_logit_rows)
         return self.logit_rows_of(out) if only_logit_rows else out
 
-    def linear_attention(self, qkvz: Buffer, steps: Buffer, layer: object) -> Buffer:
+    def linear_attention(self, qkvz: Buffer, steps: Buffer, layer: PackedRecurrence) -> Buffer:
         return self._recurrent.linear_attention(self.table, qkvz, steps, layer)
 
-    def short_conv(self, bcx: Buffer, layer: object) -> Buffer:
+    def short_conv(self, bcx: Buffer, layer: PackedRecurrence) -> Buffer:
         return self._recurrent.short_conv(self.table, bcx, layer)
 
     def all_reduce(self, x: Buffer) -> Buffer:
