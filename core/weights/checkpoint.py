@@ -45,7 +45,7 @@ class Checkpoint:
             )
         if files[0].suffix == ".gguf":
             tensors = gguf.open_tensors(files, config)
-        elif files[0].suffix == ".pth":
+        elif meta.is_native(files[0]):
             tensors = meta.open_tensors(files, config)
         else:
             tensors = {name: tensor for file in files for name, tensor in open_tensors(file).items()}
