@@ -1,5 +1,7 @@
 """Finds a model's chat templates, in each place where a tokenizer, a processor or a GGUF file keeps them."""
 
+import json
+import re
 from pathlib import Path
 
 from msgspec import Struct
@@ -59,8 +61,22 @@ def _in_json(folder: Path) -> dict[str, str]:
 
 def _in_gguf(file: Path) -> dict[str, str]:
     """For Mistral's older models the converter writes only a name, such as mistral-v7, of a template in llama.cpp."""
+    metadata = read_header(file).metadata
+    if rerank_prompt := metadata.get(f"{_GGUF_KEY}.rerank"):
+        return {"default": _reranker_template(rerank_prompt)}
     return {
         key.removeprefix(_GGUF_KEY).removeprefix(".") or "default": text
-        for key, text in read_header(file).metadata.items()
+        for key, text in metadata.items()
         if (key == _GGUF_KEY or key.startswith(f"{_GGUF_KEY}.")) and text and not text.startswith("mistral-v")
     }
+
+
+def _reranker_template(prompt: str) -> str:
+    """`prompt` has {query} and {document}. The template takes messages of those roles, as in sentence-transformers."""
+    parts = re.split(r"\{(query|document)\}", prompt)
+    return "".join(
+        f"{{{{ (messages | selectattr('role', 'eq', '{part}') | first).content }}}}"
+        if index % 2
+        else f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}"
+        for index, part in enumerate(parts)
+    )

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jinja2
 import torch
 from gguf import PoolingType
 
+from heddle.core.models.families import qwen3
 from heddle.core.weights.files import Tensors
 from heddle.core.weights.formats.gguf.model import GGUFModel
 from heddle.core.weights.grouped import Weight, dequantized
@@ -20,15 +22,29 @@ def json_files(model: GGUFModel, config: dict[str, Any]) -> dict[str, Any]:
     if not pooling:
         return {}
     if pooling == PoolingType.RANK and model.architecture == "qwen3":
-        has_labels = model.shape(_HEAD)[:-1] not in ((), (1,))
-        if has_labels and model.get("classifier.output_labels") != ["yes", "no"]:
-            raise model.refusal("classifier.output_labels")
-        classifier = dict(architectures=["Qwen3ForSequenceClassification"], num_labels=1)
-        return {"config.json": config | classifier | dict(is_original_qwen3_reranker=has_labels)}
+        return _reranker_files(model, config)
     if pooling not in _MODES:
         raise model.refusal("pooling_type")
     modules = [dict(path=path, type=f"sentence_transformers.models.{kind}") for kind, path in _MODULES.items()]
     return {"modules.json": modules, "1_Pooling/config.json": dict(pooling_mode=_MODES[pooling])}
+
+
+def _reranker_files(model: GGUFModel, config: dict[str, Any]) -> dict[str, Any]:
+    """A classifier. Its prompt is the file's own, or else, if it scores "yes" against "no", Qwen3-Reranker's."""
+    has_labels = model.shape(_HEAD)[:-1] not in ((), (1,))
+    if has_labels and model.get("classifier.output_labels") != ["yes", "no"]:
+        raise model.refusal("classifier.output_labels")
+    config = config | dict(architectures=["Qwen3ForSequenceClassification"], num_labels=1)
+    prompt = model.get("tokenizer.chat_template.rerank")
+    if prompt and prompt != _qwens_prompt():
+        return {"config.json": config, "sentence_bert_config.json": dict(modality_config=dict(message={}))}
+    return {"config.json": config | dict(is_original_qwen3_reranker=bool(prompt or has_labels))}
+
+
+def _qwens_prompt() -> str:
+    """As llama.cpp's converter writes it. Our template for it also takes a request's instruction."""
+    messages = [dict(role=role, content=f"{{{role}}}") for role in ("query", "document")]
+    return jinja2.Template(qwen3.RERANKER_TEMPLATE).render(messages=messages)
 
 
 def restore_head(model: GGUFModel, tensors: Tensors) -> None:
