@@ -159,7 +159,7 @@ class Layout:
 
     def _qwen35(self, model):
         self._gated_delta_net(model)
-        self.keys["rope.dimension_sections"] = [*self._rope["mrope_section"], 0]
+        self.keys["rope.dimension_sections"] = [*self._rope.get("mrope_section", [11, 11, 10]), 0]
         key_heads, value_heads = self.keys["ssm.group_count"], self.keys["ssm.time_step_rank"]
         key_rows = 2 * key_heads * self.keys["ssm.state_size"]
 

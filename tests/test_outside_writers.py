@@ -71,7 +71,7 @@ def test_auto_rounds_files_match_its_own_dequantized_weights(environment, tmp_pa
         assert f"in {bits} bits" in assert_matches(next((tmp_path / name).iterdir()), model, limit=3e-4)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "Q5_K_M", "Q2_K", "IQ4_NL"])
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "Q5_K_M", "Q2_K", "IQ4_NL", "IQ4_XS", "IQ3_S"])
 def test_llama_quantizes_files_match_the_gguf_packages_dequantized_weights(llama_cpp, smol_folder, tmp_path, kind):
     """SmolLM2's widths rule K-quants out for most matrices, so a random model with wider ones is tested too."""
     wide = toy_model(hidden_size=256, intermediate_size=512, vocab_size=258, num_hidden_layers=4)
@@ -86,8 +86,8 @@ def test_llama_quantizes_files_match_the_gguf_packages_dequantized_weights(llama
         assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind}"]
         model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
         arithmetic = assert_matches(prepared(file), model, tokens, 3e-4)
-        if kind == "IQ4_NL":
-            assert survey([file])[1] == ["IQ4_NL"]
+        if kind == "IQ3_S":
+            assert survey([file])[1] == ["IQ3_S"]
         else:
             assert "in 16 bits" not in arithmetic
 

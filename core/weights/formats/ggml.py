@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 import torch
 from gguf import GGMLQuantizationType
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from heddle.core.weights.grouped import Grouped
 from heddle.core.weights.minifloats import Minifloats
 
 Unpacked = tuple[Tensor, Tensor, Tensor]  # for each block: its codes, and its groups' scales and offsets
+
+# IQ4's sixteen levels are uneven integers, which 8-bit codes hold exactly.
+_IQ4_CODES = (torch.tensor(IQ4_NL.kvalues) + 128).to(torch.uint8)
 
 
 def _float16_at(blocks: Tensor, start: int) -> Tensor:
@@ -90,6 +94,19 @@ def _q6_k(blocks: Tensor) -> Unpacked:
     return _symmetric(codes, _float16_at(blocks, 208) * blocks[:, 192:208].view(torch.int8), 32)
 
 
+def _iq4_codes(data: Tensor) -> Tensor:
+    return _IQ4_CODES[_bit_fields(data, 4, 16).int()]
+
+
+def _iq4_nl(blocks: Tensor) -> Unpacked:
+    return _symmetric(_iq4_codes(blocks[:, 2:]), _float16_at(blocks, 0), 128)
+
+
+def _iq4_xs(blocks: Tensor) -> Unpacked:
+    scale_codes = _bit_fields(blocks[:, 4:8], 4, 1) | (_bit_fields(blocks[:, 2:4], 2, 1) << 4)
+    return _symmetric(_iq4_codes(blocks[:, 8:]), _float16_at(blocks, 0) * (scale_codes.float() - 32), 128)
+
+
 class BlockFormat(NamedTuple):
     block_bytes: int
     bits: int  # of a code
@@ -107,6 +124,8 @@ TYPES = {
     GGMLQuantizationType.Q4_K: BlockFormat(144, 4, _q4_k),
     GGMLQuantizationType.Q5_K: BlockFormat(176, 5, _q5_k),
     GGMLQuantizationType.Q6_K: BlockFormat(210, 6, _q6_k),
+    GGMLQuantizationType.IQ4_NL: BlockFormat(18, 8, _iq4_nl),
+    GGMLQuantizationType.IQ4_XS: BlockFormat(136, 8, _iq4_xs),
 }
 
 

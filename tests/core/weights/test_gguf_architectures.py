@@ -123,6 +123,21 @@ def test_a_key_that_the_architecture_cannot_follow_is_refused_by_name(write, nam
         json_files([write(layout)])
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("ssm.time_step_rank", 0, "fits no model"),
+        ("ssm.inner_size", "wide", "fits no model"),
+        ("block_count", 2**32 - 1, r"lacks 'blk\.4294967294\."),
+    ],
+)
+def test_a_senseless_key_gets_an_error_that_names_the_file(write, key, value, message):
+    layout = Layout(source_model("qwen3.5"))
+    layout.keys[key] = value
+    with pytest.raises(StartError, match=rf"model\.gguf .*{message}"):
+        json_files([write(layout)])
+
+
 def test_what_a_file_lacks_is_named_and_so_is_a_lone_vision_tower(write):
     layout = Layout(source_model("nemotron-h"))
     del layout.keys["ssm.state_size"]

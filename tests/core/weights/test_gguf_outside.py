@@ -1,7 +1,11 @@
 """GGUF files against outside programs: llama.cpp runs what our tests write, and we read what Ollama converts."""
 
+import itertools
 import json
+import statistics
+import subprocess
 
+import gguf
 import pytest
 import torch
 from gguf_layouts import Layout, published_tensors
@@ -12,9 +16,12 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from writers import write_gguf
 
-from support import expected_logits, mean_kl
+from heddle.core.weights.formats.gguf import survey
+from support import expected_logits, logits_from_ranks, logits_of, mean_kl, open_backend, prepared
 
 pytestmark = pytest.mark.full
+CPU_KL = 3e-4
+DENSE = "qwen3.5", "gemma 4 e2b", "lfm2", "nemotron-h", "ministral 3"
 
 # llama.cpp rounds the ends of YaRN's ramp for every model, and gpt-oss was trained without that.
 AS_IN_LLAMA_CPP = {"gpt-oss": dict(rope_parameters=MODELS["gpt-oss"][1]["rope_parameters"] | dict(truncate=True))}
@@ -38,6 +45,53 @@ def test_llama_cpp_agrees_on_deepseeks_older_layout_and_on_fused_experts(conda, 
     layout = Layout(model).with_whole_kv_b()
     layout.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", 1)
     assert_llama_cpp_agrees(conda, write_gguf(layout, source_tokenizer(), tmp_path / "a.gguf"), model)
+
+
+def quantized_by_llama_cpp(programs, folder, name, kind):
+    """Returns the first part of a split file, and the logits of its dequantized weights.
+
+    The model is wide enough for K-quants, which differ from matrix to matrix.
+    """
+    folder.mkdir(exist_ok=True)
+    layout = Layout(source_model(name, hidden_size=256))
+    whole = write_gguf(layout, source_tokenizer(), folder / "whole.gguf")
+    small = folder / "small.gguf"
+    subprocess.run([programs / "llama-quantize", whole, small, kind, "1"], check=True)
+    subprocess.run([programs / "llama-gguf-split", "--split-max-tensors", "9", small, folder / "part"], check=True)
+    stored = gguf.GGUFReader(small).tensors
+    assert any(kind.startswith(tensor.tensor_type.name) for tensor in stored)
+    assert survey([small])[1] == []
+    for tensor in stored:
+        weights = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        layout.tensors[tensor.name] = weights.view_as(layout.tensors[tensor.name])
+    wide = write_gguf(layout, source_tokenizer(), folder / "wide.gguf")
+    return min(folder.glob("part-*")), logits_of(open_backend(prepared(wide), "reference"), (0, 0, TOKENS))
+
+
+def median_kl(expected, actual):
+    """Rounding tips a router's choice at a few positions."""
+    return statistics.median(map(mean_kl, expected, actual))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*itertools.product(MODELS, ["Q4_K_M", "Q8_0"]), *((name, "MXFP4_MOE") for name in MODELS if name not in DENSE)],
+)
+def test_a_file_that_llama_cpp_has_quantized_and_split_matches_its_dequantized_weights(conda, tmp_path, name, kind):
+    file, expected = quantized_by_llama_cpp(conda("llama.cpp"), tmp_path, name, kind)
+    folder = prepared(file)
+    assert mean_kl(expected, logits_of(open_backend(folder, "reference"), (0, 0, TOKENS))) <= 1e-9
+    backend = open_backend(folder, threads=1)
+    assert median_kl(expected, logits_of(backend, (0, 0, TOKENS))) <= CPU_KL
+    assert f"in {8 if kind == 'Q8_0' else 4} bits" in backend.arithmetic
+
+
+def test_quantized_files_match_on_two_ranks(conda, tmp_path):
+    written = [quantized_by_llama_cpp(conda("llama.cpp"), tmp_path / name, name, "Q4_K_M") for name in MODELS]
+    results = logits_from_ranks([prepared(file) for file, _ in written], TOKENS, 2)
+    for name, (_, expected), (whole, chunked) in zip(MODELS, written, results, strict=True):
+        assert median_kl(expected, whole) <= CPU_KL, name
+        assert torch.equal(whole, chunked), name
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe", "lfm2"])

@@ -37,13 +37,16 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 def json_files(files: list[Path]) -> dict[str, Any]:
     """By their paths: `config.json`, `generation_config.json`, and an embedder's files for sentence-transformers."""
     model = GGUFModel(files)
-    config = architecture_of(model).config_fields(model)
-    pooling_files = pooling.json_files(model, config)
+    architecture = architecture_of(model)
+    with model.as_written():
+        config = architecture.config_fields(model)
+        contents = {"config.json": config, "generation_config.json": _generation_fields(model)}
+        contents |= pooling.json_files(model, config)
     for key, value in model.unread().items():
         values = value if isinstance(value, list) else [value]
         if key in _NEUTRAL_VALUES and any(each not in _NEUTRAL_VALUES[key] for each in values):
             raise model.refusal(key)
-    return {"config.json": config, "generation_config.json": _generation_fields(model)} | pooling_files
+    return contents
 
 
 def _generation_fields(model: GGUFModel) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The metadata and the stored tensors of one model, which may be split over several files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from heddle.core.errors import StartError
+from heddle.core.errors import StartError, one_line
 from heddle.core.weights.formats.gguf import ollama
 from heddle.core.weights.formats.gguf.header import TensorInfo, read_header
 
@@ -79,6 +81,15 @@ class GGUFModel:
     def layer_shape(self, tensor: str) -> tuple[int, ...]:
         """In the first layer that has the tensor."""
         return self.shape(f"blk.{min(self.layers_with(tensor), default=0)}.{tensor}")
+
+    @contextmanager
+    def as_written(self) -> Iterator[None]:
+        """For code that takes the keys at their word, though a file may have a text for a number, or 0 for a count."""
+        try:
+            self.stored(f"blk.{self.layers - 1}.attn_norm.weight")  # which bounds the loops over layers
+            yield
+        except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+            raise StartError(f"{self.file} has metadata that fits no model ({one_line(error)[:200]}).") from None
 
     def _lack(self, what: str) -> StartError:
         return StartError(f"{self.file} is not a whole language model: it lacks {what!r}.")

@@ -17,10 +17,11 @@ _STACK = re.compile(r"(.*_exps)(\.weight|\.bias)")
 def open_tensors(files: list[Path], config: object = None) -> Tensors:
     model = GGUFModel(files)
     architecture = architecture_of(model)
-    tensors = _stored_tensors(model)
-    _split_qkv(model, tensors)
-    architecture.restore(model, tensors)
-    _split_gate_up(model, tensors)
+    with model.as_written():
+        tensors = _stored_tensors(model)
+        _split_qkv(model, tensors)
+        architecture.restore(model, tensors)
+        _split_gate_up(model, tensors)
     published = {_published_name(name, architecture): tensor for name, tensor in tensors.items()}
     pooling.restore_head(model, published)
     return published
