@@ -28,6 +28,11 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
     "mixed-precision",
 )
+_COMPRESSED_WEIGHTS: _Served = {
+    "type": ("int", "float"),
+    "num_bits": (2, 4, 8),
+    "strategy": ("tensor", "channel", "group", "block"),
+}
 _FP8_FIELDS: _Served = {"fmt": ("e4m3", "float8_e4m3fn"), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",)}
 _METHODS: dict[str, _Served] = {
     "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},
@@ -76,6 +81,10 @@ def check_method(quantization: Any, file: Path) -> None:
         _check_fields(quantization.get("sparsity_config"), {"format": ("dense",)}, f"{where}' sparsity_config")
         for group in scaled.config_groups(quantization):
             _check_fields(group, {"format": (*_COMPRESSED_FORMATS, "dense")}, f"{where}' config_groups")
+            _check_fields(group.get("weights"), _COMPRESSED_WEIGHTS, f"{where}' config_groups")
+    block = quantization.get("weight_block_size")
+    if block is not None and not scaled.is_block(block):
+        raise StartError(f"{where} has the weight_block_size {block!r:.80}, which is not two positive integers.")
 
 
 def _check_fields(fields: object, served: _Served, where: str) -> None:

@@ -59,12 +59,14 @@ def _size_of_scheme(scheme: dict[str, Any]) -> _Size | None:
 
 def stated_blocks(quantization: dict[str, Any]) -> list[Block]:
     """The sizes of block that a quantization_config names. Each of compressed-tensors' groups may have its own."""
-    stated = [quantization.get("weight_block_size")]
+    stated: list[Any] = [quantization.get("weight_block_size")]
     for scheme in _weight_schemes(quantization):
         stated += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
-    sizes = (block for block in stated if isinstance(block, list) and len(block) == 2)
-    blocks = [(block[0], block[1]) for block in sizes if all(isinstance(size, int) and size > 0 for size in block)]
-    return blocks or [_DEFAULT_BLOCK]
+    return [(block[0], block[1]) for block in stated if is_block(block)] or [_DEFAULT_BLOCK]
+
+
+def is_block(sizes: object) -> bool:
+    return isinstance(sizes, list) and len(sizes) == 2 and all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def config_groups(quantization: dict[str, Any]) -> list[dict[str, Any]]:

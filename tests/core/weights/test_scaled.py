@@ -2,14 +2,21 @@
 
 import json
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
-from transformers.integrations.finegrained_fp8 import Fp8Quantize, _dequantize_fp8_weight
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from scaled_formats import (
+    LAYOUTS,
+    by_transformers,
+    compressed,
+    edit_config,
+    fp8_module,
+    quantization_config,
+    quantized_module,
+    random_mxfp4,
+)
+from transformers import AutoModelForCausalLM
 
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
@@ -33,63 +40,6 @@ TOKENS = random_tokens(40)
 MOE = dict(num_experts=3, num_experts_per_tok=3, moe_intermediate_size=96, num_hidden_layers=1)
 
 
-def by_transformers(weight, block, scale_fmt="float"):
-    """The codes, the scales and what they mean. Its quantizer takes only whole blocks, so the matrix is padded."""
-    outputs, inputs = weight.shape
-    padded = torch.nn.functional.pad(weight, (0, -inputs % block[1], 0, -outputs % block[0]))
-    config = FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
-    quantized = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"m.weight": padded})
-    codes, scales = quantized["m.weight"][:outputs, :inputs].contiguous(), quantized["m.weight_scale_inv"]
-    return codes, scales, _dequantize_fp8_weight(codes, scales, block, torch.float32)
-
-
-def compressed(**weights):
-    group = dict(targets=["Linear"], weights=dict(type="float", num_bits=8) | weights)
-    return dict(quant_method="compressed-tensors", format="float-quantized", config_groups=dict(group_0=group))
-
-
-# A quantization_config, the block (0 is a whole axis), the scales' name and shape, and an input scale's name.
-LAYOUTS = {
-    "blocks": (dict(quant_method="fp8", weight_block_size=[64, 64]), (64, 64), "weight_scale_inv", None, None),
-    "default blocks": (dict(quant_method="fp8"), (128, 128), "weight_scale_inv", None, None),
-    "ue8m0": (dict(quant_method="fp8", scale_fmt="ue8m0"), (128, 128), "weight_scale_inv", None, None),
-    "mxfp8": (dict(quant_method="mxfp8", weight_block_size=[1, 32]), (1, 32), "weight_scale_inv", None, None),
-    "ministral": (dict(quant_method="fp8", weight_block_size=None), (0, 0), "weight_scale_inv", (), "activation_scale"),
-    "mistral": (dict(quant_method="fp8"), (0, 0), "qscale_weight", (), "qscale_act"),
-    "autofp8": (dict(quant_method="fp8", activation_scheme="static"), (0, 0), "weight_scale", (), "input_scale"),
-    "fbgemm": (dict(quant_method="fbgemm_fp8"), (1, 0), "weight_scale", None, "input_scale_ub"),
-    "compressed tensor": (compressed(strategy="tensor"), (0, 0), "weight_scale", (1,), "input_scale"),
-    "compressed blocks": (compressed(block_structure=[64, 96]), (64, 96), "weight_scale", None, None),
-    "modelopt of 2024": (None, (0, 0), "weight_scale", (), "input_scale"),
-    "modelopt channels": (dict(quant_method="modelopt"), (1, 0), "weight_scale", (-1,), None),
-    "modelopt blocks": (dict(quant_method="modelopt"), (128, 128), "weight_scale", (2, 1, -1, 1), None),
-}
-
-
-def fp8_module(weight, layout):
-    """A module's tensors, and the weight that they mean."""
-    _, block, scales_name, shape, input_scale = LAYOUTS[layout]
-    block = tuple(size or whole for size, whole in zip(block, weight.shape, strict=True))
-    codes, scales, meant = by_transformers(weight, block, "ue8m0" if layout in ("ue8m0", "mxfp8") else "float")
-    scales = scales.view(torch.uint8) if layout == "mxfp8" else scales
-    tensors = {"weight": codes, scales_name: scales if shape is None else scales.reshape(shape)}
-    return tensors | ({input_scale: torch.ones(())} if input_scale else {}), meant
-
-
-def random_mxfp4(*shape):
-    """gpt-oss's blocks and scales for a stack of matrices [expert, output, input], and those matrices."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    grid = *shape[:-1], shape[-1] // 32
-    blocks = torch.randint(256, (*grid, 16), generator=generator, dtype=torch.uint8)
-    scales = torch.randint(120, 124, grid, generator=generator, dtype=torch.uint8)
-    return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-
-
-def edit_config(folder, **fields):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
-
-
 def quantize_folder(folder, layout, modules=("_proj",)):
     """Quantizes a saved model in place, and returns the model that the files then mean."""
     file = folder / "model.safetensors"
@@ -99,19 +49,14 @@ def quantize_folder(folder, layout, modules=("_proj",)):
         if not module.endswith(modules):
             tensors[name] = weight.clone()
             continue
-        if layout == "mxfp4":
-            blocks, scales, meant = (tensor[0] for tensor in random_mxfp4(1, *weight.shape))
-            parts = dict(weight_packed=blocks.flatten(1), weight_scale=scales)
-        else:
-            parts, meant = fp8_module(weight, layout)
+        parts, meant = quantized_module(weight, layout)
         floats[name] = meant.contiguous()
         tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
     save_file(floats, file)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     file.unlink()  # the model may be a view of it
     save_file(tensors, file)
-    mxfp4 = dict(quant_method="compressed-tensors", format="mxfp4-pack-quantized")
-    edit_config(folder, quantization_config=mxfp4 if layout == "mxfp4" else LAYOUTS[layout][0])
+    edit_config(folder, quantization_config=quantization_config(layout))
     return model
 
 
@@ -200,6 +145,9 @@ def test_packed_floats_match_on_three_ranks(tmp_path):
         (dict(quant_method="modelopt", quantization=dict(quant_algo="W4A16_AWQ")), "quant_algo 'W4A16_AWQ'"),
         (dict(quant_method="nvfp4"), "quantized by 'nvfp4'"),
         (dict(quant_method="fp8", fmt="e5m2"), "fp8 has the fmt 'e5m2'"),
+        (dict(quant_method="fp8", weight_block_size=[128, 0]), r"weight_block_size \[128, 0\]"),
+        (compressed(type="int", num_bits=7), "config_groups has the num_bits 7"),
+        (compressed(num_bits=4, strategy="tensor_group"), "config_groups has the strategy 'tensor_group'"),
         (compressed() | dict(format="nvfp4-pack-quantized"), "the format 'nvfp4-pack-quantized'"),
         (compressed() | dict(sparsity_config=dict(format="sparse-24-bitmask")), "sparsity_config has the format"),
         (
