@@ -58,4 +58,4 @@ def _map_tensor(file: Path, data_start: int, entry: dict[str, Any]) -> torch.Ten
     start, end = (data_start + offset for offset in entry["data_offsets"])
     mapped = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=end)[start:end]
     aligned = mapped.clone() if start % dtype.itemsize else mapped
-    return torch.empty(0, dtype=dtype).set_(aligned, 0, entry["shape"])
+    return torch.empty(0, dtype=dtype).set_(aligned).view(entry["shape"])

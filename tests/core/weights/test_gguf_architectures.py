@@ -124,15 +124,16 @@ def test_a_key_that_the_architecture_cannot_follow_is_refused_by_name(write, nam
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "message"),
+    ("name", "key", "value", "message"),
     [
-        ("ssm.time_step_rank", 0, "fits no model"),
-        ("ssm.inner_size", "wide", "fits no model"),
-        ("block_count", 2**32 - 1, r"lacks 'blk\.4294967294\."),
+        ("deepseek v3", "rope.dimension_count", 64, "qk_nope_head_dim would be -16"),
+        ("qwen3.5", "ssm.time_step_rank", 0, "fits no model"),
+        ("qwen3.5", "ssm.inner_size", "wide", "fits no model"),
+        ("qwen3.5", "block_count", 2**32 - 1, r"lacks 'blk\.4294967294\."),
     ],
 )
-def test_a_senseless_key_gets_an_error_that_names_the_file(write, key, value, message):
-    layout = Layout(source_model("qwen3.5"))
+def test_a_senseless_key_gets_an_error_that_names_the_file(write, name, key, value, message):
+    layout = Layout(source_model(name))
     layout.keys[key] = value
     with pytest.raises(StartError, match=rf"model\.gguf .*{message}"):
         json_files([write(layout)])

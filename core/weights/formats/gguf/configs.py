@@ -40,6 +40,9 @@ def json_files(files: list[Path]) -> dict[str, Any]:
     architecture = architecture_of(model)
     with model.as_written():
         config = architecture.config_fields(model)
+        for field, value in config.items():
+            if isinstance(value, int) and value < 0:  # some sizes are differences of others
+                raise ValueError(f"its {field} would be {value}")
         contents = {"config.json": config, "generation_config.json": _generation_fields(model)}
         contents |= pooling.json_files(model, config)
     for key, value in model.unread().items():

@@ -30,7 +30,7 @@ def open_tensors(files: list[Path], config: object = None) -> Tensors:
 def _stored_tensors(model: GGUFModel) -> Tensors:
     """Under GGUF's names. A stack of experts gives a tensor for each, such as `blk.0.ffn_up_exps.7.weight`."""
     dropped = ("rope_", *(f"blk.{block}." for block in range(model.layers, model["block_count"])))
-    tensors = {}
+    tensors: Tensors = {}
     for name, info in model.tensors.items():
         if name.startswith(dropped):  # RoPE's factors go into the config
             continue

@@ -45,7 +45,7 @@ def _mistral3_fields(model: GGUFModel) -> Fields:
 
 
 def _phi3_fields(model: GGUFModel) -> Fields:
-    fields = llama_fields(model, "phi3") | dict(sliding_window=model.get("attention.sliding_window") or None)
+    fields: Fields = llama_fields(model, "phi3") | dict(sliding_window=model.get("attention.sliding_window") or None)
     if original := fields["rope_parameters"].get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original  # transformers prefers this one, and has a default
     return fields
