@@ -37,7 +37,7 @@ def styled(chat: Chat, style: MessageStyle) -> StyledChat:
 
 
 def with_model_ids(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
-    """Each call gets an id of its own as the model writes them, and each result that of its call.
+    """Each call gets an id of its own as the model writes them, and each result the id and the name of its call.
 
     A client's ids may be of any form, repeated or missing.
     """
@@ -57,7 +57,8 @@ def with_model_ids(messages: list[Message], tool_format: ToolFormat) -> list[Mes
             if message.role == "tool":
                 old = message.tool_call_id or ""
                 new = latest.get(old) or short_id(old) if place is None else calls[place].id
-                renamed.append(replace(message, tool_call_id=new))
+                name = message.name or (None if place is None else calls[place].name)
+                renamed.append(replace(message, tool_call_id=new, name=name))
             else:
                 renamed.append(replace(message, tool_calls=calls) if calls else message)
     return renamed

@@ -303,10 +303,11 @@ def changed(tmp_path, name, *changes):
 
 def test_heddle_writes_the_calls_for_a_template_that_only_lists_the_tools(tmp_path):
     """As LFM2's first one. The expected call is spelled as in its model card."""
-    model = changed(tmp_path, "lfm2", ("in m.tool_calls", "in []"))
+    model = changed(tmp_path, "lfm2", ("in m.tool_calls", "in []"), ("{{- m.content }}", "{{- m.name ~ m.content }}"))
     tokens = tokens_of(model, Chat(history("abc", question="<|tool_call_end|>"), tools=TOOLS))
     assert '<|tool_call_start|>[get(a="<|tool_call_end|>")]<|tool_call_end|><|im_end|>' in model.tokenizer.spell(tokens)
     assert tokens.count(model.tokenizer.control_token("<|tool_call_end|>")) == 2
+    assert "get_allResult 1" in model.tokenizer.spell(tokens)
 
 
 def test_text_before_a_call_does_not_close_a_turn_that_goes_on(tmp_path):
