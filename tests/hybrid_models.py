@@ -3,6 +3,7 @@
 Each function writes a model to a folder and returns transformers' model. Keyword arguments change its config.
 """
 
+import channels
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -14,7 +15,7 @@ QWEN = dict(
     head_dim=32,
     linear_num_key_heads=2,
     linear_num_value_heads=6,
-    linear_key_head_dim=32,
+    linear_key_head_dim=64,
     linear_value_head_dim=16,
 )
 QWEN3_5_ROPE = dict(
@@ -31,6 +32,7 @@ NEMOTRON_EXPERTS = dict(
     moe_shared_expert_intermediate_size=64,
     routed_scaling_factor=2.5,
 )
+OUTPUT_PROJECTIONS = "out_proj", "o_proj", "down_proj", "w2"
 
 
 def qwen3_5(folder, **fields):
@@ -58,9 +60,7 @@ def lfm2_moe(folder, **fields):
 
 
 def nemotron_h(folder, **fields):
-    return _written(
-        folder, "nemotron_h", NEMOTRON | dict(hybrid_override_pattern="M-*-M-", time_step_limit=[0.0, 1e30]) | fields
-    )
+    return _written(folder, "nemotron_h", NEMOTRON | dict(hybrid_override_pattern="M-*-M-") | fields)
 
 
 def nemotron_h_moe(folder, **fields):
@@ -99,4 +99,46 @@ def as_if_trained(model):
         elif "norm" in name and name.endswith("weight"):
             is_zero_centred = "qwen" in model.config.model_type and "linear_attn" not in name
             weight.normal_(0 if is_zero_centred else 1, 0.2, generator=generator)
+        elif any(module in name for module in OUTPUT_PROJECTIONS):
+            weight /= 8  # or each layer would drown the residual stream, and magnify the rounding errors before it
     return model
+
+
+def with_uneven_channels(model, factor):
+    """Rescales channels on the way into and out of each recurrent layer, which leaves the logits as they are."""
+    for layer in model.model.layers:
+        norm, mixer = _norm_and_recurrent_mixer(layer)
+        if mixer is None:
+            continue
+        factors = channels._factors(model.config.hidden_size, factor)
+        offset = float("qwen" in model.config.model_type)
+        norm.weight.data = (norm.weight.data + offset) * factors - offset
+        for name, weight in mixer.named_parameters():
+            if name.startswith("in_proj") and name.endswith("weight"):
+                weight.data /= factors
+        if hasattr(mixer, "norm"):
+            factors = channels._factors(len(mixer.norm.weight), factor)
+            mixer.norm.weight.data *= factors
+        else:  # a short convolution has no norm, so its state takes the factors
+            mixer.in_proj.weight.data[: len(factors)] *= factors[:, None]
+        mixer.out_proj.weight.data /= factors.repeat(mixer.out_proj.in_features // len(factors))
+
+
+def with_massive_activations(model, factor):
+    """Four channels of the residual stream dwarf the others, and each norm's gain makes up for that."""
+    width = model.config.hidden_size
+    embeddings = model.get_input_embeddings().weight.data
+    embeddings /= embeddings.std()
+    embeddings[:, channels.CHANNELS] = factor
+    factors = (1 + len(channels.CHANNELS) * factor**2 / width) ** 0.5 / channels._factors(width, factor)
+    offset = float("qwen" in model.config.model_type)
+    for name, weight in model.named_parameters():
+        if "norm" in name and weight.shape == (width,):
+            weight.data = (weight.data + offset) * factors - offset
+
+
+def _norm_and_recurrent_mixer(layer):
+    for norm, mixer in ("input_layernorm", "linear_attn"), ("operator_norm", "conv"), ("norm", "mixer"):
+        if hasattr(getattr(layer, mixer, None), "out_proj"):
+            return getattr(layer, norm), getattr(layer, mixer)
+    return None, None

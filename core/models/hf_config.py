@@ -21,6 +21,7 @@ from heddle.core.models.families.base import (
     HFConfig,
     Unsupported,
 )
+from heddle.core.models.families.hybrid import HYBRIDS
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
 
@@ -178,6 +179,7 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
                 f"the model_type {model_type!r} has latent attention, which only Heddle's own kernels run, "
                 "in the families deepseek_v3, kimi_k2 and glm4_moe_lite"
             )
+    _check_only_attention(text_config)
     layers = [LayerConfig(attention) for attention in _plain_attention(text_config)]
     if any(getattr(each, "quantization_config", None) for each in (hf_config, text_config)):
         raise ValueError(
@@ -188,6 +190,20 @@ def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
         parameters = auto_class.from_config(hf_config).num_parameters()
     fields = _common_fields(text_config)
     return ModelConfig(**fields, layers=layers, transformers_parameters=parameters, frees_windows=False)
+
+
+def _check_only_attention(hf_config: HFConfig) -> None:
+    """The transformers back end keeps nothing between steps but keys and values."""
+    if not hasattr(hf_config.per_layer_config[0], "num_attention_heads"):
+        cause = "it has no attention heads"
+    elif others := set(getattr(hf_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        cause = f"it has layers of the kind {min(others)!r}"
+    else:
+        return
+    raise ValueError(
+        f"{cause}, and the transformers back end runs only full and sliding attention. "
+        f"Heddle's own kernels run recurrent layers in these families: {', '.join(HYBRIDS)}"
+    )
 
 
 def _common_fields(hf_config: HFConfig) -> Fields:

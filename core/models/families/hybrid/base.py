@@ -7,12 +7,10 @@ from heddle.core.models.config import AttentionConfig, LinearAttentionConfig, Mo
 from heddle.core.models.families.base import ConfigReader, HFConfig
 
 
-def require(hf_config: HFConfig, **allowed: tuple[Any, ...]) -> None:
-    """Refuses any other value of these options. The transformers back end is no way out, since it keeps no states."""
-    for option, values in allowed.items():
-        value = getattr(hf_config, option, None)
-        if value is not None and value not in values:
-            raise ValueError(f"it sets {option} to {value!r}, which is not served in this family")
+def check_positive(hf_config: HFConfig, *sizes: str) -> None:
+    for size in sizes:
+        if getattr(hf_config, size) < 1:
+            raise ValueError(f"{size} is {getattr(hf_config, size)}, and not at least 1")
 
 
 def full_attention(read: ConfigReader, index: int, **fields: Any) -> AttentionConfig:

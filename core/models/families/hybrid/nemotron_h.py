@@ -12,7 +12,7 @@ from heddle.core.models.config import (
     RopeConfig,
 )
 from heddle.core.models.families.base import ConfigReader, DecoderFamily, Fields, HFConfig, activation_named
-from heddle.core.models.families.hybrid.base import consecutive, full_attention, linear_attention_of, require
+from heddle.core.models.families.hybrid.base import check_positive, consecutive, full_attention, linear_attention_of
 from heddle.core.weights.files import Tensors
 from heddle.core.weights.transforms import RenameRules, split_module
 
@@ -39,6 +39,7 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
 
 
 def _mamba(hf: HFConfig) -> LinearAttentionConfig:
+    check_positive(hf, "n_groups", "ssm_state_size", "mamba_num_heads", "mamba_head_dim", "conv_kernel")
     if hf.mamba_num_heads % hf.n_groups:
         raise ValueError("mamba_num_heads is not a multiple of n_groups")
     if len(hf.time_step_limit) != 2 or not hf.time_step_limit[0] <= hf.time_step_limit[1]:
@@ -80,10 +81,10 @@ def _moe(hf: HFConfig) -> MoEConfig:
 
 
 def config_fields(hf_config: HFConfig) -> Fields:
-    # NVIDIA's own code applies a sliding window, and transformers does not.
-    require(hf_config, mamba_hidden_act=("silu", "swish"), sliding_window=())
     if not {"linear_attention", "full_attention"} & set(hf_config.layer_types):
         raise ValueError("it has neither Mamba2 nor attention in any layer")
+    if hf_config.mamba_proj_bias and not hf_config.use_bias:
+        raise ValueError("it sets mamba_proj_bias, but transformers goes by use_bias, which is not set")
     return dict(norm_eps=hf_config.layer_norm_epsilon)
 
 
@@ -114,4 +115,15 @@ def _name_by_layer(tensors: Tensors, config: ModelConfig) -> None:
         tensors[f"model.layers.{index}.{module}.{rest}"] = tensors.pop(name)
 
 
-FAMILY = DecoderFamily(layer=layer, config_fields=config_fields, tensor_names=TENSOR_NAMES, split_tensors=split_tensors)
+FAMILY = DecoderFamily(
+    layer=layer,
+    config_fields=config_fields,
+    fixed_options={
+        "mamba_hidden_act": ("silu", "swish"),
+        "sliding_window": (),
+        "attention_bias": (False,),
+        "n_shared_experts": (1,),
+    },
+    tensor_names=TENSOR_NAMES,
+    split_tensors=split_tensors,
+)

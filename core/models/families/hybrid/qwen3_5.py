@@ -4,7 +4,7 @@ import torch
 
 from heddle.core.models.config import LayerConfig, LinearAttentionConfig, MixerConfig, ModelConfig
 from heddle.core.models.families.base import ConfigReader, DecoderFamily, Fields, HFConfig
-from heddle.core.models.families.hybrid.base import consecutive, full_attention, linear_attention_of, require
+from heddle.core.models.families.hybrid.base import check_positive, consecutive, full_attention, linear_attention_of
 from heddle.core.weights.files import Tensors
 from heddle.core.weights.transforms import split_module
 
@@ -19,6 +19,8 @@ def mixer(read: ConfigReader, index: int) -> MixerConfig:
         bias = bool(hf.attention_bias)
         is_gated = bool(getattr(hf, "attn_output_gate", True))
         return full_attention(read, index, qkv_bias=bias, out_bias=bias, qk_norm=True, output_gate=is_gated)
+    check_positive(hf, "linear_num_key_heads", "linear_num_value_heads")
+    check_positive(hf, "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim")
     if hf.linear_num_value_heads % hf.linear_num_key_heads:
         raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
     return LinearAttentionConfig(
@@ -32,14 +34,6 @@ def mixer(read: ConfigReader, index: int) -> MixerConfig:
 
 
 def config_fields(hf_config: HFConfig) -> Fields:
-    # hidden_act also follows the convolution. The others are Qwen's own options, which transformers passes over.
-    require(
-        hf_config,
-        hidden_act=("silu",),
-        output_gate_type=("silu", "swish"),
-        layer_scale=(False,),
-        use_sliding_window=(False,),
-    )
     return dict(norm_weight_offset=1.0)  # its norms multiply by 1 + weight, except for Gated DeltaNet's
 
 
@@ -64,6 +58,12 @@ def by_head(heads: int, widths: dict[str, int]) -> dict[str, torch.Tensor]:
 FAMILY = DecoderFamily(
     layer=layer,
     config_fields=config_fields,
+    fixed_options={
+        "hidden_act": ("silu",),  # which is also the convolution's activation
+        "output_gate_type": ("silu", "swish"),  # of Gated DeltaNet's norm
+        "layer_scale": (False,),
+        "use_sliding_window": (False,),
+    },
     partial_rope=True,
     tensor_names={r"\.in_proj_([zab])\.": r".\1_proj."},
     split_tensors=split_tensors,

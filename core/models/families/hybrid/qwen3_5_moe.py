@@ -5,11 +5,9 @@ from msgspec.structs import replace
 from heddle.core.models.config import LayerConfig, MoEConfig
 from heddle.core.models.families.base import ConfigReader
 from heddle.core.models.families.hybrid import qwen3_5
-from heddle.core.models.families.hybrid.base import require
 
 
 def layer(read: ConfigReader, index: int) -> LayerConfig:
-    require(read.hf, norm_topk_prob=(True,))  # transformers always normalizes, and vLLM does as this says
     return sparse_layer(read, index, normalized=True)
 
 
@@ -27,4 +25,6 @@ def sparse_layer(read: ConfigReader, index: int, normalized: bool) -> LayerConfi
     return LayerConfig(qwen3_5.mixer(read, index), shared, moe)
 
 
-FAMILY = replace(qwen3_5.FAMILY, layer=layer)
+_QWEN3_NEXT_OPTIONS = {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+
+FAMILY = replace(qwen3_5.FAMILY, layer=layer, fixed_options=qwen3_5.FAMILY.fixed_options | _QWEN3_NEXT_OPTIONS)
