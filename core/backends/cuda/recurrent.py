@@ -100,7 +100,9 @@ class RecurrentOps:
     def load(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> RecurrentLayer:
         bias = weights.conv.new_zeros(len(weights.conv)) if weights.conv_bias is None else weights.conv_bias
         weights = weights._replace(conv=torch.column_stack([weights.conv, bias]), conv_bias=None)
-        weights = weights._make(None if each is None else float_copy(each, self._gpu.device) for each in weights)
+        weights = RecurrentWeights._make(
+            None if each is None else float_copy(each, self._gpu.device) for each in weights
+        )
         rings = self._rings.allocate(_input_width(config)) if self._rings else None
         return RecurrentLayer(config, self._layout.first_pieces[layer], weights, rings)
 
