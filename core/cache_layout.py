@@ -13,8 +13,10 @@ from msgspec.structs import replace
 
 from heddle.core.config import DraftKind, WorkerConfig
 from heddle.core.distributed.sharding import local_config
-from heddle.core.models.config import AttentionConfig, ModelConfig, RecurrentConfig
+from heddle.core.models.config import AttentionConfig, ModelConfig, OwnCache, RecurrentConfig
 from heddle.core.plan import PAGE_SIZE, CacheGroups
+
+MIN_TOKEN_BYTES = 1024
 
 
 class Place(NamedTuple):
@@ -38,8 +40,15 @@ class PageLayout(Struct, frozen=True):
 
 def cache_groups(config: ModelConfig) -> CacheGroups:
     """The groups follow from the whole model, so that every rank's pages mean the same."""
+    if own := config.own_cache:
+        return CacheGroups(state_pages=-(-own.state_bytes // own_page_bytes(own)), has_prefix_cache=False)
     windows = tuple(window for window, _ in _grouped_layers(config))
     return CacheGroups(windows, _state_pages(config))
+
+
+def own_page_bytes(own: OwnCache) -> int:
+    """What a page stands for where transformers keeps the cache. Even a model that keeps nothing has pages."""
+    return PAGE_SIZE * max(own.token_bytes, MIN_TOKEN_BYTES)
 
 
 def with_draft(config: WorkerConfig, draft: DraftKind | WorkerConfig | None) -> WorkerConfig:

@@ -56,12 +56,21 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
         return self.backend == "cpu" and self.draft != "off" and not self.model.pooler
 
     @property
+    def has_cpu_kernels(self) -> bool:
+        return self.backend == "cpu" or (self.backend, self.device) == ("transformers", "cpu")
+
+    @property
+    def float_bytes(self) -> int:
+        """Of a number that transformers' code holds."""
+        return 2 if self.device == "cuda" else 4
+
+    @property
     def bytes_per_weight(self) -> float:
-        if self.backend not in ("cpu", "triton"):
-            return 2 if self.backend == "transformers" and self.device == "cuda" else 4
-        if self.backend == "cpu" and self.quantize == "w8a8":
+        if self.backend == "reference":
+            return 4
+        if self.has_cpu_kernels and self.quantize == "w8a8":
             return 1
-        backend_bits = cpu_bits(self.model, self.quantize) + GROUP_BITS if self.backend == "cpu" else 16
+        backend_bits = cpu_bits(self.model, self.quantize) + GROUP_BITS if self.has_cpu_kernels else 16
         return min(self.stored_bits, backend_bits, _QUANTIZED_BITS.get(self.quantize or "", 16)) / 8
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.base import Backend, BuiltBackend, Capacity
-from heddle.core.cache_layout import cache_groups
+from heddle.core.cache_layout import cache_groups, own_page_bytes
 from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import part_of
@@ -41,7 +41,10 @@ _BACKENDS = {
     "cpu": "heddle.core.backends.cpu.backend:CpuBackend",
     "triton": "heddle.core.backends.cuda.backend:TritonBackend",
     "reference": "heddle.core.backends.reference.backend:ReferenceBackend",
-    "transformers": "heddle.core.backends.transformers:TransformersBackend",
+}
+_TRANSFORMERS_BACKENDS = {
+    "cpu": "heddle.core.backends.transformers.cpu:CpuTransformersBackend",
+    "cuda": "heddle.core.backends.transformers.cuda:CudaTransformersBackend",
 }
 
 
@@ -93,7 +96,7 @@ def build(
     threads = max(1, len(part_of(worker_config.threads, group.place.local_rank, group.place.local_count)))
     check_unchanged(worker_config)
     if worker_config.backend == "transformers":
-        return backend_class(worker_config, capacity, threads, group.device)
+        return backend_class(worker_config, capacity, threads, group, on_progress)
     weights = _open_weights(worker_config, group, on_progress, strict=first_layers is None)
     config = replace(worker_config.model, layers=worker_config.model.layers[:first_layers])
     backend = backend_class(config, weights, capacity, worker_config.tokenizer_size, threads, group)
@@ -122,6 +125,8 @@ def _free_bytes(worker_config: WorkerConfig) -> int:
 
 
 def _backend_class(worker_config: WorkerConfig) -> Any:
+    if worker_config.backend == "transformers":
+        return pkgutil.resolve_name(_TRANSFORMERS_BACKENDS[worker_config.device])
     return pkgutil.resolve_name(_BACKENDS[worker_config.backend])
 
 
@@ -140,6 +145,8 @@ def _open_weights(
 
 def _page_bytes(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory) -> int:
     """The size of one page of the KV cache, over the ranks that share the memory. A draft model has pages too."""
+    if own := worker_config.model.own_cache:
+        return own_page_bytes(own)
     configs = [worker_config.model]
     if isinstance(worker_config.draft, WorkerConfig):
         configs.append(worker_config.draft.model)

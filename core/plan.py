@@ -21,6 +21,7 @@ class CacheGroups(Struct, frozen=True):
 
     windows: tuple[int | None, ...] = (None,)  # of each group of attention layers. Full attention has none
     state_pages: int = 0  # that the state of all recurrent layers takes
+    has_prefix_cache: bool = True  # otherwise pages only count the memory of a cache that is kept elsewhere
 
     def pages_kept(self, positions: int) -> int:
         """The pages of a sequence that gives none back."""

@@ -32,7 +32,8 @@ class KVCacheManager:
 
     def __init__(self, pages: int, groups: CacheGroups, step_tokens: int) -> None:
         self.pool = PagePool(pages)
-        self.snapshots = Snapshots(self.pool, groups.state_pages) if groups.state_pages else None
+        has_snapshots = groups.state_pages and groups.has_prefix_cache
+        self.snapshots = Snapshots(self.pool, groups.state_pages) if has_snapshots else None
         self._groups = groups
         self._step_tokens = step_tokens
         self._has_full_attention = None in groups.windows  # as the first group
@@ -90,8 +91,11 @@ class KVCacheManager:
         """Extend the run's tables. Returns what the runner does not know of them, and the pages that it must copy."""
         updates = []
         copies: list[tuple[int, int]] = []
-        if self.snapshots and not run.state:
-            copies = self.snapshots.load(run, self.missing_pages(run, end))
+        if self._groups.state_pages and not run.state:
+            if self.snapshots:
+                copies = self.snapshots.load(run, self.missing_pages(run, end))
+            else:
+                run.state = self.pool.allocate(self._groups.state_pages)
             updates.append(TableUpdate(run.slot, 0, run.state, STATE))
         held = run.page_count
         for group, table in enumerate(run.tables):
@@ -115,6 +119,8 @@ class KVCacheManager:
 
     def free(self, run: Run) -> None:
         """What is of no use without the rest is evicted first: snapshots, windows, and then a prefix from its end."""
+        self.pool.release(run.state)
+        run.state = []
         if self.snapshots:
             self.snapshots.free(run)
         for group, table in reversed(list(enumerate(run.tables))):

@@ -66,6 +66,7 @@ class Scheduler:
         self._cost = cost
         self._speculative = speculative
         self._groups = len(groups.windows)
+        self._has_prefix_cache = groups.has_prefix_cache
         self._is_encoder = not self._groups
         self._kv_cache = KVCacheManager(pages, groups, step_tokens)
         self._pool = self._kv_cache.pool
@@ -89,7 +90,7 @@ class Scheduler:
 
     def add(self, task: Task) -> None:
         """The task has to fit the KV cache by itself, or if it is an encoder's, one step's budget."""
-        self._waiting[task.id] = sequence = Sequence(task)
+        self._waiting[task.id] = sequence = Sequence(task, self._has_prefix_cache)
         share = self._shares.of(task)
         share.weight = task.weight
         share.enqueue(sequence)

@@ -14,7 +14,7 @@ GENERATION_PROMPT_TOKENS = 32  # at most, that a chat template puts after the la
 class Sequence:
     """A task's prompt, and the generated tokens that have come back from the runner."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, has_prefix_cache: bool = True) -> None:
         self.task = task
         self.tokens = array("i", task.tokens)
         self.max_length = task.prompt_length + task.max_tokens
@@ -22,7 +22,8 @@ class Sequence:
         self.cached = 0  # prompt tokens that came from the prefix cache
         self.begun_at = 0.0
         # The pages that enter the prefix cache. Of a text to pool, only a query is likely to come again.
-        self.shareable_pages = (task.pooling.shared if task.pooling else self.max_length) // PAGE_SIZE
+        shareable = task.pooling.shared if task.pooling else self.max_length
+        self.shareable_pages = shareable // PAGE_SIZE if has_prefix_cache else 0
         self._page_hashes: list[bytes] = []
 
     @property

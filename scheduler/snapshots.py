@@ -81,8 +81,6 @@ class Snapshots:
 
     def free(self, run: Run) -> None:
         """A loop of tool calls keeps its first snapshot alive, since the template may drop its reasoning afterwards."""
-        self._pool.release(run.state)
-        run.state = []
         for pages in run.last_snapshot, run.sequence.next_turn_start, run.turn_start:
             self._touch(run, pages)
 

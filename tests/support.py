@@ -1,6 +1,7 @@
 """Models, tokenizers and drivers that several test files use."""
 
 import io
+import itertools
 import json
 import os
 import socket
@@ -108,7 +109,8 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     """A back end with four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # Triton compiles its kernels on them
     config = read_model_config(folder, use_transformers=kind == "transformers")
-    group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
+    runs_triton = kind == "triton" or settings.get("device") == "cuda"
+    group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if runs_triton else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
     worker_config = WorkerConfig(folder=str(folder), backend=kind, **fields | settings)
     worker_config = with_draft(worker_config, worker_config.draft)
@@ -137,6 +139,13 @@ def logits_of(backend, *spans, adapters=(), pages=(), **fields):
     backend.forward(batch)
     logits = torch.cat([backend.logits(*part).clone() for part in logit_slices(backend, len(tokens))])
     return logits.cpu() if logits.is_cuda else logits
+
+
+def in_chunks(backend, tokens, starts):
+    """The logits of a chunked prefill, with another sequence in each batch."""
+    chunks = itertools.pairwise([*starts, len(tokens)])
+    logits = [logits_of(backend, (1, 0, [5, 6]), (2, start, tokens[start:stop]))[2:] for start, stop in chunks]
+    return torch.cat(logits)
 
 
 def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **settings):

@@ -45,7 +45,7 @@ def resolve_model(settings: EngineSettings, cluster: Cluster) -> WorkerConfig:
         threads=settings.threads or usable_cores(),
         model=model,
         tokenizer_size=model.vocab_size,
-        backend="transformers" if model.transformers_parameters else backend,
+        backend="transformers" if model.transformers else backend,
         device=device,
         max_running=settings.max_running,
         max_context=settings.max_context,
@@ -124,7 +124,7 @@ def _check_quantize(config: WorkerConfig) -> None:
     if config.quantize == "w8a8":
         from heddle.core.backends.cpu.form import VNNI
 
-        if config.backend != "cpu" or not VNNI:
+        if not config.has_cpu_kernels or not VNNI:
             raise StartError("--quantize w8a8 needs the CPU's kernels and a processor with VNNI: use --quantize int8.")
 
 
@@ -171,9 +171,9 @@ def _check_settings_fit(settings: EngineSettings, model: ModelConfig, cluster: C
         raise StartError(f"--max-context is {settings.max_context}, but the model's own limit is {model.context}.")
     if cluster.ranks > (heads := max_ranks(model)):
         raise StartError(f"--ranks is {cluster.ranks}, but each rank needs one of the model's {heads} heads.")
-    asked = {"--ranks": cluster.ranks > 1, "--quantize": settings.quantize, "--lora": settings.lora}
+    asked = {"--ranks": cluster.ranks > 1, "--lora": settings.lora}
     for flag, is_asked in asked.items():
-        if is_asked and model.transformers_parameters:
+        if is_asked and model.transformers:
             raise StartError(f"This {model.family} model runs through transformers, which rules out {flag}.")
     if model.pooler and settings.lora:
         raise StartError(f"--lora is for models that generate, and {settings.model} embeds or reranks.")

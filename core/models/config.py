@@ -69,6 +69,7 @@ class AttentionConfig(Struct, frozen=True, kw_only=True, tag="attention"):
     value_norm: bool = False  # each value head goes through an RMS norm that has no weights
     values_from_keys: bool = False  # the checkpoint's `k_proj` also makes the values
     sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
+    soft_cap: float | None = None  # of the scores. Only a model that runs through transformers may have one
     output_gate: bool = False  # the heads' outputs are multiplied by the sigmoid of another projection
     query_scaling: QueryScaling | None = None
     kv_layer: int | None = None  # it has only queries, and reads this earlier layer's keys and values
@@ -207,6 +208,22 @@ class PoolerConfig(Struct, frozen=True, kw_only=True):
     positions: tuple[int, int] = (0, 0)  # the first token's row of the position embeddings, and their number of rows
 
 
+class OwnCache(Struct, frozen=True):
+    """The size of transformers' own cache of a sequence, in float32."""
+
+    token_bytes: int
+    state_bytes: int  # whatever the length
+
+
+class TransformersConfig(Struct, frozen=True, kw_only=True):
+    """What a dry run tells of a model that runs through transformers."""
+
+    parameters: int
+    float_parameters: int  # those that are not packed for the kernels
+    active_parameters: int
+    own_cache: OwnCache | None = None  # if the model does not fit the paged KV cache. Then it has no `layers`
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str = "llama"  # transformers' model_type
     layers: list[LayerConfig]
@@ -223,7 +240,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
     pooler: PoolerConfig | None = None  # set for embedders and rerankers
-    transformers_parameters: int = 0  # the parameter count, set only for models on the transformers back end
+    transformers: TransformersConfig | None = None  # set for models on the transformers back end
     # These two depart from the layout that `cache_layout.py` would choose.
     frees_windows: bool = True  # otherwise sliding-window layers keep every page
     state_pages: int | None = None
@@ -240,14 +257,18 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return {index: mixer for index, mixer in mixers if isinstance(mixer, RecurrentConfig)}
 
     @property
+    def own_cache(self) -> OwnCache | None:
+        return self.transformers.own_cache if self.transformers else None
+
+    @property
     def has_experts(self) -> bool:
         return any(layer.moe for layer in self.layers)
 
     @property
     def parameters(self) -> int:
         """The weights in the matrices and the embedding tables."""
-        if self.transformers_parameters:
-            return self.transformers_parameters
+        if self.transformers:
+            return self.transformers.parameters
         return self._layer_parameters(only_active=False) + self.vocab_size * self.hidden + self.lookup_parameters
 
     @property
@@ -258,7 +279,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def active_parameters(self) -> int:
         """The weights that one token is multiplied by: those of its top-k experts, and no embedding table's."""
-        return self.transformers_parameters or self._layer_parameters(only_active=True) + self.vocab_size * self.hidden
+        if self.transformers:
+            return self.transformers.active_parameters
+        return self._layer_parameters(only_active=True) + self.vocab_size * self.hidden
 
     def _layer_parameters(self, only_active: bool) -> int:
         around_embedding = 3 * self.layer_embedding_width * self.hidden

@@ -1,17 +1,18 @@
 """Reads a model's `config.json` into a ModelConfig, and its `generation_config.json`."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 import transformers
 from msgspec.structs import replace
 
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import own_code, rope, sentence
-from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, MoEConfig, RopeConfig
+from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, MoEConfig, PoolerConfig, RopeConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import (
     ConfigReader,
@@ -21,10 +22,10 @@ from heddle.core.models.families.base import (
     HFConfig,
     Unsupported,
 )
-from heddle.core.models.families.hybrid import HYBRIDS
 from heddle.core.weights.files import read_json
 from heddle.core.weights.formats import packed
 
+DEFAULT_CONTEXT = 8192  # of a model that states none
 _RENAMED_TYPES = {"kimi_k2": "deepseek_v3"}  # its checkpoints name DeepSeek's classes
 
 
@@ -52,8 +53,7 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
 
 
-def read_model_config(folder: Path, max_context: int | None = None, use_transformers: bool = False) -> ModelConfig:
-    """The config is for the transformers back end if that is asked for, or if the family is not registered."""
+def read_hf_config(folder: Path) -> HFConfig:
     file = folder / "config.json"
     fields = read_json(file, dict[str, Any])
     stated_type = str(fields.get("model_type"))
@@ -63,12 +63,24 @@ def read_model_config(folder: Path, max_context: int | None = None, use_transfor
             f"{file} has the model_type {model_type!r}, which transformers lacks. No code from a model is run."
         )
     packed.check_method(packed.quantization_of(fields), file)
-    try:
+    with _errors_about(file):
         # transformers writes a float that JSON lacks, such as infinity, as a tagged object.
         fields = transformers.PreTrainedConfig._decode_special_floats(fields) | {"model_type": model_type}
-        hf_config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+        return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+
+
+def read_model_config(folder: Path, max_context: int | None = None, use_transformers: bool = False) -> ModelConfig:
+    """The config is for the transformers back end if that is asked for, or if the family is not registered."""
+    hf_config = read_hf_config(folder)
+    with _errors_about(folder / "config.json"):
         _check_unread_options(hf_config.get_text_config())
         return _model_config(folder, hf_config, max_context, use_transformers)
+
+
+@contextmanager
+def _errors_about(file: Path) -> Iterator[None]:
+    try:
+        yield
     except StartError:
         raise
     except Unsupported as error:
@@ -91,7 +103,8 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     if hf_config.is_encoder_decoder:
         raise ValueError("it has both an encoder and a decoder")
     text_config = hf_config.get_text_config()
-    is_masked_lm = type(text_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_decoder = getattr(text_config, "is_decoder", False)
+    is_masked_lm = type(text_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     pools = is_masked_lm or sentence.has_pooler(folder, text_config)
     own_code.check_model(hf_config, pools)
     if pools:
@@ -99,8 +112,7 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     if getattr(text_config, "is_causal", None) is False:
         raise ValueError("is_causal is false, so it generates no text, and it has no modules.json to embed by")
     if use_transformers or text_config.model_type not in DECODERS:
-        config = _transformers_config(hf_config, transformers.AutoModelForCausalLM)
-        return replace(config, context=rope.context_length(text_config, None))
+        return _transformers_config(hf_config, max_context)
     config = _decoder_config(text_config, DECODERS[text_config.model_type], max_context)
     # A multimodal config may say so at either level. A checkpoint with two different tables keeps both anyway.
     return replace(config, tied=bool(config.tied or getattr(hf_config, "tie_word_embeddings", False)))
@@ -145,7 +157,7 @@ def _pooling_config(folder: Path, hf_config: HFConfig, max_context: int | None, 
         raise ValueError("it scores by a token's logit, which needs one of the families on Heddle's own kernels")
     family = ENCODERS.get(hf_config.model_type)
     if use_transformers or family is None:
-        config = replace(_transformers_config(hf_config, transformers.AutoModel), is_encoder=True)
+        config = _transformers_config(hf_config, max_context, pooler)
     else:
         config = _encoder_config(hf_config, family)
     first_position = family.first_position(hf_config) if family else 0
@@ -165,45 +177,27 @@ def _encoder_config(hf_config: HFConfig, family: EncoderFamily) -> ModelConfig:
     return ModelConfig(**_common_fields(hf_config) | fields)
 
 
-def _transformers_config(hf_config: HFConfig, auto_class: Any) -> ModelConfig:
-    """The transformers back end needs only enough to size the weights and the KV cache."""
+def _transformers_config(
+    hf_config: HFConfig, max_context: int | None, pooler: PoolerConfig | None = None
+) -> ModelConfig:
+    from heddle.core.backends.transformers.survey import surveyed  # it takes a second to import
+
     text_config = hf_config.get_text_config()
-    model_type = hf_config.model_type
-    if auto_class is transformers.AutoModelForCausalLM:
-        if type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(
-                f"transformers has no class that generates from text alone for the model_type {model_type!r}"
-            )
-        if getattr(text_config, "kv_lora_rank", None):
-            raise ValueError(
-                f"the model_type {model_type!r} has latent attention, which only Heddle's own kernels run, "
-                "in the families deepseek_v3, kimi_k2 and glm4_moe_lite"
-            )
-    _check_only_attention(text_config)
-    layers = [LayerConfig(attention) for attention in _plain_attention(text_config)]
-    if any(getattr(each, "quantization_config", None) for each in (hf_config, text_config)):
-        raise ValueError(
-            f"it is quantized, which needs Heddle's own kernels. Those run these families: {', '.join(DECODERS)}"
-        )
     rope.check_for_transformers(text_config)
-    with torch.device("meta"):
-        parameters = auto_class.from_config(hf_config).num_parameters()
-    fields = _common_fields(text_config)
-    return ModelConfig(**fields, layers=layers, transformers_parameters=parameters, frees_windows=False)
-
-
-def _check_only_attention(hf_config: HFConfig) -> None:
-    """The transformers back end keeps nothing between steps but keys and values."""
-    if not hasattr(hf_config.per_layer_config[0], "num_attention_heads"):
-        cause = "it has no attention heads"
-    elif others := set(getattr(hf_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        cause = f"it has layers of the kind {min(others)!r}"
-    else:
-        return
-    raise ValueError(
-        f"{cause}, and the transformers back end runs only full and sliding attention. "
-        f"Heddle's own kernels run recurrent layers in these families: {', '.join(HYBRIDS)}"
+    if (getattr(text_config, "max_position_embeddings", None) or 0) > 0:
+        context = rope.context_length(text_config, None)
+    else:  # its positions have no limit, or it has none
+        context = max_context or getattr(text_config, "max_seq_len", None) or DEFAULT_CONTEXT
+    config = ModelConfig(
+        family=text_config.model_type,
+        layers=[],
+        hidden=getattr(text_config, "hidden_size", 0),
+        vocab_size=text_config.vocab_size,
+        context=context,
+        is_encoder=bool(pooler),
+        pooler=pooler,
     )
+    return surveyed(config, hf_config)
 
 
 def _common_fields(hf_config: HFConfig) -> Fields:

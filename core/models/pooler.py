@@ -49,7 +49,7 @@ def _load_head(worker_config: WorkerConfig) -> list[HeadLayer]:
     config = worker_config.model
     assert config.pooler
     head = []
-    if config.pooler.pooling == "score" and not config.transformers_parameters:  # transformers runs its own head
+    if config.pooler.pooling == "score" and not config.transformers:  # transformers runs its own head
         head += _load_score_head(worker_config)
     for dense_folder in config.pooler.steps:
         if dense_folder:

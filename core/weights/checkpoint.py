@@ -1,6 +1,6 @@
 """A strict reader of checkpoints: a missing, misshapen or unused tensor is an error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,19 +38,25 @@ class Checkpoint:
     @classmethod
     def of(cls, folder: Path, config: ModelConfig, **options: Any) -> "Checkpoint":
         """Opens a folder's weights, in whichever format they are."""
-        files = weight_files(folder)
-        if not files:
-            raise StartError(
-                f"{folder} has no weights: no safetensors, pytorch_model.bin, consolidated.00.pth or GGUF."
-            )
+        files = _files_in(folder)
         if files[0].suffix == ".gguf":
             tensors = gguf.open_tensors(files, config)
         elif meta.is_native(files[0]):
             tensors = meta.open_tensors(files, config)
         else:
-            tensors = {name: tensor for file in files for name, tensor in open_tensors(file).items()}
-            packed.merge_quantized_modules(tensors, _read_quantization_config(folder))
+            tensors = _open_transformers_files(folder, files)
         return cls(names.standardized(tensors, config), f"The checkpoint in {files[0].parent}", **options)
+
+    @classmethod
+    def as_stored(cls, folder: Path, **options: Any) -> "Checkpoint":
+        """Under the files' own names, for transformers to load."""
+        files = _files_in(folder)
+        if files[0].suffix in (".gguf", ".pth"):
+            raise StartError(f"{files[0]} is in a format that only Heddle's own families load, and not transformers.")
+        return cls(_open_transformers_files(folder, files), f"The checkpoint in {files[0].parent}", **options)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._unread)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -66,9 +72,15 @@ class Checkpoint:
             cause = f"it lacks its {error}" if isinstance(error, KeyError) else one_line(error)
             raise StartError(f"{name} in {tensor.file} cannot be read: {cause}.") from None
 
-    def take(self, name: str, *axes: Axis) -> Weight:
+    def take_whole(self, name: str) -> Weight:
         weight = self.peek(name)
-        file = self._unread.pop(name).file
+        del self._unread[name]
+        self._on_progress(1 - len(self._unread) / self._count)
+        return weight
+
+    def take(self, name: str, *axes: Axis) -> Weight:
+        file = self._unread[name].file if name in self else None
+        weight = self.take_whole(name)
         shape = full_shape(axes)
         if weight.shape != shape:
             raise StartError(
@@ -76,7 +88,6 @@ class Checkpoint:
             )
         if isinstance(weight, torch.Tensor) and weight.dtype not in _FLOAT_DTYPES:
             raise StartError(f"{name} in {file} is {weight.dtype}, and not bfloat16, float16 or float32.")
-        self._on_progress(1 - len(self._unread) / self._count)
         return weight[tuple(map(shard_slice, axes))]
 
     def largest(self) -> float:
@@ -95,6 +106,18 @@ class Checkpoint:
             return True
         # Some writers of GPTQ give each matrix a bias of zeros.
         return name.endswith(".bias") and not self._unread[name].read().any()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if not (files := weight_files(folder)):
+        raise StartError(f"{folder} has no weights: no safetensors, pytorch_model.bin, consolidated.00.pth or GGUF.")
+    return files
+
+
+def _open_transformers_files(folder: Path, files: list[Path]) -> Tensors:
+    tensors = {name: tensor for file in files for name, tensor in open_tensors(file).items()}
+    packed.merge_quantized_modules(tensors, _read_quantization_config(folder))
+    return tensors
 
 
 def _read_quantization_config(folder: Path) -> dict[str, Any]:

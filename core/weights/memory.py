@@ -9,6 +9,8 @@ from heddle.core.models.config import ModelConfig
 def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
     """The memory for the weights of the ranks in `holders`, with those of a draft model that was asked for."""
     size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
+    if sizes := worker_config.model.transformers:
+        size += int(sizes.float_parameters * (worker_config.float_bytes - worker_config.bytes_per_weight))
     if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
         size += draft_bytes(worker_config, ranks, holders)
     return size

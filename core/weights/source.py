@@ -74,9 +74,7 @@ class Weights:
     def matrix(self, outputs: dict[str, Axis], inputs: Axis, min_bits: int = 4) -> list[Weight]:
         """The weights of modules that are fused into one matrix."""
         parts = [self.source.take(f"{module}.weight", axis, inputs) for module, axis in outputs.items()]
-        if bits := _QUANTIZE_BITS.get(self.quantize or ""):
-            parts = quantized(parts, max(bits, min_bits))
-        return with_balanced_groups(parts)
+        return ready_to_pack(parts, self.quantize, min_bits)
 
     def lora_stacks(self, outputs: dict[str, Axis], inputs: Axis) -> tuple[list[Weight], list[Weight]] | None:
         """Each adapter's A, and each adapter's B, for modules that are fused into one matrix.
@@ -95,6 +93,13 @@ class Weights:
         self.source.finish()
         for adapter in self.adapters:
             adapter.finish()
+
+
+def ready_to_pack(parts: list[Weight], quantize: Quantize | None, min_bits: int) -> list[Weight]:
+    """The parts of one matrix, quantized if that was asked for."""
+    if bits := _QUANTIZE_BITS.get(quantize or ""):
+        parts = quantized(parts, max(bits, min_bits))
+    return with_balanced_groups(parts)
 
 
 def _fused_lora(adapter: LoraSource, outputs: dict[str, Axis], inputs: Axis) -> tuple[torch.Tensor, torch.Tensor]:

@@ -43,7 +43,7 @@ def of_folder(folder: Path, prompt_tokens: int, context: int) -> ModelWork:
     from heddle.core.models.hf_config import read_model_config  # slow to import
 
     config = read_model_config(folder)
-    if config.transformers_parameters or config.pooler:
+    if config.transformers or config.pooler:
         raise StartError(f"{folder} is not a generating model on Heddle's own kernels, so give --parameters instead.")
     return of_config(config, prompt_tokens, context)
 

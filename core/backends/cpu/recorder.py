@@ -3,12 +3,10 @@
 import numpy as np
 
 from heddle.core.backends.base import AttentionLayer, Batch, Capacity, Experts, MatrixStacks, RecurrentWeights
-from heddle.core.backends.cpu import grouped, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.attention.kv_cache import layout_of
 from heddle.core.backends.cpu.attention.ops import AttentionOps, Queries
 from heddle.core.backends.cpu.batch_layout import BatchLayout
 from heddle.core.backends.cpu.buffers import Buffer
-from heddle.core.backends.cpu.call_table import floats
 from heddle.core.backends.cpu.collectives import Collectives, SharedMemory
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.packing import PackedMatrix
@@ -48,7 +46,7 @@ class Recorder(RowOps):
             pool.threads,
             config.norm_eps,
         )
-        self._routed = RoutedOps(self, self.layout)
+        self._routed = RoutedOps(self)
         self._collectives = Collectives(group, shared_memory)
 
     def allocate_cache(self, pages: int) -> None:
@@ -68,30 +66,19 @@ class Recorder(RowOps):
         return self._recurrent.load(config, layer, weights)
 
     def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
-        out = self.buffers.take(self.layout.token_count, table.inputs)
         ids = self.layout.position_ids if by_position else self.layout.tokens
-        arguments = ids, first, table.words, table.outputs, out.width, floats(scale), out.floats
-        if table.is_w8a8:
-            self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
-        else:
-            self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format_arguments(table))
-        if table.column_scales is not None:
-            self.table.add(rowwise.scale_columns, out.count.rows, 1, out.floats, out.width, table.column_scales)
-        if table.outliers:
-            lookup = ids, first, floats(scale), out.floats, out.width
-            self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
-        return out
+        return self.look_up(table, ids, self.layout.token_count, first, scale)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, adapters: MatrixStacks | None = None) -> Buffer:
         out = self.product(x, matrix)
         if adapters:
-            self._routed.add_lora(x, adapters, out)
+            self._add_lora(x, adapters, out)
         return self.activated(out, matrix)
 
     def linear_by_head(self, x: Buffer, stack: PackedMatrix, adapters: MatrixStacks | None = None) -> Buffer:
         out = self._routed.by_head(x, stack)
         if adapters:
-            self._routed.add_lora(x, adapters, out)
+            self._add_lora(x, adapters, out)
         return out
 
     def experts(self, x: Buffer, router_logits: Buffer, experts: Experts) -> Buffer:
@@ -131,3 +118,6 @@ class Recorder(RowOps):
 
     def spread_logit_rows(self, x: Buffer) -> Buffer:
         return self.gather(x, self.layout.logit_rows, self.layout.token_count)
+
+    def _add_lora(self, x: Buffer, adapters: MatrixStacks, out: Buffer) -> None:
+        self._routed.add_lora(x, self.layout.adapter_routes(x.count, len(adapters.first.words)), adapters, out)

@@ -1,10 +1,11 @@
 """Records the matmuls in which each row takes its own matrices from a stack: experts, LoRA adapters and MLA's heads."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from heddle.core.backends.base import Experts, MatrixStacks
 from heddle.core.backends.cpu import routing, rowwise
-from heddle.core.backends.cpu.batch_layout import BatchLayout
 from heddle.core.backends.cpu.buffers import Buffer, Routes, RowCount
 from heddle.core.backends.cpu.call_table import ONCE, floats
 from heddle.core.backends.cpu.packing import PackedMatrix
@@ -14,9 +15,8 @@ from heddle.core.backends.cpu.row_ops import RowOps
 class RoutedOps:
     """All layers share their `Routes`."""
 
-    def __init__(self, ops: RowOps, layout: BatchLayout) -> None:
+    def __init__(self, ops: RowOps) -> None:
         self._ops = ops
-        self._layout = layout
         self._expert_routes: dict[tuple[RowCount, int, int], Routes] = {}
         self._head_routes: dict[tuple[RowCount, int], Routes] = {}
 
@@ -37,12 +37,18 @@ class RoutedOps:
         self._multiply(x, routes, experts.stacks, out, accumulate=False)
         return out
 
-    def add_lora(self, x: Buffer, adapters: MatrixStacks, out: Buffer) -> None:
+    def add_lora(self, x: Buffer, routes: Routes, adapters: MatrixStacks, out: Buffer) -> None:
         """A row has the same LoRA adapter in every layer, so each call table sorts the rows only once."""
-        routes = self._layout.adapter_routes(x.count, len(adapters.first.words))
         if self._ops.table.first_use(routes):
             self._sort(routes)
         self._multiply(x, routes, adapters, out, accumulate=True)
+
+    def by_choice(self, x: Buffer, routes: Routes, stack: PackedMatrix) -> Buffer:
+        """Each row times the one matrix that it has chosen."""
+        self._sort(routes)
+        out = self._ops.buffers.take(x.count, stack.outputs)
+        self._multiply(x, routes, [stack], out, accumulate=False)
+        return out
 
     def by_head(self, x: Buffer, stack: PackedMatrix) -> Buffer:
         """Each row chooses every head's matrix, and gives each only that head's columns."""
@@ -64,7 +70,9 @@ class RoutedOps:
         outputs = routes.sorted_count.rows, routes.sorted_count.row_matrices, routes.sources, routes.destinations
         self._ops.table.add(routing.sort, ONCE, 1, *inputs, *outputs)
 
-    def _multiply(self, x: Buffer, routes: Routes, stacks: MatrixStacks, out: Buffer, accumulate: bool) -> None:
+    def _multiply(
+        self, x: Buffer, routes: Routes, stacks: Iterable[PackedMatrix], out: Buffer, accumulate: bool
+    ) -> None:
         """Send each row through the matrices that it chose, and write or add the weighted results to `out`."""
         ops = self._ops
         rows = ops.gather(x, routes.sources, routes.sorted_count)

@@ -58,6 +58,22 @@ class RowOps:
         self.table.add(rowwise.soft_cap, x.count.rows, pieces, x.for_update(), x.width, floats(cap))
         return x
 
+    def look_up(
+        self, table: PackedMatrix, ids: np.ndarray, count: RowCount, first: int = 0, scale: float = 1.0
+    ) -> Buffer:
+        out = self.buffers.take(count, table.inputs)
+        arguments = ids, first, table.words, table.outputs, out.width, floats(scale), out.floats
+        if table.is_w8a8:
+            self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
+        else:
+            self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format_arguments(table))
+        if table.column_scales is not None:
+            self.table.add(rowwise.scale_columns, out.count.rows, 1, out.floats, out.width, table.column_scales)
+        if table.outliers:
+            lookup = ids, first, floats(scale), out.floats, out.width
+            self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
+        return out
+
     def gather(self, x: Buffer, sources: np.ndarray, count: RowCount) -> Buffer:
         """Copy the rows that `sources` names."""
         return self.by_row(rowwise.gather, count, x.width, sources, x.floats)

@@ -104,14 +104,8 @@ class TritonOps:
         return self._recurrent.load(config, layer, weights)
 
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
-        count, width = table.shape
-        layout = self.layout
-        out = self._gpu.empty(self._rows, width, dtype=torch.float32)
-        tokens = layout.fields.position_ids if by_position else layout.fields.tokens
-        inputs = tokens, layout.sampled, table.weights, table.groups
-        arguments = *inputs, out, first, count, scale, table.bits, table.group_size
-        self._gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
-        return out if table.column_scales is None else out.mul_(table.column_scales)
+        tokens = self.layout.fields.position_ids if by_position else self.layout.fields.tokens
+        return look_up(self._gpu, table, tokens[: self._rows], self.layout.sampled, first, scale)
 
     def norm(
         self, x: torch.Tensor, weight: FloatNormWeight, eps: float, add: torch.Tensor | None = None
@@ -198,6 +192,16 @@ class TritonOps:
         rows, width = x.shape
         grid = rows, triton.cdiv(width, ELEMENTWISE_BLOCK)
         self._gpu.launch(kernel, grid, x, *arguments, WIDTH=width, BLOCK=ELEMENTWISE_BLOCK)
+
+
+def look_up(
+    gpu: Gpu, table: Matrix, tokens: torch.Tensor, sampled: torch.Tensor, first: int = 0, scale: float = 1.0
+) -> torch.Tensor:
+    count, width = table.shape
+    out = gpu.empty(len(tokens), width, dtype=torch.float32)
+    arguments = tokens, sampled, table.weights, table.groups, out, first, count, scale, table.bits, table.group_size
+    gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
+    return out if table.column_scales is None else out.mul_(table.column_scales)
 
 
 def _multiply_routed(gpu: Gpu, x: torch.Tensor, stacks: MatrixStacks, routes: routing.Routes) -> torch.Tensor:

@@ -25,12 +25,7 @@ class PagedAttention:
         pages[row_pages, cache.positions % PAGE_SIZE] = rows.to(pages.dtype)
 
     def attend(
-        self,
-        layer: int,
-        config: AttentionConfig,
-        queries: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-        softcap: float | None = None,
+        self, layer: int, config: AttentionConfig, queries: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
         sides = 1 if config.latent else 2
         tables, pages = self._cache.keys_and_values(layer, sides * config.kv_heads * config.head_dim)
@@ -45,7 +40,7 @@ class PagedAttention:
             keys = context[:, 0].transpose(0, 1)
             values = context[:, -1, :, -config.value_dim :].transpose(0, 1)
             visible = self._visible(span, config.window, pages.device)[:, first:]
-            outputs.append(_attention(span_queries, keys, values, visible, config.scale, sinks, softcap))
+            outputs.append(_attention(span_queries, keys, values, visible, config.scale, sinks, config.soft_cap))
         return torch.cat(outputs, 1).transpose(0, 1)
 
     def _visible(self, span: Span, window: int | None, device: torch.device) -> torch.Tensor:

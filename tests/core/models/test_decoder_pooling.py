@@ -43,7 +43,7 @@ def card_prompt(query, document, task=None):
 def test_qwen3_embedding_pools_its_last_token_with_the_same_bits_in_any_batch(tmp_path):
     model, tokenizer = write_qwen3(tmp_path, kind=AutoModel)
     write_modules(tmp_path, Pooling=dict(pooling_mode_lasttoken=True), Normalize={})
-    assert not read_model_config(tmp_path).transformers_parameters
+    assert not read_model_config(tmp_path).transformers
     texts = ["a", PROSE[:1500], QUERY, PROSE[:700]]
     with torch.no_grad():
         expected = [model(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0, -1] for text in texts]
@@ -103,7 +103,7 @@ def test_a_decoder_that_pools_every_token_or_looks_ahead_is_left_to_transformers
     for name, mode, options in [("mean", "mean", {}), ("both ways", "lasttoken", dict(is_causal=False))]:
         write_qwen3(tmp_path / name, kind=AutoModel, **options)
         write_modules(tmp_path / name, Pooling=dict(pooling_mode=mode))
-        assert read_model_config(tmp_path / name).transformers_parameters
+        assert read_model_config(tmp_path / name).transformers
 
 
 def test_a_score_by_a_token_that_the_model_lacks_is_refused(tmp_path):

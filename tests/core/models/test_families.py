@@ -1,26 +1,22 @@
 """Each family against transformers, on a small random model."""
 
 import functools
-import itertools
-import json
 
 import pytest
 import torch
 from family_models import FAMILY_MODELS, WINDOW
 from hybrid_models import HYBRIDS
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from heddle.core.backends.base import Batch, Span
 from heddle.core.config import WorkerConfig
-from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.weights.memory import draft_bytes
 from support import (
-    PROSE,
     TRITON_DEVICE,
     TRITON_KL,
-    downloaded,
     expected_logits,
+    in_chunks,
     logits_from_ranks,
     logits_of,
     mean_kl,
@@ -48,13 +44,6 @@ MODELS = {family: functools.partial(random_model, family=family, **fields) for f
 MODELS |= FAMILY_MODELS
 # YaRN doubles DeepSeek's scores, and so the effect of any rounding: transformers in bfloat16 is at 3e-3.
 TYPICAL_KL = {"deepseek_v3": 5e-4}
-
-
-def in_chunks(backend, tokens, starts):
-    """The logits of a chunked prefill, with another sequence in each batch."""
-    chunks = itertools.pairwise([*starts, len(tokens)])
-    logits = [logits_of(backend, (1, 0, [5, 6]), (2, start, tokens[start:stop]))[2:] for start, stop in chunks]
-    return torch.cat(logits)
 
 
 def typical_kl(expected, actual):
@@ -164,44 +153,3 @@ def test_a_gemma_that_also_sees_images_serves_its_text(tmp_path):
     tokens = random_tokens(30)
     actual = logits_of(open_backend(tmp_path, "reference"), (0, 0, tokens))
     assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
-
-
-@pytest.mark.parametrize(
-    ("family", "fields"),
-    [
-        ("gemma2", dict(sliding_window=20, head_dim=16, attn_logit_softcapping=2.0)),
-        ("gpt_neox", dict(num_key_value_heads=4)),
-        ("olmo2", {}),
-    ],
-)
-def test_another_family_runs_through_transformers_over_the_paged_kv_cache(tmp_path, family, fields):
-    tokens = random_tokens(70)
-    model = random_model(tmp_path, family, **fields)
-    model.set_attn_implementation("eager")
-    assert read_model_config(tmp_path).transformers_parameters == model.num_parameters()
-    actual = in_chunks(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69])
-    assert mean_kl(expected_logits(model, tokens), actual) <= 1e-9
-
-
-@pytest.mark.parametrize("family", ["gemma4_small", "gemma4_moe", "glm4_moe", "ministral3", "mixtral"])
-def test_a_family_with_kernels_of_its_own_also_runs_through_transformers(tmp_path, family):
-    tokens = random_tokens(70)
-    expected = expected_logits(MODELS[family](tmp_path), tokens)
-    assert mean_kl(expected, in_chunks(open_backend(tmp_path, "transformers"), tokens, [0, 33, 69])) <= 1e-9
-
-
-@pytest.mark.slow
-def test_gpt2_matches_transformers():
-    folder = downloaded("openai-community/gpt2")
-    tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE[:300])
-    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder), tokens)
-    assert mean_kl(expected, in_chunks(open_backend(folder, "transformers"), tokens, [0, 33, 34])) <= 1e-8
-
-
-def test_a_model_whose_state_is_not_only_keys_and_values_is_refused(tmp_path):
-    random_model(tmp_path / "old", "gptj", rotary_dim=8)
-    with pytest.raises(StartError, match="type 'gptj' cannot be served"):
-        open_backend(tmp_path / "old", "transformers")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmo_hybrid"}))
-    with pytest.raises(StartError, match="linear_attention"):
-        read_model_config(tmp_path)

@@ -171,12 +171,3 @@ def test_an_option_that_we_lack_is_refused_by_name(tmp_path, model_type, fields,
     (tmp_path / "config.json").write_text(json.dumps(dict(model_type=model_type, **fields)))
     with pytest.raises(StartError, match=cause):
         read_model_config(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "model_type", ["qwen3_5", "qwen3_next", "nemotron_h", "falcon_h1", "granitemoehybrid", "jamba", "mamba2", "rwkv"]
-)
-def test_no_model_with_a_recurrent_state_goes_through_transformers(tmp_path, model_type):
-    (tmp_path / "config.json").write_text(json.dumps(dict(model_type=model_type)))
-    with pytest.raises(StartError, match="the transformers back end runs only full and sliding attention"):
-        read_model_config(tmp_path, use_transformers=True)

@@ -99,8 +99,6 @@ def test_gemma_4s_layers_that_share_keys_may_have_matrices_for_them_that_nothing
         ("deepseek_v3", dict(n_group=3), "n_group does not divide"),
         ("deepseek_v3", dict(topk_group=5), "topk_group is not between"),
         ("deepseek_v3", dict(topk_group=1), "fewer experts than num_experts_per_tok"),
-        ("deepseek_v3", dict(model_type="deepseek_v32"), "'deepseek_v32' has latent attention"),
-        ("glm4_moe_lite", dict(model_type="glm_moe_dsa"), "'glm_moe_dsa' has latent attention"),
         ("glm4_moe", dict(scoring_func="softmax"), "sets scoring_func"),
         ("gemma4_dense", dict(use_bidirectional_attention="all"), "is_causal is false"),
         ("gemma4_dense", dict(attn_logit_softcapping=50.0), "sets attn_logit_softcapping"),
@@ -118,21 +116,10 @@ def test_an_option_that_we_lack_is_refused_by_name(tmp_path, name, fields, cause
         read_model_config(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields", "cause"),
-    [
-        ("deepseek_v4", {}, "compressed_attention|sparse_attention"),
-        ("glm_moe_dsa", {}, "'glm_moe_dsa' has latent attention"),
-        ("mistral4", {}, "'mistral4'"),
-        ("gemma4", dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "NVFP4"),
-    ],
-)
-@pytest.mark.parametrize("use_transformers", [False, True])
-def test_a_relative_that_we_lack_is_not_taken_for_its_family(tmp_path, model_type, fields, cause, use_transformers):
-    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    edit_config(tmp_path, **fields)
-    with pytest.raises(StartError, match=cause):
-        read_model_config(tmp_path, use_transformers=use_transformers)
+@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "mistral4"])
+def test_a_relative_that_we_lack_is_not_taken_for_its_family(tmp_path, model_type):
+    AutoConfig.for_model(model_type, num_hidden_layers=2).save_pretrained(tmp_path)
+    assert read_model_config(tmp_path).transformers
 
 
 def test_gemma_4s_table_for_all_layers_is_unpacked_from_gguf_a_layer_at_a_time(tmp_path):

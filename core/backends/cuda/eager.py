@@ -1,0 +1,65 @@
+"""The kernels as functions on tensors, for a model that Python steps through."""
+
+import math
+from collections import Counter
+
+import torch
+from torch.nn import functional
+
+from heddle.core.backends.cuda import linear, routing
+from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.matrix import Matrix, upload
+from heddle.core.backends.cuda.ops import look_up
+from heddle.core.backends.cuda.tiles import padded
+from heddle.core.weights.grouped import Weight, laid_out
+
+MAX_ROWS = 4096  # in a launch. Beyond that no other tile is chosen, and none has been compiled
+
+
+class EagerKernels:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._launches = 0
+        self._kinds: dict[object, Matrix] = {}  # one of the matrices that need the same compiled kernels
+        self.device = gpu.device
+        self.dtype = gpu.dtype
+        self.stored = Counter[int]()
+
+    def matrix(self, parts: list[Weight], count: int) -> Matrix:
+        matrix = upload(self._gpu, laid_out(parts, count), None, None, count)
+        self.stored[matrix.bits] += count * math.prod(matrix.shape)
+        self._kinds[matrix.shape, matrix.bits, matrix.group_size, count] = matrix
+        return matrix
+
+    def compile(self, threads: int) -> None:
+        """Compiles the kernels for every number of rows, so that no step waits for the compiler."""
+        with self._gpu.compiling(threads):
+            for rows in sorted({padded(rows) for rows in range(1, MAX_ROWS + 1)}):
+                choices = torch.zeros(rows, dtype=torch.int32, device=self.device)
+                for matrix in self._kinds.values():
+                    self.multiply(
+                        self._gpu.empty(rows, matrix.shape[1]), matrix, choices if matrix.stacked > 1 else None
+                    )
+
+    def multiply(self, x: torch.Tensor, matrix: Matrix, choices: torch.Tensor | None) -> torch.Tensor:
+        self._launches += 1
+        if not len(x):
+            return x.new_empty(0, matrix.shape[0])
+        if len(x) > MAX_ROWS:
+            parts = (slice(first, first + MAX_ROWS) for first in range(0, len(x), MAX_ROWS))
+            return torch.cat(
+                [self.multiply(x[rows], matrix, None if choices is None else choices[rows]) for rows in parts]
+            )
+        if choices is None:
+            return linear.multiply(self._gpu, x.clone(memory_format=torch.contiguous_format), matrix)  # and aligned
+        padding = padded(len(x)) - len(x)
+        routes = routing.sort(self._gpu, functional.pad(choices.int(), (0, padding), value=-1), matrix.stacked)
+        rows = functional.pad(x, (0, 0, 0, padding)).contiguous()
+        return routing.multiply(self._gpu, rows, matrix, routes, torch.float32)[: len(x)]
+
+    def look_up(self, ids: torch.Tensor, table: Matrix) -> torch.Tensor:
+        ids = ids.int()
+        return look_up(self._gpu, table, ids, ids)
+
+    def progress(self) -> int:
+        return self._launches

@@ -1,0 +1,137 @@
+"""A parameter that is packed for Heddle's kernels, and the torch functions by which models multiply with one."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from heddle.core.backends.base import Matrix
+from heddle.core.backends.transformers.placeholder import Placeholder
+from heddle.core.backends.transformers.products import SharedProducts
+
+
+class LoadedMatrix:
+    """A matrix, or a stack of `count`, which all views of a parameter share."""
+
+    def __init__(self, products: SharedProducts, matrix: Matrix, outputs: int, inputs: int, count: int | None) -> None:
+        self.products = products
+        self.matrix = matrix
+        self.outputs = outputs
+        self.inputs = inputs
+        self.count = count
+        self.unpacked: torch.Tensor | None = None
+
+    def multiply(self, x: torch.Tensor, choices: torch.Tensor | None = None) -> torch.Tensor:
+        rows = self.products.multiply(x.reshape(-1, self.inputs), self.matrix, choices)
+        return rows.view(*x.shape[:-1], self.outputs).to(x.dtype)
+
+    def floats(self) -> torch.Tensor:
+        """The product with an identity matrix. It is kept, since a model that asks once asks at every step."""
+        if self.unpacked is None:
+            kernels = self.products.kernels
+            identity = torch.eye(self.inputs, dtype=kernels.dtype, device=kernels.device)
+            indices = [torch.full((self.inputs,), each, device=kernels.device) for each in range(self.count or 0)]
+            matrices = [kernels.multiply(identity, self.matrix, choices).T for choices in indices or [None]]
+            self.unpacked = (torch.stack(matrices) if self.count else matrices[0].contiguous()).to(kernels.dtype)
+        return self.unpacked
+
+
+class PackedWeight(Placeholder):
+    """It has the shape [outputs, inputs], or the reverse if it is `transposed`, after any axis of a stack."""
+
+    loaded: LoadedMatrix
+    transposed: bool
+    choices: torch.Tensor | None  # if the stack was indexed: by one number, or by a row of them
+
+    @classmethod
+    def of(cls, loaded: LoadedMatrix, transposed: bool, choices: torch.Tensor | None = None) -> "PackedWeight":
+        stacked = choices.shape if choices is not None else [loaded.count] if loaded.count else []
+        sides = (loaded.inputs, loaded.outputs) if transposed else (loaded.outputs, loaded.inputs)
+        weight = cls.shaped((*stacked, *sides), loaded.products.kernels.dtype, loaded.products.kernels.device)
+        weight.loaded = loaded
+        weight.transposed = transposed
+        weight.choices = choices
+        return weight
+
+    def floats(self) -> torch.Tensor:
+        floats = self.loaded.floats() if self.choices is None else self.loaded.floats()[self.choices]
+        return floats.mT if self.transposed else floats
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        """For one matrix."""
+        if self.choices is None:
+            return self.loaded.multiply(x)
+        return self.loaded.multiply(x, self.choices.expand(x.numel() // self.loaded.inputs))
+
+
+def _is_matrix(weight: Any, transposed: bool) -> bool:
+    if not isinstance(weight, PackedWeight) or weight.transposed != transposed:
+        return False
+    return not weight.loaded.count or (weight.choices is not None and weight.choices.ndim == 0)
+
+
+@PackedWeight.handles(functional.linear)
+def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
+    if not _is_matrix(weight, transposed=False):
+        return NotImplemented
+    product = weight.times(input)
+    return product if bias is None else product.add_(bias)
+
+
+@PackedWeight.handles(torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
+def _matmul(x: torch.Tensor, weight: Any) -> Any:
+    return weight.times(x) if _is_matrix(weight, transposed=True) else NotImplemented
+
+
+@PackedWeight.handles(torch.addmm)
+def _addmm(bias: torch.Tensor, x: torch.Tensor, weight: Any, **factors: float) -> Any:
+    return weight.times(x).add_(bias) if _is_matrix(weight, transposed=True) and not factors else NotImplemented
+
+
+@PackedWeight.handles(torch.Tensor.t, torch.Tensor.T.__get__)  # type: ignore[attr-defined]
+def _transpose(weight: PackedWeight) -> Any:
+    return PackedWeight.of(weight.loaded, not weight.transposed, weight.choices) if weight.ndim == 2 else NotImplemented
+
+
+@PackedWeight.handles(torch.equal)
+def _equal(one: Any, other: Any) -> Any:
+    """transformers asks before it ties two tables."""
+    if isinstance(one, PackedWeight) and isinstance(other, PackedWeight):
+        return one.loaded is other.loaded
+    return NotImplemented
+
+
+@PackedWeight.handles(functional.embedding)
+def _embedding(ids: torch.Tensor, weight: Any, max_norm: float | None = None, **for_training: Any) -> Any:
+    if not _is_matrix(weight, transposed=False) or weight.loaded.count or max_norm:
+        return NotImplemented
+    kernels = weight.loaded.products.kernels
+    return kernels.look_up(ids.flatten(), weight.loaded.matrix).view(*ids.shape, -1).to(kernels.dtype)
+
+
+@PackedWeight.handles(torch.Tensor.__getitem__)
+def _choose(stack: Any, index: Any) -> Any:
+    if not isinstance(stack, PackedWeight) or not stack.loaded.count or stack.choices is not None:
+        return NotImplemented
+    if isinstance(index, int):
+        index = torch.tensor(index % stack.loaded.count, device=stack.device)
+    if not isinstance(index, torch.Tensor) or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    return PackedWeight.of(stack.loaded, stack.transposed, index)
+
+
+@PackedWeight.handles(torch.bmm)
+def _multiply_by_experts(left: Any, right: Any) -> Any:
+    """Either each row has chosen an expert, or each expert gets every row, which is zeros if it is not for that one."""
+    on_left = isinstance(left, PackedWeight)
+    stack, x = (left, right.mT) if on_left else (right, left)
+    if stack.transposed == on_left:
+        return NotImplemented
+    loaded = stack.loaded
+    if stack.choices is not None:
+        product = loaded.multiply(x, stack.choices.repeat_interleave(x.shape[1]))
+    else:
+        experts, rows = x.any(2).nonzero(as_tuple=True)
+        product = x.new_zeros(*x.shape[:2], loaded.outputs)
+        product[experts, rows] = loaded.multiply(x[experts, rows], experts)
+    return product.mT if on_left else product
