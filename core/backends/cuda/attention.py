@@ -130,7 +130,7 @@ def attend(
         live = (token < rows) & (member < QUERIES_PER_KV)
         inside = live[:, None] & (column < DIM)
         query_index = ((row + token) * HEADS + head)[:, None]
-        query = tl.load(queries + query_index * KEY_DIM + ROTARY_DIM + column, inside, 0.0)
+        query = tl.load(queries + (query_index * KEY_DIM + ROTARY_DIM + column), inside, 0.0)
         if ROTARY_DIM:
             in_rotary = rotary_column < ROTARY_DIM
             rotary_query = tl.load(queries + query_index * KEY_DIM + rotary_column, live[:, None] & in_rotary, 0.0)
@@ -143,17 +143,18 @@ def attend(
             for block in range(tl.maximum(partition, window_start), tl.minimum(partition + PARTITION, end), PAGE_SIZE):
                 key_position = block + tl.arange(0, PAGE_SIZE)
                 page = tl.load(block_tables + table_start + block // PAGE_SIZE).to(tl.int64)
-                key_rows = cache + page * page_stride
-                key_rows += (kv_head * 2 * PAGE_SIZE + tl.arange(0, PAGE_SIZE)[:, None]) * KEY_DIM
+                kv_head_start = cache + (page * page_stride + kv_head * 2 * PAGE_SIZE * KEY_DIM)
+                key_rows = kv_head_start + tl.arange(0, PAGE_SIZE)[:, None] * KEY_DIM
+                key_pointers = key_rows + (ROTARY_DIM + column)
                 written = (key_position < end)[:, None]  # the rest of a page may hold anything
-                keys = tl.load(key_rows + ROTARY_DIM + column, written & (column < DIM), 0.0)
+                keys = tl.load(key_pointers, written & (column < DIM), 0.0)
                 if ROTARY_DIM:
                     values = keys
                     rotary_keys = tl.load(key_rows + rotary_column, written & in_rotary, 0.0)
                     scores = tl.dot(rotary_query, rotary_keys.T, input_precision="ieee")
                     scores = tl.dot(query, keys.T, scores, input_precision="ieee") * scale
                 else:
-                    values = tl.load(key_rows + PAGE_SIZE * DIM + column, written & (column < DIM), 0.0)
+                    values = tl.load(key_pointers + PAGE_SIZE * DIM, written & (column < DIM), 0.0)
                     scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 visible = (
                     (key_position[None, :] < context_end) & (key_position[None, :] >= context_end - WINDOW)
@@ -171,7 +172,7 @@ def attend(
                 )
             maximum, denominator, sums = _merged(maximum, denominator, sums, part_maximum, part_denominator, part_sums)
         if first_partial < 0:
-            tl.store(out + query_index * DIM + column, sums * (1 / denominator)[:, None], inside)
+            tl.store(out + (query_index * DIM + column), sums * (1 / denominator)[:, None], inside)
         else:
             partial = partials + ((first_partial + token) * HEADS + head) * (PADDED_DIM + PARTIAL_EXTRA)
             tl.store(partial[:, None] + column, sums, live[:, None])
