@@ -134,7 +134,8 @@ def attend(
         if ROTARY_DIM:
             in_rotary = rotary_column < ROTARY_DIM
             rotary_query = tl.load(queries + query_index * KEY_DIM + rotary_column, live[:, None] & in_rotary, 0.0)
-        maximum, denominator = _softmax_start(sinks, head, live & (first_partial < 0))  # or else the merge has the sink
+        has_sink = member < tl.where(first_partial < 0, QUERIES_PER_KV, 0)  # a split task leaves it to the merge
+        maximum, denominator = _softmax_start(sinks, head, has_sink)
         sums = tl.zeros((LANES, PADDED_DIM), tl.float32)
         for partition in range(begin, end, PARTITION):
             part_maximum = tl.full((LANES,), LOWEST, tl.float32)

@@ -1,0 +1,283 @@
+"""Each of the Triton back end's operations against the reference's, at the widths of published heads and routers."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from heddle.core.backends.base import AttentionLayer, Batch, Capacity, Experts, MatrixStacks, Span
+from heddle.core.backends.cuda import attention, attention_tasks, routing
+from heddle.core.backends.cuda.attention_tasks import MAX_PARTIALS, StepRows, Tiling, plan_attention
+from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.ops import TritonOps
+from heddle.core.backends.reference.ops import ReferenceOps
+from heddle.core.cache_layout import cache_groups
+from heddle.core.config import RankPlacement
+from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.config import (
+    AttentionConfig,
+    ClampedSwiGLU,
+    LatentConfig,
+    LayerConfig,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+    QueryScaling,
+    RopeConfig,
+)
+from heddle.core.plan import PAGE_SIZE
+from support import TRITON_DEVICE, scattered_tables
+
+pytestmark = pytest.mark.triton
+
+CONTEXT = 320
+SLOTS = 3
+
+
+def rope(pairs, gap=0):
+    return RopeConfig(tuple(0.5 ** (index / 3) for index in range(pairs)), 1.1, gap)
+
+
+def heads(count, kv_heads, dim, **fields):
+    return AttentionConfig(heads=count, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5, **fields)
+
+
+PLAIN = heads(1, 1, 16)
+GEMMA = dict(qk_norm=True, value_norm=True)
+WINDOWED = heads(4, 2, 256, rope=rope(128), window=50, **GEMMA)
+LATENT = LatentConfig(rank=512, query_rank=None, nope_dim=128, value_dim=128)
+MIXERS = {
+    "gpt-oss": [heads(16, 2, 64, rope=rope(32), window=128, sinks=True), heads(8, 1, 64, rope=rope(32), sinks=True)],
+    "Gemma 4": [WINDOWED, heads(4, 1, 512, rope=rope(64, gap=192), **GEMMA), replace(WINDOWED, kv_layer=0)],
+    "Ministral 3": [heads(3, 1, 96, rope=rope(12), query_scaling=QueryScaling(0.5, 100))],
+    "MLA": [heads(20, 1, 576, rope=rope(32), latent=LATENT, query_scaling=QueryScaling(0.5, 100))],
+}
+
+
+class BothBackEnds:
+    """Runs a function of `Ops` on both back ends. Triton's rows are followed by rows of padding, which are NaN."""
+
+    def __init__(self, mixers=(PLAIN,), rows=8, spare_pages=0):
+        config = ModelConfig(layers=[LayerConfig(each) for each in mixers], hidden=64, vocab_size=64, context=CONTEXT)
+        groups = cache_groups(config)
+        capacity = Capacity(CONTEXT, SLOTS, rows, SLOTS * groups.pages_kept(CONTEXT))
+        self.rows = rows
+        self.gpu = Gpu(torch.device(TRITON_DEVICE))
+        self.tables = [table for slot in scattered_tables(groups, CONTEXT, SLOTS) for table in slot]
+        self.triton = TritonOps(config, capacity, self.gpu, ProcessGroup(RankPlacement(), TRITON_DEVICE))
+        self.triton.allocate_cache(capacity.pages + spare_pages)
+        self.reference = ReferenceOps(config, capacity, ProcessGroup(RankPlacement()))
+        self.reference.cache.allocate(capacity.pages)
+        self._generator = torch.Generator().manual_seed(0)
+        self.prepare([Span(0, 0, 5)])
+
+    def random(self, *shape, scale=1.0):
+        """Numbers that 16 bits hold exactly."""
+        return (torch.randn(shape, generator=self._generator) * scale).to(self.gpu.dtype).float()
+
+    def prepare(self, spans, **fields):
+        batch = Batch([0] * sum(span.length for span in spans), spans, pages=self.tables, **fields)
+        self.triton.prepare(batch)
+        self.reference.cache.prepare(batch)
+
+    def padded(self, x):
+        return torch.cat([x, torch.full((self.rows - len(x), x.shape[1]), torch.nan)]).to(TRITON_DEVICE)
+
+    def check(self, function, *inputs, roundings=1):
+        """Each row may be off by this many roundings to 16 bits, in relation to its length."""
+        expected = function(self.reference, *(x.clone() for x in inputs))
+        self.triton.begin(self.rows)
+        actual = function(self.triton, *map(self.padded, inputs))[: len(expected)].float().cpu()
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() <= roundings * torch.finfo(self.gpu.dtype).eps / 2 + 1e-6
+        return actual
+
+
+def fill_caches(both, mixers, spans):
+    """Gives the spans a random past. All else is NaN, as are the pages behind a window, which others have taken."""
+    both.triton.cache.pool.view(both.gpu.dtype).fill_(torch.nan)
+    for layer, config in enumerate(mixers):
+        if config.kv_layer is not None:
+            continue
+        tables, reference_pages = both.reference.cache.keys_and_values(layer, config.cached_values)
+        pages = both.triton.cache.pages_of(layer)[0][:, : PAGE_SIZE * config.cached_values]
+        pages = pages.unflatten(1, (config.kv_heads, -1, PAGE_SIZE, config.head_dim))
+        for slot, start, _ in spans:
+            first_page = max(0, start + 1 - (config.window or CONTEXT)) // PAGE_SIZE
+            positions = torch.arange(first_page * PAGE_SIZE, start)
+            page, place = tables[slot, positions // PAGE_SIZE], positions % PAGE_SIZE
+            past = both.random(len(positions), pages.shape[2], config.kv_heads, config.head_dim)
+            reference_pages[page, place] = past.flatten(1)
+            pages[page, :, :, place] = past.transpose(1, 2).to(pages)
+
+
+def attend(config, index, vectors, ops, *inputs):
+    qk_norm, sinks = (ops.norm_weight(vector) for vector in vectors)
+    has_norm = config.qk_norm or config.latent
+    layer = AttentionLayer(config, index, qk_norm if has_norm else None, sinks=sinks if config.sinks else None)
+    store = ops.rotate_and_store_latent if config.latent else ops.rotate_and_store
+    return ops.attend(store(*inputs, layer), layer)
+
+
+def attention_inputs(both, config, rows):
+    """The layer's norms and sinks, and what its projections give."""
+    if config.latent:
+        rotary_dim = config.head_dim - config.value_dim
+        widths = [config.heads * rotary_dim, config.heads * config.value_dim, config.head_dim]
+    else:
+        widths = [config.heads * config.head_dim + config.cached_values]
+    norms = 1 + both.random((1 if config.latent or config.kv_layer is not None else 2) * config.value_dim, scale=0.2)
+    return (norms, 3 + both.random(config.heads)), [both.random(rows, width) for width in widths]
+
+
+@pytest.mark.parametrize("family", MIXERS)
+@pytest.mark.parametrize("rows", [8, pytest.param(64, marks=pytest.mark.full)])
+def test_attention_reads_only_live_pages_and_gives_the_same_bits_split_or_whole(family, rows, monkeypatch):
+    mixers = MIXERS[family]
+    both = BothBackEnds(mixers, rows)
+    spans = [Span(2, 290, 1), Span(0, 0, 2), Span(1, 255, 3)]
+    fill_caches(both, mixers, spans)
+    for index, config in enumerate(mixers):
+        vectors, projections = attention_inputs(both, config, 6)
+        results = []
+        for partials in MAX_PARTIALS, 0:
+            monkeypatch.setattr(attention_tasks, "MAX_PARTIALS", partials)
+            both.prepare(spans)
+            merges = both.triton.layout.fields.counts[:, attention.MERGE_COUNT.value]
+            assert merges.all() if partials else not merges.any()
+            results.append(both.check(partial(attend, config, index, vectors), *projections, roundings=3))
+        assert torch.equal(*results)
+
+
+def test_no_task_is_made_for_a_partition_behind_the_window():
+    step = StepRows(*np.array([[100_000], [0], [1], [0]]))
+    tasks, merges = plan_attention(Tiling.of(replace(PLAIN, window=300), 132), step, causal=True)
+    assert sorted(tasks[:, [attention.BEGIN.value, attention.END.value]].tolist()) == [
+        [99_584, 99_840],
+        [99_840, 100_001],
+    ]
+    assert merges.tolist() == [[0, 0, 1, 2]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MIXERS)
+def test_attention_reaches_pages_beyond_the_range_of_int32(family):
+    config = MIXERS[family][0]
+    far = 2**31 // (PAGE_SIZE * config.cached_values) + 1
+    both = BothBackEnds([config], spare_pages=far)
+    moved = [table._replace(pages=[page + far for page in table.pages]) for table in both.tables]
+    both.triton.prepare(Batch([0] * 5, [Span(0, 0, 5)], pages=moved))
+    vectors, projections = attention_inputs(both, config, 5)
+    both.check(partial(attend, config, 0, vectors), *projections, roundings=3)
+
+
+def test_pages_are_copied_in_order_before_the_step():
+    both = BothBackEnds()
+    pool = both.triton.cache.pool
+    before = pool.normal_().clone()
+    both.prepare([Span(0, 0, 1)], copies=[(3, 1), (0, 3)])
+    assert torch.equal(pool[:4], before[[0, 3, 2, 0]])
+
+
+def test_sums_products_and_the_soft_cap_keep_float32():
+    both = BothBackEnds()
+    x, y = (both.random(5, 1100, scale=40) + both.random(5, 1100, scale=0.01) for _ in range(2))
+    both.check(lambda ops, x, y: ops.add(x, y, 0.3), x, y, roundings=0)
+    both.check(lambda ops, x: ops.add(x, None), x, roundings=0)
+    both.check(lambda ops, x, y: ops.multiply(x, y), x, y, roundings=0)
+    both.check(lambda ops, x, y: ops.multiply(x, y), x, y[:, :1], roundings=0)
+    x[0, :2] = torch.tensor([1e30, -torch.inf])
+    both.check(lambda ops, x: ops.soft_cap(x, 30.0), x, roundings=0)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parts", "outputs"),
+    [("sigmoid", 1, 1), ("relu2", 1, 24), ("relu2", 2, 24), (ClampedSwiGLU(1.702, 1.0), 2, 24)],
+    ids=str,
+)
+def test_a_product_is_activated_after_its_bias(activation, parts, outputs):
+    both = BothBackEnds()
+    weights = [both.random(outputs, 32, scale=0.3) for _ in range(parts)]
+    bias = both.random(parts * outputs)
+    both.check(lambda ops, x: ops.linear(x, ops.matrix(weights, bias, activation)), both.random(5, 32))
+
+
+def test_logit_rows_keep_their_own_adapters_and_go_back_to_their_places():
+    both = BothBackEnds()
+    both.prepare([Span(0, 0, 2), Span(1, 0, 1), Span(2, 0, 2)], logit_indices=[1, 2, 4], adapters=[1, 1, -1, 0, 0])
+    weights, lora_a, lora_b = both.random(48, 16), both.random(2, 4, 48, scale=0.3), both.random(2, 48, 4)
+
+    def run(ops, x):
+        stack = ops.matrix([*weights.chunk(3)], count=3)
+        adapters = MatrixStacks(ops.matrix([*lora_a], count=2), ops.matrix([*lora_b], count=2))
+        x = ops.linear_by_head(x, stack, adapters)
+        x = ops.add(ops.logit_rows_of(x), ops.linear_by_head(ops.logit_rows_of(x), stack, adapters))
+        return ops.logit_rows_of(ops.spread_logit_rows(x))
+
+    both.check(run, both.random(5, 48), roundings=3)
+
+
+def moe(count, top_k, **fields):
+    return MoEConfig(count=count, top_k=top_k, **dict(expert=MLPConfig(width=16)) | fields)
+
+
+SIGMOID = dict(scoring="sigmoid", selection_bias=True, scale=2.5)
+ROUTERS = {
+    "DeepSeek V3": moe(256, 8, groups=8, top_groups=4, sum_eps=1e-20, **SIGMOID),
+    "uneven groups": moe(15, 4, groups=3, top_groups=2, sum_eps=0.5, **SIGMOID),
+    "Kimi K2": moe(384, 8, normalized=False, **SIGMOID),
+    "Qwen3.5": moe(512, 10),
+    "softmax over all": moe(6, 2, normalized=False),
+}
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_a_router_chooses_and_weights_like_the_reference_and_survives_nan(name, monkeypatch):
+    config = ROUTERS[name]
+    both = BothBackEnds()
+    logits = torch.randn(5, config.count, generator=torch.Generator().manual_seed(0))  # 16 bits would have ties
+    bias, scales = both.random(2, config.count, scale=0.2)
+    logits[4] = torch.nan
+
+    def experts_of(ops):
+        return Experts(
+            config, None, ops.norm_weight(bias - 1) if config.selection_bias else None, ops.norm_weight(scales)
+        )
+
+    monkeypatch.setattr(both.reference, "_add_routed", lambda x, choices, weights, *_: (choices, weights))
+    expected_choices, expected_weights = both.reference.experts(logits, logits, experts_of(both.reference))
+    routed = routing.select_experts(
+        both.gpu, both.padded(logits), both.triton.layout.fields.pages[0], experts_of(both.triton)
+    )
+    choices, weights = (each.view(-1, config.top_k).cpu() for each in routed)
+    assert choices[:4].tolist() == expected_choices[:4].tolist()
+    torch.testing.assert_close(weights[:4], expected_weights[:4])
+    assert len({*choices[4].tolist()} & {*range(config.count)}) == config.top_k
+    assert (choices[5:] == -1).all()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        moe(3, 2, expert=MLPConfig(width=24, activation=ClampedSwiGLU(1.702, 1.0), bias=True)),
+        moe(32, 1, expert=MLPConfig(width=24, activation="relu2", gated=False), normalized=False),
+    ],
+    ids=["clamped, with biases", "ungated, and mostly idle"],
+)
+def test_each_row_goes_through_its_own_experts(config):
+    both = BothBackEnds()
+    expert = config.expert
+    up = both.random(config.count * (1 + expert.gated), expert.width, 32, scale=0.3)
+    down = both.random(config.count, 32, expert.width)
+    up_bias, down_bias = (both.random(each[..., 0].numel()) if expert.bias else None for each in (up, down))
+    router_logits = both.random(5, config.count)
+    router_logits[3] = router_logits[1]
+
+    def run(ops, x, router_logits):
+        first = ops.matrix([*up], up_bias, expert.activation, config.count)
+        stacks = MatrixStacks(first, ops.matrix([*down], down_bias, count=config.count))
+        return ops.experts(x, router_logits, Experts(config, stacks))
+
+    both.check(run, both.random(5, 32), router_logits)
