@@ -50,6 +50,7 @@ class Gpu:
             *arguments,
             grid=grid,
             warmup=self._only_compile,
+            enable_fp_fusion=True,  # Triton's default for this differs between its releases
             PDL=pdl,
             launch_pdl=pdl and self.overlaps,
             **constants,
