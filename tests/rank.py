@@ -17,7 +17,8 @@ folders, tokens, kind, settings = torch.load("inputs.pt")
 if kind == "triton":  # NCCL would want a GPU for each rank, but Gloo lets them share one
     group.device = torch.device(TRITON_DEVICE)
 adapter = len(settings.get("adapters", ())) - 1  # the last LoRA adapter, or -1 for none
-chunks = [(0, 33), (33, 34), (34, len(tokens))]
+cut = min(33, len(tokens) - 2)
+chunks = [(0, cut), (cut, cut + 1), (cut + 1, len(tokens))]
 for folder in folders:
     group.all_min(0)  # no rank may still be using the shared memory when the next model resizes it
     backend = open_backend(Path(folder), kind, 1, group, **settings)

@@ -18,6 +18,7 @@ import msgspec
 import psutil
 import sentencepiece
 import torch
+from interpreter import adjust_interpreter
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
@@ -38,6 +39,9 @@ TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the inte
 TRITON_KL = {"cuda": 3e-4, "cpu": 1e-5}[TRITON_DEVICE]  # from bfloat16, and from float16
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = " ".join(topics["types"].split())
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    adjust_interpreter()
 
 # Writes its own BOS, takes a variable, and refuses one kind of chat.
 PIECES_TEMPLATE = (

@@ -1,92 +1,146 @@
-"""`compile_ahead.py CAPABILITY DTYPE` compiles all that the Triton back end launches on a GPU, without having one.
+"""`compile_ahead.py CAPABILITY MODEL[:ROWS]...` compiles all that the Triton back end launches for these models.
 
-It prints a line of JSON for each compiled kernel.
+The models are those of `gpu_shapes.py`, and ROWS limits a step's size. It prints a line of JSON for each compiled
+kernel, and one with only a name for each kernel of the back end that no model launched.
+
+It needs no GPU, since its tensors are on PyTorch's meta device. They have no values, so it fails if a step reads one on
+the host, which a CUDA graph could not hold.
 """
 
+import importlib
 import json
 import os
+import pkgutil
+import re
+import subprocess
 import sys
+import tempfile
 import types
+from pathlib import Path
 
 import torch
 import triton
+from gpu_shapes import SHAPES
 from triton.backends.compiler import GPUTarget
 
+from heddle.core.backends import cuda
 from heddle.core.backends.base import Capacity
-from heddle.core.backends.cuda import attention, backend, linear, routing, rowwise, sampler, tiles
+from heddle.core.backends.cuda import backend, linear, tiles
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
-from heddle.core.models.config import ModelConfig, MoEConfig, PoolerConfig, RopeConfig
+from heddle.core.models.hf_config import read_model_config
+from heddle.core.weights.minifloats import MX_BLOCK, Minifloats
 from heddle.core.weights.random import RandomWeights
-from heddle.core.weights.source import Weights
+from heddle.core.weights.source import Weights, full_shape
 
 # The shared memory of one program, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
-LLAMA_8B = dict(hidden=4096, intermediate_size=14336, heads=32, kv_heads=8, head_dim=128, vocab_size=128256)
+INSTRUCTIONS = "wgmma", "mma.sync", "cp.async", "griddepcontrol.wait"
+MAX_ROWS = 2304
+FP8_BLOCK = 128
 
-capability = int(sys.argv[1])
-dtype = getattr(torch, sys.argv[2])
-target = GPUTarget("cuda", capability, 32)
-driver = dict(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-triton.runtime.driver.set_active(types.SimpleNamespace(**driver))
+CAPABILITY = int(sys.argv[1])
 
 
 class AbsentGpu(backend.Gpu):
     def __init__(self, device):
-        super().__init__(device)
-        self.dtype = dtype
+        super().__init__(torch.device("meta"))
+        self.dtype = torch.bfloat16
         self.sm_count = 132
-        self.generation = capability // 10
-        self.shared_bytes = SHARED_KIB[capability] * 1024
+        self.generation = CAPABILITY // 10
+        self.shared_bytes = SHARED_KIB[CAPABILITY] * 1024
+
+    def download(self, tensor):
+        return None
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(1, dtype=dtype).expand(shape)
 
 
 class UnwrittenWeights(RandomWeights):
+    def __init__(self, storage):
+        self._storage = storage
+
     def take(self, name, *axes):
-        return torch.zeros(1, dtype=dtype).expand(
-            [getattr(axis, "count", axis) * getattr(axis, "width", 1) for axis in axes]
-        )
+        shape = full_shape(axes)
+        if self._storage == "fp8" and name.endswith("_proj.weight"):
+            return _minifloats(*shape, FP8_BLOCK, 8)
+        if self._storage == "mxfp4" and ".experts." in name and name.endswith(".weight"):
+            return _minifloats(*shape, MX_BLOCK, 4)
+        return zeros(*shape)
+
+
+def _minifloats(outputs, inputs, block, bits):
+    scales = zeros(outputs, triton.cdiv(inputs, block), dtype=torch.float32)
+    return Minifloats(zeros(outputs, inputs * bits // 8, dtype=torch.uint8), scales, block, torch.arange(inputs), bits)
 
 
 class UnwrittenAdapter:
     def take(self, module, outputs, inputs):
-        return UnwrittenWeights("cpu").take(module, 16, inputs), UnwrittenWeights("cpu").take(module, outputs, 16)
+        return zeros(*full_shape([16, inputs])), zeros(*full_shape([outputs, 16]))
 
     def finish(self):
         pass
 
 
-backend.Gpu = AbsentGpu
-copy = torch.Tensor.copy_
-torch.Tensor.copy_ = lambda self, other, **_: self if self.dim() > 1 else copy(self, other)  # weights take no memory
-small = dict(
-    layers=2, hidden=1024, intermediate_size=2048, heads=4, kv_heads=2, head_dim=256, vocab_size=1024, context=1024
-)
-gemma = dict(sliding_windows={0: 512}, qk_norm=True, post_norms=True, activation="gelu_tanh", rope=RopeConfig([1] * 96))
-experts = MoEConfig(4, 2, True, [1])
-pooler = PoolerConfig(pooling="mean", positions=(0, 1024))
-plain = Weights(UnwrittenWeights("cpu"))
-adapted = Weights(UnwrittenWeights("cpu"), "int4", [UnwrittenAdapter()])
-models = [
-    (ModelConfig(layers=1, context=1024, qkv_bias=True, rope=RopeConfig([1] * 64), **LLAMA_8B), plain, 2304),
-    (ModelConfig(**small, **gemma, experts=experts, moe_intermediate_size=256), adapted, 512),
-    (ModelConfig(**small | dict(kv_heads=4), activation="gelu", pooler=pooler), plain, 1),
-]
-for config, weights, rows in models:
-    built = backend.TritonBackend(
-        config, weights, Capacity(1024, 256, rows, 1), config.vocab_size, 1, ProcessGroup(RankPlacement())
-    )
+def compile_model(name, rows=MAX_ROWS):
+    shape = SHAPES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shape.config))
+        config = read_model_config(Path(folder))
+    adapters = [UnwrittenAdapter()] if shape.lora else []
+    weights = Weights(UnwrittenWeights(shape.storage), shape.quantize, adapters)
+    capacity = Capacity(1024, 256, int(rows), 1)
+    built = backend.TritonBackend(config, weights, capacity, config.vocab_size, 1, ProcessGroup(RankPlacement()))
     with built._gpu.compiling(os.cpu_count()):
         built.warm_up()
-gpu = AbsentGpu(torch.device("cpu"))
-with gpu.compiling(os.cpu_count()):  # an odd width takes more memory to store
-    for tile in (tile for tile in tiles.fitting(gpu) if tile.rows == 128):
-        linear.multiply(gpu, gpu.empty(8, 64), Matrix(gpu.empty(1001, 64), torch.zeros(1001)), tile=tile)
-for module in (attention, linear, routing, rowwise, sampler):
-    for name, function in vars(module).items():
-        for kernel in function.device_caches[0][0].values() if isinstance(function, triton.JITFunction) else ():
-            words = [
-                word for word in ("wgmma", "mma.sync", "cp.async", "griddepcontrol.wait") if word in kernel.asm["ptx"]
-            ]
-            fits = kernel.metadata.shared <= built._gpu.shared_bytes
-            print(json.dumps(dict(name=name, fits=fits, words=words, shared=kernel.metadata.shared)))
+
+
+def compile_odd_width():
+    """It takes more memory to store."""
+    gpu = AbsentGpu(None)
+    matrix = Matrix(gpu.empty(1001, 64), gpu.empty(1001, dtype=torch.float32))
+    with gpu.compiling(os.cpu_count()):
+        for tile in (tile for tile in tiles.fitting(gpu) if tile.rows == 128):
+            linear.multiply(gpu, gpu.empty(8, 64), matrix, tile=tile)
+
+
+def kernel_functions():
+    """The back end's Triton functions that no other one calls."""
+    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
+    named = [each for module in modules for each in vars(module).items() if isinstance(each[1], triton.JITFunction)]
+    bodies = "".join(function.src.partition("(")[2] for _, function in named)
+    return [function for name, function in named if not re.search(rf"(?<![\w.]){name}\(", bodies)]
+
+
+def report(function, kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups()
+    return dict(
+        name=function.__name__,
+        fits=kernel.metadata.shared <= SHARED_KIB[CAPABILITY] * 1024,
+        shared=kernel.metadata.shared,
+        registers=int(registers),
+        spilled_bytes=int(stack),  # by each thread
+        warps=kernel.metadata.num_warps,
+        instructions=[each for each in INSTRUCTIONS if each in kernel.asm["ptx"]],
+        constants={function.arg_names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
+    )
+
+
+target = GPUTarget("cuda", CAPABILITY, 32)
+driver = dict(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+triton.runtime.driver.set_active(types.SimpleNamespace(**driver))
+backend.Gpu = AbsentGpu
+for argument in sys.argv[2:]:
+    compile_model(*argument.split(":"))
+    print("Compiled", argument, file=sys.stderr)
+compile_odd_width()
+for function in kernel_functions():
+    reports = [report(function, kernel) for kernel in function.device_caches[0][0].values()]
+    for line in reports or [dict(name=function.__name__)]:
+        print(json.dumps(line))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpu_shapes import SHAPES
 from torch.nn import functional
 
 from heddle.core.backends.cuda import attention_tasks, linear, tiles
@@ -20,6 +21,11 @@ from support import TRITON_DEVICE, TRITON_KL, expected_logits, logits_of, mean_k
 pytestmark = pytest.mark.slow
 
 INTERPRETED = TRITON_DEVICE == "cpu"
+MATMULS = {"_multiply", "_multiply_routed", "attend"}
+# For each thread. Attention over heads of 256 comes nearest: it puts its running sums aside during each partition.
+MAX_SPILLED_BYTES = 1024
+ONE_ROW = ["qwen3.5-0.8b", "lfm2", "gemma-4-e2b", "gpt-oss-20b", "deepseek-v3", "bert", "int4-with-lora"]
+EACH_KERNEL = ["llama-3.1-8b", *(f"{name}:1" for name in ONE_ROW)]
 
 
 @pytest.fixture(params=[torch.float16, torch.float32] if INTERPRETED else [torch.bfloat16], ids=str)
@@ -51,7 +57,7 @@ def test_a_long_context_matches_transformers_whole_or_split_with_nan_in_the_cach
 
 @pytest.mark.triton
 @pytest.mark.parametrize("gated", [False, True])
-def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated):
+def test_each_tile_multiplies_rightly_and_to_the_same_bits(dtype, gated):
     gpu = Gpu(torch.device(TRITON_DEVICE))
     generator = torch.Generator().manual_seed(0)
     rows, outputs, inputs = (40, 200, 136) if INTERPRETED else (700, 1400, 4104)
@@ -71,7 +77,7 @@ def test_each_tile_multiplies_rightly_and_on_a_gpu_to_the_same_bits(dtype, gated
         products += [linear.multiply(gpu, x.to(gpu.device), matrix, tile=tile).cpu() for tile in tiles.fitting(gpu)]
     for result in products:
         torch.testing.assert_close(result.double(), expected, rtol=max(1e-3, torch.finfo(result.dtype).eps), atol=0.1)
-        assert INTERPRETED or torch.equal(result, products[0])
+        assert torch.equal(result, products[0])
 
 
 @pytest.mark.gpu
@@ -94,29 +100,22 @@ def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers
 
 
 @pytest.mark.parametrize(
-    ("capability", "kind"), [(80, "bfloat16"), pytest.param(86, "bfloat16", marks=pytest.mark.full), (90, "bfloat16")]
+    ("capability", "models"),
+    [
+        *(pytest.param(capability, EACH_KERNEL, id=f"{capability}-each kernel") for capability in (86, 90)),
+        *(pytest.param(each, [*SHAPES], id=f"{each}-each shape", marks=pytest.mark.full) for each in (80, 86, 90)),
+    ],
 )
-def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, kind):
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), kind]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    names = {
-        "embed",
-        "norm",
-        "_multiply",
-        "rotate_and_store",
-        "attend",
-        "merge_partitions",
-        "_sample",
-        "_select_experts",
-        "_sort",
-        "_multiply_routed",
-        "_combine",
-    }
-    assert {kernel["name"] for kernel in kernels} == names
+def test_every_kernel_compiles_for_the_tensor_cores_and_fits(capability, models):
+    script = Path(__file__).with_name("compile_ahead.py")
+    path = os.pathsep.join([str(script.parents[2]), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
+    output = subprocess.check_output([sys.executable, script, str(capability), *models], env=environment)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert {kernel["name"] for kernel in kernels} > MATMULS
     for kernel in kernels:
+        assert "fits" in kernel, f"No model of gpu_shapes.py launches {kernel['name']}."
         assert kernel["fits"], kernel
-        assert ("griddepcontrol.wait" in kernel["words"]) == (capability >= 90)
-        assert bool({"wgmma", "mma.sync"} & {*kernel["words"]}) == (
-            kernel["name"] in ("_multiply", "_multiply_routed", "attend")
-        )
+        assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, kernel
+        assert ("griddepcontrol.wait" in kernel["instructions"]) == (capability >= 90), kernel
+        assert bool({"wgmma", "mma.sync"} & {*kernel["instructions"]}) == (kernel["name"] in MATMULS), kernel

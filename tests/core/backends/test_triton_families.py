@@ -1,0 +1,76 @@
+"""Each family on the Triton kernels, against transformers. By default, the slow interpreter runs only a few."""
+
+import itertools
+
+import pytest
+import torch
+from family_models import FAMILY_MODELS, WINDOW
+from hybrid_models import HYBRIDS
+
+from support import (
+    TRITON_DEVICE,
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    random_tokens,
+    write_adapter,
+)
+
+pytestmark = pytest.mark.triton
+
+INTERPRETED = TRITON_DEVICE == "cpu"
+MODELS = FAMILY_MODELS | HYBRIDS
+LIMIT = 3 * TRITON_KL
+
+
+def cases(values, default=()):
+    return [
+        pytest.param(each, marks=pytest.mark.full if INTERPRETED and each not in default else ()) for each in values
+    ]
+
+
+def typical_kl(expected, actual):
+    """The 90th percentile over the tokens, since rounding routes a few of them to another expert."""
+    return sorted(map(mean_kl, expected, actual))[len(actual) * 9 // 10]
+
+
+@pytest.mark.parametrize("family", cases(MODELS, default=["gemma4_small", "gpt_oss", "deepseek_v3", "qwen3_5"]))
+def test_a_family_matches_transformers_past_its_window_with_the_same_bits_in_any_batch(tmp_path, family):
+    tokens = random_tokens(WINDOW + 12 if INTERPRETED else 900)
+    bounds = [0, len(tokens) - 2, len(tokens) - 1] if INTERPRETED else [0, 1, 55, 300, 301, 899]
+    expected = expected_logits(MODELS[family](tmp_path), tokens)
+    backend = open_backend(tmp_path, "triton")
+    backend.ops.cache.pool.view(torch.int32).fill_(-1)  # NaN in every type of float
+    whole = logits_of(backend, (0, 0, tokens))
+    assert typical_kl(expected, whole) <= LIMIT
+    for start, stop in itertools.pairwise([*bounds, len(tokens)]):
+        beside_another = logits_of(backend, (1, 0, [5]), (2, start, tokens[start:stop]))[1:]
+        assert torch.equal(beside_another, whole[start:stop])
+
+
+@pytest.mark.parametrize("ranks", cases([2, 3]))
+def test_each_family_matches_transformers_on_several_ranks(tmp_path, ranks):
+    tokens = random_tokens(4 if INTERPRETED else 60)
+    windows = {family: dict(sliding_window=2) for family in MODELS if family.startswith(("gemma", "gpt_oss"))}
+    models = [write(tmp_path / family, **windows.get(family, {})) for family, write in MODELS.items()]
+    results = logits_from_ranks([tmp_path / family for family in MODELS], tokens, ranks, "triton")
+    for family, model, (whole, chunked) in zip(MODELS, models, results, strict=True):
+        assert typical_kl(expected_logits(model, tokens), whole) <= LIMIT, family
+        assert torch.equal(whole, chunked), family
+
+
+@pytest.mark.parametrize("family", cases(["gemma4_small", "gpt_oss", "glm4_moe", "qwen3_5", "lfm2"]))
+def test_a_lora_adapter_matches_peft_beside_a_sequence_without_it(tmp_path, family):
+    model = MODELS[family](tmp_path)
+    tokens = random_tokens(4 if INTERPRETED else 100)
+    plain = expected_logits(model, tokens)
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    lora = dict(r=4, target_modules=[name for name in linear if name != "lm_head"])
+    adapted = expected_logits(write_adapter(model, tmp_path / "lora", lora), tokens)
+    assert mean_kl(plain, adapted) > 0.003
+    backend = open_backend(tmp_path, "triton", adapters=[str(tmp_path / "lora")])
+    actual = logits_of(backend, (0, 0, tokens), (1, 0, tokens), adapters=[0, -1])
+    assert typical_kl(torch.cat([adapted, plain]), actual) <= LIMIT
