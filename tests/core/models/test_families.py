@@ -97,7 +97,7 @@ def test_a_step_may_need_the_logits_of_some_rows_or_of_none(tmp_path, family, ki
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe", *FAMILY_MODELS])
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe"])
 def test_a_family_matches_transformers_on_the_triton_kernels(tmp_path, family):
     tokens = random_tokens(56 if TRITON_DEVICE == "cpu" else 900)
     starts = [0, 55] if TRITON_DEVICE == "cpu" else [0, 55, 300, 301, 899]
