@@ -1,7 +1,5 @@
 """The recurrent layers on a GPU: plans a step's tasks, and launches the kernels of `recurrent_kernels.py`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +9,6 @@ import triton
 from heddle.core.backends.base import Batch, Capacity, RecurrentWeights, float_copy
 from heddle.core.backends.cuda import recurrent_kernels as kernels
 from heddle.core.backends.cuda.gpu import Gpu
-from heddle.core.backends.cuda.recurrent_rings import InputRings
 from heddle.core.cache_layout import PageLayout
 from heddle.core.models.config import LinearAttentionConfig, ModelConfig, RecurrentConfig
 from heddle.core.plan import SNAPSHOT, STATE
@@ -29,45 +26,26 @@ def piece_words(config: RecurrentConfig) -> int:
     return -(-config.piece_values // 4) * 4
 
 
-def _input_width(config: RecurrentConfig) -> int:
-    if not isinstance(config, LinearAttentionConfig):
-        return 3 * config.channels
-    steps = config.value_heads * (2 if config.rule == "gated_delta" else 1)
-    return 2 * (config.key_heads * config.key_dim + config.value_heads * config.value_dim) + steps
-
-
 class RecurrentLayer(NamedTuple):
     config: RecurrentConfig
     first_piece: int
     weights: RecurrentWeights  # each channel's bias follows its taps in `conv`
-    rings: torch.Tensor | None
 
 
 class RecurrentOps:
     """A CUDA graph holds the launches, so whatever differs between steps is read from a buffer that `prepare` fills."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        config: ModelConfig,
-        capacity: Capacity,
-        layout: PageLayout,
-        block_tables: torch.Tensor,
-        draft_slots: int = 0,
+        self, gpu: Gpu, config: ModelConfig, capacity: Capacity, layout: PageLayout, block_tables: torch.Tensor
     ) -> None:
-        """`config` is this rank's. `block_tables` is int32 [group, slot, index]; STATE and SNAPSHOT are groups.
-
-        `draft_slots` is how many states may lag behind their spans at once. Each costs 32 rows of every layer's inputs.
-        """
+        """`config` is this rank's. `block_tables` is int32 [group, slot, index]; STATE and SNAPSHOT are groups."""
         self._gpu = gpu
         self._norm_eps = config.norm_eps
         self._slots = capacity.slots
         self._layout = layout
         self._block_tables = block_tables
         self._task_rows = max([TASK_ROWS, *(each.conv_width - 1 for each in config.recurrent_layers.values())])
-        self._rings = InputRings(gpu, capacity, draft_slots) if draft_slots else None
-        rows = capacity.rows + (self._rings.rows if self._rings else 0)
-        self._plan = gpu.upload(np.zeros(COUNT_WORDS + rows * kernels.TASK_WORDS.value, np.int32))
+        self._plan = gpu.upload(np.zeros(COUNT_WORDS + capacity.rows * kernels.TASK_WORDS.value, np.int32))
 
     def use_cache(self, pool: torch.Tensor) -> None:
         """`pool` is float32 [page, word]."""
@@ -79,16 +57,14 @@ class RecurrentOps:
             return
         slot, start, length = np.array(batch.spans, np.int64).reshape(-1, 3).T
         end = start + length
-        begin, state_end, snapshot = np.array([*map(batch.state_update, batch.spans)], np.int64).reshape(-1, 3).T
-        if self._rings:
-            self._rings.prepare(batch)
-        else:
-            assert ((begin == start) & (state_end == end)).all(), "draft tokens need `draft_slots`"
-        length = end - begin
+        snapshot = np.zeros_like(slot)
+        for index, span in enumerate(batch.spans if batch.states else ()):
+            update = batch.state_update(span)
+            assert (update.begin, update.end) == (span.start, end[index]), "a GPU verifies no draft tokens"
+            snapshot[index] = update.snapshot
         tables, slots, width = self._block_tables.shape
         table_starts = [(table % tables * slots + slot) * width for table in (STATE, SNAPSHOT)]
-        first_row = length.cumsum() - length
-        spans = np.stack([first_row, begin, end, state_end, snapshot, *table_starts], 1)[np.argsort(-length)]
+        spans = np.stack([length.cumsum() - length, start, end, snapshot, *table_starts], 1)[np.argsort(-length)]
         offsets = np.arange(0, length.max(initial=0), self._task_rows)
         offset_index, span_index = np.nonzero(offsets[:, None] < spans[:, 2] - spans[:, 1])
         own_start = spans[span_index, 1] + offsets[offset_index]
@@ -103,23 +79,9 @@ class RecurrentOps:
         weights = RecurrentWeights._make(
             None if each is None else float_copy(each, self._gpu.device) for each in weights
         )
-        rings = self._rings.allocate(_input_width(config)) if self._rings else None
-        return RecurrentLayer(config, self._layout.first_pieces[layer], weights, rings)
+        return RecurrentLayer(config, self._layout.first_pieces[layer], weights)
 
     def short_conv(self, bcx: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
-        return self._after_kept_inputs(self._short_conv, layer, bcx)
-
-    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
-        return self._after_kept_inputs(self._linear_attention, layer, qkvz, steps)
-
-    def _after_kept_inputs(
-        self, operation: Callable[..., torch.Tensor], layer: RecurrentLayer, *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        if self._rings is None or layer.rings is None:
-            return operation(layer, *inputs)
-        return self._rings.run(layer.rings, functools.partial(operation, layer), *inputs)
-
-    def _short_conv(self, layer: RecurrentLayer, bcx: torch.Tensor) -> torch.Tensor:
         channels = len(layer.weights.conv)
         out = self._gpu.empty(len(bcx), channels)
         self._launch(
@@ -134,7 +96,7 @@ class RecurrentOps:
         )
         return out
 
-    def _linear_attention(self, layer: RecurrentLayer, qkvz: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    def linear_attention(self, qkvz: torch.Tensor, steps: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
         gpu = self._gpu
         config = layer.config
         weights = layer.weights

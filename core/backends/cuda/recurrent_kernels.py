@@ -10,9 +10,9 @@ import triton.language as tl
 
 from heddle.core.backends.cuda.gpu import launch_dependents, wait_for_previous
 
-# A task is some rows of a span: the span's first row, first position and end; the position at which it leaves its
-# state; that of its snapshot, or 0; where its STATE and SNAPSHOT tables begin; and its own first position and end.
-TASK_WORDS = tl.constexpr(9)
+# A task is some rows of a span: the span's first row, first position and end; the position of its snapshot, or 0; where
+# its STATE and SNAPSHOT tables begin; and the task's own first position and end.
+TASK_WORDS = tl.constexpr(8)
 L2_NORM_EPS = tl.constexpr(1e-6)  # of Gated DeltaNet's queries and keys
 
 
@@ -25,8 +25,8 @@ def _only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _task(tasks: tl.tensor, index: tl.tensor) -> tl.tuple:
     words = tasks + index * TASK_WORDS
-    span = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3), tl.load(words + 4)
-    return span, (tl.load(words + 5), tl.load(words + 6)), (tl.load(words + 7), tl.load(words + 8))
+    span = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+    return span, (tl.load(words + 4), tl.load(words + 5)), (tl.load(words + 6), tl.load(words + 7))
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def short_conv(
     inside = channel < CHANNELS
     for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
         span, span_tables, own = _task(tasks, index)
-        first_row, start, _end, state_end, snapshot = span
+        first_row, start, end, snapshot = span
         history = _piece(pool, tables + span_tables[0], first_piece, PAGES) + channel
         source = bcx + first_row * ROW + channel, history, start, inside
         for position in range(own[0], own[1]):
@@ -144,7 +144,7 @@ def short_conv(
             if snapshot > 0:
                 saved = _piece(pool, tables + span_tables[1], first_piece, PAGES) + channel
                 _save_history(saved, 0, snapshot, source, TAPS, ROW, CHANNELS, GATE)
-            _save_history(history, start, state_end, source, TAPS, ROW, CHANNELS, GATE)
+            _save_history(history, start, end, source, TAPS, ROW, CHANNELS, GATE)
 
 
 @triton.jit(do_not_specialize=["first_piece"])
@@ -193,7 +193,7 @@ def convolve_heads(
     in_piece = KEY_DIM * VALUE_DIM + part * KEY_DIM + column
     for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
         span, span_tables, own = _task(tasks, index)
-        first_row, start, _end, state_end, snapshot = span
+        first_row, start, end, snapshot = span
         history = _piece(pool, tables + span_tables[0], first_piece + head, PAGES) + in_piece
         source = qkvz + first_row * ROW + channel, history, start, inside
         for position in range(own[0], own[1]):
@@ -214,7 +214,7 @@ def convolve_heads(
             if snapshot > 0:
                 saved = _piece(pool, tables + span_tables[1], first_piece + head, PAGES) + in_piece
                 _save_history(saved, 0, snapshot, source, TAPS, ROW, HISTORY, 0)
-            _save_history(history, start, state_end, source, TAPS, ROW, HISTORY, 0)
+            _save_history(history, start, end, source, TAPS, ROW, HISTORY, 0)
 
 
 @triton.jit
@@ -268,8 +268,8 @@ def scan(
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + key_index
     sources = queries, in_key, qkv + 2 * KEYS + head * VALUE_DIM + column, in_value, factors + 2 * head
     for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
-        span, span_tables, _own = _task(tasks, index)
-        first_row, start, end, state_end, snapshot = span
+        span, span_tables, _ = _task(tasks, index)
+        first_row, start, end, snapshot = span
         last_row = first_row + end - start - 1
         piece = _piece(pool, tables + span_tables[0], first_piece + head, PAGES)
         state = tl.load(piece + in_piece, _only_if(start > 0, inside), 0.0)
@@ -284,11 +284,9 @@ def scan(
             if not DELTA_RULE:
                 result = tl.fma(value, tl.load(skip + head), result)
             tl.store(out + (row * HEADS + head) * VALUE_DIM + column, result, in_value)
-            reached = start + row - first_row + 1
-            if reached == snapshot:
+            if start + row - first_row + 1 == snapshot:
                 tl.store(_piece(pool, tables + span_tables[1], first_piece + head, PAGES) + in_piece, state, inside)
-            if reached == state_end:
-                tl.store(piece + in_piece, state, inside)
+        tl.store(piece + in_piece, state, inside)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ PADDING = 2
 class Kernels:
     """The last layer. Every page holds NaNs until it is written, and so do the rows of padding."""
 
-    def __init__(self, mixer, draft_slots=0):
+    def __init__(self, mixer):
         gpu = Gpu(torch.device(TRITON_DEVICE))
         gpu.dtype = torch.float32
         config = model_of(mixer)
@@ -42,16 +42,16 @@ class Kernels:
         tables[STATE] = torch.tensor([state_pages(slot) for slot in range(SLOTS)])
         tables[SNAPSHOT] = torch.tensor([state_pages(SLOTS + slot) for slot in range(SLOTS)])
         self.pool = torch.full((CAPACITY.pages, layout.size), torch.nan, device=gpu.device)
-        self.ops = recurrent.RecurrentOps(gpu, config, CAPACITY, layout, tables.to(gpu.device), draft_slots)
+        self.ops = recurrent.RecurrentOps(gpu, config, CAPACITY, layout, tables.to(gpu.device))
         self.ops.use_cache(self.pool)
         self.layer = self.ops.load(mixer, LAYERS - 1, random_weights(mixer, LAYERS - 1))
         self.operation = self.ops.short_conv if isinstance(mixer, ShortConvConfig) else self.ops.linear_attention
         self.widths = input_widths(mixer)
 
-    def run(self, *spans, snapshot=0, state=None):
-        """The last span's outputs, for spans of (slot, start, inputs). It moves its state between `state`'s ends."""
+    def run(self, *spans, snapshot=0):
+        """The last span's outputs, for spans of (slot, start, inputs). It may leave a snapshot."""
         slot, start, last = spans[-1]
-        states = {slot: StateUpdate(*state or (start, start + len(last)), snapshot)}
+        states = {slot: StateUpdate(start, start + len(last), snapshot)}
         self.ops.prepare(Batch(spans=[Span(slot, start, len(rows)) for slot, start, rows in spans], states=states))
         inputs = torch.cat([*(rows[:, -1] for _, _, rows in spans), torch.full((PADDING, sum(self.widths)), torch.nan)])
         outputs = self.operation(
@@ -63,12 +63,7 @@ class Kernels:
         self.pool[state_pages(slot)] = self.pool[state_pages(SLOTS + from_slot)]
 
 
-def mixers(*by_default):
-    names = [name if name in by_default else pytest.param(name, marks=pytest.mark.full) for name in MIXERS]
-    return pytest.mark.parametrize("name", names)
-
-
-@mixers("delta", "mamba2", "short conv", "one tap")
+@pytest.mark.parametrize("name", MIXERS)
 def test_the_kernels_match_the_reference_and_neither_chunks_nor_neighbours_nor_snapshots_change_a_bit(
     name, monkeypatch
 ):
@@ -89,22 +84,6 @@ def test_the_kernels_match_the_reference_and_neither_chunks_nor_neighbours_nor_s
     assert torch.equal(whole[4:5], kernels.run((2, 4, inputs[4:5])))
     kernels.restore(2, from_slot=0)
     assert torch.equal(whole[-1:], kernels.run((2, LENGTH - 1, inputs[-1:])))
-
-
-@mixers("delta", "short conv")
-def test_rejected_draft_tokens_change_no_bit(name):
-    mixer = MIXERS[name]
-    inputs = random_inputs(mixer, 7, seed=0)
-    whole = Kernels(mixer).run((0, 0, inputs))
-    kernels = Kernels(mixer, draft_slots=1)
-    rejected = torch.full_like(inputs[:1], torch.nan)
-    assert torch.equal(whole[:3], kernels.run((0, 0, torch.cat([inputs[:3], rejected])), state=(0, 1))[:3])
-    assert torch.equal(whole[3:4], kernels.run((0, 3, torch.cat([inputs[3:4], rejected])), state=(1, 1))[:1])
-    # The snapshot is among the kept inputs. The state catches up, which frees the ring for the next slot.
-    assert torch.equal(whole[4:5], kernels.run((1, 0, rejected), (0, 4, inputs[4:5]), state=(1, 5), snapshot=3))
-    kernels.restore(2, from_slot=0)
-    assert torch.equal(whole[3:6], kernels.run((2, 3, inputs[3:6]), state=(3, 5)))
-    assert torch.equal(whole[6:], kernels.run((2, 6, inputs[6:]), state=(5, 7)))
 
 
 @pytest.mark.parametrize("name", ["delta", "short conv"])
