@@ -1,6 +1,7 @@
-"""`features.py MODEL requests|servers [FILE...]` races each feature against plain completions with default settings.
+"""`features.py MODEL requests|servers|transformers [FILE...]` races features against plain completions.
 
 `requests` are the dialects and the sampling options. `servers` are the formats, adapters, ranks, and the model's files.
+`transformers` is that back end against Heddle's own family, with no draft tokens and with eight users in the chats.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from heddle.perf.loadgen import load
 from heddle.perf.loadgen.client import Client, Server
 from heddle.perf.loadgen.dialects import DIALECTS, Json
 from heddle.perf.loadgen.race import Plan, prepare
-from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request
+from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Request, Workload
 from heddle.perf.reports.results import Limits, sum_up
 
 ROUNDS = 3
@@ -75,13 +76,13 @@ def servers(stack: ExitStack, name: str, files: list[str]) -> list[Server]:
     ]
 
 
-async def race(entrants: list[Server]) -> None:
+async def race(entrants: list[Server], loads: list[Workload] = LOADS) -> None:
     prose = Prose(0)
     speeds = defaultdict(list)
     step = 0
     entrants = await prepare(entrants, Plan([], prose, prose, Limits(), seed=0))
     for _ in range(ROUNDS):
-        for workload in LOADS:
+        for workload in loads:
             for entrant in entrants:
                 async with (InTurn if entrant.name == "adapters" else Client)(entrant) as client:
                     step += 1  # new prompts, since entrants may share a cache
@@ -91,7 +92,7 @@ async def race(entrants: list[Server]) -> None:
                 speeds[entrant.name, workload.name].append(result.tokens_per_second)
     for entrant in entrants:
         cells = []
-        for workload in LOADS:
+        for workload in loads:
             own = speeds[entrant.name, workload.name]
             plain = speeds["plain", workload.name]
             ratio = statistics.median(a / b for a, b in zip(own, plain, strict=True))
@@ -99,8 +100,23 @@ async def race(entrants: list[Server]) -> None:
         print(f"{entrant.name:<18}", *cells, sep="   ")
 
 
+def race_transformers(stack: ExitStack, name: str) -> None:
+    entrants = [
+        start(stack, "plain", name, "--draft=off"),
+        start(stack, "transformers", name, "--backend=transformers"),
+    ]
+    asyncio.run(race(entrants, [replace(each, clients=8, requests=8) if each.clients > 1 else each for each in LOADS]))
+    for worker in psutil.Process().children(recursive=True):
+        if "heddle.scheduler.worker" in worker.cmdline():
+            way = "transformers" if "--backend=transformers" in worker.parent().cmdline() else "plain"
+            print(f"{way}: {worker.memory_info().rss / 2**20:.0f} MiB after the race")
+
+
 if __name__ == "__main__":
     _, name, kind, *files = sys.argv
     with ExitStack() as stack:
-        plain = start(stack, "plain", name)
-        asyncio.run(race([plain, *(requests(plain) if kind == "requests" else servers(stack, name, files))]))
+        if kind == "transformers":
+            race_transformers(stack, name)
+        else:
+            plain = start(stack, "plain", name)
+            asyncio.run(race([plain, *(requests(plain) if kind == "requests" else servers(stack, name, files))]))

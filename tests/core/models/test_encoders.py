@@ -14,6 +14,10 @@ from support import TRITON_DEVICE, open_backend, random_model, random_tokens, wr
 
 TEXTS = [[2 + token for token in random_tokens(length, 250, length)] for length in (1, 37, 3, 600)]
 FAMILIES = {"bert": {}, "roberta": dict(pad_token_id=1, type_vocab_size=1), "distilbert": dict(hidden_dim=96)}
+OTHERS = {
+    "mpnet": dict(pad_token_id=1),
+    "modernbert": dict(pad_token_id=0, cls_token_id=1, sep_token_id=1, local_attention=16, num_hidden_layers=3),
+}
 
 
 def embedder_of(folder, kind, monkeypatch):
@@ -39,14 +43,14 @@ def embedder_of(folder, kind, monkeypatch):
     [
         *((family, "cpu") for family in FAMILIES),
         ("bert", "reference"),
-        ("bert", "transformers"),
+        *((family, "transformers") for family in ("bert", *OTHERS)),
         pytest.param("bert", "triton", marks=pytest.mark.triton),
     ],
 )
 def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatch, family, kind):
     interpreted = (kind, TRITON_DEVICE) == ("triton", "cpu")
     texts = TEXTS[: 2 if interpreted else 4]
-    fields = dict(num_key_value_heads=4, **FAMILIES[family])
+    fields = dict(num_key_value_heads=4, **(FAMILIES | OTHERS)[family])
     model = random_model(tmp_path / "a", family, AutoModel, **fields)
     scorer = random_model(tmp_path / "b", family, AutoModelForSequenceClassification, num_labels=1, **fields)
     with torch.no_grad():
@@ -57,7 +61,7 @@ def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatc
         scores = torch.cat([scorer(torch.tensor([text]), **kw).logits for text, kw in zip(texts, types, strict=True)])
     embed = embedder_of(tmp_path / "a", kind, monkeypatch)
     together = embed([(text, len(text)) for text in texts])
-    assert functional.cosine_similarity(together, vectors).min() > (0.9999 if kind == "transformers" else 0.99999)
+    assert functional.cosine_similarity(together, vectors).min() > 0.99999
     assert interpreted or kind == "reference" or torch.equal(together[1:2], embed([(texts[1], len(texts[1]))]))
     actual = embedder_of(tmp_path / "b", kind, monkeypatch)([(text, 1) for text in texts])
     torch.testing.assert_close(actual, scores.sigmoid(), atol=3e-3, rtol=0)
