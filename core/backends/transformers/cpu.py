@@ -1,5 +1,6 @@
 """The transformers back end on a CPU."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -48,6 +49,10 @@ class CpuTransformersBackend(TransformersBackend):
     def forward(self, batch: Batch) -> None:
         torch.set_num_threads(self._pool.threads if len(batch.tokens) >= PARALLEL_ROWS else 1)
         super().forward(batch)
+
+    def progress(self) -> int:
+        """A scan in plain PyTorch over a long prompt may take many seconds between two matmuls."""
+        return super().progress() + int(os.times().user)
 
     def _attention(self, config: ModelConfig, capacity: Capacity) -> Attention:
         if _fits_kernel(config):
