@@ -5,6 +5,7 @@ A run can start from a prefix of which full attention has every page, each slidi
 and the recurrent layers a snapshot at the very end.
 """
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 from heddle.core.plan import NO_PAGE, PAGE_SIZE, STATE, CacheGroups, TableUpdate, pages_for
@@ -19,7 +20,7 @@ class Match(NamedTuple):
     """How much of a sequence the prefix cache has, in pages."""
 
     hit: int  # every kind of cache has this much
-    shared: int  # full attention has this much, so an earlier sequence began with the same tokens
+    shared: int  # the first group has the page that ends here, so an earlier sequence began with the same tokens
 
     @property
     def is_fork(self) -> bool:
@@ -38,6 +39,8 @@ class KVCacheManager:
         self._step_tokens = step_tokens
         self._has_full_attention = None in groups.windows  # as the first group
         self._windows = {group: window for group, window in enumerate(groups.windows) if window}
+        self._turn_starts: OrderedDict[bytes, None] = OrderedDict()  # hashes, of prompts that end in a user's turn
+        self._max_turn_starts = pages
 
     def pages_needed(self, sequence: Sequence) -> int:
         """The free pages that its tokens would take. Cached pages that another sequence is using take none."""
@@ -58,8 +61,9 @@ class KVCacheManager:
         """The run holds full attention's hits from now on, so that they last while it waits for more."""
         sequence = run.sequence
         if not self._has_full_attention:
-            hit = self._longest_hit(sequence, sequence.reusable_pages)
-            return Match(hit, hit)
+            prefixes = range(sequence.reusable_pages, 0, -1)
+            shared = next((pages for pages in prefixes if self.pool.find((0, sequence.page_hash(pages - 1)))), 0)
+            return Match(self._longest_hit(sequence, shared), shared)
         table = run.tables[0]
         while len(table) < sequence.reusable_pages and (entry := self.pool.find((0, sequence.page_hash(len(table))))):
             self.pool.hold(entry)
@@ -79,9 +83,8 @@ class KVCacheManager:
             pages = [page for entry in entries for page in entry]
             self.pool.hold(pages)
             run.tables[group] = [NO_PAGE] * first + pages
-        # The page before a fork serves the prompts that part a few tokens earlier.
-        forks = (match.shared - 1, match.shared) if match.is_fork else ()
-        run.likely_starts = sorted({match.hit, *forks, run.sequence.next_turn_start})
+        if self._windows or self.snapshots:
+            self._find_likely_starts(run, match)
 
     def missing_pages(self, run: Run, end: int) -> int:
         """The free pages that the run needs to reach the position `end`."""
@@ -123,11 +126,39 @@ class KVCacheManager:
         run.state = []
         if self.snapshots:
             self.snapshots.free(run)
+        if self._windows and run.begun:  # a next turn may part from the answer a few tokens before its end
+            for pages in run.computed // PAGE_SIZE - 1, run.sequence.next_turn_start, run.turn_start:
+                self._touch_windows(run.sequence, pages)
         for group, table in reversed(list(enumerate(run.tables))):
             self.pool.release(reversed(table[run.first_held[group] :]))
             table.clear()
             run.first_held[group] = 0
         run.computed = 0
+
+    def _find_likely_starts(self, run: Run, match: Match) -> None:
+        sequence = run.sequence
+        # The page before a fork serves the prompts that part a few tokens earlier.
+        forks = (match.shared - 1, match.shared) if match.is_fork else ()
+        run.likely_starts = sorted({match.hit, *forks, sequence.next_turn_start})
+        run.forks = [pages for pages in forks if pages <= sequence.next_turn_start]
+        if sequence.task.continues_turn:
+            prefixes = range(match.shared, 0, -1)
+            run.turn_start = next((each for each in prefixes if sequence.page_hash(each - 1) in self._turn_starts), 0)
+            self._touch_windows(sequence, run.turn_start)
+        if pages := run.turn_start if sequence.task.continues_turn else sequence.next_turn_start:
+            self._remember_turn_start(sequence.page_hash(pages - 1))
+
+    def _remember_turn_start(self, page_hash: bytes) -> None:
+        self._turn_starts[page_hash] = None
+        self._turn_starts.move_to_end(page_hash)
+        if len(self._turn_starts) > self._max_turn_starts:
+            self._turn_starts.popitem(last=False)
+
+    def _touch_windows(self, sequence: Sequence, pages: int) -> None:
+        """Make what the windows see after this many pages the most recently used."""
+        for group, window in self._windows.items():
+            for index in range(_first_seen(pages * PAGE_SIZE, window), pages):
+                self.pool.touch((group, sequence.page_hash(index)))
 
     def _longest_hit(self, sequence: Sequence, pages: int) -> int:
         """The longest prefix of up to `pages` that the windows and the recurrent layers have."""

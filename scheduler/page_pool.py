@@ -9,13 +9,17 @@ from collections.abc import Iterable
 
 Name = tuple[int, bytes]  # a group of attention layers or SNAPSHOT, and the hash of all tokens up to the entry's end
 
+# Unlikely entries may keep one page for this many of the others. A busy server's cache is always full of old entries,
+# so if they always went first, none would last until the next request.
+CACHED_PER_UNLIKELY = 4
+
 
 class PagePool:
     def __init__(self, pages: int) -> None:
         self._ref_counts = [0] * pages
         self._entries: dict[Name, list[int]] = {}
         self._names: dict[int, Name] = {}  # the reverse, for eviction
-        # Pages are allocated from the front of the first list that has any.
+        # Pages are allocated from the front of these lists, and blank ones first.
         self._blank = OrderedDict.fromkeys(range(pages))  # used ones come first, since they touch no new memory
         self._unlikely: OrderedDict[int, None] = OrderedDict()  # entries at which few requests will start
         self._cached: OrderedDict[int, None] = OrderedDict()  # the others, the least recently used first
@@ -35,7 +39,7 @@ class PagePool:
         """Hold free pages, evicting their entries from the prefix cache."""
         pages = []
         for _ in range(count):
-            page = next(iter(self._blank or self._unlikely or self._cached))
+            page = next(iter(self._blank or self._list_to_evict()))
             if page in self._names:
                 self.forget(self._names[page])
             self.hold([page])
@@ -78,6 +82,9 @@ class PagePool:
             if not self._ref_counts[page]:
                 self._unlist(page)
                 self._list(page)
+
+    def _list_to_evict(self) -> OrderedDict[int, None]:
+        return self._unlikely if CACHED_PER_UNLIKELY * len(self._unlikely) > len(self._cached) else self._cached
 
     def _list(self, page: int, unlikely: bool = False) -> None:
         if page in self._names:

@@ -276,9 +276,12 @@ class Scheduler:
             if self._draining:
                 return False
             victim = self._shares.victim_for_pages()
-            if victim is run:
+            if victim is not run:
+                self._preempt(victim)
+            elif run.fork_snapshot and len(self._running) == 1 and self._kv_cache.snapshots:
+                self._kv_cache.snapshots.release_fork(run)  # a task has to fit by itself
+            else:
                 return False
-            self._preempt(victim)
         return True
 
     def _preempt_for(self, share: Share) -> None:

@@ -108,6 +108,8 @@ class Run:
         self.tables: list[list[int]] = [[] for _ in range(groups)]  # a block table for each group of attention layers
         self.first_held = [0] * groups  # the pages before these indices are behind a window, and have been given back
         self.likely_starts: list[int] = []  # its prefixes, in pages, that later requests are likely to start from
+        self.forks: list[int] = []  # those of them at which its prompt parts from an earlier one
+        self.turn_start = 0  # in a loop of tool calls, the likely start of the loop's first prompt
         self.computed = 0  # positions that the KV cache is known to hold
         self.in_flight = 0  # positions in steps that have not come back
         self.begun = False  # the runner has been sent the sequence
@@ -117,7 +119,7 @@ class Run:
         self.state: list[int] = []  # its pages
         self.state_position = 0  # where the planned steps leave it, short of any draft tokens
         self.last_snapshot = 0  # in pages
-        self.turn_start = 0  # in a loop of tool calls, the snapshot of the loop's first prompt
+        self.fork_snapshot: list[int] = []  # the pages of a snapshot that it holds for others with the same prefix
         self._first_length = len(sequence.tokens)
 
     @property

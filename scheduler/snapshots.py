@@ -6,8 +6,8 @@ A state is as large as thousands of tokens' keys and values, so it is saved only
 - where this prompt parts from an earlier one, as it does after a common system prompt;
 - at intervals in a long prompt.
 
-A snapshot lies at the end of a page, and has that page's hash in its name. No run holds it once it is written, so it
-never keeps another sequence waiting.
+A snapshot lies at the end of a page, and has that page's hash in its name. Once it is written, it lies in free pages.
+Only one at a fork is held by the runs that share it, as a common prefix's pages are, or their states would evict it.
 """
 
 from heddle.core.plan import PAGE_SIZE, SNAPSHOT, TableUpdate
@@ -21,7 +21,7 @@ class Snapshots:
     def __init__(self, pool: PagePool, state_pages: int) -> None:
         self._pool = pool
         self._state_pages = state_pages
-        self._turn_starts: dict[int, Name] = {}  # the snapshots of prompts that end in a user's turn, by first page
+        self._forks: dict[int, Name] = {}  # the snapshots where prompts part, by first page
 
     def has(self, sequence: Sequence, pages: int) -> bool:
         return bool(self._pool.find(_name(sequence, pages)))
@@ -31,17 +31,15 @@ class Snapshots:
         pool = self._pool
         run.last_snapshot = start = run.computed // PAGE_SIZE
         source = (pool.find(_name(run.sequence, start)) if start else None) or []
-        if run.sequence.task.continues_turn:
-            run.turn_start = next((pages for pages in range(start, 0, -1) if self._starts_turn(run.sequence, pages)), 0)
-            self._touch(run, run.turn_start)
+        self._touch(run, run.turn_start)
         pool.hold(source)
         if source and pool.free_pages < missing_pages:  # there is no room for both
             pool.forget(_name(run.sequence, start))
             run.state = source
             return []
         run.state = pool.allocate(self._state_pages)
-        if start == run.sequence.next_turn_start:
-            self._note_turn_start(run, source)
+        if source and self._forks.get(source[0]) == _name(run.sequence, start):
+            self._hold_fork(run, source)
         pool.release(source)
         return list(zip(source, run.state, strict=False))
 
@@ -57,14 +55,14 @@ class Snapshots:
     def save(self, run: Run, end: int, reserve: int) -> tuple[int, TableUpdate] | None:
         """The position and the pages of the snapshot, if any, that a chunk up to `end` saves on its way.
 
-        It leaves `reserve` pages free.
+        It leaves `reserve` pages free, except at a fork, for which other runs may be waiting.
         """
         due = self._due_in_prefill(run, end)
         is_decode = run.state_position >= run.sequence.task.prompt_length
         if not due and is_decode and end // PAGE_SIZE > run.state_position // PAGE_SIZE:
             due = [end // PAGE_SIZE]
         run.state_position = end
-        if not due or self._pool.free_pages < self._state_pages + reserve:
+        if not due or self._pool.free_pages < self._state_pages + (0 if due[0] in run.forks else reserve):
             return None
         self._retire(run)
         run.last_snapshot = due[0]
@@ -74,15 +72,23 @@ class Snapshots:
     def commit(self, run: Run, position: int, pages: list[int]) -> None:
         """The step that saved a snapshot is back. One beyond `run.computed` is of tokens that the sequence lacks."""
         if position <= run.computed:
-            self._pool.commit(_name(run.sequence, position // PAGE_SIZE), pages)
-            if position == run.sequence.next_turn_start * PAGE_SIZE:
-                self._note_turn_start(run, pages)
+            name = _name(run.sequence, position // PAGE_SIZE)
+            self._pool.commit(name, pages)
+            if position // PAGE_SIZE in run.forks and self._pool.find(name) == pages:
+                self._forks[pages[0]] = name
+                if position // PAGE_SIZE == run.forks[-1]:
+                    self._hold_fork(run, pages)
         self._pool.release(pages)
+
+    def release_fork(self, run: Run) -> None:
+        self._pool.release(run.fork_snapshot)
+        run.fork_snapshot = []
 
     def free(self, run: Run) -> None:
         """A loop of tool calls keeps its first snapshot alive, since the template may drop its reasoning afterwards."""
         for pages in run.last_snapshot, run.sequence.next_turn_start, run.turn_start:
             self._touch(run, pages)
+        self.release_fork(run)
 
     def _due_in_prefill(self, run: Run, end: int) -> list[int]:
         first = run.state_position // PAGE_SIZE + 1
@@ -111,14 +117,10 @@ class Snapshots:
         if 0 < pages * PAGE_SIZE <= len(run.sequence.tokens):
             self._pool.touch(_name(run.sequence, pages))
 
-    def _note_turn_start(self, run: Run, pages: list[int]) -> None:
-        if pages and not run.sequence.task.continues_turn:
-            self._turn_starts[pages[0]] = _name(run.sequence, run.sequence.next_turn_start)
-
-    def _starts_turn(self, sequence: Sequence, pages: int) -> bool:
-        name = _name(sequence, pages)
-        entry = self._pool.find(name)
-        return entry is not None and self._turn_starts.get(entry[0]) == name
+    def _hold_fork(self, run: Run, pages: list[int]) -> None:
+        self.release_fork(run)
+        self._pool.hold(pages)
+        run.fork_snapshot = pages
 
 
 def _name(sequence: Sequence, pages: int) -> Name:

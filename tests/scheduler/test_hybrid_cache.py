@@ -11,6 +11,7 @@ from stepping import SteppedWorker
 
 HYBRID = CacheGroups((None,), state_pages=50)  # as in Qwen3.5-0.8B
 WINDOWED = CacheGroups((None, 512, 512))  # as in Gemma 4 E2B
+ONLY_WINDOWS = CacheGroups((511,))  # as in Mistral 7B and Phi-3
 GENERATION_PROMPT = [1, 2, 3, 4, 5]
 
 
@@ -23,6 +24,15 @@ class Chats:
 
     def text(self, length):
         return [self.random.randrange(100, 10**5) for _ in range(length)]
+
+    def fill_cache(self):
+        """As on a server that has run for a while, every page holds an old entry."""
+        pool = self.worker.scheduler._pool
+        pages = pool.allocate(pool.free_pages)
+        for page in pages:
+            pool.commit((0, b"%d" % page), [page])
+        pool.release(pages)
+        return self
 
     def ask(self, history, new, **fields):
         """The prompt with its answer, and how much of the prompt was cached."""
@@ -45,6 +55,23 @@ def test_a_next_turn_computes_at_most_64_tokens_before_the_first_that_differs(gr
         history = whole[:common] + chats.text(chats.random.randrange(1, 50))
         assert common - chats.ask(history, 1)[1] <= 64
         history += chats.text(5)
+
+
+@pytest.mark.parametrize("groups", [HYBRID, WINDOWED, ONLY_WINDOWS], ids=["states", "windows", "only windows"])
+def test_in_a_full_cache_a_next_turn_may_still_respell_the_end_of_a_long_answer(groups):
+    chats = Chats(groups, pages=2000).fill_cache()
+    for respelled in 3, 40, 150:
+        common = chats.ask(chats.text(100), 700)[0][:-respelled]
+        assert len(common) - chats.ask(common + chats.text(9), 1)[1] <= 64
+
+
+def test_a_loop_of_tool_calls_keeps_its_first_window_in_a_small_cache():
+    chats = Chats(WINDOWED, pages=550)
+    question = history = chats.text(1000)
+    for call in range(20):
+        history = chats.ask(history, 10, continues_turn=call > 0)[0] + chats.text(290)
+        chats.ask(chats.text(150), 1)
+    assert len(question) - chats.ask(question + chats.text(500), 1)[1] <= 64
 
 
 @pytest.mark.parametrize("keeps_reasoning", [False, True])
@@ -72,6 +99,32 @@ def test_sixteen_agents_compute_their_system_prompt_at_most_twice(groups, at_onc
         if not at_once:
             chats.worker.run()
     cached = sorted(chats.worker.run().cached.values())
+    assert cached[2] >= len(system) - 64
+
+
+@pytest.mark.parametrize("pages", [400, 600, 1000])
+def test_sixteen_agents_share_a_snapshot_in_a_cache_that_holds_only_some_of_them(pages):
+    chats = Chats(HYBRID, pages)
+    system = chats.text(2990)
+    for agent in range(16):
+        chats.worker.add(agent, system + chats.text(300), 70)
+    computed = sum(chunk.count for chunk in chats.worker.run().chunks)
+    assert computed - 16 * 370 < 2.5 * len(system)
+    assert chats.worker.scheduler.stats.pages_in_use == 0
+
+
+def test_a_sequence_that_needs_the_whole_cache_gives_up_the_snapshot_at_its_fork():
+    chats = Chats(HYBRID, pages=HYBRID.pages_needed(2000, 512))
+    system = chats.text(200)
+    chats.ask(system + chats.text(100), 1)
+    assert len(chats.ask(system + chats.text(95), 1700)[0]) == 2000
+    assert chats.worker.scheduler.stats.pages_in_use == 0
+
+
+def test_with_only_windows_a_fork_is_found_although_the_first_pages_are_gone():
+    chats = Chats(ONLY_WINDOWS, pages=100).fill_cache()
+    system = chats.text(2990)
+    cached = [chats.ask(system + chats.text(600), 1)[1] for _ in range(4)]
     assert cached[2] >= len(system) - 64
 
 

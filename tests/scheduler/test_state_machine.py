@@ -46,7 +46,7 @@ class Serving(RuleBasedStateMachine):
     @rule(
         stem=st.integers(1, 2),
         length=st.sampled_from([1, 31, 32, 33, 64, 65, 90, 150, 200]),
-        common=st.sampled_from([40, 130, 200]),
+        common=st.sampled_from([40, 100, 130, 200]),
         continues_turn=st.booleans(),
         new=st.sampled_from([0, 1, 2, 30, 70]),
         copies=st.integers(1, 4),
