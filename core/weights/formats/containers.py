@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from heddle.core.errors import StartError
 from heddle.core.weights.files import LazyTensor, Tensors, unreadable
+from heddle.core.weights.mapping import map_bytes
 
 _DTYPES = {
     "F64": torch.float64,
@@ -44,7 +45,7 @@ def open_tensors(file: Path) -> Tensors:
 
 def _open_safetensors(file: Path) -> Tensors:
     """The library checks the header. To have it find each tensor would parse that thousands of times for an MoE."""
-    names = safe_open(file, framework="pt").keys()
+    names = safe_open(file, framework="numpy").keys()  # for PyTorch it would map the whole file as writable
     with file.open("rb") as stream:
         header = msgspec.json.decode(stream.read(int.from_bytes(stream.read(8), "little")))
         data_start = stream.tell()
@@ -52,10 +53,9 @@ def _open_safetensors(file: Path) -> Tensors:
 
 
 def _map_tensor(file: Path, data_start: int, entry: dict[str, Any]) -> torch.Tensor:
-    """Maps the file anew for each tensor, so that the memory is released with the tensor."""
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise ValueError(f"its type is {entry['dtype']}")
     start, end = (data_start + offset for offset in entry["data_offsets"])
-    mapped = torch.UntypedStorage.from_file(str(file), shared=False, nbytes=end)[start:end]
+    mapped = map_bytes(file, start, end - start)
     aligned = mapped.clone() if start % dtype.itemsize else mapped
-    return torch.empty(0, dtype=dtype).set_(aligned).view(entry["shape"])
+    return aligned.view(dtype).view(entry["shape"])

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from heddle.core.weights.formats import ggml
 from heddle.core.weights.formats.gguf.header import TensorInfo
 from heddle.core.weights.formats.gguf.model import GGUFModel
 from heddle.core.weights.grouped import Grouped, Weight, dequantized
+from heddle.core.weights.mapping import map_bytes
 
 Rows = slice | torch.Tensor
 
@@ -59,7 +59,7 @@ def floats(info: TensorInfo) -> torch.Tensor:
 
 def _read(info: TensorInfo, rows: Rows | tuple[slice, slice] = slice(None)) -> Weight:
     """A second slice takes only some of each row's bytes."""
-    data = torch.from_numpy(np.memmap(info.file, np.uint8, "c", info.start, info.size))
+    data = map_bytes(info.file, info.start, info.size)
     if len(info.shape) < 2:
         return _decoded(data, info.ggml_type)[rows]
     data = data.view(*info.shape[:-1], -1)[rows]
