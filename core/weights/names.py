@@ -14,9 +14,10 @@ _TOWERS = (
 )
 _DECODER_RULES: RenameRules = {
     r"rotary_emb\.inv_freq$": None,  # RoPE's frequencies follow from the config
-    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # only the text model is served
     r"^language_model\.": "",
-    r"^model\.language_model\.": "model.",
+    # Early releases of transformers 5 saved Qwen3.5 with this prefix three times, and with its tower under it.
+    r"^model\.(language_model\.)+": "model.",
+    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # only the text model is served
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a checkpoint with no LM head, such as an embedder's
     r"^(model\.)?mtp\.": None,  # the head for multi-token prediction
 }

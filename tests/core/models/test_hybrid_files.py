@@ -58,6 +58,17 @@ def test_a_model_that_also_sees_images_and_predicts_several_tokens_serves_its_te
     assert_serves(tmp_path, model)
 
 
+def test_a_fine_tune_may_have_the_nested_names_that_early_releases_of_transformers_5_saved(tmp_path):
+    model = with_vision(tmp_path, "qwen3_5")
+
+    def nested(name):
+        name = name.replace("language_model.", "language_model." * 3)
+        return name.replace("model.visual.", "model.language_model.visual.")
+
+    edit_tensors(tmp_path, lambda tensors: {nested(name): tensor for name, tensor in tensors.items()})
+    assert_serves(tmp_path, model)
+
+
 def test_an_adapter_that_was_trained_on_the_whole_multimodal_model_is_served(tmp_path):
     model = with_vision(tmp_path, "qwen3_5")
     adapted = write_adapter(model, tmp_path / "lora", dict(r=2, target_modules="all-linear"))
