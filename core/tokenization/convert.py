@@ -43,6 +43,7 @@ def read_folder(folder: Path, model_folder: Path | None = None) -> Any:
     tokenizer = _load(folder, settings, pools)
     tokenizer.chat_template = read_chat_templates(folder)
     corrections.let_template_take_text(tokenizer)
+    corrections.restore_word_patterns(tokenizer, folder / "tokenizer.json")
     corrections.apply_bos_and_eos(tokenizer, settings, pools)
     corrections.fix_mistral_regex(tokenizer, settings, read_optional_json(folder / "config.json"))
     return tokenizer

@@ -1,9 +1,11 @@
 """Applies what a tokenizer's files say, where transformers passes over it."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from tokenizers import decoders, normalizers
+import msgspec
+from tokenizers import Tokenizer, decoders, normalizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from heddle.core.errors import StartError
@@ -19,6 +21,30 @@ _CONTENT_AS_PARTS = (
     "{% set chat.messages = chat.messages + [dict(message, content=parts)] %}"
     "{% endfor %}{% set messages = chat.messages %}"
 )
+
+
+class _Steps(msgspec.Struct):
+    """What a `tokenizer.json` does to a text before it looks at the vocabulary."""
+
+    normalizer: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
+
+
+def restore_word_patterns(tokenizer: Any, file: Path) -> None:
+    """transformers 5 splits words as the tokenizer's class does, and not as a byte-level `tokenizer.json` says.
+
+    Many vocabularies borrow a class: Qwen3.5's text models name Qwen2's, and SmolLM2 and Granite name GPT-2's.
+    """
+    backend = tokenizer.backend_tokenizer
+    if not file.exists() or not isinstance(backend.decoder, decoders.ByteLevel):
+        return
+    steps = msgspec.json.decode(file.read_bytes(), type=_Steps)
+    if not steps.pre_tokenizer or steps.pre_tokenizer.get("type") != "Sequence":  # it has no patterns of its own
+        return
+    empty_model = dict(type="BPE", vocab={}, merges=[])
+    stated = Tokenizer.from_buffer(msgspec.json.encode(msgspec.structs.asdict(steps) | dict(model=empty_model)))
+    backend.normalizer = stated.normalizer
+    backend.pre_tokenizer = stated.pre_tokenizer
 
 
 def apply_bos_and_eos(tokenizer: Any, settings: dict[str, Any], pools: bool) -> None:

@@ -56,6 +56,20 @@ def test_a_tokenizer_with_code_of_its_own_is_refused(folder):
         Tokenizer(folder)
 
 
+@pytest.mark.parametrize(("family", "borrowed"), [("qwen3_5_text", "Qwen2Tokenizer"), ("llama", "GPT2Tokenizer")])
+def test_words_are_split_as_the_file_says_and_not_as_a_borrowed_class_would(tmp_path, family, borrowed):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "a1"]
+    backend = Backend(models.BPE({piece: token for token, piece in enumerate(pieces)}, [("a", "1")]))
+    words = pre_tokenizers.Split(Regex(r"\w+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    configure(tmp_path, tokenizer_class=borrowed)
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type=family)))
+    text = "a1 e\u0301"  # which Qwen2's class would also compose
+    assert Tokenizer(tmp_path).encode(text) == backend.encode(text).ids
+
+
 @pytest.fixture(scope="module")
 def large_vocabulary(tmp_path_factory):
     """As large as Mistral's Tekken, with words split as GPT-4 splits them, and merges that show it."""
