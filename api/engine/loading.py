@@ -47,7 +47,7 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
     def describe(folder: str, tokenizer: "Tokenizer", base: ModelInfo | None = None) -> OpenedModel:
         """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
         chosen = template or _template_for_meta(config, tokenizer, catalog)
-        end_tokens, defaults = _read_generation_config(folder, settings, base)
+        end_tokens, suppressed, defaults = _read_generation_config(folder, settings, base)
         traits = TemplateTraits() if config.model.pooler else probe_template(chosen, tokenizer, catalog.tool_formats)
         end_tokens = traits.with_end_tokens(end_tokens | {tokenizer.end_token})
         vocab_size = config.model.vocab_size
@@ -56,6 +56,7 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
             adapter_names=settings.adapter_names,
             worker_config=config,
             end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+            suppressed_tokens=frozenset(token for token in suppressed if 0 <= token < vocab_size),
             settings_defaults=merged(settings),
             model_defaults=defaults,
             template=chosen,
@@ -166,12 +167,12 @@ def _end_of_turn(template: Template | None, tokenizer: "Tokenizer", vocab_size: 
 
 def _read_generation_config(
     folder: str, settings: EngineSettings, base: ModelInfo | None
-) -> tuple[set[int | None], Options]:
-    """The end tokens and the sampling defaults. An adapter also ends where its `base` does."""
+) -> tuple[set[int | None], set[int], Options]:
+    """The end tokens, the suppressed tokens and the sampling defaults. An adapter has the tokens of its `base` too."""
     from heddle.core.models.hf_config import read_generation_config  # slow to import, so only once the model is found
 
     if base and not Path(folder, "generation_config.json").exists():
-        return {*base.end_tokens}, base.model_defaults
+        return {*base.end_tokens}, {*base.suppressed_tokens}, base.model_defaults
     generation_config = read_generation_config(Path(folder))
     greedy = Options(temperature=0 if generation_config.do_sample is False else None)
     defaults = merged(greedy, generation_config)
@@ -179,4 +180,5 @@ def _read_generation_config(
         checked(merged(settings, defaults))  # a value that a setting overrides is never used
     except msgspec.ValidationError as error:
         raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
-    return {*generation_config.end_tokens, *(base.end_tokens if base else ())}, defaults
+    suppressed = {*(generation_config.suppress_tokens or ()), *(base.suppressed_tokens if base else ())}
+    return {*generation_config.end_tokens, *(base.end_tokens if base else ())}, suppressed, defaults

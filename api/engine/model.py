@@ -41,6 +41,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     adapter_names: list[str]
     worker_config: WorkerConfig
     end_tokens: frozenset[int]
+    suppressed_tokens: frozenset[int]  # generation_config.json's suppress_tokens
     settings_defaults: Options  # such as --temperature
     model_defaults: Options  # from generation_config.json
     template: Template | None  # None for the model's own

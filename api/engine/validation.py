@@ -15,6 +15,7 @@ from heddle.core.plan import MAX_TOP_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 1024  # in one job
 MAX_TEXTS = 2048  # in one pooling job, as at OpenAI
+_BAN = -100.0  # the logit bias that bans a token. It is finite, so a grammar that allows no other token still gets it
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -122,6 +123,7 @@ def _sampling_params(options: Options, logprobs: int | None, model: ServedModel)
         "top_k": min(max(options.top_k or 0, 0), model.info.vocab_size),
         "min_tokens": min(options.min_tokens or 0, model.base.context),
         "repeat_last_n": _penalty_window(options.repeat_last_n, model.base.context),
+        "logit_bias": dict.fromkeys(model.info.suppressed_tokens, _BAN) | (options.logit_bias or {}),
         "stop_tokens": end_tokens.union(options.stop_token_ids or ()),
         "logprobs": logprobs,
     }

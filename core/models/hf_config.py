@@ -39,6 +39,7 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    suppress_tokens: list[int] | None = None  # Gemma 4 12B would write its markers for images and audio
 
     @property
     def end_tokens(self) -> list[int]:
@@ -47,10 +48,21 @@ class GenerationConfig(msgspec.Struct, frozen=True):
         return self.eos_token_id or []
 
 
+class _ModelsGenerationConfig(GenerationConfig, frozen=True):
+    """As `config.json` has it. A multimodal model, such as Qwen3.5, may name its end token only for its text model."""
+
+    text_config: GenerationConfig | None = None
+
+
 def read_generation_config(folder: Path) -> GenerationConfig:
     """As in transformers, `config.json` stands in where the model has no `generation_config.json`."""
     file = folder / "generation_config.json"
-    return read_json(file if file.exists() else folder / "config.json", GenerationConfig)
+    if file.exists():
+        return read_json(file, GenerationConfig)
+    config = read_json(folder / "config.json", _ModelsGenerationConfig)
+    if config.eos_token_id is None and config.text_config:
+        return replace(config, eos_token_id=config.text_config.eos_token_id)
+    return config
 
 
 def read_hf_config(folder: Path) -> HFConfig:

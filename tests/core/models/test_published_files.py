@@ -8,11 +8,11 @@ import torch
 from family_models import FAMILY_MODELS, TOWER, family_config, write_with_towers
 from gguf_models import source_model, source_tokenizer
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 from writers import write_gguf
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_model_config
+from heddle.core.models.hf_config import read_generation_config, read_model_config
 from heddle.core.weights.formats.gguf import open_tensors
 from heddle.core.weights.grouped import dequantized
 from heddle.core.weights.transforms import split_columns
@@ -133,3 +133,9 @@ def test_gemma_4s_table_for_all_layers_is_unpacked_from_gguf_a_layer_at_a_time(t
             assert part.read().scales.shape[1] == 1
     with pytest.raises(ValueError, match="implies 96 columns"):
         split_columns(table, 3, 32)[0].read()
+
+
+def test_a_model_with_no_generation_config_ends_where_its_text_model_does(tmp_path):
+    config = AutoConfig.for_model("qwen3_5", text_config=dict(eos_token_id=248044))
+    config.save_pretrained(tmp_path)
+    assert read_generation_config(tmp_path).end_tokens == [GenerationConfig.from_model_config(config).eos_token_id]

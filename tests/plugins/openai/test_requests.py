@@ -6,7 +6,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from heddle.core.toy import write_toy
+from heddle.core.toy import toy_tokenizer, write_toy
 from heddle.plugins.openai.chat import ChatRequest
 from heddle.plugins.openai.completions import CompletionRequest
 from support import fetch, send
@@ -226,6 +226,16 @@ def test_a_request_that_rules_out_every_token_fails_alone_with_a_last_error_even
     with pytest.raises(openai.APIError, match="ruled out"):
         list(client.completions.create(model="org/toy", prompt="a", stream=True, extra_body=extra))
     assert choices()
+
+
+def test_a_models_suppressed_tokens_are_not_sampled_unless_a_request_biases_them(heddle_server, tmp_path):
+    write_toy(tmp_path)
+    kept, biased = toy_tokenizer().encode("ab")
+    suppressed = [token for token in range(300) if token != kept]  # some are beyond the vocabulary
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    url = heddle_server(model=tmp_path).url + COMPLETIONS
+    for bias, text in (None, "aaaa"), ({kept: -5}, "aaaa"), ({biased: 100}, "bbbb"):
+        assert fetch(url, {"prompt": "x", "max_tokens": 4, "logit_bias": bias})[1]["choices"][0]["text"] == text
 
 
 def test_the_request_wins_then_a_flag_then_the_dialect_then_the_model(heddle_server, choices, tmp_path):
