@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Shape(NamedTuple):
     config: dict
-    storage: str | None = None  # "fp8" for the projections, or "mxfp4" for the experts
+    storage: str | None = None  # "fp8" for the projections, "mxfp4" for the experts, "nvfp4" or "iq4" for most
     quantize: str | None = None
     lora: bool = False
 
@@ -69,6 +69,8 @@ SHAPES = {
     ),
     "gpt-oss-20b": Shape(config("gpt_oss", 2880, 2880, 64, 8, 201088, num_local_experts=32), storage="mxfp4"),
     "deepseek-v3": Shape(config("deepseek_v3", 7168, 18432, 128, 128, 129280, first_k_dense_replace=1), storage="fp8"),
+    "qwen3-moe-nvfp4": Shape(config("qwen3_moe", 2048, 6144, 32, 4, 4096, num_experts=8), storage="nvfp4"),
+    "qwen3-moe-iq4": Shape(config("qwen3_moe", 2048, 6144, 32, 4, 4096, num_experts=8), storage="iq4"),
     "nemotron-3-nano": Shape(config("nemotron_h", 2688, 1856, 32, 2, 131072, layers=3, **NEMOTRON)),
     "lfm2": Shape(dict(model_type="lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])),
     "glm4-moe": Shape(dict(model_type="glm4_moe", num_hidden_layers=2, head_dim=128)),

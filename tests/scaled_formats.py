@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 tensors in each library's layout, with the weights that transformers says they mean."""
+"""FP8, MXFP4 and NVFP4 tensors in each library's layout, with the weights that transformers says they mean."""
 
 import json
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize, _dequantize_fp8_weight
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 
 def by_transformers(weight, block, scale_fmt="float"):
@@ -62,17 +62,42 @@ def random_mxfp4(*shape):
     return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
 
 
+def as_nvfp4(weight):
+    """Two codes in each byte, the blocks' scales, the global scale that multiplies those, and what they all mean."""
+    blocks = weight.float().unflatten(-1, (-1, 16))
+    global_scale = 2 ** weight.abs().max().float().div(6 * 448).log2().ceil() * 1.25
+    scales = (blocks.abs().amax(-1) / 6 / global_scale).to(torch.float8_e4m3fn)
+    choices = (scales.float() * global_scale)[..., None] * torch.tensor(FP4_VALUES)
+    codes = (blocks[..., None] - choices[..., None, :]).abs().argmin(-1)
+    meant = choices.gather(-1, codes).flatten(-2)
+    codes = codes.flatten(-2).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, scales, global_scale, meant
+
+
+FOUR_BIT_CONFIGS = {
+    "mxfp4": compressed(num_bits=4, strategy="group", group_size=32) | dict(format="mxfp4-pack-quantized"),
+    "nvfp4": compressed(num_bits=4, strategy="tensor_group", group_size=16) | dict(format="nvfp4-pack-quantized"),
+    "modelopt nvfp4": dict(quant_method="modelopt", quant_algo="NVFP4"),
+}
+
+
 def quantized_module(weight, layout):
-    """As `fp8_module`, or for the layout mxfp4 a random matrix as compressed-tensors stores it."""
-    if layout != "mxfp4":
+    """As `fp8_module`, for any layout. In MXFP4 the matrix is a random one, as compressed-tensors stores it."""
+    if layout in LAYOUTS:
         return fp8_module(weight, layout)
-    blocks, scales, meant = (tensor[0] for tensor in random_mxfp4(1, *weight.shape))
-    return dict(weight_packed=blocks.flatten(1), weight_scale=scales), meant
+    if layout == "mxfp4":
+        blocks, scales, meant = (tensor[0] for tensor in random_mxfp4(1, *weight.shape))
+        return dict(weight_packed=blocks.flatten(1), weight_scale=scales), meant
+    data, scales, factor, meant = as_nvfp4(weight)
+    if layout == "nvfp4":
+        parts = dict(weight_packed=data, weight_global_scale=1 / factor[None], input_global_scale=torch.ones(1))
+    else:
+        parts = dict(weight=data, weight_scale_2=factor, input_scale=torch.ones(()))
+    return parts | dict(weight_scale=scales), meant
 
 
 def quantization_config(layout):
-    mxfp4 = compressed(num_bits=4, strategy="group", group_size=32) | dict(format="mxfp4-pack-quantized")
-    return mxfp4 if layout == "mxfp4" else LAYOUTS[layout][0]
+    return FOUR_BIT_CONFIGS.get(layout) or LAYOUTS[layout][0]
 
 
 def edit_config(folder, **fields):

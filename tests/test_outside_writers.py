@@ -86,10 +86,8 @@ def test_llama_quantizes_files_match_the_gguf_packages_dequantized_weights(llama
         assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind}"]
         model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
         arithmetic = assert_matches(prepared(file), model, tokens, 3e-4)
-        if kind == "IQ3_S":
-            assert survey([file])[1] == ["IQ3_S"]
-        else:
-            assert "in 16 bits" not in arithmetic
+        assert survey([file])[1] == []
+        assert "in 16 bits" not in arithmetic
 
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)

@@ -113,10 +113,11 @@ def write_meta(model, folder, shards, table_axis=1, **params):
     return folder
 
 
-def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, metadata=None):
+def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, metadata=None, blocks=()):
     """`model` may be its Layout already. With `scores`, the tokenizer is SentencePiece's.
 
-    `metadata` has more keys, in which {} stands for the architecture.
+    `metadata` has more keys, in which {} stands for the architecture. `blocks` has the bytes and the type of any
+    tensors that are quantized already.
     """
     layout = model if isinstance(model, Layout) else Layout(model)
     writer = gguf.GGUFWriter(file, layout.architecture)
@@ -126,6 +127,9 @@ def write_gguf(model, tokenizer, file, kind="F32", pre="smollm", scores=None, me
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key.format(layout.architecture), value, value_type)
     for name, weight in layout.tensors.items():
+        if name in blocks:
+            writer.add_tensor(name, blocks[name][0], raw_dtype=blocks[name][1])
+            continue
         ggml_type = gguf.GGMLQuantizationType[kind if is_quantized_in_gguf(name, weight) else "F32"]
         writer.add_tensor(name, gguf.quantize(weight.float().contiguous().numpy(), ggml_type), raw_dtype=ggml_type)
     writer.write_header_to_file()

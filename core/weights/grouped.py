@@ -1,5 +1,5 @@
 """Group-wise quantized weights. Every format of integers becomes 4- or 8-bit codes, with a scale and an offset for each
-group. Formats of floats are `Minifloats`, and the functions here take both.
+group. Formats with uneven values are `Minifloats`, and the functions here take both.
 """
 
 import math
@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.weights.balance import bounded_column_scales
-from heddle.core.weights.minifloats import Minifloats
+from heddle.core.weights.minifloats import Codebook, Minifloats, looked_up
 
 # The kernels take groups of this many inputs.
 MIN_GROUP_SIZE = 16
@@ -59,8 +59,8 @@ class Layout(Struct, frozen=True):
     column_scales: torch.Tensor | None = None  # [matrix of the stack, column]: factors for the activations
 
     @property
-    def has_float_codes(self) -> bool:
-        return bool(self.size) and isinstance(self.parts[0], Minifloats)
+    def codebook(self) -> Codebook | None:
+        return self.parts[0].codebook if self.size and isinstance(self.parts[0], Minifloats) else None
 
 
 def dequantized(weight: Weight) -> torch.Tensor:
@@ -79,15 +79,31 @@ def equal(one: Weight, other: Weight) -> bool:
     return all(torch.equal(dequantized(one[chunk]), dequantized(other[chunk])) for chunk in chunks)
 
 
+def unified(parts: list[Weight]) -> list[Weight]:
+    """If the parts of a fused matrix are in different formats, those with 4-bit codebooks become 8-bit integers."""
+    codebooks = {part.codebook if isinstance(part, Minifloats) else None for part in parts}
+    if len(codebooks) == 1 or any(isinstance(part, torch.Tensor) for part in parts):
+        return parts
+    return [_as_integers(part) if isinstance(part, Minifloats) and part.bits == 4 else part for part in parts]
+
+
+def _as_integers(part: Minifloats) -> Grouped:
+    """This changes no weight, since a codebook's levels are int8."""
+    codes = looked_up((torch.tensor(part.codebook.levels) + 128).to(torch.uint8), part.codes)
+    spans = part.scales * part.codebook.unit
+    return Grouped(codes, spans / 128, -spans, part.groups, 8)
+
+
 def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     """Sorts the inputs by group, and pads the groups of which a rank holds only some inputs.
 
     Parts that differ in their bits or groups get the finer of them. Those with too little in common are dequantized.
     The parts make up a stack of `count` matrices.
     """
+    parts = unified(parts)
     grouped = [part for part in parts if isinstance(part, Grouped)]
     floats = [part for part in parts if isinstance(part, Minifloats)]
-    if len(grouped) < len(parts) and (len(floats) < len(parts) or len({part.bits for part in floats}) > 1):
+    if len(grouped) < len(parts) and len(floats) < len(parts):
         return Layout([dequantized(part) for part in parts])
     groups = _common_groups(grouped or floats)
     group_size = max(MIN_GROUP_SIZE, math.gcd(MAX_GROUP_SIZE, *groups.bincount().tolist()))
@@ -111,13 +127,18 @@ def _stacked_column_scales(parts: list[Grouped], count: int, order: torch.Tensor
 
 
 def _common_groups(parts: Sequence[Grouped | Minifloats]) -> torch.Tensor:
-    """Each input's group, numbered from 0. Two inputs share a group only if they do so in every part."""
+    """Each input's group. Two inputs share a group only if they do so in every part.
+
+    Groups are numbered as they first appear, so that no kernel gathers its inputs for a reordering of whole groups.
+    """
     groups = parts[0].groups.unique(return_inverse=True)[1]
     for part in parts[1:]:
         if not torch.equal(part.groups, parts[0].groups):
             pairs = groups * part.scales.shape[1] + part.groups
             groups = pairs.unique(return_inverse=True)[1]
-    return groups
+    inputs = torch.arange(len(groups))
+    first_inputs = inputs.scatter_reduce(0, groups, inputs, "amin", include_self=False)
+    return first_inputs[groups].unique(return_inverse=True)[1]
 
 
 def _padded_order(groups: torch.Tensor, group_size: int) -> torch.Tensor:

@@ -1,17 +1,44 @@
-"""Weights in floats of 8 or 4 bits, with a scale for each block of inputs: FP8 (E4M3) and MXFP4 (E2M1)."""
+"""Weights whose codes have uneven values, with a scale for each block of inputs: FP8, MXFP4, NVFP4 and GGUF's IQ."""
 
 import torch
+from gguf.quants import IQ2_XXS, IQ3_XXS, IQ4_NL
 from msgspec import Struct
 from msgspec.structs import replace
 
 MX_BLOCK = 32  # the inputs that share one of MXFP4's exponents
+NV_BLOCK = 16  # and one of NVFP4's scales
 
-_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-# For each number of bits, the value of each code.
-_VALUES = {
-    4: torch.tensor(_E2M1 + [-value for value in _E2M1]),
-    8: torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
-}
+
+class Codebook(Struct, frozen=True):
+    """The value of each code."""
+
+    name: str
+    values: tuple[float, ...]
+    unit: int = 0  # for 4 bits: a power of two above all values, each of which is a whole number of its 128ths
+
+    @property
+    def bits(self) -> int:
+        return len(self.values).bit_length() - 1
+
+    @property
+    def levels(self) -> list[int]:
+        """The values of 4-bit codes as int8, in 128ths of the unit."""
+        return [int(128 * value / self.unit) for value in self.values]
+
+
+def _signed(*sizes: float) -> tuple[float, ...]:
+    """Sixteen values whose highest bit is the sign. Codes that are left over repeat the last size."""
+    eight = (*sizes, *sizes[-1:] * (8 - len(sizes)))
+    return tuple(sign * float(size) for sign in (1, -1) for size in eight)
+
+
+FP8 = Codebook("fp8", tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).tolist()))
+MXFP4 = Codebook("mxfp4", _signed(0, 0.5, 1, 1.5, 2, 3, 4, 6), 8)  # E2M1, whose scales are powers of two
+NVFP4 = replace(MXFP4, name="nvfp4")  # with any scales
+IQ4 = Codebook("iq4", tuple(map(float, IQ4_NL.kvalues)), 128)
+IQ3 = Codebook("iq3", _signed(*IQ3_XXS.grid_map), 64)
+IQ2 = Codebook("iq2", _signed(*IQ2_XXS.grid_map), 64)
+FOUR_BIT_CODEBOOKS = MXFP4, NVFP4, IQ4, IQ3, IQ2
 
 
 class Minifloats(Struct, frozen=True):
@@ -24,25 +51,29 @@ class Minifloats(Struct, frozen=True):
     scales: torch.Tensor  # float32 [outputs, blocks]
     block: int  # the codes of a row that share a scale. The last block may be short.
     columns: torch.Tensor  # [inputs]: each input's place among a row's codes
-    bits: int
+    codebook: Codebook
 
     @classmethod
     def fp8(cls, codes: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]) -> "Minifloats":
         """From float8_e4m3fn [outputs, inputs], and a scale for each `block` of outputs and inputs."""
         outputs, inputs = codes.shape
         row_scales = scales.float()[torch.arange(outputs) // block[0]]
-        return cls(codes.view(torch.uint8), row_scales, block[1], torch.arange(inputs), 8)
+        return cls(codes.view(torch.uint8), row_scales, block[1], torch.arange(inputs), FP8)
 
     @classmethod
-    def mxfp4(cls, codes: torch.Tensor, exponents: torch.Tensor) -> "Minifloats":
-        """From uint8 [outputs, inputs] with a code in each byte, and E8M0 exponents as uint8 [outputs, inputs / 32]."""
-        return cls.packed_mxfp4(_paired(codes), exponents)
+    def of_pairs(cls, data: torch.Tensor, scales: torch.Tensor, codebook: Codebook) -> "Minifloats":
+        """From uint8 [outputs, inputs / 2] with two codes in each byte, and the scales of blocks of one size."""
+        inputs = 2 * data.shape[1]
+        return cls(data, scales, inputs // scales.shape[1], torch.arange(inputs), codebook)
 
     @classmethod
-    def packed_mxfp4(cls, data: torch.Tensor, exponents: torch.Tensor) -> "Minifloats":
-        """From uint8 [outputs, inputs / 2] with two codes in each byte."""
-        scales = exponents.view(torch.float8_e8m0fnu).float()
-        return cls(data, scales, MX_BLOCK, torch.arange(2 * data.shape[1]), 4)
+    def mxfp4(cls, data: torch.Tensor, exponents: torch.Tensor) -> "Minifloats":
+        """The exponents are E8M0, as uint8 [outputs, inputs / 32]."""
+        return cls.of_pairs(data, exponents.view(torch.float8_e8m0fnu).float(), MXFP4)
+
+    @property
+    def bits(self) -> int:
+        return self.codebook.bits
 
     @property
     def shape(self) -> torch.Size:
@@ -63,8 +94,7 @@ class Minifloats(Struct, frozen=True):
         return _selected(self.data if self.bits == 8 else unpaired(self.data), self.columns)
 
     def dequantized(self) -> torch.Tensor:
-        codes = self.codes
-        values = _VALUES[self.bits].index_select(0, codes.flatten().int()).view(codes.shape)
+        values = looked_up(torch.tensor(self.codebook.values), self.codes)
         return values.mul_(self.scales.index_select(1, self.groups))
 
     def regrouped(self, order: torch.Tensor | None, block: int) -> "Minifloats":
@@ -76,9 +106,13 @@ class Minifloats(Struct, frozen=True):
         elif torch.equal(even // 2 * 2, even) and torch.equal(even + 1, odd):
             data = _selected(self.data, even // 2)
         else:
-            data = _paired(ordered.codes)
+            data = paired(ordered.codes)
         scales = _selected(self.scales, ordered.groups[::block])
-        return Minifloats(data, scales, block, torch.arange(len(ordered.columns)), self.bits)
+        return Minifloats(data, scales, block, torch.arange(len(ordered.columns)), self.codebook)
+
+
+def looked_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def unpaired(data: torch.Tensor) -> torch.Tensor:
@@ -86,7 +120,7 @@ def unpaired(data: torch.Tensor) -> torch.Tensor:
     return torch.stack([data & 15, data >> 4], 2).flatten(1)
 
 
-def _paired(codes: torch.Tensor) -> torch.Tensor:
+def paired(codes: torch.Tensor) -> torch.Tensor:
     return codes[:, 0::2] | codes[:, 1::2] << 4
 
 

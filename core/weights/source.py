@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
-from heddle.core.weights.grouped import Weight, dequantized, quantized, with_balanced_groups
+from heddle.core.weights.grouped import Weight, dequantized, quantized, unified, with_balanced_groups
 
 # The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
 _QUANTIZE_BITS = {"int8": 8, "int4": 4}
@@ -97,6 +97,7 @@ class Weights:
 
 def ready_to_pack(parts: list[Weight], quantize: Quantize | None, min_bits: int) -> list[Weight]:
     """The parts of one matrix, quantized if that was asked for."""
+    parts = unified(parts)
     if bits := _QUANTIZE_BITS.get(quantize or ""):
         parts = quantized(parts, max(bits, min_bits))
     return with_balanced_groups(parts)

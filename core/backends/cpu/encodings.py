@@ -5,15 +5,19 @@ fraction is a code as an int16 that stands for a number from -1 to 1, and a head
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from heddle.core.backends.cpu.form import Form
 from heddle.core.backends.cpu.primitives import I16, I32, I64, call
+from heddle.core.weights.minifloats import FOUR_BIT_CODEBOOKS, Codebook
 
-# Kernels know an encoding by a number: its bits, plus this if its codes are floats.
+# Kernels know an encoding by a number: its bits, plus FLOAT_CODES if its codes are looked up in a codebook, plus
+# CODEBOOK_STEP times the place of that codebook among those of 4 bits.
 FLOAT_CODES = 32
+CODEBOOK_STEP = 64
 
 _I8 = ir.IntType(8)
 _TABLE = 16  # the bytes within which x86 looks up and interleaves
@@ -30,6 +34,9 @@ class Encoding:
         self.bits = self.number = bits
         self.shorts = ir.VectorType(I16, 2 * form.lanes)
         self.unroll = max(4, 16 // math.gcd(16, bits))  # the pairs to widen in a loop, so that it ends with a line
+
+    def begin(self, number: Any) -> None:
+        """Emit what is needed once for a panel."""
 
     def header(self, words: Any, place: Any) -> Any:
         """What `weights` needs, from the header of which a group has this place."""
@@ -114,12 +121,14 @@ class _Floats(Encoding):
         shifted = builder.lshr(builder.bitcast(words, kind), self._shuffled(shift, shift, [0] * kind.count))
         return self._spread(builder.bitcast(shifted, self.shorts), 0)
 
-    def _looked_up(self, table: list[int], line: Any, half: int) -> Any:
+    def _table(self, entries: Sequence[int]) -> Any:
+        return self.bytes([*entries] * (self.bytes.count // _TABLE))
+
+    def _looked_up(self, entries: Any, line: Any, half: int) -> Any:
         """The table's byte for the low or the high nibble of each byte."""
         builder = self.builder
         shifted = builder.bitcast(builder.lshr(line, _filled(self.shorts, 4 * half)), self.bytes)
         nibbles = builder.and_(shifted, _filled(self.bytes, 15))
-        entries = self.bytes(table * (self.bytes.count // _TABLE))
         if self.form.name != "portable":
             name = "llvm.x86.avx2.pshuf.b" if self.form.name == "avx2" else "llvm.x86.avx512.pshuf.b.512"
             return call(builder, name, self.bytes, entries, nibbles)
@@ -130,14 +139,23 @@ class _Floats(Encoding):
         return found
 
 
-class Mxfp4(_Floats):
-    """An int16 has E2M1 codes of four pairs: the first two in its bytes' low nibbles, and the others in the high."""
+class Nibbles(_Floats):
+    """An int16 has codes of four pairs: the first two in its bytes' low nibbles, and the others in the high.
 
-    _FRACTIONS = tuple(int(sign * 16 * value) for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+    The codebook is chosen at run time, so that one loop serves them all.
+    """
+
+    def begin(self, number: Any) -> None:
+        builder = self.builder
+        chosen = builder.udiv(number, I64(CODEBOOK_STEP))
+        self.levels = self.bytes(None)
+        for index, codebook in enumerate(FOUR_BIT_CODEBOOKS):
+            is_chosen = builder.icmp_unsigned("==", chosen, I64(index))
+            self.levels = builder.select(is_chosen, self._table(codebook.levels), self.levels)
 
     def weights(self, header: Any, lines: list[Any], pair: int) -> Any:
         builder = self.builder
-        both = builder.bitcast(self._looked_up([*self._FRACTIONS], lines[-1], pair // 2), self.shorts)
+        both = builder.bitcast(self._looked_up(self.levels, lines[-1], pair // 2), self.shorts)
         if pair % 2:
             return self._scaled(builder.and_(both, _filled(self.shorts, -256)), header)
         return self._scaled(builder.shl(both, _filled(self.shorts, 8)), header)
@@ -155,8 +173,9 @@ class Fp8(_Floats):
     _POWERS = (*(-(2**15 >> octaves) for octaves in range(15)), 0)
 
     def weights(self, header: Any, lines: list[Any], pair: int) -> Any:
-        mantissas = self._looked_up([*self._MANTISSAS], lines[-1], 1)
-        powers = [self._looked_up([power >> shift & 255 for power in self._POWERS], lines[-1], 0) for shift in (0, 8)]
+        mantissas = self._looked_up(self._table(self._MANTISSAS), lines[-1], 1)
+        tables = (self._table([power >> shift & 255 for power in self._POWERS]) for shift in (0, 8))
+        powers = [self._looked_up(table, lines[-1], 0) for table in tables]
         mantissa = self._interleaved(self.bytes(None), mantissas, pair % 2)
         return self._scaled(self._scaled(mantissa, self._interleaved(powers[0], powers[1], pair % 2)), header)
 
@@ -169,8 +188,13 @@ class Fp8(_Floats):
 
 
 def encodings(form: Form, builder: Any) -> list[Encoding]:
-    kinds = (Affine, 4), (Affine, 8), (Unmasked, 5), (Unmasked, 10), (Mxfp4, 4), (Fp8, 8)
+    kinds = (Affine, 4), (Affine, 8), (Unmasked, 5), (Unmasked, 10), (Nibbles, 4), (Fp8, 8)
     return [kind(form, builder, bits) for kind, bits in kinds]
+
+
+def number_of(codebook: Codebook) -> int:
+    place = FOUR_BIT_CODEBOOKS.index(codebook) if codebook.bits == 4 else 0
+    return codebook.bits + FLOAT_CODES + place * CODEBOOK_STEP
 
 
 def _filled(kind: Any, value: int) -> Any:

@@ -45,7 +45,7 @@ from heddle.core.backends.cpu.vectors import (
 def grouped_words(width: int, encoding: int, group_size: int) -> int:
     """The size of a panel. One of 16 bits has no groups, and a `group_size` of 0."""
     pairs = pair_count(width)
-    header_inputs = group_size * (1 + encoding // FLOAT_CODES)
+    header_inputs = group_size * (1 + encoding // FLOAT_CODES % 2)
     headers = -(-2 * pairs // header_inputs) if group_size else 0
     return (headers + pairs * (encoding % FLOAT_CODES) // 16 + TAIL) * PANEL
 

@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from heddle.core.backends.cpu.encodings import FLOAT_CODES, Encoding, encodings
+from heddle.core.backends.cpu.encodings import CODEBOOK_STEP, FLOAT_CODES, Encoding, encodings
 from heddle.core.backends.cpu.form import FORM, Form
 from heddle.core.backends.cpu.primitives import I64, primitive
 from heddle.core.backends.cpu.tile import PANEL, TAIL, Int16Tile
@@ -28,6 +28,7 @@ class GroupedTile(Int16Tile):
     def __init__(self, form: Form, builder: Any, *arguments: Any) -> None:
         super().__init__(form, builder, *arguments[:-3])
         self.group_pairs, self.encoding, self.widened = arguments[-3:]
+        self.kind = builder.urem(self.encoding, I64(CODEBOOK_STEP))  # whichever its codebook
 
     def multiply(self, columns: range, sums: Any) -> None:
         builder = self.builder
@@ -54,18 +55,19 @@ class GroupedTile(Int16Tile):
     def tail(self) -> Any:
         builder = self.builder
         bits = builder.urem(self.encoding, I64(FLOAT_CODES))
-        sharing = builder.udiv(self.encoding, I64(FLOAT_CODES))  # 1 if two groups share a header
+        sharing = builder.udiv(self.kind, I64(FLOAT_CODES))  # 1 if two groups share a header
         headers = builder.lshr(builder.add(builder.udiv(self.pairs, self.group_pairs), sharing), sharing)
         return builder.add(headers, builder.udiv(builder.mul(self.pairs, bits), I64(16)))
 
     def walk(self, columns: range, use: Use) -> None:
         """Emit a loop over the panel for each format. It widens each pair of inputs, and hands it to `use`."""
         done = self.builder.append_basic_block()
-        switch = self.builder.switch(self.encoding, done)
+        switch = self.builder.switch(self.kind, done)
         for encoding in encodings(self.form, self.builder):
             block = self.builder.append_basic_block()
             switch.add_case(I64(encoding.number), block)
             self.builder.position_at_end(block)
+            encoding.begin(self.encoding)
             self._walk(columns, use, encoding)
             self.builder.branch(done)
         self.builder.position_at_end(done)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from heddle.core.backends.cpu import grouped, linear, minifloats, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
-from heddle.core.backends.cpu.encodings import FLOAT_CODES
+from heddle.core.backends.cpu.encodings import FLOAT_CODES, number_of
 from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
 from heddle.core.backends.cpu.outliers import MAX_MATRIX_NOISE, MAX_ROW_NOISE, NOISE, OUTLIER, TYPICAL, Outliers
@@ -83,7 +83,7 @@ class Packer:
         outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
         inputs = layout.parts[0].shape[1]
         bits = 8 if self._bits == 8 else layout.bits
-        encoding = bits + FLOAT_CODES * layout.has_float_codes
+        encoding = number_of(layout.codebook) if layout.codebook else bits
         if self._bits == 8:
             panel_words = linear.panel_words(w8a8.half_width(inputs))
         else:
@@ -94,7 +94,7 @@ class Packer:
         findings = []
         for index, panels in enumerate(words):
             parts = layout.parts[index * parts_per_matrix :][:parts_per_matrix]
-            if layout.has_float_codes:
+            if layout.codebook:
                 findings.append(self._pack_minifloats([part for part in parts if isinstance(part, Minifloats)], panels))
             elif layout.size:
                 self._pack_grouped(parts, outputs, inputs, bits, layout.size, panels)
@@ -140,18 +140,20 @@ class Packer:
         self._add_corrections(panels, len(panels), inputs, bits, group_size)
 
     def _pack_minifloats(self, parts: list[Minifloats], panels: np.ndarray) -> _Findings:
-        """Balancing changes no weight here: FP8's exponents take a column's power of two, and MXFP4's a group's."""
+        """Balancing changes no weight here: FP8's exponents take a column's power of two, and scales a group's."""
         inputs, bits, group_size = parts[0].shape[1], parts[0].bits, parts[0].block
+        codebook = parts[0].codebook
+        encoding = number_of(codebook)
         data = torch.cat([part.data for part in parts]).numpy()
         scales = torch.cat([part.scales for part in parts])
-        balance = bounded_column_scales(parts if bits == 8 else [part.scales for part in parts])
+        balance = bounded_column_scales(parts if bits == 8 else [part.scales.abs() for part in parts])
         factors = 1 / _padded_scales(balance if bits == 8 else None, inputs)
         if bits == 4 and balance is not None:
             scales /= balance
             balance = balance.repeat_interleave(group_size)
-        layout = len(data), inputs, bits, group_size
+        layout = len(data), inputs, encoding, group_size, np.array([*codebook.values, codebook.unit], np.float32)
         self._run(minifloats.pack, len(panels), data, scales.numpy(), factors, *layout, panels, self.scratch(inputs))
-        self._add_corrections(panels, len(panels), inputs, bits + FLOAT_CODES, group_size)
+        self._add_corrections(panels, len(panels), inputs, encoding, group_size)
         return _Findings(balance)
 
     def _pack_plain(self, parts: list[torch.Tensor], inputs: int, bits: int, words: np.ndarray) -> _Findings:

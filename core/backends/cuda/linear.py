@@ -91,6 +91,7 @@ def _multiply(
     PERSISTENT: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -126,6 +127,7 @@ def _multiply(
                 0,
                 BITS,
                 GROUP_SIZE,
+                CODEBOOK,
                 EVEN,
             )
         else:

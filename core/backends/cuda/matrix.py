@@ -2,13 +2,14 @@
 
 Quantized weights are dequantized in the registers from which they are multiplied, so no code may change its lane. A run
 of int32 words therefore holds several slabs of adjacent inputs, the first in the words' lowest bits. The groups' words
-lie [group, output], and their type tells a kernel what the codes are:
+lie [group, output], and what they hold depends on the codebook:
 
-- int32, for integers: a group's range and its centre, in float16.
-- float32, for FP8: a group's scale.
-- uint32, for MXFP4: the exponents of four groups.
+- None, for integers: a group's range and its centre, in float16.
+- FP8: a group's scale, in float32.
+- MXFP4: the exponents of four groups.
+- Any other: the scales of two groups, in float16. A float32 in an output's first word multiplies them all.
 
-Floats are widened by shifts, so a GPU needs no units for them.
+Floats are widened by shifts, so a GPU needs no units for them. Other codes choose a byte of four constants.
 """
 
 import math
@@ -23,11 +24,13 @@ from torch.nn.functional import pad
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.models.config import ACTIVATIONS, Activation
 from heddle.core.weights.grouped import Grouped, Layout
-from heddle.core.weights.minifloats import Minifloats, unpaired
+from heddle.core.weights.minifloats import FOUR_BIT_CODEBOOKS, FP8, MXFP4, Minifloats, unpaired
 
 SLAB = tl.constexpr(32)  # inputs in a slab, unless a group has fewer
 BOOST = tl.constexpr(256.0)  # keeps small ranges clear of float16's subnormal numbers
 MAX_FLOAT16 = torch.finfo(torch.float16).max
+# For each codebook, its unit and its levels plus 128, as bytes.
+_TABLES = {book.name: (book.unit, bytes(level + 128 for level in book.levels)) for book in FOUR_BIT_CODEBOOKS}
 CHUNK_BYTES = 2**26  # of codes, rearranged at a time
 
 Join = Callable[[list[torch.Tensor], torch.dtype | None], torch.Tensor]  # puts the parts' rows together on the GPU
@@ -46,6 +49,7 @@ class Matrix(NamedTuple):
     group_size: int = 0
     order: torch.Tensor | None = None  # the input that each column takes, if the groups are shuffled
     column_scales: torch.Tensor | None = None  # [matrix of the stack, column]: factors for the activations
+    codebook: str | None = None  # its name
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,6 +61,7 @@ class Matrix(NamedTuple):
         return dict(
             BITS=self.bits,
             GROUP_SIZE=self.group_size,
+            CODEBOOK=self.codebook,
             EVEN=self.inputs % (8 * SLAB.value) == 0,
             GATED=self.gated,
             TERMS=terms,
@@ -82,14 +87,15 @@ def upload(gpu: Gpu, layout: Layout, bias: torch.Tensor | None, activation: Acti
     if not layout.size:
         weights = joined([part for part in layout.parts if isinstance(part, torch.Tensor)], None)
         return Matrix(weights, bias, activation, gated, count)
-    if layout.has_float_codes:
+    if layout.codebook:
         words, groups = _minifloats([part for part in layout.parts if isinstance(part, Minifloats)], joined)
         scales = None
     else:
         words, groups, scales = _integers(layout, count, joined)
     inputs = layout.parts[0].shape[1]
     order, scales = (None if tensor is None else tensor.to(gpu.device) for tensor in (layout.order, scales))
-    return Matrix(words, bias, activation, gated, count, inputs, groups, layout.bits, layout.size, order, scales)
+    quantization = groups, layout.bits, layout.size, order, scales, layout.codebook.name if layout.codebook else None
+    return Matrix(words, bias, activation, gated, count, inputs, *quantization)
 
 
 def _words(codes: torch.Tensor, bits: int, group_size: int) -> torch.Tensor:
@@ -115,11 +121,20 @@ def _minifloats(parts: list[Minifloats], joined: Join) -> tuple[torch.Tensor, to
     chunks = data.split(max(1, CHUNK_BYTES // data.shape[1]))
     words = torch.cat([_words(chunk if bits == 8 else unpaired(chunk), bits, group_size) for chunk in chunks])
     scales = _padded_groups(joined([part.scales for part in parts], torch.float32), words, bits, group_size)
-    if bits == 4:
+    if parts[0].codebook is MXFP4:
         exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-        return words, exponents.view(torch.int32).T.contiguous().view(torch.uint32)
+        return words, exponents.view(torch.int32).T.contiguous()
+    if parts[0].codebook is not FP8:
+        return words, _halves(scales)
     has_nan = torch.cat([(chunk & 0x7F).amax(1) == 0x7F for chunk in chunks])  # a kernel would read that code as 480
     return words, scales.masked_fill(has_nan[:, None], math.nan).T.contiguous()
+
+
+def _halves(scales: torch.Tensor) -> torch.Tensor:
+    """Each output's factor is a power of two that brings its largest scale near the top of float16's range."""
+    peaks = scales.abs().amax(1, keepdim=True).clamp_(min=1e-30)
+    factors = (peaks.log2().ceil_() - 15).exp2_()
+    return torch.cat([factors.view(torch.int32), (scales / factors).half().view(torch.int32)], 1).T.contiguous()
 
 
 def _integers(layout: Layout, count: int, joined: Join) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -172,27 +187,72 @@ def block_of(
 
 
 @triton.constexpr_function
-def _word_inputs(groups: tl.pointer_type, group_size: int) -> int:
-    """The inputs that share a word of the groups."""
-    return 4 * group_size if groups.element_ty == tl.uint32 else group_size
+def _has_factors(codebook: str | None) -> bool:
+    return codebook not in (None, "fp8", "mxfp4")
 
 
 @triton.constexpr_function
-def _boost(groups: tl.pointer_type) -> float:
-    return BOOST.value if groups.element_ty == tl.int32 else 1.0
+def _word_inputs(codebook: str | None, group_size: int) -> int:
+    """The inputs that share a word of the groups."""
+    return group_size * {None: 1, "fp8": 1, "mxfp4": 4}.get(codebook, 2)
+
+
+@triton.constexpr_function
+def _boost(codebook: str | None) -> float:
+    return 1.0 if codebook else BOOST.value
+
+
+@triton.constexpr_function
+def _table_word(codebook: str, index: int) -> int:
+    return int.from_bytes(_TABLES[codebook][1][4 * index :][:4], "little", signed=True)
+
+
+@triton.constexpr_function
+def _unit(codebook: str) -> float:
+    return float(_TABLES[codebook][0])
 
 
 @triton.jit
-def _dequantized(words: tl.tensor, slab: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """A slab's weights in float32. Those of integer codes are times BOOST."""
-    if group.dtype == tl.int32:
-        values = _from_integers(words, slab, group, BITS)
-    elif group.dtype == tl.float32:
-        values = _from_floats(words, slab, BITS, 4) * (group * 2.0**8)
+def _factors(groups: tl.tensor, output: tl.tensor, height: tl.tensor, CODEBOOK: tl.constexpr) -> tl.tensor:
+    """Each output's factor, if the codebook has them, and where the groups' words begin."""
+    if _has_factors(CODEBOOK):
+        factor = tl.load(groups + output).to(tl.float32, bitcast=True)
+        groups += height
     else:
-        scale = (group.to(tl.int32, bitcast=True) >> slab % 4 * 8 & 255) << 23
+        factor = 1.0
+    return factor, groups
+
+
+@triton.jit
+def _dequantized(
+    words: tl.tensor, slab: tl.tensor, group: tl.tensor, factor: tl.tensor, BITS: tl.constexpr, CODEBOOK: tl.constexpr
+) -> tl.tensor:
+    """A slab's weights in float32. Those of integer codes are times BOOST."""
+    if CODEBOOK is None:
+        values = _from_integers(words, slab, group, BITS)
+    elif CODEBOOK == "fp8":
+        values = _from_floats(words, slab, BITS, 4) * (group * 2.0**8)
+    elif CODEBOOK == "mxfp4":
+        scale = (group >> slab % 4 * 8 & 255) << 23
         values = _from_floats(words, slab, BITS, 2) * (scale.to(tl.float32, bitcast=True) * 2.0**14)
+    else:
+        scale = (group >> slab % 2 * 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+        if CODEBOOK == "nvfp4":
+            values = _from_floats(words, slab, BITS, 2) * (scale * 2.0**14)
+        else:
+            values = _from_table(words, slab, CODEBOOK) * (scale * (2 * _unit(CODEBOOK)))
     return values
+
+
+@triton.jit
+def _from_table(words: tl.tensor, slab: tl.tensor, CODEBOOK: tl.constexpr) -> tl.tensor:
+    """A code's value over twice the unit. Its byte goes to the top of a mantissa, as an integer code does."""
+    code = words >> slab * 4
+    is_second = code & 4 != 0
+    low = tl.where(is_second, _table_word(CODEBOOK, 1), _table_word(CODEBOOK, 0))
+    high = tl.where(is_second, _table_word(CODEBOOK, 3), _table_word(CODEBOOK, 2))
+    level = tl.where(code & 8 != 0, high, low) >> (code << 3 & 24)
+    return (level << 15 & 0x7F8000 | 0x3F800000).to(tl.float32, bitcast=True) - 1.5
 
 
 @triton.jit
@@ -225,6 +285,7 @@ def row_of(
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
 ) -> tl.tensor:
     """One row of the weights, in float32."""
     if BITS == 16:
@@ -235,8 +296,9 @@ def row_of(
         run = row.to(tl.int64) * ((INPUTS + RUN - 1) // RUN) + term // RUN
         words = tl.load(weights + run * SLAB_INPUTS + term % SLAB_INPUTS, live, 0)
         slab = term % RUN // SLAB_INPUTS
-        group = tl.load(groups + term // _word_inputs(groups.dtype, GROUP_SIZE) * height + row, live, 0)
-        values = _dequantized(words, slab, group, BITS) / _boost(groups.dtype)
+        factor, groups = _factors(groups, tl.where((row >= 0) & (row < height), row, 0), height, CODEBOOK)
+        group = tl.load(groups + term // _word_inputs(CODEBOOK, GROUP_SIZE) * height + row, live, 0)
+        values = _dequantized(words, slab, group, factor, BITS, CODEBOOK) / _boost(CODEBOOK)
     return values
 
 
@@ -254,6 +316,7 @@ def product(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
     """The product of any rows of `x` and any of the `height` rows of the weights. `row` and `output` are columns."""
@@ -266,11 +329,12 @@ def product(
     else:  # the weights go first, since only a first operand can stay in registers
         SLAB_INPUTS: tl.constexpr = min(SLAB, GROUP_SIZE)
         RUN: tl.constexpr = SLAB_INPUTS * 32 // BITS
-        WORD_INPUTS: tl.constexpr = _word_inputs(groups.dtype, GROUP_SIZE)
+        WORD_INPUTS: tl.constexpr = _word_inputs(CODEBOOK, GROUP_SIZE)
         transposed = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
         runs = tl.cdiv(inputs, RUN)
         # Masks would cost as much as the widening, so the weights are padded to whole runs.
         output = tl.where(live_output, output, 0)
+        factor, groups = _factors(groups, output, height, CODEBOOK)
         column = tl.arange(0, SLAB_INPUTS)[None, :]
         word_pointers = weights + output.to(tl.int64) * runs * SLAB_INPUTS + column
         x_pointers = x + row * inputs + column
@@ -281,7 +345,7 @@ def product(
                 if slab * SLAB_INPUTS % WORD_INPUTS == 0:
                     group = tl.load(groups + term // WORD_INPUTS * height + output)
                 x_block = tl.load(x_pointers + term, live_row if EVEN else live_row & (term + column < inputs), 0.0)
-                dequantized = _dequantized(words, slab, group, BITS).to(x_block.dtype)
+                dequantized = _dequantized(words, slab, group, factor, BITS, CODEBOOK).to(x_block.dtype)
                 transposed = tl.dot(dequantized, x_block.T, transposed, input_precision="ieee")
-        sums = transposed.T / _boost(groups.dtype)
+        sums = transposed.T / _boost(CODEBOOK)
     return sums

@@ -200,7 +200,7 @@ def look_up(
     count, width = table.shape
     out = gpu.empty(len(tokens), width, dtype=torch.float32)
     arguments = tokens, sampled, table.weights, table.groups, out, first, count, scale, table.bits, table.group_size
-    gpu.launch(rowwise.embed, (len(out),), *arguments, **_whole_row(width))
+    gpu.launch(rowwise.embed, (len(out),), *arguments, table.codebook, **_whole_row(width))
     return out if table.column_scales is None else out.mul_(table.column_scales)
 
 

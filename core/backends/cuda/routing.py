@@ -246,6 +246,7 @@ def _multiply_routed(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -286,6 +287,7 @@ def _multiply_routed(
             DEPTH,
             BITS,
             GROUP_SIZE,
+            CODEBOOK,
             EVEN,
         )
         epilogue(

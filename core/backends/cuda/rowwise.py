@@ -19,6 +19,7 @@ def embed(
     scale: tl.tensor,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -34,7 +35,7 @@ def embed(
     token -= first
     in_shard = column < tl.where((token >= 0) & (token < count), WIDTH, 0)
     out_row = out + row * WIDTH + column
-    values = row_of(table, groups, token, column, in_shard, count, WIDTH, BITS, GROUP_SIZE) * scale
+    values = row_of(table, groups, token, column, in_shard, count, WIDTH, BITS, GROUP_SIZE, CODEBOOK) * scale
     tl.store(out_row, values, column < WIDTH)
 
 

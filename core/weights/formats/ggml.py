@@ -3,21 +3,24 @@
 Each function takes uint8 [blocks, bytes of a block].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from gguf import GGMLQuantizationType
-from gguf.quants import IQ4_NL
+from gguf import GGMLQuantizationType, dequantize
 from torch import Tensor
 
 from heddle.core.weights.grouped import Grouped
-from heddle.core.weights.minifloats import Minifloats
+from heddle.core.weights.minifloats import FP8, IQ2, IQ3, IQ4, MXFP4, NVFP4, Codebook, Minifloats, looked_up, paired
 
-Unpacked = tuple[Tensor, Tensor, Tensor]  # for each block: its codes, and its groups' scales and offsets
+# For each block: its codes, its groups' scales and, unless the codes have a codebook, the groups' offsets.
+Unpacked = tuple[Tensor, ...]
 
-# IQ4's sixteen levels are uneven integers, which 8-bit codes hold exactly.
-_IQ4_CODES = (torch.tensor(IQ4_NL.kvalues) + 128).to(torch.uint8)
+_CHUNK_BLOCKS = 2**12  # dequantized at a time
+# NVFP4's scales. ggml ignores the sign, and has numbers for the two NaNs.
+_UNSIGNED_E4M3 = torch.tensor([*FP8.values[:127], 0, *FP8.values[:127], 480])
 
 
 def _float16_at(blocks: Tensor, start: int) -> Tensor:
@@ -94,23 +97,95 @@ def _q6_k(blocks: Tensor) -> Unpacked:
     return _symmetric(codes, _float16_at(blocks, 208) * blocks[:, 192:208].view(torch.int8), 32)
 
 
-def _iq4_codes(data: Tensor) -> Tensor:
-    return _IQ4_CODES[_bit_fields(data, 4, 16).int()]
+def _mxfp4(blocks: Tensor) -> Unpacked:
+    return _bit_fields(blocks[:, 1:], 4, 16), blocks[:, :1].view(torch.float8_e8m0fnu).float()
+
+
+def _nvfp4(blocks: Tensor) -> Unpacked:
+    """The scale of the whole matrix is a tensor of its own."""
+    return _bit_fields(blocks[:, 4:], 4, 8), looked_up(_UNSIGNED_E4M3, blocks[:, :4])
 
 
 def _iq4_nl(blocks: Tensor) -> Unpacked:
-    return _symmetric(_iq4_codes(blocks[:, 2:]), _float16_at(blocks, 0), 128)
+    return _bit_fields(blocks[:, 2:], 4, 16), _float16_at(blocks, 0)
 
 
 def _iq4_xs(blocks: Tensor) -> Unpacked:
     scale_codes = _bit_fields(blocks[:, 4:8], 4, 1) | (_bit_fields(blocks[:, 2:4], 2, 1) << 4)
-    return _symmetric(_iq4_codes(blocks[:, 8:]), _float16_at(blocks, 0) * (scale_codes.float() - 32), 128)
+    return _bit_fields(blocks[:, 8:], 4, 16), _float16_at(blocks, 0) * (scale_codes.float() - 32)
+
+
+def _codes_of(blocks: Tensor, ggml_type: GGMLQuantizationType, scales: Tensor, values: Sequence[float]) -> Tensor:
+    """For the types that store several weights as one number, most often a point of a grid.
+
+    The gguf package has the grids. Each weight that it gives is its scale times one of the `values`, which are int8.
+    """
+    codes = torch.zeros(256, dtype=torch.uint8)
+    for code, value in enumerate(values):
+        codes[int(value) + 128] = code
+    chunks = []
+    for data, factors in zip(blocks.split(_CHUNK_BLOCKS), scales.split(_CHUNK_BLOCKS), strict=True):
+        with np.errstate(invalid="ignore"):  # a scale that is not finite stays so in `scales`
+            weights = torch.from_numpy(dequantize(data.contiguous().numpy(), ggml_type))
+        levels = weights.view(*factors.shape, -1).div_(factors[..., None]).nan_to_num_(0)
+        chunks.append(looked_up(codes, levels.round_().add_(128)).flatten(1))
+    return torch.cat(chunks)
+
+
+def _odd_multiples(unit: Tensor, scale_codes: Tensor) -> Tensor:
+    return unit * (2 * scale_codes + 1)
+
+
+def _odd_levels(blocks: Tensor, ggml_type: GGMLQuantizationType, scales: Tensor) -> Unpacked:
+    """The odd numbers from -15 to 15 are evenly spaced, and so need no codebook."""
+    return _codes_of(blocks, ggml_type, scales, range(-15, 16, 2)), 2 * scales, -15 * scales
+
+
+def _iq3_s(blocks: Tensor) -> Unpacked:
+    scales = _odd_multiples(_float16_at(blocks, 0), _bit_fields(blocks[:, -4:], 4, 1))
+    return _odd_levels(blocks, GGMLQuantizationType.IQ3_S, scales)
+
+
+def _iq3_xxs(blocks: Tensor) -> Unpacked:
+    scales = _odd_multiples(_float16_at(blocks, 0) / 4, blocks[:, 69::4] >> 4)
+    return _codes_of(blocks, GGMLQuantizationType.IQ3_XXS, scales, IQ3.values), scales
+
+
+def _iq2_xxs(blocks: Tensor) -> Unpacked:
+    scales = _odd_multiples(_float16_at(blocks, 0) / 8, blocks[:, 9::8] >> 4)
+    return _codes_of(blocks, GGMLQuantizationType.IQ2_XXS, scales, IQ2.values), scales
+
+
+def _iq2_by_sixteen(ggml_type: GGMLQuantizationType, blocks: Tensor) -> Unpacked:
+    scales = _odd_multiples(_float16_at(blocks, 0) / 8, _bit_fields(blocks[:, -8:], 4, 1))
+    return _codes_of(blocks, ggml_type, scales, IQ2.values), scales
+
+
+def _iq1_s(blocks: Tensor) -> Unpacked:
+    """Its weights are -1, 0 or 1, and an eighth more or less."""
+    scales = _odd_multiples(_float16_at(blocks, 0) / 8, blocks[:, 35::2] >> 4 & 7)
+    return _odd_levels(blocks, GGMLQuantizationType.IQ1_S, scales)
+
+
+def _iq1_m(blocks: Tensor) -> Unpacked:
+    """Each of the last four int16 has four scales of 3 bits, and then a quarter of the block's float16."""
+    nibbles = blocks[:, -7::2] >> 4
+    words = blocks[:, -8:].contiguous().view(torch.int16)
+    scale_codes = torch.stack([words >> shift & 7 for shift in range(0, 12, 3)], 2).flatten(1)
+    scales = _odd_multiples(_float16_at(paired(nibbles), 0) / 8, scale_codes)
+    return _odd_levels(blocks, GGMLQuantizationType.IQ1_M, scales)
+
+
+def _ternary(ggml_type: GGMLQuantizationType, blocks: Tensor) -> Unpacked:
+    scales = _float16_at(blocks, blocks.shape[1] - 2)
+    return _symmetric(_codes_of(blocks, ggml_type, scales, range(-1, 3)), scales, 1)
 
 
 class BlockFormat(NamedTuple):
     block_bytes: int
-    bits: int  # of a code
+    bits: int  # of a code, once unpacked
     unpack: Callable[[Tensor], Unpacked]
+    codebook: Codebook | None = None
 
 
 TYPES = {
@@ -124,27 +199,27 @@ TYPES = {
     GGMLQuantizationType.Q4_K: BlockFormat(144, 4, _q4_k),
     GGMLQuantizationType.Q5_K: BlockFormat(176, 5, _q5_k),
     GGMLQuantizationType.Q6_K: BlockFormat(210, 6, _q6_k),
-    GGMLQuantizationType.IQ4_NL: BlockFormat(18, 8, _iq4_nl),
-    GGMLQuantizationType.IQ4_XS: BlockFormat(136, 8, _iq4_xs),
+    GGMLQuantizationType.MXFP4: BlockFormat(17, 4, _mxfp4, MXFP4),
+    GGMLQuantizationType.NVFP4: BlockFormat(36, 4, _nvfp4, NVFP4),
+    GGMLQuantizationType.IQ4_NL: BlockFormat(18, 4, _iq4_nl, IQ4),
+    GGMLQuantizationType.IQ4_XS: BlockFormat(136, 4, _iq4_xs, IQ4),
+    GGMLQuantizationType.IQ3_S: BlockFormat(110, 4, _iq3_s),
+    GGMLQuantizationType.IQ3_XXS: BlockFormat(98, 4, _iq3_xxs, IQ3),
+    GGMLQuantizationType.IQ2_S: BlockFormat(82, 4, partial(_iq2_by_sixteen, GGMLQuantizationType.IQ2_S), IQ2),
+    GGMLQuantizationType.IQ2_XS: BlockFormat(74, 4, partial(_iq2_by_sixteen, GGMLQuantizationType.IQ2_XS), IQ2),
+    GGMLQuantizationType.IQ2_XXS: BlockFormat(66, 4, _iq2_xxs, IQ2),
+    GGMLQuantizationType.IQ1_M: BlockFormat(56, 4, _iq1_m),
+    GGMLQuantizationType.IQ1_S: BlockFormat(50, 4, _iq1_s),
+    GGMLQuantizationType.TQ2_0: BlockFormat(66, 2, partial(_ternary, GGMLQuantizationType.TQ2_0)),
+    GGMLQuantizationType.TQ1_0: BlockFormat(54, 2, partial(_ternary, GGMLQuantizationType.TQ1_0)),
 }
-
-
-# The bits of a code, for each type that stays packed.
-BITS = {ggml_type: each.bits for ggml_type, each in TYPES.items()} | {GGMLQuantizationType.MXFP4: 4}
-
-
-def _mxfp4(rows: Tensor) -> Minifloats:
-    """A block is its exponent's byte, and then 32 codes in 16 bytes."""
-    blocks = rows.reshape(-1, 17)
-    codes = _bit_fields(blocks[:, 1:], 4, 16)
-    return Minifloats.mxfp4(codes.view(len(rows), -1), blocks[:, 0].reshape(len(rows), -1))
 
 
 def unpack(rows: Tensor, ggml_type: GGMLQuantizationType) -> Grouped | Minifloats:
     """`rows` is uint8 [outputs, bytes of a row's blocks]."""
-    if ggml_type == GGMLQuantizationType.MXFP4:
-        return _mxfp4(rows)
     block_format = TYPES[ggml_type]
     unpacked = block_format.unpack(rows.reshape(-1, block_format.block_bytes))
-    codes, scales, offsets = (tensor.reshape(len(rows), -1) for tensor in unpacked)
-    return Grouped.in_order(codes, scales, offsets, block_format.bits)
+    codes, scales, *offsets = (tensor.reshape(len(rows), -1) for tensor in unpacked)
+    if block_format.codebook:
+        return Minifloats.of_pairs(paired(codes), scales, block_format.codebook)
+    return Grouped.in_order(codes, scales, offsets[0], block_format.bits)

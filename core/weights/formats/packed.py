@@ -25,15 +25,17 @@ _COMPRESSED_FORMATS = (
     "float-quantized",
     "naive-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
     "mxfp8-quantized",
     "mixed-precision",
 )
 _COMPRESSED_WEIGHTS: _Served = {
     "type": ("int", "float"),
     "num_bits": (2, 4, 8),
-    "strategy": ("tensor", "channel", "group", "block"),
+    "strategy": ("tensor", "channel", "group", "tensor_group", "block"),
 }
 _FP8_FIELDS: _Served = {"fmt": ("e4m3", "float8_e4m3fn"), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",)}
+_MODELOPT_ALGORITHMS = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "nvfp4", "w4a16_nvfp4"
 _METHODS: dict[str, _Served] = {
     "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": (False,)},
     "awq": {"bits": (4,), "version": ("gemm",)},
@@ -42,14 +44,14 @@ _METHODS: dict[str, _Served] = {
     "fp8": _FP8_FIELDS,
     "mxfp8": _FP8_FIELDS,
     "fbgemm_fp8": {},
-    "modelopt": {"quant_algo": ("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8")},
+    "modelopt": {"quant_algo": (*_MODELOPT_ALGORITHMS, "mixed_precision")},
     "mxfp4": {},
 }
 
 # Transformers', Mistral's and the others' names for the scales that multiply a weight's codes.
 _SCALES = "weight_scale_inv", "qscale_weight", "weight_scale"
 # For each tensor that holds codes, the other tensors of its module.
-_COMPRESSED = *_SCALES, "weight_zero_point", "weight_g_idx", "weight_shape"
+_COMPRESSED = *_SCALES, "weight_scale_2", "weight_global_scale", "weight_zero_point", "weight_g_idx", "weight_shape"
 _COMPANIONS = {"qweight": ("qzeros", "scales", "g_idx"), "weight_packed": _COMPRESSED, "weight": _COMPRESSED}
 # What other engines quantize activations and the KV cache by. Here those keep 16 bits.
 _ACTIVATION_SCALES = re.compile(
@@ -76,7 +78,7 @@ def check_method(quantization: Any, file: Path) -> None:
     where = f"In {file}, {method}"
     _check_fields(quantization, _METHODS[method], where)
     if method == "modelopt":
-        _check_fields(quantization.get("quantization"), _METHODS[method], where)
+        _check_modelopt(quantization, where)
     if method == "compressed-tensors":
         _check_fields(quantization.get("sparsity_config"), {"format": ("dense",)}, f"{where}' sparsity_config")
         for group in scaled.config_groups(quantization):
@@ -85,6 +87,15 @@ def check_method(quantization: Any, file: Path) -> None:
     block = quantization.get("weight_block_size")
     if block is not None and not scaled.is_block(block):
         raise StartError(f"{where} has the weight_block_size {block!r:.80}, which is not two positive integers.")
+
+
+def _check_modelopt(quantization: dict[str, Any], where: str) -> None:
+    """`hf_quant_config.json` has its fields one level deeper. In mixed precision, each module names its algorithm."""
+    fields = quantization.get("quantization", quantization)
+    _check_fields(fields, _METHODS["modelopt"], where)
+    modules = fields.get("quantized_layers") if isinstance(fields, dict) else None
+    for name, module in modules.items() if isinstance(modules, dict) else ():
+        _check_fields(module, {"quant_algo": _MODELOPT_ALGORITHMS}, f"{where}'s {name:.80}")
 
 
 def _check_fields(fields: object, served: _Served, where: str) -> None:
@@ -132,6 +143,10 @@ def _read_floats(codes: torch.Tensor, parts: dict[str, torch.Tensor], quantizati
     if "weight_g_idx" in parts and (parts["weight_g_idx"].diff() < 0).any():
         raise ValueError("its floats are in act-order, which is served only for integers")
     scales = parts[next((name for name in _SCALES if name in parts), "weight_scale")]
+    if "weight_scale_2" in parts:  # ModelOpt's
+        return scaled.read_nvfp4(codes, scales, parts["weight_scale_2"])
+    if "weight_global_scale" in parts:  # compressed-tensors' divides
+        return scaled.read_nvfp4(codes, scales, parts["weight_global_scale"].float().reciprocal())
     if codes.dtype == torch.uint8:
         return scaled.read_mxfp4(codes, scales)
     return scaled.read_fp8(codes, scales, scaled.stated_blocks(quantization))
@@ -160,6 +175,8 @@ def _read_gptq_or_awq(
 
 
 def _read_compressed_tensors(parts: dict[str, torch.Tensor], rows: torch.Tensor | None) -> Grouped:
+    if parts.keys() & {"weight_scale_2", "weight_global_scale"}:
+        raise ValueError("its integers have a global scale, which is served only for NVFP4")
     scales = torch.atleast_2d(parts["weight_scale"])
     zeros = parts.get("weight_zero_point")
     if "weight" in parts:

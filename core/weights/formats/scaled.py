@@ -1,7 +1,8 @@
-"""Reads FP8 and MXFP4 matrices, which a checkpoint holds as a tensor of codes and a tensor of scales."""
+"""Reads FP8, MXFP4 and NVFP4 matrices, which a checkpoint holds as a tensor of codes and a tensor of scales."""
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,14 @@ import torch
 from heddle.core.errors import StartError
 from heddle.core.weights.files import LazyTensor, Tensors
 from heddle.core.weights.grouped import MIN_GROUP_SIZE, Weight
-from heddle.core.weights.minifloats import MX_BLOCK, Minifloats
+from heddle.core.weights.minifloats import MX_BLOCK, NV_BLOCK, NVFP4, Minifloats
 
 Block = tuple[int, int]  # the outputs and the inputs that share a scale
 
 _DEFAULT_BLOCK = 128, 128  # transformers' and ModelOpt's
-_EXPERT_SCALES = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>\w+_proj)_(?P<suffix>scales|scale_inv|scale)")
+_EXPERT_SCALES = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<matrix>\w+_proj)_(?P<suffix>scales|scale_inv|scale|weight_scale)"
+)
 
 
 class _Size(NamedTuple):
@@ -24,11 +27,12 @@ class _Size(NamedTuple):
     loaded: float  # at most, on any back end
 
 
-_FP8, _MXFP8, _MXFP4 = _Size(8, 8.25), _Size(8.25, 9), _Size(4.25, 4.5)
+_FP8, _MXFP8, _MXFP4, _NVFP4 = _Size(8, 8.25), _Size(8.25, 9), _Size(4.25, 4.5), _Size(4.5, 5)
+_MODELOPT_SIZES = {"mxfp8": _MXFP8, "nvfp4": _NVFP4, "w4a16_nvfp4": _NVFP4, "mixed_precision": None}
 
 
 def packed_weights(quantization: dict[str, Any], file_bits: float) -> tuple[float, float] | None:
-    """For FP8 or MXFP4: the bits of a packed weight once loaded, and the share of the weights that are packed.
+    """For FP8, MXFP4 or NVFP4: the bits of a packed weight once loaded, and the share of the weights that are packed.
 
     It needs no download: `file_bits` is the files' size for each weight, and what is not packed has 16 bits. Tensors
     that are not loaded, such as a vision tower's, make the share seem smaller, which errs on the safe side.
@@ -42,7 +46,7 @@ def packed_weights(quantization: dict[str, Any], file_bits: float) -> tuple[floa
 def _size_of(quantization: dict[str, Any]) -> _Size | None:
     method = str(quantization.get("quant_method")).lower()
     if method == "modelopt":
-        return _MXFP8 if str(quantization.get("quant_algo")).lower() == "mxfp8" else _FP8
+        return _MODELOPT_SIZES.get(str(quantization.get("quant_algo")).lower(), _FP8)
     if method != "compressed-tensors":
         return {"fp8": _FP8, "fbgemm_fp8": _FP8, "mxfp8": _MXFP8, "mxfp4": _MXFP4}.get(method)
     sizes = {_size_of_scheme(scheme) for scheme in _weight_schemes(quantization)}
@@ -53,7 +57,7 @@ def _size_of_scheme(scheme: dict[str, Any]) -> _Size | None:
     if scheme.get("type") != "float":
         return None
     if scheme.get("num_bits") == 4:
-        return _MXFP4
+        return _NVFP4 if scheme.get("group_size") == NV_BLOCK else _MXFP4
     return _MXFP8 if scheme.get("group_size") == MX_BLOCK else _FP8
 
 
@@ -93,24 +97,66 @@ def split_experts(tensors: Tensors, blocks: list[Block]) -> None:
                 f"{name} in {codes.file} has the shape {tuple(shape)} and its scales {tuple(scales_shape)}, "
                 "which are not those of one stack of experts."
             )
+        read: Callable[[int], Weight] = functools.partial(_read_expert, codes, scales, blocks)
+        if suffix == "weight_scale":
+            if f"{found[0]}_2" not in tensors:
+                raise StartError(f"{scales.file} lacks {found[0]}_2: ModelOpt's stacks are served only in NVFP4.")
+            read = functools.partial(_read_nvfp4_expert, codes, scales, tensors.pop(f"{found[0]}_2"))
         for expert in range(shape[0]):
-            read = functools.partial(_read_expert, codes, scales, expert, blocks)
-            tensors[f"{experts}.{expert}.{matrix}.weight"] = LazyTensor(codes.file, read)
+            tensors[f"{experts}.{expert}.{matrix}.weight"] = LazyTensor(codes.file, functools.partial(read, expert))
 
 
-def _read_expert(codes: LazyTensor, scales: LazyTensor, expert: int, blocks: list[Block]) -> Weight:
+def _read_expert(codes: LazyTensor, scales: LazyTensor, blocks: list[Block], expert: int) -> Weight:
     stack = codes.read()
     if stack.dtype == torch.uint8:  # [expert, output, block, byte]
         return read_mxfp4(stack[expert].flatten(1), scales.read()[expert])
     return read_fp8(stack[expert], scales.read()[expert], blocks)
 
 
+def _read_nvfp4_expert(codes: LazyTensor, scales: LazyTensor, global_scales: LazyTensor, expert: int) -> Weight:
+    """There is one global scale for the stack, for each expert, or for each half of an expert's gate_up_proj."""
+    stack, factors = codes.read(), global_scales.read()
+    data, block_scales = stack[expert], scales.read()[expert]
+    is_transposed = data.shape[1:] == block_scales.shape[1:]  # as gpt-oss and Llama 4 keep their experts
+    if is_transposed:
+        data, block_scales = data.T, block_scales.T
+    if factors.numel() > 1:
+        if len(factors) != len(stack) or factors[expert].numel() > (1 if is_transposed else 2):
+            raise ValueError(f"its global scales of the shape {tuple(factors.shape)} do not fit {len(stack)} experts")
+        factors = factors[expert]
+    return read_nvfp4(data, block_scales, factors.flatten().repeat_interleave(len(data) // factors.numel()))
+
+
+def read_nvfp4(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> Minifloats:
+    """`global_scale` multiplies the blocks' scales. It is one number, or one for each output."""
+    if scales.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"its blocks have scales in {scales.dtype}, where NVFP4 has float8_e4m3fn")
+    _check_blocks(data, scales, NV_BLOCK)
+    if global_scale.numel() not in (1, len(data)):
+        raise ValueError(f"its global scale has the shape {tuple(global_scale.shape)}, and is not one number")
+    products = scales.float() * global_scale.float().reshape(-1, 1)
+    if not products.isfinite().all():
+        raise ValueError("its scales are not all finite")
+    return Minifloats.of_pairs(data, products, NVFP4)
+
+
 def read_mxfp4(data: torch.Tensor, exponents: torch.Tensor) -> Minifloats:
     if exponents.dtype not in (torch.uint8, torch.float8_e8m0fnu):
-        raise ValueError(f"its 4-bit floats have scales in {exponents.dtype}, as in NVFP4, and only MXFP4 is served")
-    if data.dim() != 2 or exponents.shape != (len(data), 2 * data.shape[1] / MX_BLOCK):
-        raise ValueError(f"its scales of the shape {tuple(exponents.shape)} are not one for each {MX_BLOCK} codes")
-    return Minifloats.packed_mxfp4(data, exponents)
+        raise ValueError(
+            f"its 4-bit floats have scales in {exponents.dtype}, which are not MXFP4's exponents, "
+            "and it lacks NVFP4's weight_scale_2 or weight_global_scale"
+        )
+    _check_blocks(data, exponents, MX_BLOCK)
+    return Minifloats.mxfp4(data, exponents)
+
+
+def _check_blocks(data: torch.Tensor, scales: torch.Tensor, block: int) -> None:
+    if data.dtype != torch.uint8 or data.dim() != 2:
+        raise ValueError(
+            f"its codes are {data.dtype} of the shape {tuple(data.shape)}, where 4-bit floats are a matrix of uint8"
+        )
+    if scales.shape != (len(data), 2 * data.shape[1] / block):
+        raise ValueError(f"its scales of the shape {tuple(scales.shape)} are not one for each {block} codes")
 
 
 def read_fp8(codes: torch.Tensor, scales: torch.Tensor, blocks: list[Block]) -> Weight:

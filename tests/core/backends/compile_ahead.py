@@ -30,7 +30,7 @@ from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.hf_config import read_model_config
-from heddle.core.weights.minifloats import MX_BLOCK, Minifloats
+from heddle.core.weights.minifloats import FP8, IQ4, MX_BLOCK, MXFP4, NV_BLOCK, NVFP4, Minifloats
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Weights, full_shape
 
@@ -66,15 +66,18 @@ class UnwrittenWeights(RandomWeights):
     def take(self, name, *axes):
         shape = full_shape(axes)
         if self._storage == "fp8" and name.endswith("_proj.weight"):
-            return _minifloats(*shape, FP8_BLOCK, 8)
+            return _minifloats(*shape, FP8_BLOCK, FP8)
         if self._storage == "mxfp4" and ".experts." in name and name.endswith(".weight"):
-            return _minifloats(*shape, MX_BLOCK, 4)
+            return _minifloats(*shape, MX_BLOCK, MXFP4)
+        if self._storage in ("nvfp4", "iq4") and name.endswith(("_proj.weight", "embed_tokens.weight")):
+            return _minifloats(*shape, NV_BLOCK, NVFP4) if self._storage == "nvfp4" else _minifloats(*shape, 32, IQ4)
         return zeros(*shape)
 
 
-def _minifloats(outputs, inputs, block, bits):
+def _minifloats(outputs, inputs, block, codebook):
     scales = zeros(outputs, triton.cdiv(inputs, block), dtype=torch.float32)
-    return Minifloats(zeros(outputs, inputs * bits // 8, dtype=torch.uint8), scales, block, torch.arange(inputs), bits)
+    data = zeros(outputs, inputs * codebook.bits // 8, dtype=torch.uint8)
+    return Minifloats(data, scales, block, torch.arange(inputs), codebook)
 
 
 class UnwrittenAdapter:

@@ -28,7 +28,7 @@ def as_fp8(floats, block):
 
 def as_mxfp4(data, exponents):
     meant = convert_moe_packed_tensors(data.view(1, len(data), -1, 16), exponents[None], dtype=torch.float32)
-    return Minifloats.packed_mxfp4(data, exponents), meant[0].T.double()
+    return Minifloats.mxfp4(data, exponents), meant[0].T.double()
 
 
 def random_weights(block, inputs, outputs=OUTPUTS):
@@ -43,7 +43,7 @@ def random_weights(block, inputs, outputs=OUTPUTS):
 @pytest.mark.parametrize(("block", "inputs"), [(128, 384), (128, 208), (160, 160), (32, 96), (None, 96), (None, 512)])
 def test_each_block_size_multiplies_rightly_with_the_same_bits_for_few_rows_and_many(multiply, block, inputs):
     weights, meant = random_weights(block, inputs)
-    assert laid_out([weights]).has_float_codes
+    assert laid_out([weights]).codebook
     assert_product(multiply, [weights], meant)
 
 
@@ -52,7 +52,7 @@ def test_each_block_size_multiplies_rightly_with_the_same_bits_for_few_rows_and_
 def test_a_ranks_share_of_the_inputs_stays_packed_wherever_it_is_cut(multiply, block, columns):
     weights, meant = random_weights(block, 384)
     parts = [weights[0:20:2, columns], weights[torch.tensor([36, 1, 3]), columns]]
-    assert laid_out(parts).has_float_codes
+    assert laid_out(parts).codebook
     assert_product(multiply, parts, meant[[*range(0, 20, 2), 36, 1, 3], columns])
 
 

@@ -98,10 +98,13 @@ def test_quantizing_smollm2_as_it_loads_costs_little_with_8_bits(smol_folder):
 @pytest.mark.parametrize("kind", ggml.TYPES, ids=lambda kind: kind.name)
 def test_each_ggml_type_unpacks_as_the_gguf_package_says(kind):
     data = np.random.default_rng(0).integers(256, size=(40, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = torch.from_numpy(gguf.dequantize(data, kind))
     weights = ggml.unpack(torch.from_numpy(data), kind)
     finite = expected.isfinite().all(1)
+    if kind.name == "MXFP4":
+        finite &= torch.from_numpy(data[:, ::17] != 255).all(1)  # E8M0's NaN
+    assert finite.sum() > 10
     assert weights.codes.max().item() < 2**weights.bits
     assert ((dequantized(weights) - expected).abs().amax(1) <= 1e-6 * expected.abs().amax(1))[finite].all()
 

@@ -1,7 +1,6 @@
 """A GGUF file of each architecture reads back as the checkpoint that it was made from."""
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from gguf_layouts import Layout
@@ -9,7 +8,6 @@ from gguf_models import MODELS, TOKENS, assert_reads_back, source_model, source_
 from writers import write_gguf
 
 from heddle.core.errors import StartError
-from heddle.core.weights.formats import ggml
 from heddle.core.weights.formats.gguf import json_files, open_tensors, survey
 from heddle.core.weights.grouped import dequantized, laid_out
 from support import expected_logits, logits_of, mean_kl, open_backend, prepared
@@ -75,7 +73,9 @@ def test_deepseeks_older_files_have_one_matrix_for_keys_and_values(write, change
     assert_reads_back(write(Layout(model).with_whole_kv_b()), model)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("qwen3.5 moe", "Q4_0"), ("gemma 4 moe", "Q8_0"), ("gpt-oss", "MXFP4")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen3.5 moe", "Q4_0"), ("gemma 4 moe", "Q8_0"), ("gpt-oss", "MXFP4"), ("qwen3.5 moe", "MXFP4")]
+)
 def test_quantized_matrices_stay_packed_through_every_reordering(write, name, kind):
     layout = Layout(source_model(name))
     packed_file = write(layout, kind)
@@ -87,14 +87,7 @@ def test_quantized_matrices_stay_packed_through_every_reordering(write, name, ki
     matrices = [weight for name, weight in actual.items() if "proj" in name and name.endswith(".weight")]
     assert not any(isinstance(weight, torch.Tensor) for weight in matrices)
     assert survey([packed_file])[1] == []
-    if kind != "MXFP4":
-        assert all(laid_out([weight]).order is None for weight in matrices)  # no kernel has to gather its inputs
-
-
-def test_mxfp4_unpacks_as_the_gguf_package_says():
-    data = np.random.default_rng(0).integers(250, size=(40, 3 * 17), dtype=np.uint8)
-    expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType.MXFP4))
-    assert torch.equal(dequantized(ggml.unpack(torch.from_numpy(data), gguf.GGMLQuantizationType.MXFP4)), expected)
+    assert all(laid_out([weight]).order is None for weight in matrices)  # no kernel has to gather its inputs
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,10 @@ def median_kl(expected, actual):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*itertools.product(MODELS, ["Q4_K_M", "Q8_0"]), *((name, "MXFP4_MOE") for name in MODELS if name not in DENSE)],
+    [
+        *itertools.product(MODELS, ["Q4_K_M", "Q8_0", "IQ4_XS"]),
+        *((name, "MXFP4_MOE") for name in MODELS if name not in DENSE),
+    ],
 )
 def test_a_file_that_llama_cpp_has_quantized_and_split_matches_its_dequantized_weights(conda, tmp_path, name, kind):
     file, expected = quantized_by_llama_cpp(conda("llama.cpp"), tmp_path, name, kind)

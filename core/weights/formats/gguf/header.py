@@ -26,6 +26,7 @@ class TensorInfo(NamedTuple):
     ggml_type: GGMLQuantizationType
     start: int  # bytes into the file
     size: int  # bytes
+    scale: float = 1.0  # of a whole NVFP4 matrix, which the file has as another tensor
 
 
 class Header(NamedTuple):
@@ -57,6 +58,8 @@ class _Parser:
         for name, shape, type_number, offset in entries:
             ggml_type = GGMLQuantizationType(type_number)
             block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
+            if shape and shape[-1] % block_weights:
+                raise ValueError(f"the rows of {name} have {shape[-1]} weights, in blocks of {block_weights}")
             start = data_start + offset
             size = math.prod(shape) // block_weights * block_bytes
             if start + size > len(self._data):

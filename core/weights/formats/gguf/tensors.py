@@ -13,8 +13,9 @@ from heddle.core.weights.files import LazyTensor
 from heddle.core.weights.formats import ggml
 from heddle.core.weights.formats.gguf.header import TensorInfo
 from heddle.core.weights.formats.gguf.model import GGUFModel
-from heddle.core.weights.grouped import Grouped, Weight, dequantized
+from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.mapping import map_bytes
+from heddle.core.weights.minifloats import Minifloats
 
 Rows = slice | torch.Tensor
 
@@ -31,15 +32,15 @@ def survey(files: list[Path]) -> tuple[float, list[str]]:
     for info in GGUFModel(files).tensors.values():
         counts[info.ggml_type] += math.prod(info.shape)
     total_bits = sum(count * _loaded_bits(ggml_type) for ggml_type, count in counts.items())
-    widened = counts.keys() - _FLOAT_TYPES.keys() - ggml.BITS.keys()
+    widened = counts.keys() - _FLOAT_TYPES.keys() - ggml.TYPES.keys()
     return total_bits / counts.total(), sorted(ggml_type.name for ggml_type in widened)
 
 
 def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
     """Codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
-    if ggml_type not in ggml.BITS:
+    if ggml_type not in ggml.TYPES:
         return 16
-    return 5 if ggml.BITS[ggml_type] <= 4 else 10
+    return 5 if ggml.TYPES[ggml_type].bits <= 4 else 10
 
 
 def lazy(info: TensorInfo) -> LazyTensor:
@@ -63,9 +64,11 @@ def _read(info: TensorInfo, rows: Rows | tuple[slice, slice] = slice(None)) -> W
     if len(info.shape) < 2:
         return _decoded(data, info.ggml_type)[rows]
     data = data.view(*info.shape[:-1], -1)[rows]
-    if info.ggml_type in ggml.BITS and len(info.shape) == 2:
-        return ggml.unpack(data, info.ggml_type)
-    return _decoded(data, info.ggml_type)
+    if info.ggml_type in ggml.TYPES and len(info.shape) == 2:
+        weight = ggml.unpack(data, info.ggml_type)
+        return replace(weight, scales=weight.scales * info.scale) if isinstance(weight, Minifloats) else weight
+    values = _decoded(data, info.ggml_type)
+    return values if info.scale == 1 else values * info.scale
 
 
 def _read_columns(info: TensorInfo, columns: slice) -> Weight:
@@ -88,18 +91,7 @@ def with_rows(tensor: LazyTensor, rows: Rows) -> LazyTensor:
 
 
 def with_columns(tensor: LazyTensor, columns: torch.Tensor) -> LazyTensor:
-    """A quantized matrix's groups are numbered anew, in their new order, or a kernel would gather its inputs."""
-
-    def reorder(weight: Weight) -> Weight:
-        weight = weight[:, columns]
-        if not isinstance(weight, Grouped):
-            return weight
-        old_groups, groups = weight.groups.unique_consecutive(return_inverse=True)
-        return replace(
-            weight, scales=weight.scales[:, old_groups], offsets=weight.offsets[:, old_groups], groups=groups
-        )
-
-    return tensor.then(reorder)
+    return tensor.then(lambda weight: weight[:, columns])
 
 
 def reshaped(tensor: LazyTensor, *shape: int) -> LazyTensor:

@@ -3,14 +3,19 @@
 import re
 from pathlib import Path
 
+from gguf import GGMLQuantizationType
+
+from heddle.core.errors import StartError
 from heddle.core.weights.files import Tensors
 from heddle.core.weights.formats.gguf import pooling
 from heddle.core.weights.formats.gguf.architectures import architecture_of
 from heddle.core.weights.formats.gguf.architectures.base import Architecture
+from heddle.core.weights.formats.gguf.header import TensorInfo
 from heddle.core.weights.formats.gguf.model import GGUFModel
-from heddle.core.weights.formats.gguf.tensors import lazy, unstacked, with_rows
+from heddle.core.weights.formats.gguf.tensors import floats, lazy, unstacked, with_rows
 
 _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<stem>.*?)(\.(?P<expert>\d+))?(?P<suffix>\.weight|\.bias|)", re.DOTALL)
+_ACTIVATION_SCALES = ".input_scale", ".k_scale", ".v_scale"  # activations and the KV cache keep 16 bits
 _STACK = re.compile(r"(.*_exps)(\.weight|\.bias)")
 
 
@@ -18,7 +23,7 @@ def open_tensors(files: list[Path], config: object = None) -> Tensors:
     model = GGUFModel(files)
     architecture = architecture_of(model)
     with model.as_written():
-        tensors = _stored_tensors(model)
+        tensors = _stored_tensors(model, architecture)
         _split_qkv(model, tensors)
         architecture.restore(model, tensors)
         _split_gate_up(model, tensors)
@@ -27,18 +32,41 @@ def open_tensors(files: list[Path], config: object = None) -> Tensors:
     return published
 
 
-def _stored_tensors(model: GGUFModel) -> Tensors:
+def _stored_tensors(model: GGUFModel, architecture: Architecture) -> Tensors:
     """Under GGUF's names. A stack of experts gives a tensor for each, such as `blk.0.ffn_up_exps.7.weight`."""
     dropped = ("rope_", *(f"blk.{block}." for block in range(model.layers, model["block_count"])))
+    scale_names = _nvfp4_scale_names(model, architecture)
+    folded = set(scale_names.values())
     tensors: Tensors = {}
     for name, info in model.tensors.items():
-        if name.startswith(dropped):  # RoPE's factors go into the config
+        # RoPE's factors go into the config.
+        if name.startswith(dropped) or name.endswith(_ACTIVATION_SCALES) or name in folded:
             continue
-        if stack := _STACK.fullmatch(name):
-            tensors |= {f"{stack[1]}.{expert}{stack[2]}": lazy(part) for expert, part in enumerate(unstacked(info))}
-        else:
-            tensors[name] = lazy(info)
+        stack = _STACK.fullmatch(name)
+        parts = unstacked(info) if stack else [info]
+        if name in scale_names:
+            parts = _with_scales(parts, model, scale_names[name])
+        for expert, part in enumerate(parts):
+            tensors[f"{stack[1]}.{expert}{stack[2]}" if stack else name] = lazy(part)
     return tensors
+
+
+def _nvfp4_scale_names(model: GGUFModel, architecture: Architecture) -> dict[str, str]:
+    """For each NVFP4 weight, the tensor that scales it. Gemma 4's layers apply their experts' scales themselves."""
+    weights = (name for name, info in model.tensors.items() if info.ggml_type == GGMLQuantizationType.NVFP4)
+    names = {name: f"{name.removesuffix('.weight')}.scale" for name in weights}
+    return {
+        weight: scale
+        for weight, scale in names.items()
+        if scale in model.tensors and scale.split(".", 2)[-1] not in architecture.layer_names
+    }
+
+
+def _with_scales(matrices: list[TensorInfo], model: GGUFModel, name: str) -> list[TensorInfo]:
+    scales = floats(model.stored(name)).flatten()
+    if len(scales) != len(matrices) or not scales.isfinite().all():
+        raise StartError(f"{name} in {model.file} is not one finite number for each of {len(matrices)} matrices.")
+    return [matrix._replace(scale=scale) for matrix, scale in zip(matrices, scales.tolist(), strict=True)]
 
 
 def _split_qkv(model: GGUFModel, tensors: Tensors) -> None:

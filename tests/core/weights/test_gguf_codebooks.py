@@ -1,0 +1,98 @@
+"""GGUF files in NVFP4 and the IQ types, against transformers with the weights that the gguf package gives."""
+
+import gguf
+import pytest
+import torch
+from gguf_blocks import LOW_BIT_TYPES, random_blocks
+from gguf_layouts import Layout
+from gguf_models import TOKENS, source_model, source_tokenizer
+from transformers import AutoModelForCausalLM
+from writers import is_quantized_in_gguf, write_gguf
+
+from heddle.core.errors import StartError
+from heddle.core.toy import toy_model, toy_tokenizer
+from heddle.core.weights.formats.gguf import open_tensors, survey
+from heddle.core.weights.grouped import dequantized
+from support import TRITON_KL, expected_logits, logits_from_ranks, logits_of, mean_kl, open_backend, prepared
+
+
+def write_llama(folder, kind):
+    """Returns the folder to load, and transformers' logits for the file."""
+    folder.mkdir(exist_ok=True)
+    layout = Layout(toy_model(hidden_size=256, intermediate_size=512, num_hidden_layers=1, vocab_size=258))
+    matrices = {name: weight for name, weight in layout.tensors.items() if is_quantized_in_gguf(name, weight)}
+    blocks = {name: random_blocks(kind, *weight.shape) for name, weight in matrices.items()}
+    layout.tensors |= {name: meant for name, (_, _, meant) in blocks.items()}
+    write_gguf(layout, toy_tokenizer(), folder / "wide.gguf")
+    model = AutoModelForCausalLM.from_pretrained(folder, gguf_file="wide.gguf", dtype=torch.float32)
+    file = write_gguf(layout, toy_tokenizer(), folder / "packed.gguf", blocks=blocks)
+    assert survey([file])[1] == []
+    return prepared(file), expected_logits(model, TOKENS)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind == "IQ4_XS" else pytest.mark.full) for kind in LOW_BIT_TYPES]
+)
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def test_a_file_matches_transformers_and_stays_in_4_bits(tmp_path, kind, backend):
+    folder, expected = write_llama(tmp_path, kind)
+    opened = open_backend(folder, backend, threads=1)
+    assert "100% in 4 bits" in opened.arithmetic
+    count, limit = (len(TOKENS), 1e-5) if backend == "cpu" else (5, TRITON_KL)
+    assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_files_match_on_several_ranks(tmp_path, ranks):
+    folders, logits = zip(*(write_llama(tmp_path / kind, kind) for kind in LOW_BIT_TYPES), strict=True)
+    for expected, (whole, chunked) in zip(logits, logits_from_ranks(folders, TOKENS, ranks), strict=True):
+        assert mean_kl(expected, whole) <= 1e-5
+        assert torch.equal(whole, chunked)
+
+
+def in_nvfp4(name):
+    """As llama.cpp's converter writes it. Returns its layout and blocks, and the layout of the weights it means."""
+    model = source_model(name)
+    packed, wide, blocks = Layout(model), Layout(model), {}
+    for tensor, weight in Layout(model).tensors.items():
+        if is_quantized_in_gguf(tensor, weight) and weight.shape[-1] % 64 == 0:
+            blocks[tensor] = random_blocks("NVFP4", *weight.shape, peaks=(100, 2000))
+            scale_name = tensor.replace(".weight", ".scale")
+            if scale_name in packed.tensors:  # Gemma 4's layers apply it
+                wide.tensors[tensor] = blocks[tensor][2]
+                continue
+            scales = torch.linspace(1e-4, 3e-4, len(weight) if "_exps" in tensor else 1)
+            wide.tensors[tensor] = blocks[tensor][2] * scales.view(-1, *[1] * (weight.dim() - 1))
+            packed.tensors |= {scale_name: scales, tensor.replace(".weight", ".input_scale"): scales}
+    packed.tensors["blk.0.attn_k.k_scale"] = torch.ones(1)
+    return packed, blocks, wide
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma 4 moe", "deepseek v3"])
+def test_nvfp4_is_scaled_by_the_tensor_beside_it(tmp_path, name):
+    packed, blocks, wide = in_nvfp4(name)
+    assert any("_exps" in tensor for tensor in blocks)
+    packed_file = write_gguf(packed, source_tokenizer(), tmp_path / "packed.gguf", blocks=blocks)
+    wide_file = write_gguf(wide, source_tokenizer(), tmp_path / "wide.gguf")
+    actual, expected = (
+        {name: dequantized(tensor.read()) for name, tensor in open_tensors([file]).items()}
+        for file in (packed_file, wide_file)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("scales", [torch.ones(77), torch.tensor([torch.nan])])
+def test_a_damaged_scale_is_refused(tmp_path, scales):
+    packed, blocks, _ = in_nvfp4("qwen3.5 moe")
+    packed.tensors["token_embd.scale"] = scales
+    with pytest.raises(StartError, match=r"token_embd\.scale in .* is not one finite number"):
+        open_tensors([write_gguf(packed, source_tokenizer(), tmp_path / "a.gguf", blocks=blocks)])
+
+
+def test_rows_that_end_within_a_block_are_refused(tmp_path):
+    file = write_gguf(toy_model(), toy_tokenizer(), tmp_path / "a.gguf")
+    field = gguf.GGUFReader(file, "r+").tensors[0].field
+    field.parts[-2][0] = gguf.GGMLQuantizationType.IQ4_XS
+    with pytest.raises(StartError, match=r"a\.gguf .* have 64 weights, in blocks of 256"):
+        open_tensors([file])
