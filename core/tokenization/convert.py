@@ -79,7 +79,11 @@ def _load(folder: Path, settings: dict[str, Any], pools: bool) -> Any:
 
 
 def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
-    """`path` is a folder, a JSON file that stands for its folder, a GGUF file or a `tokenizer.model`."""
+    """`path` is a folder, a JSON file that stands for its folder, a GGUF or Tekken file, or a `tokenizer.model`."""
+    if tiktoken.is_tekken(path):
+        tokenizer = tiktoken.read_tekken(path)
+        tokenizer.chat_template = read_chat_templates(path.parent)
+        return tokenizer
     json_files = "tokenizer_config.json", "tokenizer.json", tiktoken.TEKKEN_FILE
     if path.is_dir() and not any((path / name).exists() for name in json_files):
         tokenizer = read_tokenizer(path / "tokenizer.model")
@@ -104,7 +108,8 @@ def tokenizer_files(path: Path) -> list[Path]:
     if not path.is_dir() and path.suffix != ".json":
         return [path]
     folder = path if path.is_dir() else path.parent
-    return [*(folder / name for name in VOCABULARY_FILES + _SETTINGS_FILES), *template_files(folder)]
+    files = [*(folder / name for name in VOCABULARY_FILES + _SETTINGS_FILES), *template_files(folder)]
+    return [path, *files] if tiktoken.is_tekken(path) else files
 
 
 def end_tokens(tokenizer: Any) -> list[int]:

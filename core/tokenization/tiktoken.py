@@ -1,16 +1,19 @@
 """Reads the vocabularies that are ranked byte strings, as tiktoken has them: Llama 3's, Kimi's and Mistral's Tekken."""
 
 import base64
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec import Struct
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from heddle.core.errors import StartError
 from heddle.core.tokenization import patterns
 from heddle.core.tokenization.pipeline import wrapped
-from heddle.core.weights.files import read_optional_json
+from heddle.core.weights.files import read_json, unreadable
 
 KIMI_FILE = "tiktoken.model"
 TEKKEN_FILE = "tekken.json"
@@ -22,6 +25,35 @@ _LLAMA_3_SPECIAL_TOKENS = [
     *("start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag", *_RESERVED[3:]),
 ]
 _KIMI_ADDED_TOKENS = 256
+# Up to version 7, a Tekken file may leave its special tokens out, as Mistral NeMo's does.
+_EARLY_TEKKEN_VERSIONS = "v3", "v7"
+_EARLY_TEKKEN_SPECIAL_TOKENS = [
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+]
+
+
+class _TekkenConfig(Struct):
+    pattern: str
+    version: str
+    default_vocab_size: int
+    default_num_special_tokens: int
+
+
+class _TekkenToken(Struct):
+    token_bytes: str
+
+
+class _SpecialToken(Struct):
+    rank: int
+    token_str: str
+
+
+class _Tekken(Struct):
+    config: _TekkenConfig
+    vocab: list[_TekkenToken]
+    special_tokens: list[_SpecialToken] | None = None
 
 
 class _LocalConverter(TikTokenConverter):
@@ -68,9 +100,30 @@ def read_kimi(folder: Path, settings: dict[str, Any]) -> Any:
     )
 
 
+def is_tekken(file: Path) -> bool:
+    """Mistral also names them with a date, as in tekken_240911.json."""
+    return "tekken" in file.name and file.suffix == ".json"
+
+
 def read_tekken(file: Path) -> Any:
     from transformers.integrations.mistral.tokenizer import MistralConverter
 
-    if "special_tokens" not in read_optional_json(file):
-        raise StartError(f"{file} does not list its special tokens: name a tokenizer.json with --tokenizer.")
-    return wrapped(MistralConverter(str(file)).converted(), dict(bos_token="<s>", eos_token="</s>", add_bos_token=True))
+    tekken: _Tekken = read_json(file, _Tekken)
+    config = tekken.config
+    if tekken.special_tokens is None:
+        if config.version not in _EARLY_TEKKEN_VERSIONS:
+            raise StartError(f"{file} lacks its special_tokens, which Tekken's version {config.version} has to list.")
+        tekken.special_tokens = [_SpecialToken(*each) for each in enumerate(_EARLY_TEKKEN_SPECIAL_TOKENS)]
+    special, ordinary = config.default_num_special_tokens, len(tekken.vocab)
+    if len(tekken.special_tokens) > special or not special + 256 <= config.default_vocab_size <= special + ordinary:
+        raise StartError(
+            f"{file} has {ordinary} ordinary and {len(tekken.special_tokens)} special tokens, which do not fit its "
+            f"default_vocab_size of {config.default_vocab_size} and default_num_special_tokens of {special}."
+        )
+    with tempfile.NamedTemporaryFile() as completed:  # the converter takes only a file
+        Path(completed.name).write_bytes(msgspec.json.encode(tekken))
+        try:
+            tokenizer = MistralConverter(completed.name).converted()
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise unreadable(file, error) from None
+    return wrapped(tokenizer, dict(bos_token="<s>", eos_token="</s>", add_bos_token=True))

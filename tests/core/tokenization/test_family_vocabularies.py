@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 from gguf_layouts import Layout
@@ -17,7 +18,7 @@ from heddle.core.tokenization import patterns
 from heddle.core.tokenization.convert import read_tokenizer
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
-from support import prepared
+from support import PROSE, prepared
 
 BYTE_LEVEL = ["qwen35", "gpt-4o", "deepseek-v3", "kimi-k2", "glm4", "lfm2", "tekken"]
 
@@ -138,6 +139,63 @@ def test_llama_cpp_gives_the_ids_that_we_give(conda, tmp_path, pre):
             text,
         ]
         assert tokenizer.encode(text) == json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def edit_tekken(folder, name="tekken.json", config=None, **fields):
+    write_tekken(folder)
+    content = json.loads((folder / "tekken.json").read_text()) | fields
+    (folder / "tekken.json").unlink()
+    (folder / name).write_text(json.dumps(content | dict(config=content["config"] | (config or {}))))
+    return folder / name
+
+
+def test_an_early_tekken_file_has_mistrals_usual_special_tokens_and_wins_if_it_is_named(tmp_path):
+    toy_tokenizer().save_pretrained(tmp_path)
+    config = dict(version="v3", default_num_special_tokens=30)
+    tokenizer = read_tokenizer(edit_tekken(tmp_path, "tekken_240718.json", config, special_tokens=None))
+    assert tokenizer.encode("[INST]x[TOOL_CALLS]<SPECIAL_20></s>") == [1, 3, 30 + ord("x"), 9, 20, 2]
+    assert len(tokenizer) == 500
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (dict(special_tokens=None, config=dict(version="v13")), "lacks its special_tokens"),
+        (dict(config=dict(default_vocab_size=10**9)), "do not fit its default_vocab_size"),
+        (dict(config=dict(default_num_special_tokens=2)), "5 special tokens, which do not fit"),
+        (dict(config=dict(pattern="(")), "damaged"),
+        (dict(vocab=[dict(rank=0)]), "token_bytes"),
+    ],
+)
+def test_a_damaged_tekken_file_is_refused(tmp_path, changes, cause):
+    with pytest.raises(StartError, match=rf"tekken\.json .*{cause}"):
+        Tokenizer(edit_tekken(tmp_path, **changes).parent)
+
+
+MISTRALS_READER = """
+import json, sys
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+tekken = Tekkenizer.from_file(sys.argv[1])
+special = [tekken.id_to_piece(token) for token in range(tekken.num_special_tokens)]
+ids = [tekken.encode(text, bos=True, eos=False) for text in json.load(sys.stdin)]
+print(json.dumps([tekken.n_words, special, ids]))
+"""
+
+
+@pytest.mark.full
+def test_mistrals_published_tekken_file_gives_the_ids_of_mistral_common(environment, tmp_path):
+    programs = environment("mistral-common", "mistral-common")
+    file = next(programs.parent.glob("lib/*/site-packages/mistral_common/data/tekken_240911.json"))
+    texts = [*TEXTS, PROSE, Path(json.__file__).read_text()]
+    command = [programs / "python", "-c", MISTRALS_READER, file]
+    result = subprocess.run(command, input=json.dumps(texts), text=True, stdout=subprocess.PIPE, check=True)
+    size, special, expected = json.loads(result.stdout)
+    (tmp_path / "tekken.json").symlink_to(file)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.size == size
+    assert [*map(tokenizer.control_token, special)] == [*range(len(special))]
+    assert [*map(tokenizer.encode, texts)] == expected
 
 
 THEIR_READERS = """
