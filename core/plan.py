@@ -71,6 +71,7 @@ class ThinkingBudget(Struct, frozen=True, kw_only=True):
     start: bytes  # the markers around the reasoning
     end: bytes
     closing: bytes  # what is forced once the tokens are spent. It begins with `end`
+    exit: bytes = b""  # also ends the reasoning: the start of a tool call
     begun: bool = False  # the prompt has opened the reasoning
     reopens: bool = False  # reasoning may also start later in the answer, and more than once
 

@@ -55,6 +55,7 @@ QWEN_XML = ToolFormat(
     ),
     tail="\n</tool_call>",
     between="\n<tool_call>\n",
+    ends_reasoning=True,
 )
 SEED_OSS = replace(
     QWEN_XML,
@@ -84,6 +85,7 @@ GEMMA_4 = ToolFormat(
     arguments=GemmaArguments('<|"|>'),
     tail="<tool_call|>",
     between="<|tool_call>",
+    ends_reasoning=True,
     end_tokens=("<|tool_response>", "<turn|>"),
 )
 LFM2 = ToolFormat(
@@ -104,6 +106,7 @@ KIMI_K2 = ToolFormat(
     tail="<|tool_call_end|>",
     between="",
     closing="<|tool_calls_section_end|>",
+    ends_reasoning=True,
     end_tokens=("<|im_end|>",),
     call_id="functions.NAME:$NUMBER",
     sign="<|im_system|>tool_declare<|im_middle|>",
@@ -154,6 +157,7 @@ def dsml(section: str, space: str = "") -> ToolFormat:
         ),
         between="\n",
         closing=f"\n</{mark}{section}>",
+        ends_reasoning=True,
     )
 
 

@@ -42,6 +42,7 @@ def thinking_budget(answer_format: AnswerFormat) -> ThinkingBudget | None:
         start=markers.start.encode(),
         end=markers.end.encode(),
         closing=(harmony.TO_ANSWER if reopens else markers.end).encode(),
+        exit=answer_format.reasoning_exit.encode(),
         begun=answer_format.reasoning == "begun",
         reopens=reopens,
     )

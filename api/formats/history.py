@@ -26,6 +26,7 @@ class MessageStyle(Struct, frozen=True, kw_only=True):
     reasoning_place: ReasoningPlace = "reasoning_content"
     arguments_as_text: bool = False
     keeps_ids: bool = False  # they are already as the model writes them
+    holds_results: bool = False  # those of its calls, as `tool_responses`, and the text that follows them
 
 
 class StyledChat(Chat, frozen=True):
@@ -97,16 +98,29 @@ def text_before_calls(messages: list[Message]) -> list[Message]:
 
 
 def text_as_reasoning(messages: list[Message]) -> list[Message]:
-    """For such a template if it cannot join two messages. The text would close the turn that is to go on."""
-    last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
-    return [
-        Message(
-            "assistant", "", reasoning=f"{message.reasoning}\n\n{message.text}".strip(), tool_calls=message.tool_calls
+    """For such a template if it cannot join two messages, since there a text closes the assistant's turn.
+
+    In an earlier turn, whose reasoning the template drops, the texts move to the turn's last message instead.
+    """
+    turns = grouped(messages, lambda before, after: {before.role, after.role} <= {"assistant", "tool"})
+    arranged = [message for turn in turns[:-1] for message in _with_text_last(turn)]
+    for message in turns[-1]:
+        reasoning = f"{message.reasoning}\n\n{message.text}".strip() if message.tool_calls else ""
+        arranged.append(
+            Message("assistant", "", reasoning=reasoning, tool_calls=message.tool_calls) if reasoning else message
         )
-        if message.tool_calls and index > last_question
-        else message
-        for index, message in enumerate(messages)
-    ]
+    return arranged
+
+
+def _with_text_last(turn: list[Message]) -> list[Message]:
+    arranged = list(turn)
+    places = [place for place, message in enumerate(turn) if message.role == "assistant"]
+    if moved := [place for place in places[:-1] if turn[place].tool_calls]:
+        texts = (text_of(turn[place]) for place in [*moved, places[-1]])
+        arranged[places[-1]] = with_text(turn[places[-1]], MarkedText.joined("\n\n", texts))
+        for place in moved:
+            arranged[place] = with_text(turn[place], MarkedText([]))
+    return arranged
 
 
 def calls_as_text(message: Message, tool_format: ToolFormat, separator: str = "") -> Message:

@@ -124,6 +124,7 @@ def _native_format(rendered: _Renderer, formats: dict[str, ToolFormat]) -> _Nati
     for as_text in False, True:
         candidate = rendered.with_style(arguments_as_text=as_text, keeps_ids=True)
         if name := _written_format(candidate, formats):
+            candidate = _with_place_of_results(candidate)
             return _Native(name, _call_traits(candidate, formats[name]), candidate)
     text = rendered(Chat([_QUESTION, _ANSWER, _RESULT], tools=[_TOOL]))
     shows_tools = _TOOL.description in text
@@ -154,6 +155,14 @@ def _written_format(rendered: _Renderer, formats: dict[str, ToolFormat]) -> str 
         if (each.needs_start or each.in_channels) and any(call in _unspaced(texts[each.call_id]) for call in calls):
             return name
     return None
+
+
+def _with_place_of_results(rendered: _Renderer) -> _Renderer:
+    """A template that reads results in the message of their calls may take a tool's message for just another turn."""
+    holding = rendered.with_style(holds_results=True)
+    chat = Chat([_QUESTION, _CALLING, _RESULT], tools=[_TOOL])
+    before, result, _ = holding(chat).partition(_RESULT.text)
+    return holding if result and not rendered(chat).startswith(before + result) else rendered
 
 
 def _can_list_tools(rendered: _Renderer, tool_format: ToolFormat) -> bool:

@@ -1,24 +1,29 @@
 """Chat templates: how a chat becomes tokens."""
 
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.api.engine.types import Chat, Message, ToolCall
+from heddle.api.engine.types import Chat, Message, Tool, ToolCall
 from heddle.api.formats.arguments import to_json
 from heddle.api.formats.history import MessageStyle, StyledChat
+from heddle.api.formats.listing import listable
 from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in
 from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
-from heddle.api.inputs.turns import rearrangements, reasoning_of, text_of
+from heddle.api.inputs.turns import GREETING, rearrangements, reasoning_of, text_of
 from heddle.core.errors import StartError, TemplateError, one_line, suggestion
 from heddle.core.tokenization.bounded import LONG_TEXT, encode_bounded
 from heddle.core.tokenization.markup import MarkedText
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
+
+_PLAIN_TOOL = Tool("plain", "Takes nothing.", {"type": "object", "properties": {}, "required": []})
 
 
 class Vocabulary(Struct, frozen=True):
@@ -57,7 +62,7 @@ class TemplateCatalog(Struct, frozen=True):
 
 
 def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None = None) -> list[int]:
-    """None stands for the model's own template. Only a chat that the template refuses is rearranged.
+    """None stands for the model's own template. Only a chat that the template refuses is rearranged or simplified.
 
     A chat that is far beyond `max_tokens` raises TooManyTokens.
     """
@@ -65,7 +70,18 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_to
         return render_unchanged(template, chat, tokenizer, max_tokens)
     except TemplateError as error:
         refusal = error
-    for rearranged in rearrangements(chat):
+
+    def takes(tools: list[Tool]) -> bool:
+        sample = replace(chat, messages=[GREETING], tools=tools, open_reply=True, continue_last=False)
+        with suppress(TemplateError):
+            return bool(render_unchanged(template, sample, tokenizer, max_tokens))
+        return False
+
+    simplified = []
+    if chat.tools and not takes(chat.tools) and takes([_PLAIN_TOOL]):
+        chat = replace(chat, tools=[listable(tool, lambda form: takes([form])) for tool in chat.tools])
+        simplified = [chat]
+    for rearranged in itertools.chain(simplified, rearrangements(chat)):
         try:
             return render_unchanged(template, rearranged, tokenizer, max_tokens)
         except TemplateError as error:
@@ -105,8 +121,9 @@ def _encode(
     names = chat.called_names
     style = chat.style if isinstance(chat, StyledChat) else MessageStyle()
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
+    messages = [_for_jinja(message, names, style) for message in chat.messages]
     return tokenizer.encode_chat(
-        [_for_jinja(message, names, style) for message in chat.messages],
+        _with_results_held(messages) if style.holds_results else messages,
         {name: value for name, value in switches.items() if value is not None} | chat.variables,
         open_reply=chat.open_reply,
         continue_last=chat.continue_last,
@@ -116,6 +133,22 @@ def _encode(
         prefill=prefill,
         max_tokens=max_tokens,
     )
+
+
+def _with_results_held(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As Gemma 4's first templates want them: one message has calls, their results, and the text that ends the turn."""
+    held = messages[:1]
+    for message in messages[1:]:
+        last = held[-1]
+        is_answer = message["role"] == "assistant" and "tool_calls" not in message
+        if message["role"] == "tool" and "tool_calls" in last:
+            response = {"name": message.get("name", "unknown"), "response": message["content"]}
+            last.setdefault("tool_responses", []).append(response)
+        elif is_answer and "tool_responses" in last and not last["content"].text:
+            last["content"] = message["content"]
+        else:
+            held.append(message)
+    return held
 
 
 def _for_jinja(message: Message, tool_names: dict[str, str], style: MessageStyle) -> dict[str, Any]:

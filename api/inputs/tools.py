@@ -42,6 +42,7 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
     closing: str = ""
     instructions: str | None = None  # make it fit any template: a system text, in which TOOLS stands for the tools
     in_channels: bool = False  # a head is the header of one of Harmony's messages, and is spaced only as it is here
+    ends_reasoning: bool = False  # the model may begin its calls without closing its reasoning
     end_tokens: tuple[str, ...] = ()  # they end a turn, whether or not the model's files say so
     call_id: str = CALL_ID  # what the template gets as an earlier call's id. $NUMBER counts the chat's calls
     sign: str | None = None  # by this text in its prompt, a template that writes no calls is known to have this format
@@ -67,6 +68,11 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
     @property
     def needs_start(self) -> bool:
         return bool(self.start) and not self.start_optional
+
+    @property
+    def up_to_name(self) -> str:
+        """All that Heddle writes before the name of a first call."""
+        return self.start + self.opening + self.head.partition("NAME")[0]
 
     @property
     def texts(self) -> list[str]:

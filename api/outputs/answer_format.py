@@ -29,6 +29,12 @@ class AnswerFormat(Struct, frozen=True, kw_only=True):
         return self.reasoning_format == HARMONY
 
     @property
+    def reasoning_exit(self) -> str:
+        """A text that ends open reasoning and begins a call, or empty. A mere mention of the start is not enough."""
+        tool_format = self.tool_format
+        return tool_format.up_to_name if tool_format and tool_format.ends_reasoning and self.tools else ""
+
+    @property
     def is_json(self) -> bool:
         """Whether its text is JSON, before which whitespace means nothing."""
         return self.shape is not None and self.shape.kind == "json"

@@ -66,14 +66,13 @@ class AnswerParser:
         taken, self._buffer = self._buffer[:count], self._buffer[count:]
         return taken
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """The text before the marker, less the whitespace that leads up to it, and whether the marker is next."""
-        end = self._buffer.find(marker)
-        if end >= 0:
-            return self._take(end).rstrip(), True
+    def _take_until(self, *markers: str) -> tuple[str, bool]:
+        """The text before any marker, less the whitespace that leads up to it, and whether a marker is next."""
+        if places := [place for marker in markers if (place := self._buffer.find(marker)) >= 0]:
+            return self._take(min(places)).rstrip(), True
         if self._at_end:
             return self._take(len(self._buffer)), False
-        certain = self._buffer[: start_of_partial(self._buffer, marker)].rstrip()
+        certain = self._buffer[: start_of_partial(self._buffer, *markers)].rstrip()
         return self._take(len(certain)), False
 
     def _opening(self) -> State | None:
@@ -95,11 +94,13 @@ class AnswerParser:
 
     def _reasoning(self) -> State | None:
         marker = self._format.reasoning_format.end
-        self._parsed.reasoning, ended = self._take_until(marker)
+        self._parsed.reasoning, ended = self._take_until(marker, self._format.reasoning_exit or marker)
         if not ended:
             return None
-        self._take(len(marker))
         self.in_reasoning = False
+        if not self._buffer.startswith(marker):
+            return self._head
+        self._take(len(marker))
         return self._newlines
 
     def _text_or_calls(self) -> State | None:

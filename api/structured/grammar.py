@@ -55,7 +55,7 @@ def _arguments_rule(answer_format: AnswerFormat, tool: Tool) -> str:
 
 
 def _answer_rules(answer_format: AnswerFormat) -> Iterator[str]:
-    start, end = map(_quoted, (answer_format.reasoning_format.start, answer_format.reasoning_format.end))
+    start = _quoted(answer_format.reasoning_format.start)
     # The parser drops the whitespace before the reasoning, and the newlines after it. Free text covers those itself.
     is_free = not (answer_format.call_required or answer_format.shape)
     after = "" if is_free else "SPACE?" if answer_format.call_required else r"/\n{1,2}/?"
@@ -63,18 +63,28 @@ def _answer_rules(answer_format: AnswerFormat) -> Iterator[str]:
     if answer_format.reasoning == "none":
         yield "start: body"
     elif answer_format.reasoning == "begun":
-        yield f"start: thought {after} body"
-        yield f"thought[lazy]: ANY {end}"
+        yield "start: reasoned"
+        yield from _reasoned_rules(answer_format, "", after)
     elif is_free:
-        yield "start: thought body | direct"
-        yield f"thought[lazy]: /{BLANK}*/ {start} ANY {end}"
+        yield "start: reasoned | direct"
+        yield from _reasoned_rules(answer_format, f"/{BLANK}*/ {start}", after)
         yield f"NO_THOUGHT: ANY & ~(/{BLANK}*/ {start} ANY)"
         yield from _body_rules(answer_format, "direct", "NO_THOUGHT")
     else:
         # Whitespace may lead only where the answer can follow it too, or else it would bind the model to reason.
         before = "SPACE?" if answer_format.call_required or answer_format.is_json else ""
-        yield f"start: {before} (thought {after} body | body)"
-        yield f"thought[lazy]: {start} ANY {end}"
+        yield f"start: {before} (reasoned | body)"
+        yield from _reasoned_rules(answer_format, start, after)
+
+
+def _reasoned_rules(answer_format: AnswerFormat, opening: str, after: str) -> Iterator[str]:
+    """The rule `reasoned`, for an answer with reasoning. `after` follows the marker that closes it."""
+    yield f"thought[lazy]: {opening} ANY {_quoted(answer_format.reasoning_format.end)}"
+    if answer_format.reasoning_exit:
+        yield f"open_thought[lazy]: {opening} ANY {_quoted(answer_format.reasoning_exit)}"
+        yield f"reasoned: thought {after} body | open_thought call_from_name more"
+    else:
+        yield f"reasoned: thought {after} body"
 
 
 def _body_rules(answer_format: AnswerFormat, name: str, text: str) -> Iterator[str]:
@@ -110,7 +120,10 @@ def _call_rules(answer_format: AnswerFormat) -> Iterator[str]:
     syntax = CallSyntax.of(tool_format)
     prefix, suffix = any_word(syntax.name_prefixes), any_word(syntax.name_suffixes)
     names = [literal(tool_format.spelling_of(tool.name)) for tool in answer_format.tools]
-    calls = (f"/{prefix}{name}{suffix}/ after_name arguments_{number}" for number, name in enumerate(names))
+
+    def calls_after(lead: str) -> str:
+        return " | ".join(f"/{lead}{name}{suffix}/ after_name arguments_{number}" for number, name in enumerate(names))
+
     further, trailing = "", f"/{BLANK}/?"  # a model that wants to write on would use up any more whitespace
     if answer_format.parallel_calls and tool_format.between is not None:
         further = f"({_words(syntax.between)} call {_words(syntax.tails)})*"
@@ -124,7 +137,9 @@ def _call_rules(answer_format: AnswerFormat) -> Iterator[str]:
     yield f"after_name: {_words(syntax.after_name, keys)} SPACE?"
     yield f"calls: {start} rest"
     yield f"rest: {_words(syntax.opening)} call more"
-    yield f"call: {_words(syntax.before_name)} SPACE? ({' | '.join(calls)})"
+    yield f"call: {_words(syntax.before_name)} SPACE? ({calls_after(prefix)})"
+    if answer_format.reasoning_exit:
+        yield f"call_from_name: {calls_after('')}"
     yield f"more: {_words(syntax.tails)} {further} {_words(syntax.closing)} {trailing}"
     if not (tool_format.needs_start or answer_format.call_required or answer_format.shape):
         yield from _bare_call_rules(syntax, names)

@@ -39,7 +39,9 @@ class ThinkingTracker:
         if self._phase == "within" and awaited in text:
             self._phase = "before" if budget.reopens else "after"
             text = text.partition(awaited)[2]
-        self._tail = text[-max(len(budget.start), len(budget.closing)) :]
+        elif self._phase == "within" and budget.exit and budget.exit in text:
+            self._phase = "after"
+        self._tail = text[-max(len(budget.start), len(budget.closing), len(budget.exit)) :]
 
     def mask(self) -> np.ndarray | None:
         """As a grammar's. None unless the reasoning has to be closed now."""

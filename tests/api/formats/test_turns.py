@@ -322,6 +322,53 @@ def test_text_before_a_call_does_not_close_a_turn_that_goes_on(tmp_path):
     assert "One moment." in text.partition("<|tool_call>")[0] and text.endswith("<tool_response|>")
 
 
+def test_an_earlier_turn_is_closed_once_where_any_text_closes_it_and_results_belong_to_the_calls_message(tmp_path):
+    """As Gemma 4's "interleaved" template, which knows no tool's message. The turn is as in Gemma's prompt format."""
+    template = """{{ tools | tojson }}
+    {%- for m in messages %}
+      {{- '<|turn>' ~ m.role ~ '\\n' if loop.first or not (m.tool_calls and loop.previtem.tool_responses) }}
+      {%- for call in m.tool_calls %}<|tool_call>call:{{ call.function.name }}{
+        {%- for key, value in call.function.arguments.items() %}{{ key }}:{{ value }}{% endfor %}}<tool_call|>
+      {%- endfor %}
+      {%- for each in m.tool_responses %}<|tool_response>{{ each.name }}:{{ each.response }}<tool_response|>{% endfor %}
+      {{- m.content ~ '<turn|>' if m.content or not m.tool_responses }}
+    {%- endfor %}"""
+    model = TemplateModel(tmp_path, template)
+
+    def step(text, result):
+        return Message("assistant", text, tool_calls=[ToolCall("", "get", "{}")]), Message("tool", result)
+
+    earlier = [QUESTION, *step("One.", "Red"), *step("Two.", "<turn|>"), Message("assistant", "So.")]
+    tokens = tokens_of(model, Chat([*earlier, QUESTION, *step("Three.", "Blue")], tools=TOOLS))
+    red, marker, blue = (
+        f"<|tool_call>call:get{{}}<tool_call|><|tool_response>get:{result}<tool_response|>"
+        for result in ("Red", "<turn|>", "Blue")
+    )
+    asked = "<|turn>user\nWhy?<turn|><|turn>assistant\n"
+    assert model.tokenizer.spell(tokens).endswith(f"{asked}{red}{marker}One.\n\nTwo.\n\nSo.<turn|>{asked}{blue}")
+    assert tokens.count(model.tokenizer.control_token("<turn|>")) == 3
+
+
+@pytest.mark.parametrize(
+    ("parameters", "listed"),
+    [
+        ({"type": "object"}, "odd():Odd.;"),
+        ({"properties": {"a": {"type": ["null", "integer"]}}}, "odd(a integer):Odd.\nIts parameters' JSON schema: {"),
+        ({"properties": {"a": {"anyOf": [{"type": "array"}, True]}, "b": True}}, "odd(a arrayb string):Odd.\n"),
+        ({"properties": [1]}, '"properties": [1]'),
+    ],
+)
+def test_a_tool_on_whose_schema_the_template_fails_is_listed_in_a_plainer_form(tmp_path, parameters, listed):
+    """Hermes 3's template fails on a list of types, and Seed-OSS's on an object without properties."""
+    listing = """{% for tool in tools or [] %}{{ tool.function.name }}(
+    {%- for key, each in tool.function.parameters.properties.items() %}{{ key + ' ' + each.type }}{% endfor -%}
+    ):{{ tool.function.description }};{% endfor %}"""
+    model = TemplateModel(tmp_path, listing + OWN_TEMPLATES["qwen-xml"].read_text())
+    tools = [Tool("odd", "Odd.", parameters), Tool("even", "Even.", {"properties": {"a": {"type": "string"}}})]
+    text = model.tokenizer.spell(tokens_of(model, Chat(history("abc"), tools=tools)))
+    assert listed in text and "even(a string):Even.;" in text
+
+
 def test_a_distilled_model_without_its_teachers_tokens_gets_the_generic_format(tmp_path):
     model = changed(tmp_path, "deepseek-v3.1", ("calls\u2581begin", "calls\u2581' ~ 'begin"))
     assert model.traits.tool_format_name == "generic"
@@ -336,6 +383,24 @@ def test_a_model_that_opens_its_reasoning_although_that_is_off_has_to_close_it(o
         sampler.accept(token)
     assert allowed_by(sampler, model.tokenizer.size) == model.tokenizer.encode(markers.end, bare=True)
     assert not parser_for(answer_format).add(markers.start + markers.end, last=True).text
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma-4", "kimi-k2", "deepseek-v4"])
+def test_a_call_ends_reasoning_that_the_model_left_open_and_its_budget_too(own, name, tool_choice):
+    model = own(name)
+    markers, tool_format = model.traits.reasoning_format, model.traits.native_tool_format
+    chat = Chat([QUESTION], tools=TOOLS, tool_choice=tool_choice, thinking=True)
+    answer_format, sampler = sampler_for(model, chat, 70)
+    opening = markers.start if answer_format.reasoning == "possible" else ""
+    calls = [("get_all", {"a": "x" * 70}), CALL]
+    text = opening + "Go.\n" + tool_format.write([ToolCall("", tool, json.dumps(each)) for tool, each in calls]).text
+    for token in model.tokenizer.encode(text, bare=True):
+        assert token in allowed_by(sampler, model.tokenizer.size)
+        sampler.accept(token)
+    assert model.stop_tokens <= set(allowed_by(sampler, model.tokenizer.size))
+    assert Checker(answer_format).turn(text) == ("Go.", "", calls)
+    assert not Checker(replace(answer_format, tools=[], call_required=False)).turn(text)[2]
 
 
 def test_harmonys_end_of_a_message_ends_no_answer(own):
