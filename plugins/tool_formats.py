@@ -116,7 +116,7 @@ HARMONY_HEADS = tuple(
     f"{header}{content_type}<|message|>"
     for channel in ("commentary", "analysis")
     for header in (f" to=functions.NAME<|channel|>{channel}", f"<|channel|>{channel} to=functions.NAME")
-    for content_type in (" json", " <|constrain|>json", "<|constrain|>json", "")
+    for content_type in (" json", " <|constrain|>json", "<|constrain|>json", " code", "")
 )
 HARMONY = ToolFormat(
     head=HARMONY_HEADS[0], other_heads=HARMONY_HEADS[1:], in_channels=True, end_tokens=("<|call|>", "<|return|>")

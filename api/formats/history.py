@@ -65,6 +65,25 @@ def with_model_ids(messages: list[Message], tool_format: ToolFormat) -> list[Mes
     return renamed
 
 
+def results_in_order(messages: list[Message]) -> list[Message]:
+    """In that of their calls. Clients send them as they finish, and most prompts pair them only by their place."""
+    arranged = []
+    for turn, *results in with_results(messages):
+        places = [len(turn.tool_calls) if place is None else place for place in _answered_calls(turn, results)]
+        arranged += [turn, *(results[index] for index in sorted(range(len(results)), key=places.__getitem__))]
+    return arranged
+
+
+def lone_results_as_user(chat: Chat) -> list[Message]:
+    """Those that follow no call, as when a client has cut its history short."""
+    names = chat.called_names
+    return [
+        result_as_user(message, names) if message.role == "tool" and not group[0].tool_calls else message
+        for group in with_results(chat.messages)
+        for message in group
+    ]
+
+
 def _answered_calls(turn: Message, results: list[Message]) -> list[int | None]:
     """The place of each result's call in the turn: by its id, or else by its tool's name, or else by its order."""
     answered: list[int | None] = [None] * len(results)

@@ -30,6 +30,7 @@ from heddle.core.tokenization.markup import Piece
 
 _SCALAR_START = re.compile(r"-?[0-9]*(\.[0-9]*)?([eE][+-]?[0-9]*)?")
 _MOST_CHECKED = 64  # pieces of what may be a number. A longer one waits for its end, so that it is read only once
+_BATCH = 2048  # characters of a held value that are translated at a time
 _BRACKET_TYPES = {"[": "array", "{": "object"}
 
 
@@ -83,6 +84,37 @@ class TaggedArguments(Arguments, frozen=True, kw_only=True):
         return [*pieces, Piece(self.end, is_markup=True)]
 
 
+class _HeldValue:
+    """A value that may yet prove to be no string. It is translated as it grows, so its end takes no long step."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._reader = LiteralReader()
+        self._json: list[str] = []
+        self._unread = ""
+        self._due = _BATCH  # the length at which the unread text is translated
+
+    def add(self, text: str) -> None:
+        self.pieces.append(text)
+        self._unread += text
+        if len(self._unread) >= self._due:
+            piece, self._unread = self._reader.read(self._unread)
+            self._json.append(piece)
+            self._due = 2 * len(self._unread) + _BATCH
+
+    def as_other(self, argument_type: ArgumentType) -> str:
+        """The JSON of the value that the text spells, if the argument may have that. Otherwise empty."""
+        piece, rest = self._reader.read(f"{self._unread} ")
+        whole = "".join([*self._json, piece])
+        with suppress(ValueError, RecursionError):
+            value = msgspec.json.decode(whole)
+            if rest == " " and any(
+                all(fits_outwardly(value, each) for each in parts) for parts in argument_type.others
+            ):
+                return whole
+        return ""
+
+
 _State = Callable[[], "_State | None"]
 
 
@@ -99,7 +131,7 @@ class _TaggedReader:
         self._json = ["{"]
         self._type = ArgumentType()
         self._literal = LiteralReader()
-        self._held: list[str] = []  # a value that may yet prove to be no string
+        self._held = _HeldValue()
 
     def read(self, text: str) -> tuple[str, str]:
         self._text = text
@@ -165,35 +197,25 @@ class _TaggedReader:
     def _text_or_other(self) -> _State | None:
         text, marker = self._take_until(self._value_ends)
         if text:
-            self._held.append(text)
-        if not marker and (not self._held or self._may_be_other()):
+            self._held.add(text)
+        if not marker and (not self._held.pieces or self._may_be_other(self._held.pieces)):
             return None
-        text = "".join(self._held)
-        self._held = []
+        held, self._held = self._held, _HeldValue()
+        text = "".join(held.pieces)
         if marker:
-            self._json.append(_as_other(text, self._type) or to_json(text))
+            self._json.append(held.as_other(self._type) or to_json(text))
             return self._after(marker)
         self._json.append(f'"{JSON_QUOTING.spell(text)}')
         return self._string
 
-    def _may_be_other(self) -> bool:
-        if kind := _BRACKET_TYPES.get(self._held[0][0]):
+    def _may_be_other(self, pieces: list[str]) -> bool:
+        if kind := _BRACKET_TYPES.get(pieces[0][0]):
             return any(kind in schemas[0]["type"] for schemas in self._type.others)
-        if len(self._held) > _MOST_CHECKED:
+        if len(pieces) > _MOST_CHECKED:
             return True
-        text = "".join(self._held)
+        text = "".join(pieces)
         keywords = *KEYWORDS, *KEYWORDS.values()
         return bool(_SCALAR_START.fullmatch(text)) or any(keyword.startswith(text) for keyword in keywords)
-
-
-def _as_other(text: str, argument_type: ArgumentType) -> str:
-    """The JSON of the value that the text spells, if the argument may have that. Otherwise empty."""
-    piece, rest = LiteralReader().read(f"{text} ")
-    with suppress(ValueError, RecursionError):
-        value = msgspec.json.decode(piece)
-        if rest == " " and any(all(fits_outwardly(value, each) for each in option) for option in argument_type.others):
-            return piece
-    return ""
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from heddle.api.formats.history import (
     MessageStyle,
     as_plain_text,
     calls_as_text,
+    lone_results_as_user,
+    results_in_order,
     styled,
     text_as_reasoning,
     text_before_calls,
@@ -27,6 +29,7 @@ class CallTraits(Struct, frozen=True, kw_only=True):
     shows_tools: bool = True
     writes_calls: bool = True
     drops_later_calls: bool = False  # of a turn that has several
+    drops_lone_results: bool = False  # those that follow no call
     text_follows_results: bool = False  # that of a turn with calls
     joins_text_and_calls: bool = False  # into one turn, if they are two messages
 
@@ -73,6 +76,7 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
         adapt_system = chat.adapt_system or (self.loses_late_system and self._apply_to(chat))
         if chat.tools or any(message.tool_calls or message.role == "tool" for message in chat.messages):
             tool_format = self.tool_format_for(chat)
+            chat = replace(chat, messages=results_in_order(chat.messages))
             chat = as_plain_text(chat, tool_format) if tool_format.instructions else self._native(chat, tool_format)
             adapt_system |= bool(tool_format.instructions) or not self.calls.shows_tools
         if adapt_system and not (self.takes_system and self.takes_late_system):
@@ -107,7 +111,8 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
         return replace(chat, thinking=chat.wants_thinking, effort=nearest_effort(effort, self.efforts))
 
     def _native(self, chat: Chat, tool_format: ToolFormat) -> Chat:
-        messages = with_model_ids(chat.messages, tool_format)
+        messages = lone_results_as_user(chat) if self.calls.drops_lone_results else chat.messages
+        messages = with_model_ids(messages, tool_format)
         if self.calls.drops_later_calls:
             messages = one_call_a_turn(messages)
         if self.calls.text_follows_results:

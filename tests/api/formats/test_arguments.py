@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from heddle.api.engine.types import Shape, Tool, ToolCall
 from heddle.api.errors import ApiError
 from heddle.api.formats.arguments import ArgumentTypes
+from heddle.api.formats.literal_reader import LiteralReader
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.outputs.parser import AnswerParser
 from heddle.api.plugin import GemmaArguments, PythonArguments, TaggedArguments, ToolFormat
@@ -309,6 +310,27 @@ def test_a_plugins_format_may_have_any_of_the_manuals_arguments(arguments, text)
     check = Checker(msgspec.json.decode(sent, type=AnswerFormat))
     call = f"<calls><f>{text}</calls>"
     assert check.allows(call) and check.turn(call)[2] == [("f", {"city": "Oslo", "days": 2})]
+
+
+def test_a_long_value_of_unknown_type_is_translated_as_it_comes_and_not_in_one_step(monkeypatch):
+    check = checker("qwen", {"a": {}})
+    value = [{"id": number, "fine": True} for number in range(1000)]
+    text = check.format.tool_format.write([ToolCall("", check.format.tools[0].name, json.dumps({"a": value}))]).text
+    lengths = []
+    read = LiteralReader.read
+    monkeypatch.setattr(LiteralReader, "read", lambda self, text: lengths.append(len(text)) or read(self, text))
+    [(_, arguments)] = check.read(text[place : place + 7] for place in range(0, len(text), 7))[2]
+    assert json.loads(arguments) == {"a": value} and max(lengths) < len(text) // 8
+
+
+def test_a_token_may_reach_from_open_reasoning_into_the_name_of_a_call():
+    """As Qwen's `=get` does."""
+    tokens = ["Go.", "<tool_call>", "\n", "<function", "=get", ">\n", "</function>", "\n</tool_call>"]
+    table = TokenTable(
+        [b"\xff<stop>", *(token.encode() for token in [*tokens, "=other", *"".join(tokens)])], lambda _: []
+    )
+    check = Checker(AnswerFormat(reasoning="begun", tool_format=FORMATS["qwen-xml"], tools=[Tool("get")]), table, end=0)
+    assert check.allows(range(1, 9)) and not check.allows([1, 2, 3, 4, 9], whole=False)
 
 
 def test_tags_that_could_not_be_read_are_refused():

@@ -214,6 +214,14 @@ def test_every_tool_call_result_and_text_of_the_last_turn_reaches_the_prompt(mod
         assert re.search(".*".join(map(re.escape, order)), text, re.DOTALL), text
 
 
+def test_results_that_come_in_another_order_than_their_calls_give_the_same_prompt(model):
+    question, turn, first, second, *_ = history("abc")
+    prompts = [
+        tokens_of(model, Chat([question, turn, *each], tools=TOOLS)) for each in ([first, second], [second, first])
+    ]
+    assert prompts[0] == prompts[1]
+
+
 def sampler_for(model, chat, budget, shape=None):
     prompt = model.tokenizer.spell(tokens_of(model, chat))
     answer_format = chat_format(model.traits, chat, prompt, shape, budget)
@@ -369,6 +377,14 @@ def test_a_tool_on_whose_schema_the_template_fails_is_listed_in_a_plainer_form(t
     assert listed in text and "even(a string):Even.;" in text
 
 
+def test_a_result_without_its_call_is_not_lost_in_a_template_that_looks_for_results_after_calls(tmp_path):
+    after_calls = "{%- elif m.role == 'tool' %}{%- if loop.previtem.tool_calls %}"
+    closing = "'<tool_response|>' }}", "'<tool_response|>' }}{% endif %}"
+    model = changed(tmp_path, "gemma-4", ("{%- elif m.role == 'tool' %}", after_calls), closing)
+    tokens = tokens_of(model, Chat([QUESTION, Message("tool", "Red", name="get")], tools=TOOLS))
+    assert "<|turn>user\nget returned: Red<turn|>" in model.tokenizer.spell(tokens)
+
+
 def test_a_distilled_model_without_its_teachers_tokens_gets_the_generic_format(tmp_path):
     model = changed(tmp_path, "deepseek-v3.1", ("calls\u2581begin", "calls\u2581' ~ 'begin"))
     assert model.traits.tool_format_name == "generic"
@@ -416,6 +432,7 @@ NEXT = "<|end|><|start|>assistant"
     ("text", "turn"),
     [
         ('<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"a":"x"}', ("", "", [CALL])),
+        ('<|channel|>analysis to=functions.get code<|message|>{"a":"x"}', ("", "", [CALL])),
         (
             f"<|channel|>analysis<|message|>Hm.{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}"
             '<|channel|>commentary to=functions.get<|constrain|>json<|message|>{"a":"x"}',
