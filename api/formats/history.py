@@ -84,6 +84,18 @@ def lone_results_as_user(chat: Chat) -> list[Message]:
     ]
 
 
+def system_before_last_question(messages: list[Message]) -> list[Message]:
+    """Where Mistral's older templates write it, though only if that question is the last message.
+
+    A user's text right after a result is no question, since for these templates it has to join the result.
+    """
+    pairs = enumerate(itertools.pairwise(message.role for message in messages), 1)
+    last = max((place for place, (before, role) in pairs if role == "user" and before != "tool"), default=0)
+    if not last or messages[0].role != "system" or all(message.role != "tool" for message in messages[last:]):
+        return messages
+    return [*messages[1:last], replace(merged([messages[0], messages[last]]), role="user"), *messages[last + 1 :]]
+
+
 def _answered_calls(turn: Message, results: list[Message]) -> list[int | None]:
     """The place of each result's call in the turn: by its id, or else by its tool's name, or else by its order."""
     answered: list[int | None] = [None] * len(results)

@@ -13,6 +13,7 @@ from heddle.api.formats.history import (
     lone_results_as_user,
     results_in_order,
     styled,
+    system_before_last_question,
     text_as_reasoning,
     text_before_calls,
     tools_as_system_text,
@@ -30,6 +31,7 @@ class CallTraits(Struct, frozen=True, kw_only=True):
     writes_calls: bool = True
     drops_later_calls: bool = False  # of a turn that has several
     drops_lone_results: bool = False  # those that follow no call
+    drops_system: bool = False  # of a chat that ends in a result
     text_follows_results: bool = False  # that of a turn with calls
     joins_text_and_calls: bool = False  # into one turn, if they are two messages
 
@@ -81,6 +83,8 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
             adapt_system |= bool(tool_format.instructions) or not self.calls.shows_tools
         if adapt_system and not (self.takes_system and self.takes_late_system):
             chat = replace(chat, messages=system_as_user(chat.messages, start=1 if self.takes_system else 0))
+        if self.takes_system and self.calls.drops_system and self._apply_to(chat):
+            chat = replace(chat, messages=system_before_last_question(chat.messages))
         return chat
 
     def reasoning_after(self, chat: Chat, prompt_end: str) -> ReasoningState:

@@ -182,10 +182,12 @@ def _call_traits(rendered: _Renderer, tool_format: ToolFormat) -> CallTraits:
     with_text = turn(replace(_CALLING, content=_ANSWER.text))
     two_calls = turn(replace(_CALLING, tool_calls=[_CALL, _OTHER_CALL]))
     lone_result = turn(_ANSWER)
+    with_rule = rendered(Chat([_RULE, _QUESTION, _CALLING, _RESULT], tools=[_TOOL]))
     return CallTraits(
         shows_tools=_TOOL.description in turn(_CALLING),
         drops_later_calls=bool(two_calls) and "86420" not in two_calls,
         drops_lone_results=rendered.style.holds_results or (bool(lone_result) and _RESULT.text not in lone_result),
+        drops_system=bool(with_rule) and _RULE.text not in with_rule,
         text_follows_results=_ANSWER.text in with_text.partition(_RESULT.text)[2],
         joins_text_and_calls=_ANSWER.text + tool_format.start in turn(_ANSWER, _CALLING),
     )

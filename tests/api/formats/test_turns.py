@@ -385,6 +385,18 @@ def test_a_result_without_its_call_is_not_lost_in_a_template_that_looks_for_resu
     assert "<|turn>user\nget returned: Red<turn|>" in model.tokenizer.spell(tokens)
 
 
+def test_the_system_message_outlasts_a_call_where_the_template_writes_it_only_into_a_last_question(tmp_path):
+    """As Mistral Nemo's."""
+    template = """{{ tools | tojson }}{% for m in messages if m.role != 'system' %}
+      {{- messages[0].content ~ '\\n\\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}
+      {{- m.content }}{% for call in m.tool_calls %}[TOOL_CALLS][{{ call.function | tojson }}]{% endfor %}
+    {%- endfor %}"""
+    model = TemplateModel(tmp_path, template)
+    asked = [Message("system", "Be terse."), *history("abc")[:-2]]
+    before, after = (tokens_of(model, Chat(each, tools=TOOLS)) for each in (asked, asked + history("abc")[-2:]))
+    assert after[: len(before)] == before and "So.Be terse.\n\nWhy?[TOOL_CALLS]" in model.tokenizer.spell(after)
+
+
 def test_a_distilled_model_without_its_teachers_tokens_gets_the_generic_format(tmp_path):
     model = changed(tmp_path, "deepseek-v3.1", ("calls\u2581begin", "calls\u2581' ~ 'begin"))
     assert model.traits.tool_format_name == "generic"
