@@ -1,6 +1,6 @@
 """What the scheduler asks of a runner in one step, and what comes back. It is plain data, with no tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -129,7 +129,7 @@ class Chunk(Struct, frozen=True):
     pages: list[TableUpdate]  # additions to the slot's tables
     new_sequence: NewSequence | None = None
     draft_tokens: int = 0  # the most that a decode may verify, within the slot's pages
-    copies: list[tuple[int, int]] = []  # pages to copy first, from and to: a new sequence's state, from a snapshot
+    copies: Sequence[tuple[int, int]] = ()  # pages to copy first, from and to: a new sequence's state, from a snapshot
     snapshot: int = 0  # the position, if any, at which its state is to be saved to its SNAPSHOT pages
 
 

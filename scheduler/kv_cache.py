@@ -118,7 +118,6 @@ class KVCacheManager:
                 is_likely = any(_first_seen(start * PAGE_SIZE, window) <= index < start for start in run.likely_starts)
                 self.pool.release([run.tables[group][index]], unlikely=not is_likely)
                 run.first_held[group] = index + 1
-        run.computed = computed
 
     def free(self, run: Run) -> None:
         """What is of no use without the rest is evicted first: snapshots, windows, and then a prefix from its end."""

@@ -39,11 +39,12 @@ class PagePool:
         """Hold free pages, evicting their entries from the prefix cache."""
         pages = []
         for _ in range(count):
-            page = next(iter(self._blank or self._list_to_evict()))
+            page, _ = (self._blank or self._list_to_evict()).popitem(last=False)
+            self._ref_counts[page] = 1
             if page in self._names:
                 self.forget(self._names[page])
-            self.hold([page])
             pages.append(page)
+        self.free_pages -= len(pages)
         return pages
 
     def hold(self, pages: Iterable[int]) -> None:
@@ -68,7 +69,8 @@ class PagePool:
                 return
             self.forget(name)
         self._entries[name] = pages
-        self._names.update(dict.fromkeys(pages, name))
+        for page in pages:
+            self._names[page] = name
 
     def touch(self, name: Name, unlikely: bool = False) -> None:
         """Make the entry, if there is one, the most recently used."""

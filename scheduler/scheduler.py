@@ -67,6 +67,7 @@ class Scheduler:
         self._speculative = speculative
         self._groups = len(groups.windows)
         self._has_prefix_cache = groups.has_prefix_cache
+        self._has_windows = any(groups.windows)
         self._is_encoder = not self._groups
         self._kv_cache = KVCacheManager(pages, groups, step_tokens)
         self._pool = self._kv_cache.pool
@@ -129,9 +130,13 @@ class Scheduler:
         for run, chunk, output in zip(step.runs, step.plan, outputs, strict=True):
             run.in_flight -= chunk.count
             update = None if run.ended else run.sequence.append(output)
-            run.broken |= output.broken
-            if not run.broken:
-                self._kv_cache.commit(run, min(output.computed, len(run.sequence.tokens)))
+            if output.broken:
+                run.broken = True
+            elif not run.broken:
+                computed = min(output.computed, len(run.sequence.tokens))
+                if computed // PAGE_SIZE > run.computed // PAGE_SIZE or self._has_windows:  # spares most decodes a call
+                    self._kv_cache.commit(run, computed)
+                run.computed = computed
             if chunk.snapshot and self._kv_cache.snapshots:
                 self._kv_cache.snapshots.commit(run, chunk.snapshot, chunk.pages[-1].pages)
             if run.ended:
@@ -196,7 +201,7 @@ class Scheduler:
         cache = self._kv_cache
         end = run.computed + run.in_flight + count
         speculating = self._speculative and len(self._running) <= MAX_SPECULATING_SEQUENCES
-        if run.begun and end <= run.page_count * PAGE_SIZE and not speculating and not cache.snapshots:
+        if run.begun and end <= len(run.tables[0]) * PAGE_SIZE and not speculating and not cache.snapshots:
             return Chunk(run.slot, count, [])  # as for most decodes
         missing = cache.missing_pages(run, end)
         if not self._preempt_until_free(missing, run):
