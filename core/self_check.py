@@ -14,6 +14,7 @@ from heddle.core.cache_layout import cache_groups
 from heddle.core.config import WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
+from heddle.core.memory_plan import Memory
 from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig
 from heddle.core.plan import SamplingParams
 from heddle.core.sampling.sampler import Sampler
@@ -88,7 +89,7 @@ def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
     return replace(worker_config, model=replace(worker_config.model, layers=worker_config.model.layers[:layers]))
 
 
-def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: loader.Memory) -> int:
+def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory) -> int:
     """How many layers the reference back end has room for on every rank, and at least up to the first mixer."""
     reference = replace(worker_config, backend="reference")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from heddle.api.config.settings import Settings
 from heddle.api.engine.loading import start_workers
-from heddle.api.engine.resolve import resolve_model
+from heddle.api.engine.resolve import find_model, plan_for_host
 from heddle.api.signals import Signals
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
@@ -49,12 +49,21 @@ async def check(settings: Settings, cluster: Cluster) -> None:
 
 async def _run_self_check(settings: Settings, supervisor: Supervisor) -> tuple[WorkerConfig, SelfCheckReport]:
     log.info("Opening %s", settings.model)
-    config = await asyncio.to_thread(resolve_model, replace(settings, draft="off"), supervisor.cluster)
-    if config.backend == "transformers":
-        raise StartError(f"{settings.model} runs through transformers, so there are no kernels to check.")
+    config = await asyncio.to_thread(_resolve, replace(settings, draft="off"), supervisor.cluster)
     ready = await start_workers(supervisor, replace(config, full_self_check=True))
     assert ready.self_check_report
     return config, ready.self_check_report
+
+
+def _resolve(settings: Settings, cluster: Cluster) -> WorkerConfig:
+    with find_model(settings, cluster) as candidate:
+        if candidate.config.backend == "transformers":
+            raise StartError(
+                f"{settings.model} runs through transformers, and Heddle has no reference of its own to compare that "
+                "with: check a model that runs on the kernels alone. `heddle inspect` says how this one would run."
+            )
+        plan_for_host(candidate.config, cluster)
+        return candidate.downloaded()
 
 
 def _rows(config: WorkerConfig, report: SelfCheckReport) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ import click
 import uvloop
 
 from heddle.api.cli import check as check_command
+from heddle.api.cli import inspect as inspect_command
 from heddle.api.cli.logs import logging_to_stderr
 from heddle.api.config.settings import Settings
 from heddle.api.config.sources import ConfigFile, Configuration
@@ -69,13 +70,22 @@ def _commands(plugins: PluginManager, configuration: Configuration) -> click.Gro
         """Compare this machine's kernels with plain PyTorch on MODEL, and time them."""
         _run(settings_with_model(flags), check_command.check)
 
+    @click.command(params=options(), context_settings={"allow_extra_args": True})
+    @click.argument("model", required=False)
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+    def inspect(as_json: bool, **flags: Any) -> None:
+        """Say how `heddle serve` would run MODEL on this machine, without downloading its weights."""
+        settings = settings_with_model(flags)
+        with logging_to_stderr():
+            inspect_command.inspect(settings, plugins.template_catalog(), as_json)
+
     @click.command("plugins", params=options())
     def list_plugins(**flags: Any) -> None:
         """List the plugins, and what each adds."""
         plugins.settings = configuration.resolve(flags, plugins.disabled)
         click.echo("\n".join(_listing(plugins, configuration)))
 
-    claims = [(BUILT_IN, str(command.name), command) for command in (serve, check, list_plugins)]
+    claims = [(BUILT_IN, str(command.name), command) for command in (serve, inspect, check, list_plugins)]
     for owner, commands in plugins.ask("commands"):
         with errors_of_plugin(owner, "give its commands"):
             claims += [(owner, command.name, command) for command in commands]

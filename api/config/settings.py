@@ -55,7 +55,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     device: Annotated[DeviceName | None, Meta(description="By default, a GPU for each rank if there is one.")] = None
     backend: Annotated[
         BackendName | None,
-        Meta(description="By default, the device's tuned kernels. reference and transformers are plain PyTorch."),
+        Meta(
+            description="By default, the device's tuned kernels. reference is plain PyTorch, and "
+            "transformers runs that library's code for the model."
+        ),
     ] = None
     random_weights: Annotated[bool, Meta(description="Measure a model's shape: only its config.json is read.")] = False
     hang_seconds: Annotated[float, Meta(ge=2, description="Restart ranks that stall for this long.")] = 10

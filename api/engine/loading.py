@@ -15,8 +15,9 @@ from heddle.api.config.settings import EngineSettings
 from heddle.api.engine.adapters import SAMPLE_TEXT, open_adapter_tokenizer
 from heddle.api.engine.client import EngineClient
 from heddle.api.engine.model import LoadedModel, ModelInfo, OpenedModel
-from heddle.api.engine.resolve import resolve_model
+from heddle.api.engine.resolve import find_model, plan_for_host
 from heddle.api.engine.types import Options, checked, merged
+from heddle.api.engine.way import way_of
 from heddle.api.formats.traits import TemplateTraits
 from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import Template, TemplateCatalog
@@ -36,10 +37,25 @@ log = logging.getLogger("heddle")
 
 
 def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> OpenedModel:
-    """Downloads and reads all that the engine itself needs. It blocks."""
-    template = catalog.choose(settings.chat_template) if settings.chat_template else None
+    """Reads all that the engine itself needs, and downloads the weights only if the model can be served. It blocks."""
+    template = chosen_template(settings, catalog)
     log.info("Opening %s", settings.model)
-    config = resolve_model(settings, cluster)
+    with find_model(settings, cluster) as candidate:
+        plan_for_host(candidate.config, cluster)
+        info, tokenizer = describe_model(settings, candidate.config, template, catalog)
+        config = replace(candidate.downloaded(), tokenizer_size=info.worker_config.tokenizer_size)
+    adapters = [(replace(adapter, worker_config=config), own) for adapter, own in info.adapters]
+    return replace(info, worker_config=config, adapters=adapters), tokenizer
+
+
+def chosen_template(settings: EngineSettings, catalog: TemplateCatalog) -> Template | None:
+    return catalog.choose(settings.chat_template) if settings.chat_template else None
+
+
+def describe_model(
+    settings: EngineSettings, config: WorkerConfig, template: Template | None, catalog: TemplateCatalog
+) -> OpenedModel:
+    """Reads the tokenizer, the chat template and the sampling defaults, and no weights."""
     tokenizer = _open_tokenizer(settings, config)
     _check_template(template, settings, tokenizer)
     config = replace(config, tokenizer_size=min(tokenizer.size, config.model.vocab_size))
@@ -87,6 +103,9 @@ async def load_model(info: ModelInfo, tokenizer: "Tokenizer", supervisor: Superv
 async def start_workers(supervisor: Supervisor, config: WorkerConfig) -> Ready:
     with _progress_display() as on_progress:
         ready = await supervisor.start(config, on_progress)
+    if config.backend == "transformers":
+        way = way_of(config)
+        log.info("Runs %s. That rules out %s", way.text, ", ".join(way.rules_out))
     log.info("Arithmetic: %s", ready.arithmetic)
     if config.speculates:
         drafts = {None: "", "self": " and a coarse copy of the model", "model": " and the draft model"}
@@ -145,7 +164,10 @@ def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenize
 
 def _template_for_meta(config: WorkerConfig, tokenizer: "Tokenizer", catalog: TemplateCatalog) -> Template | None:
     """Meta's folders come without a chat template."""
-    if tokenizer.has_template or not any(file.suffix == ".pth" for file in weight_files(Path(config.folder))):
+    folder = Path(config.folder)
+    # The glob comes first, since an index of shards cannot be read while it is still on the hub.
+    is_metas = any(folder.glob("*.pth")) and any(file.suffix == ".pth" for file in weight_files(folder))
+    if tokenizer.has_template or not is_metas:
         return None
     return catalog.templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
 

@@ -19,6 +19,7 @@ from heddle.api.inputs.templates import Template
 from heddle.api.inputs.tokenize import PromptTokenizer
 from heddle.api.structured.compiler import GrammarCompiler
 from heddle.core.config import WorkerConfig
+from heddle.core.models.config import ModelConfig
 from heddle.core.plan import PAGE_SIZE
 from heddle.scheduler.messages import Ready
 
@@ -32,6 +33,12 @@ _ADVICE: dict[Kind, str] = {
     "embedder": "makes no embeddings: serve an embedder, such as sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "is no reranker: serve a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+
+
+def kind_of(model: ModelConfig) -> Kind:
+    if not model.pooler:
+        return "generator"
+    return "reranker" if model.pooler.pooling == "score" else "embedder"
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -52,10 +59,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def kind(self) -> Kind:
-        pooler = self.worker_config.model.pooler
-        if not pooler:
-            return "generator"
-        return "reranker" if pooler.pooling == "score" else "embedder"
+        return kind_of(self.worker_config.model)
 
     @property
     def vocab_size(self) -> int:

@@ -31,7 +31,7 @@ class ModelRegistry:
     def __init__(self, settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> None:
         if settings.extra_model and cluster.hosts > 1:
             raise StartError("--extra-model does not work over several hosts: serve that model by itself.")
-        self._settings = _settings_of_each_model(settings)
+        self._settings = settings_of_each_model(settings)
         self._clusters = [cluster, *(Cluster() for _ in settings.extra_model)]
         self._catalog = catalog
         self._supervisors: list[Supervisor] = []
@@ -57,7 +57,7 @@ class ModelRegistry:
         for index, (info, tokenizer) in enumerate(opened):
             if len(opened) > 1:
                 log.info("Loading %s", info.name)
-            info = replace(info, worker_config=_with_memory_share(configs, index))
+            info = replace(info, worker_config=with_memory_share(configs, index))
             models.append(await loading.load_model(info, tokenizer, self._supervisors[index]))
             self._lifetimes.callback(models[-1].close)
             if index > 0:
@@ -102,7 +102,7 @@ def _log_failure(name: str, receive_loop: asyncio.Task[Exception]) -> None:
         log.error("%s is given up, and the other models go on. %s", name, receive_loop.result())
 
 
-def _settings_of_each_model(first: EngineSettings) -> list[EngineSettings]:
+def settings_of_each_model(first: EngineSettings) -> list[EngineSettings]:
     draft = first.draft if first.draft in ("off", "lookup") else None
     shared = replace(first, lora=[], draft=draft, **dict.fromkeys(FIRST_MODELS_SETTINGS))
     extras = [
@@ -115,7 +115,7 @@ def _settings_of_each_model(first: EngineSettings) -> list[EngineSettings]:
     return [first, *extras]
 
 
-def _with_memory_share(configs: list[WorkerConfig], index: int) -> WorkerConfig:
+def with_memory_share(configs: list[WorkerConfig], index: int) -> WorkerConfig:
     """A model leaves room for the weights of those after it, and shares the rest with those that need a KV cache."""
     # A GPU's cache is allocated at once. A CPU's fills later, so to the next model its memory still looks free.
     sharing = configs[index:] if configs[0].device == "cuda" else configs

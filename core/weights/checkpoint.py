@@ -51,8 +51,7 @@ class Checkpoint:
     def as_stored(cls, folder: Path, **options: Any) -> "Checkpoint":
         """Under the files' own names, for transformers to load."""
         files = _files_in(folder)
-        if files[0].suffix in (".gguf", ".pth"):
-            raise StartError(f"{files[0]} is in a format that only Heddle's own families load, and not transformers.")
+        check_transformers_loads(files[0])
         return cls(_open_transformers_files(folder, files), f"The checkpoint in {files[0].parent}", **options)
 
     def __iter__(self) -> Iterator[str]:
@@ -108,6 +107,11 @@ class Checkpoint:
         return name.endswith(".bias") and not self._unread[name].read().any()
 
 
+def check_transformers_loads(file: Path) -> None:
+    if file.suffix in (".gguf", ".pth"):
+        raise StartError(f"{file} is in a format that only Heddle's own families load, and not transformers.")
+
+
 def _files_in(folder: Path) -> list[Path]:
     if not (files := weight_files(folder)):
         raise StartError(f"{folder} has no weights: no safetensors, pytorch_model.bin, consolidated.00.pth or GGUF.")
@@ -116,11 +120,11 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _open_transformers_files(folder: Path, files: list[Path]) -> Tensors:
     tensors = {name: tensor for file in files for name, tensor in open_tensors(file).items()}
-    packed.merge_quantized_modules(tensors, _read_quantization_config(folder))
+    packed.merge_quantized_modules(tensors, read_quantization_config(folder))
     return tensors
 
 
-def _read_quantization_config(folder: Path) -> dict[str, Any]:
+def read_quantization_config(folder: Path) -> dict[str, Any]:
     """The early writers of GPTQ and of ModelOpt keep it in a file of their own."""
     file = folder / "config.json"
     quantization = packed.quantization_of(read_json(file, dict[str, Any]))

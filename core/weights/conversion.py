@@ -38,14 +38,20 @@ def has_config(model: ModelSource) -> bool:
     return _weights_suffix(model) != ".gguf" and not _is_native(model)
 
 
-def folder_for(model: ModelSource, tokenizer: Path | None) -> Path:
-    """The folder that workers load from: the model's own if that will do. The weights must have been downloaded."""
+def folder_for(model: ModelSource, tokenizer: Path | None, scratch: Path | None = None) -> Path:
+    """The folder that workers load from: the model's own if that will do.
+
+    Before the weights are downloaded, one is made in the empty folder `scratch`, and is good only for its other files.
+    """
     if has_config(model) and not model.chosen_by_user and not tokenizer:
         return model.folder
     tokenizer = tokenizer or _default_tokenizer(model)
     linked = _files_to_link(model)
     is_gguf = _weights_suffix(model) == ".gguf"
     templates = linked[0] if is_gguf else model.folder
+    if scratch:
+        _fill(scratch, linked, tokenizer, templates)
+        return scratch
     key = _cache_key(linked if is_gguf else linked + template_files(model.folder), tokenizer)
     return _cached(key, lambda folder: _fill(folder, linked, tokenizer, templates))
 

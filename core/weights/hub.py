@@ -29,11 +29,16 @@ class ModelSource(Struct, frozen=True):
     repository: Repository | None = None
     chosen_by_user: bool = False  # the model's name selects some of the folder's weights
 
+    @property
+    def undownloaded(self) -> list[str]:
+        """The files of weights that only the hub has."""
+        return [name for name in self.weights if self.repository and not (self.folder / name).exists()]
+
     def fetch_weights(self) -> None:
         """Downloads the weights into the folder, from the same commit."""
         if not self.repository:
             return
-        if missing := [name for name in self.weights if not (self.folder / name).exists()]:
+        if missing := self.undownloaded:
             self.repository.download([glob.escape(name) for name in missing])
         elif not self.weights and self.repository.listed_sizes() is None:
             raise self.repository.lacks("the weights")

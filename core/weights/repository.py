@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from http import HTTPStatus
 from pathlib import Path
 from urllib.request import getproxies
 
@@ -10,11 +11,12 @@ from huggingface_hub import (
     errors,
     get_cached_repo_tree,
     get_session,
+    hf_hub_url,
     model_info,
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import filter_repo_objects, httpx
+from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status, httpx
 
 from heddle.core.errors import StartError, one_line
 
@@ -71,6 +73,22 @@ class Repository:
             if proxies := _proxy_variables():
                 cause += f"; a proxy is set in {' and '.join(proxies)}"
             raise StartError(f"{name} is not a folder, and could not be downloaded from the hub ({cause}).") from None
+
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        """Some of a file's bytes, by a range request. They are not cached."""
+        url = hf_hub_url(self.name, file, revision=self._revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        _check_proxies()
+        try:
+            with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=PATIENCE) as response:
+                hf_raise_for_status(response)
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                    raise ValueError("the server sends only whole files")
+                if len(data := response.read()) != stop - start:
+                    raise ValueError(f"{len(data)} bytes came, and not {stop - start}")
+                return data
+        except (OSError, ValueError, httpx.HTTPError) as error:
+            raise StartError(f"A part of {self.name}/{file} could not be read ({one_line(error)[:300]}).") from None
 
     def listed_sizes(self) -> dict[str, int] | None:
         """Of all the repository's files, if the cache has their list."""

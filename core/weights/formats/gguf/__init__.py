@@ -4,7 +4,7 @@ Each key means what it means to llama.cpp. `architectures/` undoes what the conv
 """
 
 from heddle.core.weights.formats.gguf.configs import json_files
-from heddle.core.weights.formats.gguf.tensors import survey
+from heddle.core.weights.formats.gguf.tensors import stored_types, survey
 from heddle.core.weights.formats.gguf.weights import open_tensors
 
-__all__ = ["json_files", "open_tensors", "survey"]
+__all__ = ["json_files", "open_tensors", "stored_types", "survey"]

@@ -32,6 +32,7 @@ class TensorInfo(NamedTuple):
 class Header(NamedTuple):
     metadata: dict[str, Any]  # a vocabulary's arrays are skipped, and stand as None
     tensors: dict[str, TensorInfo]
+    size: int  # bytes
 
 
 def read_header(file: Path) -> Header:
@@ -65,7 +66,7 @@ class _Parser:
             if start + size > len(self._data):
                 raise ValueError(f"it ends before {name} does")
             tensors[name] = TensorInfo(file, shape, ggml_type, start, size)
-        return Header(metadata, tensors)
+        return Header(metadata, tensors, self._position)
 
     def _metadata_entry(self) -> tuple[str, Any]:
         key = self._string()

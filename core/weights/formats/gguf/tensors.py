@@ -28,12 +28,22 @@ _FLOAT_TYPES = {
 
 def survey(files: list[Path]) -> tuple[float, list[str]]:
     """The mean bits of a weight once loaded, and the types that are dequantized at load since no kernel takes them."""
-    counts = Counter[GGMLQuantizationType]()
-    for info in GGUFModel(files).tensors.values():
-        counts[info.ggml_type] += math.prod(info.shape)
+    counts = _weights_by_type(files)
     total_bits = sum(count * _loaded_bits(ggml_type) for ggml_type, count in counts.items())
     widened = counts.keys() - _FLOAT_TYPES.keys() - ggml.TYPES.keys()
     return total_bits / counts.total(), sorted(ggml_type.name for ggml_type in widened)
+
+
+def stored_types(files: list[Path]) -> list[str]:
+    """Those with the most weights come first."""
+    return [ggml_type.name for ggml_type, _ in _weights_by_type(files).most_common()]
+
+
+def _weights_by_type(files: list[Path]) -> Counter[GGMLQuantizationType]:
+    counts = Counter[GGMLQuantizationType]()
+    for info in GGUFModel(files).tensors.values():
+        counts[info.ggml_type] += math.prod(info.shape)
+    return counts
 
 
 def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:

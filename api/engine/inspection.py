@@ -1,0 +1,214 @@
+"""What `heddle serve` would do with a model, found by the same steps but without its weights."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.loading import chosen_template, describe_model
+from heddle.api.engine.model import OpenedModel, kind_of
+from heddle.api.engine.model_files import ModelFiles
+from heddle.api.engine.registry import settings_of_each_model, with_memory_share
+from heddle.api.engine.resolve import Candidate, find_model, host_memory
+from heddle.api.engine.types import Kind
+from heddle.api.engine.way import Way, way_of
+from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core.cache_layout import cache_groups
+from heddle.core.config import WorkerConfig
+from heddle.core.errors import StartError
+from heddle.core.memory_plan import Memory, MemoryPlan, page_bytes_of, pages_needed, plan_memory
+from heddle.core.plan import NO_CACHE, PAGE_SIZE, pages_for
+from heddle.core.tokenization.chat_templates import read_chat_templates
+from heddle.core.weights import hub
+from heddle.core.weights.checkpoint import Checkpoint, read_quantization_config
+from heddle.core.weights.files import read_json, weight_files
+from heddle.core.weights.formats import gguf
+from heddle.core.weights.memory import weight_bytes
+from heddle.scheduler.multihost.cluster import Cluster
+
+FORMAT = 1  # of the JSON. It changes when a field goes, or changes its meaning
+
+TemplateOrigin = Literal["model", "tokenizer", "setting", "built-in"]
+
+
+class Architecture(Struct, frozen=True, kw_only=True):
+    model_type: str
+    kind: Kind
+    parameters: int
+    active_parameters: int
+    context: int  # the model's own limit
+
+
+class StoredWeights(Struct, frozen=True, kw_only=True):
+    container: str | None  # the files' suffix. None if there are no files
+    types: list[str]  # of the numbers, or the method of quantization
+    file_bytes: int
+    downloaded: bool
+
+
+class MemoryUse(Struct, frozen=True, kw_only=True):
+    """In bytes, of this host or of one of its GPUs."""
+
+    free: int
+    weights: int
+    draft: int
+    cache_per_token: int
+    state_per_sequence: int  # of recurrent layers
+    windows_per_sequence: int  # the most that sliding-window layers keep
+    cache: int | None  # the most that the KV cache may take. None if the model does not fit
+
+
+class ChatFormat(Struct, frozen=True, kw_only=True):
+    template: TemplateOrigin | None
+    tool_format: str | None
+    has_native_tools: bool  # otherwise the format is taught in the prompt
+    reasoning_markers: tuple[str, str] | None
+
+
+class Inspection(Struct, kw_only=True):
+    """A field is None if a refusal keeps it from being known."""
+
+    format: int = FORMAT
+    model: str
+    refusal: str | None = None  # the first reason why it cannot be served
+    architecture: Architecture | None = None
+    way: Way | None = None
+    weights: StoredWeights | None = None
+    memory: MemoryUse | None = None
+    draft: Literal["off", "lookup", "self", "model"] | None = None
+    context: int | None = None
+    chat: ChatFormat | None = None  # also None for a model that does not generate
+
+    def refuse(self, error: StartError) -> None:
+        self.refusal = self.refusal or str(error)
+
+
+def inspect_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> Inspection:
+    """Extra models are not described, but they take their share of the memory."""
+    inspection = Inspection(model=str(settings.model))
+    try:
+        with ExitStack() as stack:
+            template = chosen_template(settings, catalog)
+            candidate = stack.enter_context(find_model(settings, cluster, may_download=False))
+            extras = [
+                stack.enter_context(find_model(each, Cluster(), may_download=False)).config
+                for each in settings_of_each_model(settings)[1:]
+            ]
+            config = with_memory_share([candidate.config, *extras], 0)
+            inspection.architecture = _architecture(config)
+            inspection.way = way_of(config)
+            _add_memory(inspection, config, cluster)
+            inspection.weights = _stored_weights(candidate.files)
+            opened = describe_model(settings, config, template, catalog)
+            if not config.model.pooler:
+                inspection.chat = _chat_format(settings, opened)
+            _check_headers(candidate)
+    except StartError as error:
+        inspection.refuse(error)
+    return inspection
+
+
+def _architecture(config: WorkerConfig) -> Architecture:
+    model = config.model
+    return Architecture(
+        model_type=model.family,
+        kind=kind_of(model),
+        parameters=model.parameters,
+        active_parameters=model.active_parameters,
+        context=model.context,
+    )
+
+
+def _add_memory(inspection: Inspection, config: WorkerConfig, cluster: Cluster) -> None:
+    """A model that does not fit is described all the same."""
+    memory = host_memory(config, cluster)
+    plan = None
+    try:
+        plan = plan_memory(config, cluster.ranks, memory)
+    except StartError as error:
+        inspection.refuse(error)
+    else:
+        config = plan.worker_config
+        inspection.context = plan.capacity.context
+    inspection.memory = _memory_use(config, cluster.ranks, memory, plan)
+    if not config.speculates:
+        inspection.draft = "off"
+    else:
+        inspection.draft = "model" if isinstance(config.draft, WorkerConfig) else config.draft or "lookup"
+
+
+def _memory_use(config: WorkerConfig, ranks: int, memory: Memory, plan: MemoryPlan | None) -> MemoryUse:
+    model = config.model
+    weights = weight_bytes(replace(config, draft="off"), ranks, memory.holders)
+    page_bytes = page_bytes_of(config, ranks, memory.holders)
+    groups = NO_CACHE if model.is_encoder else cache_groups(model)
+    growing = groups.windows.count(None)
+    sequence_pages = 0 if model.is_encoder else pages_needed(config, model.context)
+    return MemoryUse(
+        free=memory.free,
+        weights=weights,
+        draft=weight_bytes(config, ranks, memory.holders) - weights,
+        cache_per_token=growing * page_bytes // PAGE_SIZE,
+        state_per_sequence=groups.state_pages * page_bytes,
+        windows_per_sequence=(sequence_pages - growing * pages_for(model.context) - groups.state_pages) * page_bytes,
+        cache=plan.capacity.pages * page_bytes if plan else None,
+    )
+
+
+def _stored_weights(files: ModelFiles) -> StoredWeights:
+    source = files.source
+    suffixes = [Path(name).suffix[1:] for name in source.weights if not name.endswith(".json")]
+    return StoredWeights(
+        container=suffixes[0] if suffixes else None,
+        types=gguf.stored_types(weight_files(files.folder)) if files.is_gguf else _stated_types(files.config_folder),
+        file_bytes=sum(source.weights.values()),
+        downloaded=not source.undownloaded,
+    )
+
+
+def _stated_types(folder: Path) -> list[str]:
+    if quantization := read_quantization_config(folder):
+        details = (quantization.get(key) for key in ("quant_algo", "format"))
+        bits = f"{quantization['bits']} bits" if "bits" in quantization else None
+        return [" ".join(str(word) for word in (quantization.get("quant_method", "gptq"), *details, bits) if word)]
+    fields = read_json(folder / "config.json", dict[str, Any])
+    levels = fields, fields.get("text_config") or {}
+    return [str(level[key]) for level in levels for key in ("dtype", "torch_dtype") if level.get(key)][:1]
+
+
+def _chat_format(settings: EngineSettings, opened: OpenedModel) -> ChatFormat:
+    info, tokenizer = opened
+    traits = info.template_traits
+    origin: TemplateOrigin | None = None
+    if info.template:
+        origin = "setting" if settings.chat_template else "built-in"
+    elif tokenizer.has_template:
+        origin = "tokenizer" if settings.tokenizer and _has_template(settings.tokenizer) else "model"
+    reasoning = traits.reasoning_format
+    return ChatFormat(
+        template=origin,
+        tool_format=traits.tool_format_name,
+        has_native_tools=traits.native_tool_format is not None,
+        reasoning_markers=(reasoning.start, reasoning.end) if reasoning else None,
+    )
+
+
+def _has_template(tokenizer: str) -> bool:
+    path = hub.fetch(tokenizer, None, hub.DESCRIPTION)
+    return bool(read_chat_templates(path.parent if path.suffix == ".json" else path))
+
+
+def _check_headers(candidate: Candidate) -> None:
+    """As a worker does, this finds files that are missing or cut off. PyTorch's own files have no header to read."""
+    config = candidate.config
+    source = candidate.files.source
+    is_pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in source.weights)
+    if config.random_weights or source.undownloaded or is_pickled:
+        return
+    if config.model.transformers:
+        Checkpoint.as_stored(Path(config.folder))
+    else:
+        Checkpoint.of(Path(config.folder), config.model)

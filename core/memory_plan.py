@@ -1,0 +1,150 @@
+"""Divides the memory at hand among a model's weights, its draft and its KV cache.
+
+The workers load by this plan. The front makes it too, to refuse a model before its weights are downloaded, so nothing
+here compiles a kernel or uses a GPU.
+"""
+
+import bisect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.core.backends.base import Capacity
+from heddle.core.cache_layout import cache_groups, own_page_bytes
+from heddle.core.config import WorkerConfig, cpu_bits
+from heddle.core.errors import StartError, size_text
+from heddle.core.plan import PAGE_SIZE, pages_for
+from heddle.core.weights.memory import check_weights_fit, draft_bytes, too_large, weight_bytes
+
+# Unless --cache-memory is set, the KV cache takes at most this share of the spare memory.
+CPU_CACHE_SHARE = 0.5
+GPU_CACHE_SHARE = 0.9
+CPU_CACHE_BYTES = 4 * 2**30  # the default size on a CPU, unless one full context needs more
+SNAPSHOTS_PER_CHAT = 4  # of a recurrent state, that the default size leaves room for beside a full context
+SELF_DRAFT_SHARE = 0.3  # of the spare memory, that a draft copy of the model may take unless --draft is set
+
+AllMin = Callable[[int], int]  # from this rank's value to the least of all ranks'
+
+# Imported by name, so that a GPU does not wait for Numba, and a CPU needs no Triton.
+_BACKENDS = {
+    "cpu": "heddle.core.backends.cpu.backend:CpuBackend",
+    "triton": "heddle.core.backends.cuda.backend:TritonBackend",
+    "reference": "heddle.core.backends.reference.backend:ReferenceBackend",
+}
+_TRANSFORMERS_BACKENDS = {
+    "cpu": "heddle.core.backends.transformers.cpu:CpuTransformersBackend",
+    "cuda": "heddle.core.backends.transformers.cuda:CudaTransformersBackend",
+}
+
+
+class Memory(Struct, frozen=True):
+    """The memory that a rank loads into: its own GPU's, or its host's."""
+
+    holders: range  # the ranks that share it
+    free: int  # bytes
+
+
+class MemoryPlan(Struct, frozen=True):
+    worker_config: WorkerConfig  # with the draft that there is room for
+    page_bytes: int
+    spare: int  # bytes that are free beside the weights
+    capacity: Capacity
+
+
+def plan_memory(worker_config: WorkerConfig, ranks: int, memory: Memory, all_min: AllMin = int) -> MemoryPlan:
+    """Raises StartError if the model does not fit. Without `all_min`, the plan goes by this memory alone."""
+    check_weights_fit(worker_config, ranks, memory.holders, memory.free)
+    page_bytes = page_bytes_of(worker_config, ranks, memory.holders)
+    if _should_draft_itself(worker_config, ranks, memory, page_bytes, all_min):
+        worker_config = replace(worker_config, draft="self")
+    spare = memory.free - weight_bytes(worker_config, ranks, memory.holders)
+    return MemoryPlan(worker_config, page_bytes, spare, capacity_for(worker_config, page_bytes, spare, all_min))
+
+
+def backend_class_of(worker_config: WorkerConfig) -> Any:
+    if worker_config.backend == "transformers":
+        return pkgutil.resolve_name(_TRANSFORMERS_BACKENDS[worker_config.device])
+    return pkgutil.resolve_name(_BACKENDS[worker_config.backend])
+
+
+def page_bytes_of(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
+    """The size of one page of the KV cache, over the ranks that share the memory. A draft model has pages too."""
+    if own := worker_config.model.own_cache:
+        return own_page_bytes(own)
+    configs = [worker_config.model]
+    if isinstance(worker_config.draft, WorkerConfig):
+        configs.append(worker_config.draft.model)
+    page_bytes = backend_class_of(worker_config).page_bytes
+    return sum(page_bytes(config, rank, ranks) for config in configs for rank in holders)
+
+
+def _should_draft_itself(
+    worker_config: WorkerConfig, ranks: int, memory: Memory, page_bytes: int, all_min: AllMin
+) -> bool:
+    """Without --draft, a model speculates with a coarse copy of itself if every rank has memory to spare."""
+    if worker_config.draft is not None or not worker_config.speculates:
+        return False
+    if 8 * worker_config.bytes_per_weight <= cpu_bits(worker_config.model, None):
+        return False  # a quantized model was chosen to save memory, and is hardly slower than its copy would be
+    weights_size = weight_bytes(worker_config, ranks, memory.holders)
+    cache_size = worker_config.cache_memory or pages_needed(worker_config, worker_config.max_context or 0) * page_bytes
+    spare = memory.free - weights_size - worker_config.memory_kept - cache_size
+    allowed = SELF_DRAFT_SHARE * spare * worker_config.memory_share
+    return bool(all_min(draft_bytes(worker_config, ranks, memory.holders) < allowed))
+
+
+def capacity_for(worker_config: WorkerConfig, page_bytes: int, spare: int, all_min: AllMin) -> Capacity:
+    """`spare` is the bytes that are free beside the weights."""
+    context = worker_config.max_context or worker_config.model.context
+    slots = worker_config.max_running
+    rows = backend_class_of(worker_config).step_tokens + slots
+    if worker_config.model.is_encoder:  # each text is read in one step, and nothing stays in the KV cache
+        rows = max(context, rows)
+        return Capacity(context, slots, rows, pages=pages_for(rows) + slots)
+    pages = all_min(_cache_pages(worker_config, page_bytes, spare))
+    longest = bisect.bisect(range(1, context + 1), pages, key=lambda length: pages_needed(worker_config, length))
+    return Capacity(longest, slots, rows, pages)
+
+
+def pages_needed(worker_config: WorkerConfig, positions: int) -> int:
+    """For one sequence of this length."""
+    return cache_groups(worker_config.model).pages_needed(positions, backend_class_of(worker_config).step_tokens)
+
+
+def _cache_pages(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
+    """The pages of the KV cache. It must hold the context that was asked for, or else at least one page of tokens."""
+    size = worker_config.cache_memory or _default_cache_bytes(worker_config, page_bytes, spare)
+    if worker_config.cache_memory and size > spare:
+        raise StartError(
+            f"--cache-memory is {size_text(size)}, but only {size_text(spare)} is free beside the weights."
+        )
+    min_tokens = worker_config.max_context or PAGE_SIZE
+    min_size = pages_needed(worker_config, min_tokens) * page_bytes
+    if size < min_size:
+        need = f"A context of {min_tokens} tokens needs {size_text(min_size)} of cache"
+        if not worker_config.cache_memory:
+            raise too_large(worker_config, f"{need} beside the weights", max(spare, 0))
+        raise StartError(f"{need}, but the cache has {size_text(size)}: raise --cache-memory, or lower --max-context.")
+    return size // page_bytes
+
+
+def _default_cache_bytes(worker_config: WorkerConfig, page_bytes: int, spare: int) -> int:
+    """Leaves some of the spare memory to others, unless a context that was asked for needs it."""
+    if worker_config.cache_pages:  # a restart, at which the others have their share already
+        return min(worker_config.cache_pages * page_bytes, spare)
+    context_pages = pages_needed(worker_config, worker_config.max_context or worker_config.model.context)
+    context_bytes = context_pages * page_bytes
+    snapshot_bytes = SNAPSHOTS_PER_CHAT * cache_groups(worker_config.model).state_pages * page_bytes
+    if worker_config.device == "cuda":
+        share = GPU_CACHE_SHARE
+        target = (context_bytes + snapshot_bytes) * worker_config.max_running
+    else:
+        share = CPU_CACHE_SHARE
+        target = CPU_CACHE_BYTES
+    allowed = int(max(0, spare - worker_config.memory_kept) * share * worker_config.memory_share)
+    if worker_config.max_context:
+        allowed = max(allowed, min(spare, context_bytes))
+    return min(allowed, max(target, context_bytes + snapshot_bytes))

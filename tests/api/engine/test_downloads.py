@@ -1,0 +1,135 @@
+"""Weights are downloaded only to be served, and only once the model has been found fit."""
+
+import os
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+from gguf_models import source_model, source_tokenizer
+from huggingface_hub import close_session, constants
+from mock_hub import MockHub
+from writers import write_gguf, write_meta
+
+from heddle.api.config.fields import Size
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine import resolve
+from heddle.api.engine.inspection import inspect_model
+from heddle.api.engine.loading import open_model
+from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core.errors import StartError
+from heddle.core.toy import toy_model
+from heddle.core.weights.formats.gguf import remote
+from heddle.core.weights.stamps import check_unchanged
+from heddle.scheduler.multihost.cluster import Cluster
+from support import random_model, write_adapter
+
+CATALOG = TemplateCatalog({}, {})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, heddle_toy):
+    for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(variable)
+    with MockHub() as hub:
+        hub.repositories["org/model"] = shutil.copytree(heddle_toy, tmp_path / "model")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+        close_session()
+        yield hub
+        close_session()
+        hub.shutdown()
+
+
+@pytest.fixture
+def gguf_file(hub, tmp_path, monkeypatch):
+    """Gemma 4's config needs a tensor too. The header takes several requests."""
+    monkeypatch.setattr(remote, "FIRST_BYTES", 500)
+    (folder := tmp_path / "gguf").mkdir()
+    hub.repositories["org/gguf"] = folder
+    return write_gguf(source_model("gemma 4 e2b"), source_tokenizer(), folder / "model-Q8_0.gguf", "Q8_0")
+
+
+def inspected(model, **settings):
+    return inspect_model(EngineSettings(model=str(model), device="cpu", **settings), Cluster(), CATALOG)
+
+
+def opened(model, **settings):
+    return open_model(EngineSettings(model=str(model), device="cpu", **settings), Cluster(), CATALOG)[0]
+
+
+def test_inspect_fetches_no_weights_of_a_model_its_draft_or_its_adapter_and_serve_fetches_all(hub, tmp_path):
+    write_adapter(toy_model(), tmp_path / "adapter", {})
+    hub.repositories |= {"org/adapter": tmp_path / "adapter", "org/draft": tmp_path / "model"}
+    settings = dict(lora=["a=org/adapter"], draft="org/draft", tokenizer="org/draft")
+    inspection = inspected("org/model", **settings)
+    assert (inspection.refusal, inspection.draft, inspection.chat.template) == (None, "model", "tokenizer")
+    assert inspection.weights.file_bytes == (tmp_path / "model/model.safetensors").stat().st_size
+    assert not inspection.weights.downloaded
+    assert hub.sent_of(".json") and not hub.sent_of(".safetensors")
+    info = opened("org/model", **settings)
+    config = info.worker_config
+    assert all(
+        list(Path(each).glob("*.safetensors")) for each in (config.folder, config.draft.folder, *config.adapters)
+    )
+    assert info.adapters[0][0].worker_config == config
+    check_unchanged(config)
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "cause"),
+    [
+        ("memory", dict(draft="org/model"), "weights need"),
+        ("tokenizer", {}, "has no tokenizer.json"),
+        ("family", dict(lora=["a=org/adapter"]), "rules out --lora"),
+        (None, dict(cache_memory=Size("16K"), max_context=2048), "A context of 2048 tokens needs"),
+        (None, dict(cache_memory=Size("1000T")), "--cache-memory is"),
+    ],
+)
+def test_serve_refuses_as_inspect_does_and_downloads_no_weights(hub, tmp_path, monkeypatch, fault, settings, cause):
+    monkeypatch.setattr(resolve, "free_memory", lambda: 1000 if fault == "memory" else 2**30)
+    if fault == "tokenizer":
+        (tmp_path / "model/tokenizer.json").unlink()
+    if fault == "family":
+        random_model(tmp_path / "model", "bloom")
+        write_adapter(toy_model(), tmp_path / "adapter", {})
+        hub.repositories["org/adapter"] = tmp_path / "adapter"
+    with pytest.raises(StartError, match=cause) as refused:
+        opened("org/model", **settings)
+    assert inspected("org/model", **settings).refusal == str(refused.value)
+    assert not hub.sent_of(".safetensors")
+
+
+def test_a_gguf_file_on_the_hub_is_described_by_its_header_as_the_whole_file_is(hub, gguf_file):
+    remotely, locally = inspected("org/gguf:Q8_0"), inspected(gguf_file)
+    assert (remotely.refusal, remotely.weights.types[0]) == (None, "Q8_0")
+    for part in "architecture", "way", "context", "chat":
+        assert getattr(remotely, part) == getattr(locally, part)
+    assert hub.sent_of(".gguf") <= 2 * gguf.GGUFReader(gguf_file).data_offset < gguf_file.stat().st_size / 4
+    config = opened("org/gguf").worker_config
+    assert config.model == opened(gguf_file).worker_config.model
+    assert Path(config.folder, gguf_file.name).read_bytes() == gguf_file.read_bytes()
+
+
+def test_a_gguf_file_that_is_not_served_is_refused_by_its_header_under_its_own_name(hub, gguf_file):
+    write_gguf(toy_model(), source_tokenizer(), gguf_file, metadata={"{}.attention.max_alibi_bias": 8.0})
+    with pytest.raises(StartError, match=r"^org/gguf/model-Q8_0\.gguf sets attention\.max_alibi_bias"):
+        opened("org/gguf")
+    assert hub.sent_of(".gguf") < gguf_file.stat().st_size / 4
+
+
+def test_what_only_the_weights_tell_is_unknown_to_inspect_and_downloaded_by_serve(hub, gguf_file, tmp_path):
+    hub.takes_ranges = False
+    assert "sends only whole files" in inspected("org/gguf").refusal
+    assert opened("org/gguf").worker_config.model.family == "gemma4_text"
+    (folder := tmp_path / "meta").mkdir()
+    write_meta(toy_model(), folder, shards=1)
+    hub.repositories["org/meta"] = folder
+    assert "Meta's format" in inspected("org/meta", tokenizer="org/model").refusal
+    assert not hub.sent_of(".pth")
+    assert opened("org/meta", tokenizer="org/model").worker_config.model.family == "llama"
