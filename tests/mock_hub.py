@@ -1,4 +1,4 @@
-"""A hub on a local port that serves folders, and notes what it sends."""
+"""A hub on a local port that serves folders, notes what it sends, and refuses as huggingface.co does."""
 
 import hashlib
 import json
@@ -28,7 +28,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         name, action, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/?(\w*)/?[^/]*/?(.*)", path).groups()
-        if not (folder := self.server.repositories.get(name)):
+        if name == "org/gated":
+            self._answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif not (folder := self.server.repositories.get(name)):
             self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "resolve":
             self._send_file(folder / rest)

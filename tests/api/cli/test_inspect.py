@@ -7,8 +7,10 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from gguf_models import source_model
 from transformers import AutoConfig
 
@@ -19,6 +21,7 @@ from heddle.api.config.settings import Settings
 from heddle.api.config.sources import ConfigFile
 from heddle.api.engine import resolve
 from heddle.api.extensions.manager import load_plugins
+from heddle.core.backends import devices
 from heddle.core.errors import StartError
 from heddle.scheduler.multihost.cluster import Cluster
 from support import fetch, random_model
@@ -40,7 +43,7 @@ def inspected(capsys):
         error = None
         capsys.readouterr()
         try:
-            inspect(Settings(model=str(model), device="cpu", **settings), catalog, as_json)
+            inspect(Settings(model=str(model), **dict(device="cpu") | settings), catalog, as_json)
         except StartError as raised:
             error = str(raised)
         output = capsys.readouterr().out
@@ -120,6 +123,17 @@ def test_the_text_names_the_state_the_formats_and_where_the_template_is_from(ins
     assert rows["And for each sequence"].endswith("of state")
     assert (rows["Chat template"], rows["Reasoning"]) == ("from --chat-template", "<think> ... </think>")
     assert "taught in the prompt" in rows["Tool calls"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "transformers"])
+def test_a_gpu_is_asked_only_for_its_size(inspected, folder, monkeypatch, backend):
+    monkeypatch.setattr(devices, "choose", lambda *_: ("cuda", backend))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=MIB))
+    said, error = inspected(folder, device="cuda")
+    memory = said["memory"]
+    assert (error, said["draft"], memory["free"]) == (None, "off", MIB)
+    assert memory["cache_per_token"] == 2 * 2 * 2 * 16 * 2  # layers, key and value, KV heads, head_dim, bfloat16
+    assert memory["cache"] == pytest.approx(0.9 * (MIB - memory["weights"]), rel=0.02)
 
 
 def test_an_extra_model_takes_its_share_of_the_cache(inspected, folder, monkeypatch):

@@ -1,35 +1,20 @@
 """A start that cannot succeed ends in one clear sentence."""
 
-import http.server
 import json
 import shutil
 import socket
-import threading
 
 import pytest
+from mock_hub import MockHub
 
 from heddle.api.config.fields import Size
 from support import fetch, refusal
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Refuses as huggingface.co does."""
-
-    def do_GET(self):
-        status, code = (403, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-
 @pytest.fixture(scope="module")
 def hub():
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+    with MockHub() as server:
+        yield server.url
         server.shutdown()
 
 
