@@ -101,6 +101,9 @@ class Ops(Protocol):
     def multiply(self, x: Rows, y: Rows) -> Rows:
         """x * y. `y` is as wide as `x`, or has one column."""
 
+    def concatenate(self, x: Rows, y: Rows) -> Rows:
+        """The columns of `x`, and then those of `y`."""
+
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         """cap * tanh(x / cap). It may overwrite `x`."""
 

@@ -60,7 +60,11 @@ class Layout(Struct, frozen=True):
 
     @property
     def codebook(self) -> Codebook | None:
-        return self.parts[0].codebook if self.size and isinstance(self.parts[0], Minifloats) else None
+        return codebook_of(self.parts[0]) if self.size else None
+
+
+def codebook_of(weight: Weight) -> Codebook | None:
+    return weight.codebook if isinstance(weight, Minifloats) else None
 
 
 def dequantized(weight: Weight) -> torch.Tensor:
@@ -81,8 +85,7 @@ def equal(one: Weight, other: Weight) -> bool:
 
 def unified(parts: list[Weight]) -> list[Weight]:
     """If the parts of a fused matrix are in different formats, those with 4-bit codebooks become 8-bit integers."""
-    codebooks = {part.codebook if isinstance(part, Minifloats) else None for part in parts}
-    if len(codebooks) == 1 or any(isinstance(part, torch.Tensor) for part in parts):
+    if len(set(map(codebook_of, parts))) == 1 or any(isinstance(part, torch.Tensor) for part in parts):
         return parts
     return [_as_integers(part) if isinstance(part, Minifloats) and part.bits == 4 else part for part in parts]
 

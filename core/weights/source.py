@@ -1,5 +1,6 @@
 """What a model loads its weights from: a checkpoint, quantized at load if that was asked for, and any LoRA adapters."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
-from heddle.core.weights.grouped import Weight, dequantized, quantized, unified, with_balanced_groups
+from heddle.core.weights.grouped import Weight, codebook_of, dequantized, quantized, unified, with_balanced_groups
 
 # The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
 _QUANTIZE_BITS = {"int8": 8, "int4": 4}
@@ -75,6 +76,17 @@ class Weights:
         """The weights of modules that are fused into one matrix."""
         parts = [self.source.take(f"{module}.weight", axis, inputs) for module, axis in outputs.items()]
         return ready_to_pack(parts, self.quantize, min_bits)
+
+    def matrices(
+        self, outputs: dict[str, Axis], inputs: Axis, min_bits: int = 4
+    ) -> list[tuple[dict[str, Axis], list[Weight]]]:
+        """As `matrix`, but only neighbours with one codebook are fused, since any others would have to be widened."""
+        parts = {module: self.source.take(f"{module}.weight", axis, inputs) for module, axis in outputs.items()}
+        fused = []
+        for _, run in itertools.groupby(outputs, lambda module: codebook_of(parts[module])):
+            modules = {module: outputs[module] for module in run}
+            fused.append((modules, ready_to_pack([parts[module] for module in modules], self.quantize, min_bits)))
+        return fused
 
     def lora_stacks(self, outputs: dict[str, Axis], inputs: Axis) -> tuple[list[Weight], list[Weight]] | None:
         """Each adapter's A, and each adapter's B, for modules that are fused into one matrix.

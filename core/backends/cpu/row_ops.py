@@ -53,6 +53,9 @@ class RowOps:
     def multiply(self, x: Buffer, y: Buffer) -> Buffer:
         return self.by_row(rowwise.multiply, x.count, x.width, x.floats, y.floats, y.width)
 
+    def concatenate(self, x: Buffer, y: Buffer) -> Buffer:
+        return self.by_row(rowwise.concatenate, x.count, x.width + y.width, x.floats, x.width, y.floats)
+
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         pieces = -(-x.width // rowwise.SOFT_CAP_COLUMNS)
         self.table.add(rowwise.soft_cap, x.count.rows, pieces, x.for_update(), x.width, floats(cap))

@@ -270,6 +270,30 @@ def gather(
 
 
 @Kernel
+def concatenate(
+    row: int,
+    thread: int,
+    x: Floats,
+    x_width: int,
+    y: Floats,
+    width: int,
+    out: Floats,
+    quantized: Words,
+    options: Ints,
+    scratch: Floats,
+) -> None:
+    result = _destination(row, thread, width, out, options, scratch)
+    y_width = width - x_width
+    for i in range(0, x_width, LANES):
+        store(result + i, load(x + row * row_words(x_width) + i))
+    for i in range(0, y_width, LANES):
+        store(result + (x_width + i), load(y + row * row_words(y_width) + i))
+    for i in range(width, row_words(width)):
+        result[i] = 0
+    _quantize(row, thread, result, width, quantized, options, scratch)
+
+
+@Kernel
 def split(
     task: int,
     thread: int,

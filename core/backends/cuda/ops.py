@@ -124,6 +124,9 @@ class TritonOps:
         self._launch_elementwise(rowwise.multiply, x, y, out, y.shape[1] == 1)
         return out
 
+    def concatenate(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, y], 1)
+
     def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
         self._launch_elementwise(rowwise.soft_cap, x, float(cap))
         return x

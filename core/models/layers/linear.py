@@ -4,6 +4,8 @@ Attention and the MLP each begin with a column-parallel layer and end with a row
 all-reduce.
 """
 
+import functools
+
 import torch
 
 from heddle.core.backends.base import MatrixStacks, Rows
@@ -15,7 +17,8 @@ from heddle.core.weights.source import Axis
 class ColumnParallelLinear:
     """Each rank computes some of the outputs, from all the inputs, which are by default the hidden state.
 
-    The modules in `outputs` are fused into one matrix. With an activation, two modules are a gate and what it gates.
+    The modules in `outputs` are fused into one matrix, as far as their formats allow. With an activation, two modules
+    are a gate and what it gates.
     """
 
     def __init__(
@@ -31,13 +34,20 @@ class ColumnParallelLinear:
         inputs = inputs or context.config.hidden
         # Copies, since a view would keep its whole file mapped for as long as the model runs.
         self.biases = [weights.exact(f"{module}.bias", axis).clone() for module, axis in outputs.items() if has_bias]
-        bias = torch.cat(self.biases) if has_bias else None
         self._ops = context.ops
-        self._matrix = context.ops.matrix(weights.matrix(outputs, inputs, min_bits), bias, activation)
-        self._lora = load_lora(context, outputs, inputs)
+        if activation:
+            fused = [(outputs, weights.matrix(outputs, inputs, min_bits))]
+        else:
+            fused = weights.matrices(outputs, inputs, min_bits)
+        biases = iter(self.biases)
+        self._matrices = []
+        for modules, parts in fused:
+            bias = torch.cat([next(biases) for _ in modules]) if has_bias else None
+            self._matrices.append((context.ops.matrix(parts, bias, activation), load_lora(context, modules, inputs)))
 
     def __call__(self, x: Rows) -> Rows:
-        return self._ops.linear(x, self._matrix, self._lora)
+        products = [self._ops.linear(x, matrix, lora) for matrix, lora in self._matrices]
+        return functools.reduce(self._ops.concatenate, products)
 
 
 class RowParallelLinear:

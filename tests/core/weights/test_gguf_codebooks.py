@@ -16,12 +16,13 @@ from heddle.core.weights.grouped import dequantized
 from support import TRITON_KL, expected_logits, logits_from_ranks, logits_of, mean_kl, open_backend, prepared
 
 
-def write_llama(folder, kind):
-    """Returns the folder to load, and transformers' logits for the file."""
+def write_llama(folder, kind, **others):
+    """Returns the folder to load, and transformers' logits for the file. `others` are the types of some modules."""
     folder.mkdir(exist_ok=True)
     layout = Layout(toy_model(hidden_size=256, intermediate_size=512, num_hidden_layers=1, vocab_size=258))
     matrices = {name: weight for name, weight in layout.tensors.items() if is_quantized_in_gguf(name, weight)}
-    blocks = {name: random_blocks(kind, *weight.shape) for name, weight in matrices.items()}
+    kinds = {name: others.get(name.split(".")[-2], kind) for name in matrices}
+    blocks = {name: random_blocks(kinds[name], *weight.shape) for name, weight in matrices.items()}
     layout.tensors |= {name: meant for name, (_, _, meant) in blocks.items()}
     write_gguf(layout, toy_tokenizer(), folder / "wide.gguf")
     model = AutoModelForCausalLM.from_pretrained(folder, gguf_file="wide.gguf", dtype=torch.float32)
@@ -42,10 +43,21 @@ def test_a_file_matches_transformers_and_stays_in_4_bits(tmp_path, kind, backend
     assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def test_values_in_a_finer_type_do_not_widen_the_queries_and_keys(tmp_path, backend):
+    """llama-quantize writes IQ4_XS so, for a model with grouped queries."""
+    folder, expected = write_llama(tmp_path, "IQ4_XS", attn_v="Q5_K")
+    sizes = {each.name: each.n_elements for each in gguf.GGUFReader(tmp_path / "packed.gguf").tensors}
+    opened = open_backend(folder, backend, threads=1)
+    assert f"{sizes['blk.0.attn_v.weight'] / sum(sizes.values()):.0%} in 8 bits" in opened.arithmetic
+    count, limit = (len(TOKENS), 1e-5) if backend == "cpu" else (5, TRITON_KL)
+    assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_files_match_on_several_ranks(tmp_path, ranks):
-    folders, logits = zip(*(write_llama(tmp_path / kind, kind) for kind in LOW_BIT_TYPES), strict=True)
+    folders, logits = zip(*(write_llama(tmp_path / kind, kind, attn_v="Q5_K") for kind in LOW_BIT_TYPES), strict=True)
     for expected, (whole, chunked) in zip(logits, logits_from_ranks(folders, TOKENS, ranks), strict=True):
         assert mean_kl(expected, whole) <= 1e-5
         assert torch.equal(whole, chunked)

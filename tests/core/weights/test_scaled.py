@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from scaled_formats import (
     LAYOUTS,
@@ -181,6 +182,16 @@ def test_a_model_with_packed_experts_and_tables_matches_transformers(tmp_path, l
         assert mean_kl(expected_logits(model, TOKENS[:9]), logits) <= TRITON_KL
 
 
+def test_a_module_in_another_format_than_its_neighbours_keeps_its_bias_and_its_lora(tmp_path):
+    random_model(tmp_path, "qwen2")
+    model = quantize_folder(tmp_path, "nvfp4", ("k_proj",))
+    adapted = get_peft_model(model, LoraConfig(r=4, target_modules=["k_proj", "v_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    backend = open_backend(tmp_path, adapters=[str(tmp_path / "lora")])
+    assert "in 4 bits" in backend.arithmetic
+    assert mean_kl(expected_logits(adapted, TOKENS), logits_of(backend, (0, 0, TOKENS), adapters=[0])) <= 1e-4
+
+
 def test_fp8_can_be_quantized_further_at_load_and_can_draft_for_itself(tmp_path):
     expected = expected_logits(quantize_folder(write_toy(tmp_path), "blocks"), TOKENS)
     coarse = open_backend(tmp_path, quantize="int4")
@@ -321,6 +332,7 @@ import copy, sys, torch
 import modelopt.torch.quantization as mtq
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
