@@ -115,7 +115,7 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     if hf_config.is_encoder_decoder:
         raise ValueError("it has both an encoder and a decoder")
     text_config = hf_config.get_text_config()
-    is_decoder = getattr(text_config, "is_decoder", False)
+    is_decoder = getattr(text_config, "is_decoder", False) or getattr(text_config, "causal", False)
     is_masked_lm = type(text_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     pools = is_masked_lm or sentence.has_pooler(folder, text_config)
     own_code.check_model(hf_config, pools)
@@ -196,20 +196,26 @@ def _transformers_config(
 
     text_config = hf_config.get_text_config()
     rope.check_for_transformers(text_config)
-    if (getattr(text_config, "max_position_embeddings", None) or 0) > 0:
-        context = rope.context_length(text_config, None)
-    else:  # its positions have no limit, or it has none
-        context = max_context or getattr(text_config, "max_seq_len", None) or DEFAULT_CONTEXT
     config = ModelConfig(
         family=text_config.model_type,
         layers=[],
         hidden=getattr(text_config, "hidden_size", 0),
         vocab_size=text_config.vocab_size,
-        context=context,
+        context=_transformers_context(text_config, max_context),
         is_encoder=bool(pooler),
         pooler=pooler,
     )
     return surveyed(config, hf_config)
+
+
+def _transformers_context(text_config: HFConfig, max_context: int | None) -> int:
+    if (getattr(text_config, "max_position_embeddings", None) or 0) <= 0:
+        limits = (getattr(text_config, name, None) for name in ("max_seq_len", "max_target_positions"))
+        return next(filter(None, limits), max_context or DEFAULT_CONTEXT)
+    # Beyond its original context, LongRoPE changes the whole batch's frequencies. A type of layer may have its own.
+    by_type = (getattr(text_config, "rope_parameters", None) or {}).values()
+    long = [each for each in by_type if isinstance(each, dict) and each.get("rope_type") == "longrope"]
+    return min([rope.context_length(text_config, None), *(each["original_max_position_embeddings"] for each in long)])
 
 
 def _common_fields(hf_config: HFConfig) -> Fields:

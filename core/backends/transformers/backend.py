@@ -1,18 +1,19 @@
 """Loads transformers' model, checks the way in which it is run, and runs its steps."""
 
 import functools
+import itertools
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 import transformers
-from msgspec.structs import astuple
 
 from heddle.core.backends.base import Batch, Capacity, Sampled
 from heddle.core.backends.transformers import loading
 from heddle.core.backends.transformers.own_cache import Continues, OwnCacheModel
-from heddle.core.backends.transformers.paged import Attention, PagedModel
+from heddle.core.backends.transformers.paged import Attention, PagedModel, TorchAttention
 from heddle.core.backends.transformers.products import Kernels, SharedProducts
 from heddle.core.backends.transformers.trial import Steps, Trial
 from heddle.core.cache_layout import cache_groups
@@ -25,7 +26,6 @@ from heddle.core.weights.grouped import formats_text
 
 Sample = Callable[[torch.Tensor, list[SampleRequest]], Callable[[], Sampled]]
 
-PAGED_TOLERANCE = 0.15  # the cache has 16 bits, and the dry run has compared in float32 already
 _WAYS = {
     Continues.BY_CHUNK: "its own cache for each sequence",
     Continues.BY_TOKEN: "its own cache for each sequence, and each prompt in one pass",
@@ -41,7 +41,7 @@ class TransformersBackend:
     runs_ahead = False
     draft = None
     profiles_memory = False
-    own_cache_tolerance: ClassVar[float]  # a difference from a whole pass that rounding cannot cause
+    tolerance: ClassVar[float]  # a difference from a whole pass that rounding cannot cause
 
     def __init__(
         self,
@@ -112,17 +112,20 @@ class TransformersBackend:
             raise StartError("The model's results are not numbers: its weights are probably damaged.")
         groups = cache_groups(config)
         if config.transformers.own_cache:
-            for continues, way in _WAYS.items():
+            text_config = self._model.config.get_text_config()
+            attentions = dict.fromkeys([text_config._attn_implementation, "eager"])
+            for continues, attention in itertools.product(_WAYS, attentions):
+                text_config._attn_implementation = attention
                 own = OwnCacheModel(self._model, self._products, continues)
-                if trial.difference(own, groups) < self.own_cache_tolerance:
-                    return own, way
+                if trial.difference(own, groups) < self.tolerance:
+                    own.failure_level = logging.ERROR
+                    return own, _WAYS[continues]
             reason = "a token's logits depend on the tokens after it"
         else:
-            least = trial.capacity(groups)
-            capacity = Capacity(*map(max, astuple(capacity), astuple(least)))
-            paged = PagedModel(self._model, self._attention(config, capacity))
-            if trial.difference(paged, groups) < PAGED_TOLERANCE:
-                return paged, "the paged KV cache"
+            # With a KV cache of 16 bits, the rounding would hide a small fault.
+            exact = TorchAttention(config, trial.capacity(groups), self._kernels.device, self._kernels.dtype)
+            if trial.difference(PagedModel(self._model, exact), groups) < self.tolerance:
+                return PagedModel(self._model, self._attention(config, capacity)), "the paged KV cache"
             reason = "it does not compute the same over the paged KV cache"
         raise StartError(f"This {config.family} model cannot be served, since {reason}.")
 
@@ -135,7 +138,7 @@ def _load(worker_config: WorkerConfig, products: SharedProducts, on_progress: Ca
     pooler = worker_config.model.pooler
     if pooler:
         hf_config = hf_config.get_text_config()
-    kind = loading.model_class(hf_config, pooler and pooler.pooling)
+    kind = loading.model_class(hf_config, pooler.pooling if pooler else None)
     if worker_config.random_weights:
         return loading.random_model(kind, hf_config, products, worker_config.quantize)
     return loading.load_model(kind, hf_config, folder, products, worker_config.quantize, on_progress)

@@ -1,11 +1,27 @@
 """How a causal language model of transformers is called."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from heddle.core.backends.transformers.loading import Model
+
+NEVER_CHOSEN = -1e4  # the logit of a token that the model has no output for
+
+
+@contextmanager
+def attending_by(model: Model, implementation: str | None = None) -> Iterator[None]:
+    """Afterwards the model has the attention that it had before."""
+    text_config = model.config.get_text_config()
+    before = text_config._attn_implementation
+    text_config._attn_implementation = implementation or before
+    try:
+        yield
+    finally:
+        text_config._attn_implementation = before
 
 
 class Forward:
@@ -14,6 +30,7 @@ class Forward:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.arguments = inspect.signature(model.forward).parameters.keys()
+        self.vocab_size = model.config.get_text_config().vocab_size
 
     def __call__(self, tokens: torch.Tensor, positions: torch.Tensor | None, wanted: list[int], **inputs: Any) -> Any:
         """The model's output, whose logits are those of the `wanted` rows, with no axis for the batch."""
@@ -26,8 +43,10 @@ class Forward:
         else:
             output = self.model(input_ids=tokens[None], **inputs)
             output.logits = output.logits[0, rows]
+        if missing := self.vocab_size - output.logits.shape[1]:  # a head may be narrower than the table, or wider
+            output.logits = torch.nn.functional.pad(output.logits, (0, missing), value=NEVER_CHOSEN)
         return output
 
     def whole(self, tokens: torch.Tensor) -> torch.Tensor:
         """Every position's logits, from one pass with no cache. Each other way has to give the same."""
-        return self.model(input_ids=tokens[None], use_cache=False).logits[0]
+        return self.model(input_ids=tokens[None], use_cache=False).logits[0, :, : self.vocab_size]

@@ -18,7 +18,7 @@ from heddle.core.sampling.sampler import SampleRequest
 
 
 class CudaTransformersBackend(TransformersBackend):
-    own_cache_tolerance = 0.1
+    tolerance = 0.15
 
     @staticmethod
     def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:

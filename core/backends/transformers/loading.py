@@ -5,16 +5,17 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from heddle.core.backends.transformers.packed import LoadedMatrix, PackedWeight
+from heddle.core.backends.transformers.packed import GroupedWeight, LoadedMatrix, PackedWeight
 from heddle.core.backends.transformers.products import SharedProducts
-from heddle.core.backends.transformers.stored import Parts, StoredWeight
+from heddle.core.backends.transformers.state_dict import ExpertStacks, state_dict
+from heddle.core.backends.transformers.stored import Parts, StoredWeight, could_be_packed, stored
 from heddle.core.config import Quantize
 from heddle.core.errors import StartError, one_line
 from heddle.core.models.families.base import HFConfig
@@ -22,7 +23,6 @@ from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.grouped import equal
 from heddle.core.weights.source import ready_to_pack
 
-MIN_PACKED_SIDE = 32  # the kernels pad a matrix to this
 NARROW_OUTPUTS = 512  # a matrix with fewer is mostly a router or a gate, which --quantize leaves 8 bits
 
 Model = Any  # transformers' PreTrainedModel
@@ -48,7 +48,7 @@ def _config_for(kind: Any, hf_config: HFConfig) -> HFConfig:
     hf_config = copy.deepcopy(hf_config)
     text_config = hf_config.get_text_config()
     for each in hf_config, text_config:
-        vars(each).pop("quantization_config", None)
+        each.__dict__.pop("quantization_config", None)
     if kind.config_class is type(text_config):
         hf_config = text_config
     hf_config._experts_implementation = "batched_mm"  # whose two operations `PackedWeight` serves
@@ -57,18 +57,42 @@ def _config_for(kind: Any, hf_config: HFConfig) -> HFConfig:
     return hf_config
 
 
-def _orientation(module: nn.Module, name: str, shape: torch.Size, vocab_size: int) -> bool | None:
-    """Whether a parameter that is to be packed has its inputs first. None for any other parameter."""
-    if len(shape) not in (2, 3) or min(shape[-2:]) < MIN_PACKED_SIDE:
+class _Form(NamedTuple):
+    """How a parameter is packed."""
+
+    shape: torch.Size  # of a matrix, or of a stack
+    transposed: bool  # whether it has its inputs first
+    is_grouped: bool = False  # the parameter has the stack's matrices one below the other
+
+    def parameter(self, weight: PackedWeight) -> nn.Parameter:
+        return _parameter(GroupedWeight.of_stack(weight) if self.is_grouped else weight)
+
+
+def _form(module: nn.Module, name: str, shape: torch.Size, text_config: HFConfig) -> _Form | None:
+    """None for a parameter that stays in floats."""
+    if not could_be_packed(shape):
         return None
     if len(shape) == 3:
-        is_experts = hasattr(module, "is_transposed") or type(module).__name__.endswith("Experts")
-        return getattr(module, "is_transposed", name != "weight") if is_experts else None
+        return _Form(shape, _has_inputs_first(module, text_config)) if _is_experts(module) else None
     if name != "weight":
         return None
-    if isinstance(module, nn.Embedding):
-        return False if shape[0] >= vocab_size else None  # a table of positions is small, and is often sliced
-    return isinstance(module, Conv1D) if isinstance(module, nn.Linear | Conv1D) else None
+    if isinstance(module, nn.Embedding):  # a table of positions is small, and is often sliced
+        return _Form(shape, False) if shape[0] >= text_config.vocab_size else None
+    if isinstance(module, nn.Linear) and (groups := getattr(module, "n_groups", 1)) > 1:
+        return _Form(torch.Size([groups, shape[0] // groups, shape[1]]), False, is_grouped=True)
+    return _Form(shape, isinstance(module, Conv1D)) if isinstance(module, nn.Linear | Conv1D) else None
+
+
+def _is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_transposed") or type(module).__name__.endswith("Experts")
+
+
+def _has_inputs_first(experts: nn.Module, text_config: HFConfig) -> bool:
+    """Where a module does not say, its first stack tells: that one's inputs are the hidden states."""
+    if hasattr(experts, "is_transposed"):
+        return bool(experts.is_transposed)
+    name, first = next(iter(experts.named_parameters(recurse=False)), ("weight", None))
+    return name != "weight" and first is not None and first.shape[1] == getattr(text_config, "hidden_size", None)
 
 
 def _parameter(weight: torch.Tensor) -> nn.Parameter:
@@ -78,24 +102,28 @@ def _parameter(weight: torch.Tensor) -> nn.Parameter:
 
 
 class _Packer:
-    def __init__(self, products: SharedProducts, quantize: Quantize | None, vocab_size: int) -> None:
+    def __init__(self, products: SharedProducts, quantize: Quantize | None, text_config: HFConfig) -> None:
         self._products = products
         self._quantize = quantize
-        self._vocab_size = vocab_size
+        self._text_config = text_config
         self._first_table: tuple[Parts, LoadedMatrix] | None = None
 
-    def replace(self, module: nn.Module, name: str, weight: torch.Tensor | None) -> nn.Parameter | None:
+    def replace(self, module: nn.Module, name: str, weight: torch.Tensor | None) -> Any:
         """torch calls this whenever a parameter is set."""
         if weight is None or weight.is_meta or isinstance(weight, PackedWeight):
             return None
         if (expected := getattr(module, name, None)) is not None and expected.shape != weight.shape:
             return None  # transformers is at work, or reports it
-        transposed = _orientation(module, name, weight.shape, self._vocab_size)
-        if transposed is None:
-            return _parameter(self.floats(weight))
-        stored = weight if isinstance(weight, StoredWeight) else _stored(weight.detach(), weight.dtype)
-        matrices = stored.transposed_matrices() if transposed else stored.matrices
-        return _parameter(PackedWeight.of(self._load(matrices, is_stack=weight.ndim == 3), transposed))
+        form = _form(module, name, weight.shape, self._text_config)
+        return _parameter(self.floats(weight)) if form is None else form.parameter(self.pack(weight, form))
+
+    def pack(self, weight: torch.Tensor, form: _Form) -> PackedWeight:
+        matrices = stored(weight, weight.dtype).to_pack(form.transposed)
+        if form.is_grouped:
+            [[whole]] = matrices
+            rows = form.shape[1]
+            matrices = [[whole[first : first + rows, :]] for first in range(0, whole.shape[0], rows)]
+        return PackedWeight.of(self._load(matrices, is_stack=len(form.shape) == 3), form.transposed)
 
     def floats(self, weight: torch.Tensor) -> torch.Tensor:
         """A copy, since a view would keep its file mapped."""
@@ -105,7 +133,7 @@ class _Packer:
     def _load(self, matrices: list[Parts], is_stack: bool) -> LoadedMatrix:
         first = matrices[0]
         outputs, inputs = sum(part.shape[0] for part in first), first[0].shape[1]
-        is_table = not is_stack and outputs >= self._vocab_size and len(first) == 1
+        is_table = not is_stack and outputs >= self._text_config.vocab_size and len(first) == 1
         if is_table and self._first_table:  # some checkpoints hold a tied table twice
             [earlier], loaded = self._first_table
             if earlier.shape == first[0].shape and equal(earlier, first[0]):
@@ -119,28 +147,6 @@ class _Packer:
         return loaded
 
 
-def _stored(weight: Any, dtype: torch.dtype) -> StoredWeight:
-    is_stack = len(weight.shape) == 3
-    matrices = [[weight[index]] for index in range(weight.shape[0])] if is_stack else [[weight]]
-    return StoredWeight.of(matrices, is_stack, dtype)
-
-
-class _Unread:
-    """transformers reads a tensor of a checkpoint by slicing it."""
-
-    def __init__(self, checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> None:
-        self._checkpoint = checkpoint
-        self._name = name
-        self._dtype = dtype
-
-    def __getitem__(self, whole: Any) -> torch.Tensor:
-        weight = self._checkpoint.take_whole(self._name)
-        is_small = len(weight.shape) not in (2, 3) or min(weight.shape[-2:]) < MIN_PACKED_SIDE
-        if isinstance(weight, torch.Tensor) and (is_small or not weight.is_floating_point()):
-            return weight
-        return _stored(weight, self._dtype)
-
-
 def load_model(
     kind: Any,
     hf_config: HFConfig,
@@ -152,8 +158,8 @@ def load_model(
     """transformers renames and joins the checkpoint's tensors as usual, and each is packed as it is set."""
     dtype = products.kernels.dtype
     checkpoint = Checkpoint.as_stored(folder, on_progress=on_progress)
-    tensors = {name: _Unread(checkpoint, name, dtype) for name in checkpoint}
-    packer = _Packer(products, quantize, hf_config.get_text_config().vocab_size)
+    tensors = state_dict(checkpoint, dtype, _expert_stacks(kind, hf_config))
+    packer = _Packer(products, quantize, hf_config.get_text_config())
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would read the whole checkpoint ahead
     options = dict(config=_config_for(kind, hf_config), dtype=dtype, use_kernels=False, ignore_mismatched_sizes=True)
     with nn.modules.module.register_module_parameter_registration_hook(packer.replace):
@@ -174,12 +180,25 @@ def load_model(
     return model.eval()
 
 
-def random_model(kind: Any, hf_config: HFConfig, products: SharedProducts, quantize: Quantize | None) -> Model:
-    packer = _Packer(products, quantize, hf_config.get_text_config().vocab_size)
+def _expert_stacks(kind: Any, hf_config: HFConfig) -> ExpertStacks:
+    for module in _meta_model(kind, hf_config, torch.float32).modules():
+        if _is_experts(module) and isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
+            transposed = _has_inputs_first(module, hf_config.get_text_config())
+            return ExpertStacks(transposed, joins=transposed and getattr(module, "is_concatenated", True))
+    return ExpertStacks(transposed=False, joins=False)
 
-    def random_matrix(module: nn.Module, name: str, shape: torch.Size, transposed: bool) -> Any:
+
+def _meta_model(kind: Any, hf_config: HFConfig, dtype: torch.dtype) -> Model:
+    with torch.device("meta"):
+        return kind._from_config(_config_for(kind, hf_config), dtype=dtype)
+
+
+def random_model(kind: Any, hf_config: HFConfig, products: SharedProducts, quantize: Quantize | None) -> Model:
+    packer = _Packer(products, quantize, hf_config.get_text_config())
+
+    def random_matrix(shape: torch.Size, transposed: bool) -> PackedWeight:
         weight = torch.empty(shape, dtype=torch.bfloat16).normal_(0, shape[-2 if transposed else -1] ** -0.5)
-        return packer.replace(module, name, weight)
+        return packer.pack(weight, _Form(shape, transposed))
 
     return model_without_checkpoint(kind, hf_config, products, random_matrix)
 
@@ -188,21 +207,19 @@ def model_without_checkpoint(
     kind: Any,
     hf_config: HFConfig,
     products: SharedProducts,
-    make_matrix: Callable[[nn.Module, str, torch.Size, bool], torch.Tensor],
+    make_matrix: Callable[[torch.Size, bool], PackedWeight],
     max_floats: float = math.inf,
 ) -> Model:
     """The parameters that are not packed get transformers' initial values, or beyond `max_floats` one value for all."""
     dtype, device = products.kernels.dtype, products.kernels.device
-    with torch.device("meta"):
-        model = kind._from_config(_config_for(kind, hf_config), dtype=dtype)
-    vocab_size = hf_config.get_text_config().vocab_size
+    model = _meta_model(kind, hf_config, dtype)
     places = [(module, *each) for module in model.modules() for each in module.named_parameters("", False, False)]
     later = []
     made: dict[torch.Tensor, torch.Tensor] = {}  # tied parameters stay tied
     for module, name, meta in places:
-        transposed = _orientation(module, name, meta.shape, vocab_size)
-        if transposed is not None or meta.numel() > max_floats:
-            later.append((module, name, meta, transposed))
+        form = _form(module, name, meta.shape, hf_config.get_text_config())
+        if form or meta.numel() > max_floats:
+            later.append((module, name, meta, form))
         else:
             real = nn.Parameter(torch.zeros_like(meta, device=device), requires_grad=False)
             setattr(module, name, made.setdefault(meta, real))
@@ -212,10 +229,13 @@ def model_without_checkpoint(
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model.initialize_weights()
-        for module, name, meta, transposed in later:
-            if meta not in made and transposed is None:
+        for weight in made.values():
+            if weight.is_floating_point() and not weight.any():  # a closed gate would hide what is behind it
+                weight.normal_(0, 0.1 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
+        for module, name, meta, form in later:
+            if meta not in made and form is None:
                 made[meta] = _parameter(torch.full((), 0.01, dtype=meta.dtype).expand(meta.shape))
-            elif meta not in made:
-                made[meta] = _parameter(make_matrix(module, name, meta.shape, bool(transposed)))
+            elif meta not in made and form:
+                made[meta] = form.parameter(make_matrix(form.shape, form.transposed))
             setattr(module, name, made[meta])
     return model.eval()

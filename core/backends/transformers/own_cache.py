@@ -41,9 +41,9 @@ class OwnCacheModel:
 
     def __init__(self, model: Model, products: SharedProducts, continues: Continues = Continues.BY_CHUNK) -> None:
         self.continues = continues
+        self.failure_level = logging.DEBUG  # of the log. In a trial, a failure only rules out a way
         self._forward = Forward(model)
         self._products = products
-        self._vocab_size = model.config.get_text_config().vocab_size
         self._sequences: dict[int, _Sequence] = {}
         self._owners: dict[int, int] = {}  # each page's slot
 
@@ -98,7 +98,8 @@ class OwnCacheModel:
         try:
             return self._advance(sequence, wanted)
         except Exception as error:
-            log.error("transformers fails on a sequence of %d tokens: %s", len(sequence.tokens), one_line(error)[:300])
+            message = "transformers fails on a sequence of %d tokens: %s"
+            log.log(self.failure_level, message, len(sequence.tokens), one_line(error)[:300])
             sequence.cached = 0
             return self._logits_of_nothing(len(wanted))
 
@@ -129,7 +130,7 @@ class OwnCacheModel:
         return {"cache": transformers.DynamicCache(config=model.config.get_text_config(decoder=True))}
 
     def _logits_of_nothing(self, rows: int) -> torch.Tensor:
-        return torch.full((rows, self._vocab_size), torch.nan, device=self._products.kernels.device)
+        return torch.full((rows, self._forward.vocab_size), torch.nan, device=self._products.kernels.device)
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:

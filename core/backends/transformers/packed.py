@@ -1,5 +1,6 @@
 """A parameter that is packed for Heddle's kernels, and the torch functions by which models multiply with one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ class LoadedMatrix:
         self.outputs = outputs
         self.inputs = inputs
         self.count = count
+        self.factor = 1.0  # by which the model has scaled it since it was packed
         self.unpacked: torch.Tensor | None = None
 
     def multiply(self, x: torch.Tensor, choices: torch.Tensor | None = None) -> torch.Tensor:
         rows = self.products.multiply(x.reshape(-1, self.inputs), self.matrix, choices)
+        rows = rows if self.factor == 1 else rows * self.factor
         return rows.view(*x.shape[:-1], self.outputs).to(x.dtype)
 
     def floats(self) -> torch.Tensor:
@@ -30,10 +33,11 @@ class LoadedMatrix:
         if self.unpacked is None:
             kernels = self.products.kernels
             identity = torch.eye(self.inputs, dtype=kernels.dtype, device=kernels.device)
-            indices = [torch.full((self.inputs,), each, device=kernels.device) for each in range(self.count or 0)]
-            matrices = [kernels.multiply(identity, self.matrix, choices).T for choices in indices or [None]]
+            each_matrix = torch.arange(self.count or 0, device=kernels.device)[:, None].repeat(1, self.inputs)
+            choices: Sequence[torch.Tensor | None] = list(each_matrix) if self.count else [None]
+            matrices = [kernels.multiply(identity, self.matrix, each).T for each in choices]
             self.unpacked = (torch.stack(matrices) if self.count else matrices[0].contiguous()).to(kernels.dtype)
-        return self.unpacked
+        return self.unpacked if self.factor == 1 else self.unpacked * self.factor
 
 
 class PackedWeight(Placeholder):
@@ -62,6 +66,28 @@ class PackedWeight(Placeholder):
         if self.choices is None:
             return self.loaded.multiply(x)
         return self.loaded.multiply(x, self.choices.expand(x.numel() // self.loaded.inputs))
+
+
+class GroupedWeight(PackedWeight):
+    """The blocks of a block-diagonal matrix, one below the other. The model views them as the stack that they are."""
+
+    @classmethod
+    def of_stack(cls, stack: PackedWeight) -> "GroupedWeight":
+        groups, outputs, inputs = stack.shape
+        weight = cls.shaped((groups * outputs, inputs), stack.dtype, stack.device)
+        weight.loaded = stack.loaded
+        weight.transposed = False
+        weight.choices = None
+        return weight
+
+    def floats(self) -> torch.Tensor:
+        return self.loaded.floats().flatten(0, 1)
+
+
+@GroupedWeight.handles(torch.Tensor.view, torch.Tensor.reshape)
+def _as_stack(weight: GroupedWeight, *shape: Any) -> Any:
+    stack = PackedWeight.of(weight.loaded, transposed=False)
+    return stack if torch.empty(weight.shape, device="meta").view(*shape).shape == stack.shape else NotImplemented
 
 
 def _is_matrix(weight: Any, transposed: bool) -> bool:
@@ -93,6 +119,22 @@ def _transpose(weight: PackedWeight) -> Any:
     return PackedWeight.of(weight.loaded, not weight.transposed, weight.choices) if weight.ndim == 2 else NotImplemented
 
 
+@PackedWeight.handles(torch.Tensor.transpose, torch.transpose)
+def _swap_axes(weight: PackedWeight, dim0: int, dim1: int) -> Any:
+    if {dim0 % weight.ndim, dim1 % weight.ndim} != {weight.ndim - 2, weight.ndim - 1}:
+        return NotImplemented
+    return PackedWeight.of(weight.loaded, not weight.transposed, weight.choices)
+
+
+@PackedWeight.handles(torch.Tensor.div_)
+def _divide(weight: Any, divisor: Any) -> Any:
+    """RWKV does so before its first pass."""
+    if not isinstance(divisor, int | float) or weight.choices is not None:
+        return NotImplemented
+    weight.loaded.factor /= divisor
+    return weight
+
+
 @PackedWeight.handles(torch.equal)
 def _equal(one: Any, other: Any) -> Any:
     """transformers asks before it ties two tables."""
@@ -103,7 +145,7 @@ def _equal(one: Any, other: Any) -> Any:
 
 @PackedWeight.handles(functional.embedding)
 def _embedding(ids: torch.Tensor, weight: Any, max_norm: float | None = None, **for_training: Any) -> Any:
-    if not _is_matrix(weight, transposed=False) or weight.loaded.count or max_norm:
+    if not _is_matrix(weight, transposed=False) or weight.loaded.count or weight.loaded.factor != 1 or max_norm:
         return NotImplemented
     kernels = weight.loaded.products.kernels
     return kernels.look_up(ids.flatten(), weight.loaded.matrix).view(*ids.shape, -1).to(kernels.dtype)
@@ -125,7 +167,7 @@ def _multiply_by_experts(left: Any, right: Any) -> Any:
     """Either each row has chosen an expert, or each expert gets every row, which is zeros if it is not for that one."""
     on_left = isinstance(left, PackedWeight)
     stack, x = (left, right.mT) if on_left else (right, left)
-    if stack.transposed == on_left:
+    if not isinstance(stack, PackedWeight) or stack.transposed == on_left:
         return NotImplemented
     loaded = stack.loaded
     if stack.choices is not None:

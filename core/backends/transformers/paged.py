@@ -12,7 +12,7 @@ from transformers.masking_utils import AttentionMaskInterface
 from heddle.core.backends.base import Batch, Capacity
 from heddle.core.backends.reference.attention import PagedAttention
 from heddle.core.backends.reference.cache import PagedCache
-from heddle.core.backends.transformers.calls import Forward
+from heddle.core.backends.transformers.calls import Forward, attending_by
 from heddle.core.backends.transformers.loading import Model
 from heddle.core.models.config import AttentionConfig, ModelConfig
 
@@ -97,10 +97,6 @@ def _attending(attend: Callable[..., torch.Tensor]) -> Iterator[None]:
         _attend.reset(token)
 
 
-def _take_over_attention(model: Model) -> None:
-    model.config.get_text_config()._attn_implementation = _IMPLEMENTATION
-
-
 def attention_layers(model: Model, tokens: torch.Tensor) -> list[AttentionConfig]:
     """Watches a pass of the model. Raises an error, of any kind, if it does not fit the paged KV cache."""
     layers = []
@@ -109,8 +105,8 @@ def attention_layers(model: Model, tokens: torch.Tensor) -> list[AttentionConfig
         module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
     ) -> torch.Tensor:
         tensors = {name for name, option in options.items() if isinstance(option, torch.Tensor)}
-        is_plain = tensors <= {"position_ids", "s_aux"} and isinstance(attention_mask, _Mask)
-        _, heads, rows, head_dim = query.shape
+        is_plain = tensors <= {"position_ids", "logits_to_keep", "s_aux"} and isinstance(attention_mask, _Mask)
+        _, heads, _, head_dim = query.shape
         shape = 1, key.shape[1], len(tokens), head_dim
         if not is_plain or not attention_mask.is_causal() or not key.shape == value.shape == shape:
             raise ValueError("its attention is not causal attention over one key and value for each position")
@@ -124,19 +120,25 @@ def attention_layers(model: Model, tokens: torch.Tensor) -> list[AttentionConfig
             soft_cap=options.get("softcap"),
         )
         layers.append(config)
-        return query.new_zeros(1, rows, heads, head_dim)
+        return query.transpose(1, 2).contiguous()  # which mixes no positions
 
-    _take_over_attention(model)
-    with _attending(watch):
-        Forward(model)(tokens, torch.arange(len(tokens)), [0], cache=_NoCache(), use_cache=True)
+    def later_logits(first_token: torch.Tensor) -> torch.Tensor:
+        layers.clear()
+        inputs = torch.cat([first_token, tokens[1:]]), torch.arange(len(tokens)), list(range(1, len(tokens)))
+        with attending_by(model, _IMPLEMENTATION), _attending(watch):
+            return Forward(model)(*inputs, cache=_NoCache(), use_cache=True).logits
+
+    one, other = later_logits(tokens[:1]), later_logits(tokens[-1:])
     if not layers:
         raise ValueError("it has no attention that can be replaced")
+    if not torch.allclose(one, other, rtol=0, atol=1e-6 * one.abs().median().item()):
+        raise ValueError("a token reaches later ones by another way than attention")
     return layers
 
 
 class PagedModel:
     def __init__(self, model: Model, attention: Attention) -> None:
-        _take_over_attention(model)
+        model.config.get_text_config()._attn_implementation = _IMPLEMENTATION
         self._forward = Forward(model)
         self._attention = attention
         self._layer = 0

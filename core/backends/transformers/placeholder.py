@@ -16,7 +16,8 @@ class Placeholder(torch.Tensor):
 
     def __init_subclass__(cls) -> None:
         same_values = torch.Tensor.detach, torch.Tensor.contiguous, torch.Tensor.float, torch.Tensor.to
-        cls.handlers = dict.fromkeys(same_values, lambda self, *arguments, **options: self)
+        data = torch.Tensor.data.__get__  # type: ignore[attr-defined]
+        cls.handlers = dict.fromkeys((*same_values, data), lambda self, *arguments, **options: self)
 
     @classmethod
     def shaped(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
@@ -43,5 +44,8 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
-        arguments, options = tree_map_only(Placeholder, lambda each: each.floats(), (arguments, options or {}))
-        return function(*arguments, **options)
+        if function._schema.is_mutable and isinstance(arguments[0], Placeholder):
+            raise ValueError(f"it changes a packed matrix in place, by {function}")
+        with torch.inference_mode(False):  # a view of a parameter may not be an inference tensor
+            arguments, options = tree_map_only(Placeholder, lambda each: each.floats(), (arguments, options or {}))
+            return function(*arguments, **options)

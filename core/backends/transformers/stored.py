@@ -8,6 +8,8 @@ import torch
 from heddle.core.backends.transformers.placeholder import Placeholder
 from heddle.core.weights.grouped import Weight, dequantized
 
+MIN_PACKED_SIDE = 32  # the kernels pad a matrix to this
+
 Parts = list[Weight]  # one matrix, as runs of its rows
 
 
@@ -15,22 +17,40 @@ class StoredWeight(Placeholder):
     """One matrix, or a stack of them, in the file's own format."""
 
     matrices: list[Parts]
+    transposed: bool  # whether the tensor's rows are the matrices' columns
 
     @classmethod
-    def of(cls, matrices: list[Parts], is_stack: bool, dtype: torch.dtype) -> "StoredWeight":
+    def of(cls, matrices: list[Parts], is_stack: bool, dtype: torch.dtype, transposed: bool = False) -> "StoredWeight":
         first = matrices[0]
         shape = sum(part.shape[0] for part in first), first[0].shape[1]
+        shape = shape[::-1] if transposed else shape
         weight = cls.shaped((len(matrices), *shape) if is_stack else shape, dtype, torch.device("cpu"))
         weight.matrices = matrices
+        weight.transposed = transposed
         return weight
 
     def floats(self) -> torch.Tensor:
         parts = [dequantized(part).to(self.dtype) for matrix in self.matrices for part in matrix]
-        return torch.cat(parts).view(self.shape)
+        return torch.cat(parts).view(self.mT.shape).mT if self.transposed else torch.cat(parts).view(self.shape)
 
-    def transposed_matrices(self) -> list[Parts]:
-        """A quantized matrix has groups along its rows, so here it is dequantized."""
+    def to_pack(self, transposed: bool) -> list[Parts]:
+        """For a parameter that is `transposed`, or is not. A quantized matrix cannot be turned, and is dequantized."""
+        if transposed == self.transposed:
+            return self.matrices
         return [[_joined([dequantized(part) for part in matrix]).T] for matrix in self.matrices]
+
+
+def could_be_packed(shape: torch.Size) -> bool:
+    return len(shape) in (2, 3) and min(shape[-2:]) >= MIN_PACKED_SIDE
+
+
+def stored(weight: Weight, dtype: torch.dtype) -> StoredWeight:
+    if isinstance(weight, StoredWeight):
+        return weight
+    if not isinstance(weight, torch.Tensor):
+        return StoredWeight.of([[weight]], False, dtype)
+    is_stack = weight.ndim == 3
+    return StoredWeight.of([[each] for each in weight.detach()] if is_stack else [[weight.detach()]], is_stack, dtype)
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -38,7 +58,18 @@ def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _are_stored(tensors: Sequence[Any]) -> bool:
-    return all(isinstance(each, StoredWeight) for each in tensors)
+    return all(isinstance(each, StoredWeight) and not each.transposed for each in tensors)
+
+
+@StoredWeight.handles(torch.Tensor.mT.__get__)  # type: ignore[attr-defined]
+def _transposed(weight: StoredWeight) -> StoredWeight:
+    return StoredWeight.of(weight.matrices, weight.ndim == 3, weight.dtype, not weight.transposed)
+
+
+@StoredWeight.handles(torch.Tensor.transpose, torch.transpose)
+def _swap_axes(weight: StoredWeight, dim0: int, dim1: int) -> Any:
+    is_of_matrices = {dim0 % weight.ndim, dim1 % weight.ndim} == {weight.ndim - 2, weight.ndim - 1}
+    return weight.mT if is_of_matrices else NotImplemented
 
 
 @StoredWeight.handles(torch.stack)

@@ -6,11 +6,12 @@ from typing import Protocol
 import torch
 
 from heddle.core.backends.base import Batch, Capacity
-from heddle.core.backends.transformers.calls import Forward
+from heddle.core.backends.transformers.calls import Forward, attending_by
 from heddle.core.backends.transformers.loading import Model
 from heddle.core.plan import CacheGroups
 
 LENGTH = 20
+RULED_OUT = -1e30
 # Each sequence's bounds. Chunks are short, since a lost convolution's state harms only their first tokens.
 CHUNKS = (0, 5, 8, 11, 14, 16, 17, 18, 19, LENGTH), (0, 2, 3, 4, 5, 6, 9, 13, 17, LENGTH)
 
@@ -24,20 +25,29 @@ class Steps(Protocol):
         """The logits of the batch's logit rows."""
 
 
+def plain_tokens(model: Model, tokenizer_size: int) -> list[list[int]]:
+    """For each sequence. None stands for an image, padding or the like."""
+    fields = vars(model.config) | vars(model.config.get_text_config())
+    special = [token for key, token in fields.items() if key.endswith(("_token_id", "_token_index"))]
+    shuffled = torch.randperm(tokenizer_size, generator=torch.Generator().manual_seed(0))[: 4 * LENGTH].tolist()
+    plain = itertools.cycle(token for token in shuffled if token not in special)
+    return [list(itertools.islice(plain, LENGTH)) for _ in CHUNKS]
+
+
 class Trial:
     def __init__(self, model: Model, tokenizer_size: int, device: torch.device) -> None:
-        """The model must still have its own attention."""
-        fields = vars(model.config) | vars(model.config.get_text_config())
-        special = [token for key, token in fields.items() if key.endswith(("_token_id", "_token_index"))]
-        shuffled = torch.randperm(tokenizer_size, generator=torch.Generator().manual_seed(0))[: 4 * LENGTH].tolist()
-        plain = itertools.cycle(token for token in shuffled if token not in special)
-        self.tokens = [list(itertools.islice(plain, LENGTH)) for _ in CHUNKS]
+        """The whole passes use plain attention, since a faster one may pass over an option of the model's."""
+        self.tokens = plain_tokens(model, tokenizer_size)
         self._device = device
-        self._expected = [Forward(model).whole(torch.tensor(tokens, device=device)) for tokens in self.tokens]
+        with attending_by(model, "eager"):
+            whole = torch.stack([Forward(model).whole(torch.tensor(tokens, device=device)) for tokens in self.tokens])
+        # Some models rule out their tokens for images by the lowest float.
+        self._columns = (whole < RULED_OUT).flatten(0, 1).all(0).logical_not().nonzero()[:, 0]
+        self._expected = whole[..., self._columns]
 
     @property
     def is_finite(self) -> bool:
-        return all(logits.isfinite().all() for logits in self._expected)
+        return bool(self._expected.isfinite().all())
 
     @staticmethod
     def capacity(groups: CacheGroups) -> Capacity:
@@ -59,7 +69,7 @@ class Trial:
                 decoded += [stop - start == 1] * (stop - start)
             batch.logit_indices += range(len(batch.tokens))
             actual.append(steps.forward(batch, torch.tensor(batch.tokens, device=self._device)))
-        logits = torch.cat(actual)
+        logits = torch.cat(actual)[:, self._columns]
         if not logits.isfinite().all():
             return torch.inf
         is_decode = torch.tensor(decoded, device=self._device)

@@ -111,6 +111,8 @@ def merge_quantized_modules(tensors: Tensors, quantization: dict[str, Any]) -> N
     """Replaces each quantized module's tensors with one weight, and each quantized stack of experts with several."""
     is_quantized = bool(quantization)
     scaled.split_experts(tensors, scaled.stated_blocks(quantization))
+    if quantization.get("quant_method") == "fp8":
+        _rename_deepseeks_scales(tensors)
     for name in list(tensors):
         module, _, suffix = name.rpartition(".")
         is_plain_weight = suffix == "weight" and not any(f"{module}.{scales}" in tensors for scales in _SCALES)
@@ -126,11 +128,20 @@ def merge_quantized_modules(tensors: Tensors, quantization: dict[str, Any]) -> N
             del tensors[name]
 
 
+def _rename_deepseeks_scales(tensors: Tensors) -> None:
+    """DeepSeek V4 calls them `scale`, which in other models is a parameter."""
+    for module in [name.removesuffix(".scale") for name in tensors if name.endswith(".scale")]:
+        if (codes := tensors.get(f"{module}.weight")) and codes.read().element_size() == 1:
+            tensors[f"{module}.weight_scale_inv"] = tensors.pop(f"{module}.scale")
+
+
 def _read(lazy_parts: Tensors, quantization: dict[str, Any], rows: torch.Tensor | None = None) -> Weight:
     parts = {name: tensor.read() for name, tensor in lazy_parts.items()}
     if "qweight" in parts:
         return _read_gptq_or_awq(parts, quantization, rows)
     codes = parts["weight"] if "weight" in parts else parts["weight_packed"]
+    if codes.dtype == torch.int8 and "weight_scale_inv" in parts:  # DeepSeek V4's experts, in MXFP4
+        codes = codes.view(torch.uint8)
     if codes.dtype in (torch.int8, torch.int32):
         return _read_compressed_tensors(parts, rows)
     weight = _read_floats(codes, parts, quantization)

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.olmoe.modeling_olmoe import OlmoeMLP
 from writers import write_quantized
 
-from heddle.core.backends.transformers import loading
 from heddle.core.backends.transformers.packed import PackedWeight
+from heddle.core.backends.transformers.stored import MIN_PACKED_SIDE
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from support import (
@@ -179,4 +179,4 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, change, message):
 def test_loading_leaves_other_models_parameters_alone(tmp_path):
     write(tmp_path, "gpt2")
     open_backend(tmp_path, "transformers")
-    assert type(torch.nn.Linear(loading.MIN_PACKED_SIDE, 64).weight) is torch.nn.Parameter
+    assert type(torch.nn.Linear(MIN_PACKED_SIDE, 64).weight) is torch.nn.Parameter

@@ -2,9 +2,11 @@
 
 import signal
 
+import openai
 import psutil
 import pytest
 import torch
+from small_models import small_model
 
 from heddle.core.backends.transformers.own_cache import _tensors_in
 from heddle.core.cache_layout import own_page_bytes
@@ -71,3 +73,20 @@ def test_streams_grammars_and_recovery_work(heddle_server, tmp_path):
     psutil.Process(server.process.pid).children()[0].send_signal(signal.SIGKILL)
     eventually(lambda: fetch(f"{server.url}/health")[0] == 503)
     assert all(isinstance(answer, tuple) for answer in crowd.answers())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", ["qwen4_moe", "llama4", "granitemoehybrid", "falcon_h1", "deepseek_v4"])
+def test_a_server_streams_what_transformers_writes(heddle_server, tmp_path, model_type):
+    model = small_model(model_type)
+    model.save_pretrained(tmp_path)
+    tokenizer = toy_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    server = heddle_server("--quantize", "int16", model=tmp_path)
+    prompt = random_tokens(70, 250)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    stream = client.completions.create(model="", prompt=prompt, max_tokens=12, temperature=0, stream=True)
+    pieces = [chunk.choices[0].text for chunk in stream]
+    server.stop()
+    assert len(pieces) > 2
+    assert "".join(pieces) == tokenizer.decode(generated(model, prompt, 12), skip_special_tokens=True)
