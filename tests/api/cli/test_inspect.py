@@ -109,7 +109,8 @@ def test_a_model_of_real_size_that_keeps_its_own_cache_is_measured(
     said, _ = inspected(tmp_path, random_weights=True)
     assert said["way"]["cache"] == "own"
     assert said["architecture"]["parameters"] == pytest.approx(parameters, rel=0.01)
-    assert token_bytes in (None, said["memory"]["cache_per_token"])
+    if token_bytes:  # the measure errs on the safe side
+        assert token_bytes <= said["memory"]["cache_per_token"] < 1.1 * token_bytes
 
 
 def test_the_text_names_the_state_the_formats_and_where_the_template_is_from(inspected, folder, tmp_path):
