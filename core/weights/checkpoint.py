@@ -17,7 +17,8 @@ from heddle.core.weights.source import Axis, full_shape, shard_slice
 
 _FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 # A pooler reads these itself, if it needs them.
-_POOLER_HEADS = "pooler.", "classifier.", "pre_classifier.", "score.", "lm_head."
+_ENCODER_HEADS = "pooler.", "classifier.", "pre_classifier."
+_POOLER_HEADS = *_ENCODER_HEADS, "score.", "lm_head."
 
 
 class Checkpoint:
@@ -27,6 +28,7 @@ class Checkpoint:
         description: str,
         on_progress: Callable[[float], None] = lambda share: None,
         strict: bool = True,
+        pools: bool = False,
     ) -> None:
         """`description` begins the error messages. Unless it is `strict`, tensors may be left unused."""
         self._unread = tensors
@@ -34,6 +36,7 @@ class Checkpoint:
         self._description = description
         self._on_progress = on_progress
         self._strict = strict
+        self._heads = _POOLER_HEADS if pools else _ENCODER_HEADS
 
     @classmethod
     def of(cls, folder: Path, config: ModelConfig, **options: Any) -> "Checkpoint":
@@ -45,7 +48,8 @@ class Checkpoint:
             tensors = meta.open_tensors(files, config)
         else:
             tensors = _open_transformers_files(folder, files)
-        return cls(names.standardized(tensors, config), f"The checkpoint in {files[0].parent}", **options)
+        description = f"The checkpoint in {files[0].parent}"
+        return cls(names.standardized(tensors, config), description, pools=bool(config.pooler), **options)
 
     @classmethod
     def as_stored(cls, folder: Path, **options: Any) -> "Checkpoint":
@@ -101,7 +105,7 @@ class Checkpoint:
             )
 
     def _may_be_unused(self, name: str) -> bool:
-        if name.startswith(_POOLER_HEADS):
+        if name.startswith(self._heads):
             return True
         # Some writers of GPTQ give each matrix a bias of zeros.
         return name.endswith(".bias") and not self._unread[name].read().any()
