@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,47 +18,6 @@ _DEFAULT_BLOCK = 128, 128  # transformers' and ModelOpt's
 _EXPERT_SCALES = re.compile(
     r"(?P<experts>.*\.experts)\.(?P<matrix>\w+_proj)_(?P<suffix>scales|scale_inv|scale|weight_scale)"
 )
-
-
-class _Size(NamedTuple):
-    """The bits of a weight, with its share of the scales."""
-
-    in_file: float  # at least
-    loaded: float  # at most, on any back end
-
-
-_FP8, _MXFP8, _MXFP4, _NVFP4 = _Size(8, 8.25), _Size(8.25, 9), _Size(4.25, 4.5), _Size(4.5, 5)
-_MODELOPT_SIZES = {"mxfp8": _MXFP8, "nvfp4": _NVFP4, "w4a16_nvfp4": _NVFP4, "mixed_precision": None}
-
-
-def packed_weights(quantization: dict[str, Any], file_bits: float) -> tuple[float, float] | None:
-    """For FP8, MXFP4 or NVFP4: the bits of a packed weight once loaded, and the share of the weights that are packed.
-
-    It needs no download: `file_bits` is the files' size for each weight, and what is not packed has 16 bits. Tensors
-    that are not loaded, such as a vision tower's, make the share seem smaller, which errs on the safe side.
-    """
-    size = _size_of(quantization)
-    if size is None:
-        return None
-    return size.loaded, min(1, max(0, (16 - file_bits) / (16 - size.in_file)))
-
-
-def _size_of(quantization: dict[str, Any]) -> _Size | None:
-    method = str(quantization.get("quant_method")).lower()
-    if method == "modelopt":
-        return _MODELOPT_SIZES.get(str(quantization.get("quant_algo")).lower(), _FP8)
-    if method != "compressed-tensors":
-        return {"fp8": _FP8, "fbgemm_fp8": _FP8, "mxfp8": _MXFP8, "mxfp4": _MXFP4}.get(method)
-    sizes = {_size_of_scheme(scheme) for scheme in _weight_schemes(quantization)}
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def _size_of_scheme(scheme: dict[str, Any]) -> _Size | None:
-    if scheme.get("type") != "float":
-        return None
-    if scheme.get("num_bits") == 4:
-        return _NVFP4 if scheme.get("group_size") == NV_BLOCK else _MXFP4
-    return _MXFP8 if scheme.get("group_size") == MX_BLOCK else _FP8
 
 
 def stated_blocks(quantization: dict[str, Any]) -> list[Block]:

@@ -25,7 +25,7 @@ from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import write_toy
 from heddle.core.weights.checkpoint import Checkpoint
-from heddle.core.weights.formats import packed, scaled
+from heddle.core.weights.formats import packed
 from heddle.core.weights.formats.containers import open_tensors
 from heddle.core.weights.grouped import dequantized
 from heddle.core.weights.minifloats import Minifloats
@@ -264,16 +264,6 @@ def test_tensors_that_mean_something_else_are_refused(tmp_path, parts, cause):
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, tmp_path / "model.safetensors")
     with pytest.raises(StartError, match=cause):
         open_backend(tmp_path, "reference")
-
-
-def test_the_packed_share_follows_from_the_files_size():
-    """gpt-oss-20b has 19.12 billion weights in its experts, and 1.80 billion others."""
-    file_bits = (19.12 * 4.25 + 1.80 * 16) / 20.92
-    assert scaled.packed_weights(dict(quant_method="mxfp4"), file_bits) == pytest.approx((4.5, 19.12 / 20.92))
-    assert scaled.packed_weights(quantization_config("modelopt nvfp4"), 10.25) == (5, 0.5)
-    assert scaled.packed_weights(compressed(), 10) == (8.25, 0.75)
-    assert scaled.packed_weights(dict(quant_method="fp8"), 17) == (8.25, 0)
-    assert scaled.packed_weights(compressed(type="int"), 10) is None
 
 
 COMPRESS = """
