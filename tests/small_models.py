@@ -1,5 +1,6 @@
 """A small random model of any type in transformers: its default config, shrunk, with its distinctive options on."""
 
+import copy
 import dataclasses
 
 import torch
@@ -56,8 +57,14 @@ _INKLING = dict(layer_types=["hybrid_sliding", "hybrid"] * 2, unpadded_vocab_siz
 _QWEN4 = dict(ple_layer_ids=[2], eos_token_id=1, indexer_budget=WINDOW, indexer_compress_ratio=4)
 _QWEN4 |= dict(indexer_n_heads=32, ple_embed_dim=128, indexer_kv_heads=1, indexer_head_dim=16)
 _ZAMBA = dict(layers_block_type=["linear_attention", "hybrid"] * 2)
+_IMAGE_TOKENS = dict(vocabulary_map={"<image>": 257, "<|visual token 000000|>": 256, "IMGIMGAZ": 255})
+_VQGAN = dict(base_channels=32, channel_multiplier=[1, 1], attn_resolutions=[])
 _BLT = dict(hidden_size_global=64)
 _ROPE = dict(rope_type="default", rope_theta=10000.0)
+_MROPE = dict(rope_parameters=_ROPE | dict(mrope_section=[2, 3, 3], partial_rotary_factor=1.0))
+_MOLMO = dict(
+    adapter_config=dict(vision_feature_layer=[2, 1], hidden_size=64, intermediate_size=96, text_hidden_size=64)
+)
 # By the model_type of a config or of a part of it.
 OPTIONS = {
     "apertus1p5_text": dict(output_vocab_size=VOCABULARY - 8),
@@ -65,6 +72,8 @@ OPTIONS = {
     "bamba": dict(attn_layer_indices=[1, 3]),
     "blt_local_decoder": _BLT,
     "blt_local_encoder": _BLT,
+    "chameleon": _IMAGE_TOKENS,
+    "chameleon_vqgan": _VQGAN,
     "cohere_compass_text": _ALTERNATING
     | dict(rope_parameters=dict.fromkeys(_ALTERNATING["layer_types"], _ROPE | dict(mrope_section=[3, 3, 2]))),
     "dbrx": dict(attn_config=dict(kv_n_heads=2, rope_theta=10000.0, clip_qkv=2.0)),
@@ -79,20 +88,25 @@ OPTIONS = {
     "dots3_note_audio_encoder": dict(adapter_input_size=64, adapter_out_dim=64, downsample_hidden_size=8),
     "dots3_note_vision_encoder": dict(mlp_layer_types=["dense"] * 4, adapter_in_dim=64, adapter_out_dim=64),
     "dots1": _EXPERTS,
-    "emu3": dict(vocabulary_map={"<image>": VOCABULARY - 1, "<|visual token 000000|>": VOCABULARY - 2}),
-    "emu3_vqgan": dict(base_channels=32, channel_multiplier=[1, 1], codebook_size=64, attn_resolutions=[]),
+    "emu3": _IMAGE_TOKENS,
+    "emu3_vqgan": _VQGAN,
     "falcon": dict(alibi=True, multi_query=False, num_kv_heads=4),
     "gemma2": dict(attn_logit_softcapping=2.0),
     "gemma3_text": _ALTERNATING,
     "gemma3n_text": _SHARED_KV,
     "gemma4_text": _GEMMA4 | dict(enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=32),
     "gemma4_unified_text": _GEMMA4,
+    "glm4v_moe_text": _MROPE,
+    "glm4v_text": _MROPE,
+    "glm5_next_text": dict(index_kpool=4),
+    "glm_ocr_text": _MROPE,
     "gpt_neo": dict(attention_types=[[["global", "local"], 2]]),
     "granitemoehybrid": _LINEAR,
     "hunyuan_v1_dense": dict(head_dim=16),
     "hunyuan_v1_moe": dict(head_dim=16),
     "inkling2_loop_text": _INKLING | dict(loop_layer_index_start=2, loop_layer_index_end=4),
     "inkling2_text": _INKLING,
+    "inkling2_vision": dict(text_hidden_size=64),
     "inkling_text": _INKLING | dict(log_scaling_n_floor=WINDOW),
     "jamba": dict(attn_layer_offset=1, attn_layer_period=2),
     "kimi_linear": _LINEAR,
@@ -105,12 +119,17 @@ OPTIONS = {
     "mamba2": dict(num_heads=8),
     "minimax_m3_vl_text": dict(layer_types=["full_attention", "indexed_attention"] * 2, index_n_heads=2),
     "ministral": dict(head_dim=16),
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO,
     "nemotron": dict(num_key_value_heads=2),
+    "paddleocr_vl_text": _MROPE,
     "phi3": dict(sliding_window=WINDOW),
     "phimoe": dict(sliding_window=WINDOW),
     "prophetnet": dict(pad_token_id=0),
     "qwen2": _WINDOWS,
+    "qwen2_5_vl_text": _MROPE,
     "qwen2_moe": _WINDOWS,
+    "qwen2_vl_text": _MROPE,
     "qwen3": _WINDOWS,
     "qwen3_moe": dict(use_sliding_window=True, sliding_window=WINDOW),
     "qwen4_exp_text": _QWEN4,
@@ -119,11 +138,14 @@ OPTIONS = {
     "rwkv": dict(rescale_every=2),
     "smollm3": dict(use_sliding_window=True, sliding_window=WINDOW),
     "starcoder2": dict(sliding_window=WINDOW),
+    "step3p5": dict(sliding_window=WINDOW),
+    "unlimited_ocr_text": dict(num_key_value_heads=4),
     "xlm": dict(causal=True),
     "xlstm": dict(hidden_size=128, embedding_dim=128),
     "xmod": dict(default_language="en_XX"),
     "zamba": _ZAMBA,
-    "zamba2": _ZAMBA | dict(use_shared_attention_adapter=True, use_mem_rope=True),
+    # transformers holds the time step above its minimum in a prefill, and not in a decode.
+    "zamba2": _ZAMBA | dict(use_shared_attention_adapter=True, use_mem_rope=True, time_step_min=1e-9),
     "zaya": dict(num_experts_per_tok=1),
 }
 
@@ -145,7 +167,7 @@ def _small_fields(kind, default):
     for name in kind.sub_configs:
         if (part := getattr(default, name, None)) is not None:
             fields[name] = _small_fields(type(part), part) | dict(model_type=part.model_type)
-    return fields | OPTIONS.get(kind.model_type, {})
+    return fields | copy.deepcopy(OPTIONS.get(kind.model_type, {}))
 
 
 def small_config(model_type, **fields):

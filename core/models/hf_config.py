@@ -196,6 +196,8 @@ def _transformers_config(
 
     text_config = hf_config.get_text_config()
     rope.check_for_transformers(text_config)
+    if "reference_sliding_attention" in (getattr(text_config, "layer_types", None) or ()):
+        raise ValueError("its attention depends on where the prompt ends, which chunked prefill and preemption move")
     config = ModelConfig(
         family=text_config.model_type,
         layers=[],

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from family_models import FAMILY_MODELS
+from small_models import POSITIONS, small_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.olmoe.modeling_olmoe import OlmoeMLP
 from writers import write_quantized
@@ -174,6 +175,26 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, change, message):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(StartError, match=message):
         open_backend(tmp_path, "transformers")
+
+
+LONGROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=64, factor=2.5)
+LONGROPE |= dict(short_factor=[1.0] * 8, long_factor=[2.0] * 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "context"),
+    [
+        ("mpt", {}, POSITIONS),
+        ("whisper", {}, POSITIONS),
+        ("roberta", {}, POSITIONS - 2),
+        ("bloom", {}, 1000),
+        ("olmo", dict(rope_parameters=LONGROPE), 64),
+        ("olmo3", dict(rope_parameters=dict(full_attention=LONGROPE, sliding_attention=dict(rope_theta=1e4))), 64),
+    ],
+)
+def test_the_context_ends_where_positions_run_out_or_depend_on_the_batch(tmp_path, family, fields, context):
+    small_config(family, **fields).save_pretrained(tmp_path)
+    assert read_model_config(tmp_path, max_context=1000).context == context
 
 
 def test_loading_leaves_other_models_parameters_alone(tmp_path):

@@ -85,7 +85,8 @@ def test_a_server_streams_what_transformers_writes(heddle_server, tmp_path, mode
     server = heddle_server("--quantize", "int16", model=tmp_path)
     prompt = random_tokens(70, 250)
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-    stream = client.completions.create(model="", prompt=prompt, max_tokens=12, temperature=0, stream=True)
+    options = dict(max_tokens=12, temperature=0, stream=True, extra_body=dict(ignore_eos=True))
+    stream = client.completions.create(model="", prompt=prompt, **options)
     pieces = [chunk.choices[0].text for chunk in stream]
     server.stop()
     assert len(pieces) > 2

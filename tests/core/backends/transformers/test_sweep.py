@@ -18,6 +18,14 @@ from heddle.core.errors import StartError
 from support import logits_of, open_backend
 
 ALL_TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# These also see, and have no class for their text alone.
+_MULTIMODAL = """aria aya_vision chameleon cohere2_vision cohere_compass cosmos3_omni deepseek_vl deepseek_vl_hybrid
+    exaone4_5 glm46v glm4v glm4v_moe glm5_next glm_ocr granite_docling hyperclovax_vision_v2 idefics2 idefics3
+    inkling2 inkling2_loop internvl kimi_k25 lfm2_vl lfm3_vl lighton_ocr llava llava_next llava_next_video
+    llava_onevision llava_onevision1_5 minicpm_ocr minicpmv4_6 minicpmv4_7 minimax_m3_vl mistral3 mistral4
+    mistral_large4 molmo2 molmo3 muse_glimmer ovis2 ovis2_5 paddleocr_vl paligemma pp_chart2table qianfan_ocr
+    qwen2_5_vl qwen2_vl qwen3_vl qwen3_vl_moe smolvlm step3p7 video_llama_3 video_llava vipllava"""
+MULTIMODAL = _MULTIMODAL.split()
 # transformers itself does not generate from text with these.
 CANNOT_GENERATE = {
     "blt": "its config lacks what generate makes a cache from",
@@ -29,11 +37,12 @@ CANNOT_GENERATE = {
 }
 REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "since a token's logits depend on the tokens after it")
 REFUSED["emu3"] = "lacks the tensor lm_head.weight"  # its class for text does not load the whole model's files
+REFUSED["unlimited_ocr"] = "its attention depends on where the prompt ends"
 WHOLE_PROMPTS = {"falcon_mamba", "jamba", "mamba", "zamba"}
-NO_CACHE = {"openai-gpt", "recurrent_gemma", "reformer", "xlm"}
+NO_CACHE = {"openai-gpt", "paligemma", "recurrent_gemma", "reformer", "xlm"}
 NO_CACHE |= {"camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"}
 WITH_FLOAT_MATRICES = {"dbrx", "reformer", "zamba"}
-IN_EVERY_RUN = {"deepseek_v4", "doge", "qwen4_moe", "rwkv", "apertus1p5_text"}
+IN_EVERY_RUN = {"deepseek_v4", "doge", "qwen4_moe", "recurrent_gemma", "rwkv", "apertus1p5_text"}
 
 TEXT_TOKENS = 250
 PADDING = 1
@@ -105,7 +114,7 @@ def float_matrices(model):
         name
         for name, weight in model.named_parameters()
         if (weight.loaded.unpacked is not None if isinstance(weight, PackedWeight) else could_be_packed(weight.shape))
-        and not re.search("position|wpe|vis|image|audio|projector|vqmodel", name)
+        and not re.search("position|wpe|vis|image|audio|projector|connector|video|vqmodel", name)
     ]
 
 
@@ -113,7 +122,7 @@ def swept(model_types):
     return [pytest.param(each, marks=() if each in IN_EVERY_RUN else pytest.mark.full) for each in model_types]
 
 
-@pytest.mark.parametrize("model_type", swept(sorted({*ALL_TYPES} - {*CANNOT_GENERATE} - {*REFUSED})))
+@pytest.mark.parametrize("model_type", swept(sorted({*ALL_TYPES, *MULTIMODAL} - {*CANNOT_GENERATE} - {*REFUSED})))
 def test_a_type_matches_transformers(tmp_path, monkeypatch, model_type):
     model = small_model(model_type)
     model.save_pretrained(tmp_path)
