@@ -12,7 +12,7 @@ from heddle.api.engine.loading import chosen_template, describe_model
 from heddle.api.engine.model import OpenedModel, kind_of
 from heddle.api.engine.model_files import ModelFiles
 from heddle.api.engine.registry import settings_of_each_model, with_memory_share
-from heddle.api.engine.resolve import Candidate, find_model, host_memory
+from heddle.api.engine.resolve import Candidate, find_model, host_memory, plan_for_host
 from heddle.api.engine.types import Kind
 from heddle.api.engine.way import Way, way_of
 from heddle.api.inputs.templates import TemplateCatalog
@@ -87,17 +87,17 @@ class Inspection(Struct, kw_only=True):
 
 
 def inspect_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCatalog) -> Inspection:
-    """Extra models are not described, but they take their share of the memory."""
+    """Extra models are not described, but they take their share of the memory, and may be refused."""
     inspection = Inspection(model=str(settings.model))
     try:
         with ExitStack() as stack:
             template = chosen_template(settings, catalog)
             candidate = stack.enter_context(find_model(settings, cluster, may_download=False))
             extras = [
-                stack.enter_context(find_model(each, Cluster(), may_download=False)).config
+                (each, stack.enter_context(find_model(each, Cluster(), may_download=False)))
                 for each in settings_of_each_model(settings)[1:]
             ]
-            config = with_memory_share([candidate.config, *extras], 0)
+            config = with_memory_share([candidate.config, *(extra.config for _, extra in extras)], 0)
             inspection.architecture = _architecture(config)
             inspection.way = way_of(config)
             _add_memory(inspection, config, cluster)
@@ -106,6 +106,10 @@ def inspect_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateC
             if not config.model.pooler:
                 inspection.chat = _chat_format(settings, opened)
             _check_headers(candidate)
+            for each, extra in extras:
+                plan_for_host(extra.config, Cluster())
+                describe_model(each, extra.config, chosen_template(each, catalog), catalog)
+                _check_headers(extra)
     except StartError as error:
         inspection.refuse(error)
     return inspection

@@ -35,8 +35,9 @@ class Candidate(Struct, frozen=True):
     def downloaded(self) -> WorkerConfig:
         folder = self.files.download().absolute()  # a library's user may change directory
         config = replace(self.config, folder=str(folder), adapters=list(map(str, self.files.adapters)))
-        if self.draft:
-            config = with_draft(config, self.draft.downloaded())
+        if self.draft:  # both models stay as `with_draft` has laid them out
+            laid_out = cast(WorkerConfig, config.draft).model
+            config = replace(config, draft=replace(self.draft.downloaded(), model=laid_out))
         return replace(config, stamp=stamp_of(config))
 
 

@@ -28,6 +28,7 @@ _CHECKSUM = ".checksum"
 _CONFIG_PATTERNS = (
     "config*.json",
     "[gqs]*_config.json",  # generation_config.json, quantize_config.json and sentence_bert_config.json
+    "hf_quant_config.json",
     "modules.json",
     "?_*",  # the folders of sentence-transformers' modules, such as 1_Pooling
 )

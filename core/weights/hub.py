@@ -14,7 +14,7 @@ from heddle.core.weights.repository import Repository
 # The small files that describe a model: its configs, its tokenizer and its chat template.
 DESCRIPTION = [
     *("*config*.json", "params.json", "modules.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
+    *("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "tekken.json"),
 ]
 _SENTENCE_MODULES = "?_*/*"  # the folders of sentence-transformers' modules, such as 1_Pooling
 _HUB_ID = re.compile(

@@ -14,9 +14,11 @@ from heddle.core.weights.files import weight_files
 _DESCRIPTIONS = (
     "config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     "params.json",
     "*.index.json",
     "tokenizer.json",
+    "tekken.json",
     "*.model",
     "vocab.*",
     "merges.txt",

@@ -9,6 +9,7 @@ import pytest
 from gguf_models import source_model, source_tokenizer
 from huggingface_hub import close_session, constants
 from mock_hub import MockHub
+from vocabularies import write_tekken
 from writers import write_gguf, write_meta
 
 from heddle.api.config.fields import Size
@@ -17,8 +18,10 @@ from heddle.api.engine import resolve
 from heddle.api.engine.inspection import inspect_model
 from heddle.api.engine.loading import open_model
 from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core.cache_layout import cache_groups
 from heddle.core.errors import StartError
 from heddle.core.toy import toy_model
+from heddle.core.weights.checkpoint import read_quantization_config
 from heddle.core.weights.formats.gguf import remote
 from heddle.core.weights.stamps import check_unchanged
 from heddle.scheduler.multihost.cluster import Cluster
@@ -133,3 +136,28 @@ def test_what_only_the_weights_tell_is_unknown_to_inspect_and_downloaded_by_serv
     assert "Meta's format" in inspected("org/meta", tokenizer="org/model").refusal
     assert not hub.sent_of(".pth")
     assert opened("org/meta", tokenizer="org/model").worker_config.model.family == "llama"
+
+
+def test_a_model_with_only_sliding_windows_keeps_whole_tables_for_its_draft_model(heddle_toy, tmp_path):
+    random_model(shutil.copytree(heddle_toy, tmp_path / "model"), "mistral", sliding_window=64)
+    config = opened(tmp_path / "model", draft=str(heddle_toy)).worker_config
+    assert cache_groups(config.model).windows == cache_groups(config.draft.model).windows == (None,)
+
+
+def test_a_repository_whose_only_tokenizer_is_tekken_is_served(hub, tmp_path):
+    random_model(folder := tmp_path / "tekken", "mistral", vocab_size=500)
+    write_tekken(folder)
+    hub.repositories["org/tekken"] = folder
+    assert opened("org/tekken").worker_config.tokenizer_size == 500
+
+
+def test_modelopts_own_config_counts_beside_another_tokenizer(heddle_toy, tmp_path):
+    folder = shutil.copytree(heddle_toy, tmp_path / "model")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    config = opened(folder, tokenizer=str(heddle_toy)).worker_config
+    assert read_quantization_config(Path(config.folder))["quant_method"] == "modelopt"
+
+
+def test_inspect_refuses_an_extra_model_that_serve_would(hub, heddle_toy, tmp_path):
+    (tmp_path / "model/tokenizer.json").unlink()
+    assert "has no tokenizer.json" in inspected(heddle_toy, extra_model=["b=org/model"]).refusal
