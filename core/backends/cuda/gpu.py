@@ -1,5 +1,7 @@
 """The GPU that kernels are launched on, or Triton's interpreter in its place."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,8 +12,24 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.jit import JITCallable
 
 from heddle.core.backends.cuda.kernel_cache import CheckedCache
+
+
+def _one_thread_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    lock = threading.RLock()
+
+    def locked(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return locked
+
+
+# There `ast.parse` raises SystemError if a garbage collection lets another thread parse (CPython's gh-106905).
+if sys.version_info < (3, 11, 8):
+    JITCallable.parse = _one_thread_at_a_time(JITCallable.parse)
 
 
 class Gpu:
@@ -65,7 +83,10 @@ class Gpu:
         self._only_compile = False
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        """While kernels are only compiled, none writes its results, so integers are zeros: torch may index by them."""
+        dtype = dtype or self.dtype
+        allocate = torch.zeros if self._only_compile and not dtype.is_floating_point else torch.empty
+        return allocate(shape, dtype=dtype, device=self.device)
 
     def upload(self, array: np.ndarray, to: torch.Tensor | None = None) -> torch.Tensor:
         """Waits for nothing, and the array may change at once: torch keeps the pinned copy until it has been read."""

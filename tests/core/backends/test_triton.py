@@ -1,18 +1,22 @@
 """The GPU's kernels. `test_accuracy`, `test_sampling`, `test_ranks` and `test_scheduler` have more cases of them."""
 
+import gc
 import itertools
 import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from gpu_shapes import SHAPES
 from torch.nn import functional
+from triton import JITFunction
 
-from heddle.core.backends.cuda import attention_tasks, linear, tiles
+from heddle.core.backends.cuda import attention, attention_tasks, linear, routing, tiles
 from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.toy import toy_model
@@ -97,6 +101,37 @@ def test_logits_have_the_same_bits_in_any_batch_and_are_closer_than_transformers
         exact, coarse = (model.cuda()(torch.tensor([tokens]).cuda()).logits[0].cpu() for model in (exact, coarse))
     print(f"Mean KL: {mean_kl(exact, whole):.2g}, and {mean_kl(exact, coarse):.2g} for transformers in bfloat16")
     assert mean_kl(exact, whole) < mean_kl(exact, coarse)
+
+
+@pytest.mark.triton
+def test_torch_indexes_by_no_unwritten_memory_while_kernels_are_only_compiled(monkeypatch):
+    gpu = Gpu(torch.device(TRITON_DEVICE))
+    stack = Matrix(gpu.empty(4 * 32, 32), stacked=4, column_scales=torch.ones(4, 32, device=gpu.device))
+    monkeypatch.setattr(torch, "empty", lambda shape, **options: torch.full(shape, 999, **options))
+    with gpu.compiling(1):
+        routes = routing.sort(gpu, gpu.empty(2, dtype=torch.int32), 4)
+        assert routing.multiply(gpu, gpu.empty(2, 32), stack, routes, None).shape == (2, 32)
+
+
+def test_threads_can_parse_kernels_while_garbage_is_collected():
+    function = JITFunction(attention.attend.fn)
+
+    def parse(depth):
+        """The parser compares the depths of the threads' stacks."""
+        return parse(depth - 1) if depth else function.parse().body[0].name
+
+    def let_others_run(phase, info):
+        time.sleep(1e-4)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100, 10**6)
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parse, range(20))) == {"attend"}
+    finally:
+        gc.callbacks.remove(let_others_run)
+        gc.set_threshold(*thresholds)
 
 
 @pytest.mark.parametrize(
