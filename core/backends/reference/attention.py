@@ -72,4 +72,5 @@ def _attention(
     scores = scores.masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(visible), 1)], 2)
-    return scores.softmax(2)[..., : keys.shape[1]] @ values.repeat_interleave(queries_per_kv, 0)
+    weights = scores.softmax(2)[..., : keys.shape[1]].to(values.dtype)  # a 16-bit model may keep its sinks in float32
+    return weights @ values.repeat_interleave(queries_per_kv, 0)

@@ -26,6 +26,7 @@ from triton.backends.compiler import GPUTarget
 from heddle.core.backends import cuda
 from heddle.core.backends.base import Capacity
 from heddle.core.backends.cuda import backend, linear, tiles
+from heddle.core.backends.cuda.eager import EagerKernels
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
@@ -110,6 +111,27 @@ def compile_odd_width():
             linear.multiply(gpu, gpu.empty(8, 64), matrix, tile=tile)
 
 
+def check_eager_kernels():
+    """For transformers' models. After `compile`, no number of rows may need another kernel."""
+
+    def compiled():
+        return sum(len(function.device_caches[0][0]) for function in functions)
+
+    functions = kernel_functions()
+    gpu = AbsentGpu(None)
+    kernels = EagerKernels(gpu)
+    table = kernels.matrix([zeros(4096, 4096)], 1)
+    stack = kernels.matrix([zeros(256, 1024)] * 8, 8)
+    kernels.compile(os.cpu_count(), vocab_size=4096)
+    before = compiled()
+    with gpu.compiling(1):
+        for rows in 1, 3, 17, 200, 777, 5000:
+            ids = gpu.empty(rows + 1, dtype=torch.int64)[1:]
+            assert kernels.multiply(kernels.look_up(ids, table), table, None).shape == (rows, 4096)
+            assert kernels.multiply(gpu.empty(rows, 1024), stack, ids).shape == (rows, 256)
+    assert compiled() == before
+
+
 def kernel_functions():
     """The back end's Triton functions that no other one calls."""
     modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
@@ -143,6 +165,7 @@ for argument in sys.argv[2:]:
     compile_model(*argument.split(":"))
     print("Compiled", argument, file=sys.stderr)
 compile_odd_width()
+check_eager_kernels()
 for function in kernel_functions():
     reports = [report(function, kernel) for kernel in function.device_caches[0][0].values()]
     for line in reports or [dict(name=function.__name__)]:

@@ -7,9 +7,11 @@ import torch
 from family_models import FAMILY_MODELS
 from small_models import POSITIONS, small_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.activations import NewGELUActivation
 from transformers.models.olmoe.modeling_olmoe import OlmoeMLP
 from writers import write_quantized
 
+from heddle.core.backends.reference.attention import _attention
 from heddle.core.backends.transformers.packed import PackedWeight
 from heddle.core.backends.transformers.stored import MIN_PACKED_SIDE
 from heddle.core.errors import StartError
@@ -74,6 +76,20 @@ def test_the_gpus_kernels_serve_too(tmp_path, family):
     expected = expected_logits(write(tmp_path, family), TOKENS[:30])
     backend = open_backend(tmp_path, "transformers", device="cuda")
     assert mean_kl(expected, in_chunks(backend, TOKENS[:30], [0, 29])) <= 10 * KL
+
+
+@pytest.mark.triton
+def test_a_model_that_fails_in_16_bits_is_sent_to_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(NewGELUActivation, "forward", lambda self, x: x @ torch.eye(x.shape[-1], device=x.device))
+    write(tmp_path, "gpt2")
+    with pytest.raises(StartError, match=r"gpt2 model fails in b?float16 on the GPU .*dtype.*: use --device cpu"):
+        open_backend(tmp_path, "transformers", device="cuda")
+
+
+def test_attention_in_bfloat16_takes_sinks_in_float32():
+    ones = torch.ones(1, 1, 2, dtype=torch.bfloat16)
+    halved = _attention(0 * ones, ones, ones, torch.tensor([[True]]), 1.0, torch.zeros(1), None)
+    assert torch.equal(halved, ones / 2)
 
 
 @pytest.mark.parametrize("family", ["gemma4_small", "gpt_oss", "deepseek_v3", "ministral3"])
