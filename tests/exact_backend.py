@@ -27,7 +27,7 @@ class ExactKernels:
 
 
 class ExactBackend(TransformersBackend):
-    tolerance = 0.01
+    least_tolerance = 0.01
 
     def __init__(self, worker_config, capacity, threads, group, on_progress):
         super().__init__(worker_config, capacity, ExactKernels(), on_progress)

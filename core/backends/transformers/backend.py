@@ -41,7 +41,7 @@ class TransformersBackend:
     runs_ahead = False
     draft = None
     profiles_memory = False
-    tolerance: ClassVar[float]  # a difference from a whole pass that rounding cannot cause
+    least_tolerance: ClassVar[float]  # of the difference from a whole pass
 
     def __init__(
         self,
@@ -111,20 +111,21 @@ class TransformersBackend:
         if not trial.is_finite:
             raise StartError("The model's results are not numbers: its weights are probably damaged.")
         groups = cache_groups(config)
+        tolerance = trial.tolerance(self.least_tolerance)
         if config.transformers.own_cache:
             text_config = self._model.config.get_text_config()
             attentions = dict.fromkeys([text_config._attn_implementation, "eager"])
             for continues, attention in itertools.product(_WAYS, attentions):
                 text_config._attn_implementation = attention
                 own = OwnCacheModel(self._model, self._products, continues)
-                if trial.difference(own, groups) < self.tolerance:
+                if trial.difference(own, groups) < tolerance:
                     own.failure_level = logging.ERROR
                     return own, _WAYS[continues]
             reason = "a token's logits depend on the tokens after it"
         else:
             # With a KV cache of 16 bits, the rounding would hide a small fault.
             exact = TorchAttention(config, trial.capacity(groups), self._kernels.device, self._kernels.dtype)
-            if trial.difference(PagedModel(self._model, exact), groups) < self.tolerance:
+            if trial.difference(PagedModel(self._model, exact), groups) < tolerance:
                 return PagedModel(self._model, self._attention(config, capacity)), "the paged KV cache"
             reason = "it does not compute the same over the paged KV cache"
         raise StartError(f"This {config.family} model cannot be served, since {reason}.")

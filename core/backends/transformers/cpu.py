@@ -24,7 +24,7 @@ PARALLEL_ROWS = 64  # with fewer, torch's threads would only spin against the po
 
 
 class CpuTransformersBackend(TransformersBackend):
-    tolerance = 0.01
+    least_tolerance = 0.01
 
     @staticmethod
     def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:

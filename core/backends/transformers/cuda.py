@@ -21,7 +21,7 @@ from heddle.core.sampling.sampler import Sampler, SampleRequest
 
 
 class CudaTransformersBackend(TransformersBackend):
-    tolerance = 0.15
+    least_tolerance = 0.15
 
     @staticmethod
     def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:

@@ -12,6 +12,8 @@ from heddle.core.plan import CacheGroups
 
 LENGTH = 20
 RULED_OUT = -1e30
+NUDGE = 2e-6  # of the embeddings: about what another order of summation changes in float32
+MAX_TOLERANCE = 0.25
 # Each sequence's bounds. Chunks are short, since a lost convolution's state harms only their first tokens.
 CHUNKS = (0, 5, 8, 11, 14, 16, 17, 18, 19, LENGTH), (0, 2, 3, 4, 5, 6, 9, 13, 17, LENGTH)
 
@@ -39,8 +41,8 @@ class Trial:
         """The whole passes use plain attention, since a faster one may pass over an option of the model's."""
         self.tokens = plain_tokens(model, tokenizer_size)
         self._device = device
-        with attending_by(model, "eager"):
-            whole = torch.stack([Forward(model).whole(torch.tensor(tokens, device=device)) for tokens in self.tokens])
+        self._model = model
+        whole = self._whole_passes()
         # Some models rule out their tokens for images by the lowest float.
         self._columns = (whole < RULED_OUT).flatten(0, 1).all(0).logical_not().nonzero()[:, 0]
         self._expected = whole[..., self._columns]
@@ -52,6 +54,18 @@ class Trial:
     @staticmethod
     def capacity(groups: CacheGroups) -> Capacity:
         return Capacity(LENGTH, len(CHUNKS), len(CHUNKS) * LENGTH, len(CHUNKS) * groups.pages_kept(LENGTH))
+
+    def tolerance(self, least: float) -> float:
+        """Rounded activations and the choice of experts magnify the least change, the more the deeper a model is."""
+        generator = torch.Generator(self._device).manual_seed(0)
+
+        def nudge(module: torch.nn.Module, inputs: object, rows: torch.Tensor) -> torch.Tensor:
+            return rows + NUDGE * rows * torch.empty_like(rows).normal_(generator=generator)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            nudged = self._whole_passes()[..., self._columns]
+        noise = _difference(self._expected.flatten(0, 1), nudged.flatten(0, 1))
+        return min(MAX_TOLERANCE, max(least, 3 * noise))
 
     def difference(self, steps: Steps, groups: CacheGroups) -> float:
         """From the logits of whole passes. The cache has to be allocated again afterwards."""
@@ -74,6 +88,11 @@ class Trial:
             return torch.inf
         is_decode = torch.tensor(decoded, device=self._device)
         return max(_difference(torch.cat(expected)[rows], logits[rows]) for rows in (is_decode, ~is_decode))
+
+    def _whole_passes(self) -> torch.Tensor:
+        with attending_by(self._model, "eager"):
+            sequences = (torch.tensor(tokens, device=self._device) for tokens in self.tokens)
+            return torch.stack([Forward(self._model).whole(tokens) for tokens in sequences])
 
 
 def _difference(expected: torch.Tensor, actual: torch.Tensor) -> float:
