@@ -170,9 +170,10 @@ def _pooling_config(folder: Path, hf_config: HFConfig, max_context: int | None, 
     family = ENCODERS.get(hf_config.model_type)
     if use_transformers or family is None:
         config = _transformers_config(hf_config, max_context, pooler)
+        first_position = 0  # its context leaves those rows out already
     else:
         config = _encoder_config(hf_config, family)
-    first_position = family.first_position(hf_config) if family else 0
+        first_position = family.first_position(hf_config)
     token_types = getattr(hf_config, "type_vocab_size", 0) or 1
     pooler = replace(pooler, token_types=token_types, positions=(first_position, config.context))
     return replace(config, pooler=pooler, context=min(max_tokens, config.context - first_position))

@@ -12,13 +12,14 @@ import transformers
 
 from heddle.core.backends.base import Batch, Capacity, Sampled
 from heddle.core.backends.transformers import loading
+from heddle.core.backends.transformers.calls import encoded
 from heddle.core.backends.transformers.own_cache import Continues, OwnCacheModel
 from heddle.core.backends.transformers.paged import Attention, PagedModel, TorchAttention
 from heddle.core.backends.transformers.products import Kernels, SharedProducts
 from heddle.core.backends.transformers.trial import Steps, Trial
 from heddle.core.cache_layout import cache_groups
 from heddle.core.config import WorkerConfig
-from heddle.core.errors import StartError
+from heddle.core.errors import StartError, one_line
 from heddle.core.models.config import ModelConfig
 from heddle.core.models.hf_config import read_hf_config
 from heddle.core.sampling.sampler import SampleRequest
@@ -31,6 +32,8 @@ _WAYS = {
     Continues.BY_TOKEN: "its own cache for each sequence, and each prompt in one pass",
     Continues.NEVER: "no cache, so each token computes its whole sequence again",
 }
+
+log = logging.getLogger("heddle")
 
 
 class TransformersBackend:
@@ -99,9 +102,14 @@ class TransformersBackend:
         raise NotImplementedError
 
     def _encode(self, tokens: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
-        inputs = dict(token_type_ids=types[None]) if types.any() else {}
-        result = self._model(input_ids=tokens[None], **inputs)
-        return result.logits.expand(len(tokens), -1) if "logits" in result else result.last_hidden_state[0]
+        """Rows that are not numbers end the text with an error, and no other."""
+        try:
+            return encoded(self._model, tokens, types)
+        except Exception as error:
+            log.error("transformers fails on a text of %d tokens: %s", len(tokens), one_line(error)[:300])
+        assert self._config.pooler
+        width = self._model.config.num_labels if self._config.pooler.pooling == "score" else self._config.hidden
+        return torch.full((len(tokens), width), torch.nan, dtype=self._kernels.dtype, device=tokens.device)
 
     def _checked_steps(self, worker_config: WorkerConfig, capacity: Capacity) -> tuple[Steps, str]:
         """The fastest way that gives the logits of a whole pass, and its description."""

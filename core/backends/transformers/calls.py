@@ -1,4 +1,4 @@
-"""How a causal language model of transformers is called."""
+"""How a model of transformers is called."""
 
 import inspect
 from collections.abc import Iterator
@@ -22,6 +22,13 @@ def attending_by(model: Model, implementation: str | None = None) -> Iterator[No
         yield
     finally:
         text_config._attn_implementation = before
+
+
+def encoded(model: Model, tokens: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
+    """A row for each token: its hidden state, or the whole text's score."""
+    inputs = dict(token_type_ids=types[None]) if types.any() else {}
+    result = model(input_ids=tokens[None], **inputs)
+    return result.logits.expand(len(tokens), -1) if "logits" in result else result.last_hidden_state[0]
 
 
 class Forward:

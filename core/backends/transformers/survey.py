@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from msgspec.structs import replace
-from torch import nn
 
 from heddle.core.backends.transformers import loading, paged
-from heddle.core.backends.transformers.calls import Forward, attending_by
+from heddle.core.backends.transformers.calls import Forward, attending_by, encoded
 from heddle.core.backends.transformers.own_cache import OwnCacheModel
 from heddle.core.backends.transformers.packed import LoadedMatrix, PackedWeight
 from heddle.core.backends.transformers.products import SharedProducts
@@ -109,15 +108,16 @@ def surveyed(config: ModelConfig, hf_config: HFConfig) -> ModelConfig:
 
     try:
         model = loading.model_without_checkpoint(kind, _with_short_scans(hf_config), products, stand_in, MAX_FLOATS)
+        config = replace(config, context=_context(config, model))
         if config.pooler:
-            model(input_ids=torch.tensor([PROBE_TOKENS]))
+            encoded(model, torch.tensor(PROBE_TOKENS), types=torch.zeros(len(PROBE_TOKENS)))
             return replace(config, transformers=_sizes(model, matrices, kernels.used))
         tokens = plain_tokens(model, config.vocab_size)[0]
         Forward(model).whole(torch.tensor(tokens[: len(PROBE_TOKENS)]))
         sizes = _sizes(model, matrices, kernels.used)
     except Exception as error:
         raise ValueError(f"transformers' own {kind.__name__} fails on it ({one_line(error)[:200]})") from None
-    config = replace(config, transformers=sizes, context=_context(config, model))
+    config = replace(config, transformers=sizes)
     if paged_config := _paged_config(config, model, tokens):
         return paged_config
     return replace(config, transformers=replace(sizes, own_cache=_own_cache(model, products, tokens)))
@@ -175,7 +175,6 @@ def _own_cache(model: loading.Model, products: SharedProducts, tokens: list[int]
 def _context(config: ModelConfig, model: loading.Model) -> int:
     """RoBERTa and its like count positions from the row after their padding's."""
     for name, table in model.named_modules():
-        is_positions = name.endswith("position_embeddings") and isinstance(table, nn.Embedding)
-        if is_positions and table.padding_idx is not None:
-            return int(min(config.context, table.num_embeddings - table.padding_idx - 1))
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(min(config.context, len(table.weight) - table.padding_idx - 1))
     return config.context

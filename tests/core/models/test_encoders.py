@@ -7,6 +7,7 @@ from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from heddle.core import loader
+from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.pooling import Embedder
@@ -65,6 +66,28 @@ def test_vectors_and_scores_match_transformers_in_any_batch(tmp_path, monkeypatc
     assert interpreted or kind == "reference" or torch.equal(together[1:2], embed([(texts[1], len(texts[1]))]))
     actual = embedder_of(tmp_path / "b", kind, monkeypatch)([(text, 1) for text in texts])
     torch.testing.assert_close(actual, scores.sigmoid(), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "context"), [("mpnet", 64), ("ibert", 64), ("roberta", 64), ("electra", 66)])
+def test_through_transformers_the_context_ends_with_the_table_of_positions(tmp_path, family, context):
+    model = random_model(tmp_path, family, AutoModel, pad_token_id=1, max_position_embeddings=66)
+    assert read_model_config(tmp_path, use_transformers=True).context == context
+    model(torch.full((1, context), 7))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, context + 1), 7))
+
+
+@pytest.mark.parametrize(("kind", "fields"), [(AutoModel, {}), (AutoModelForSequenceClassification, {"num_labels": 1})])
+def test_a_text_on_which_transformers_fails_harms_no_other(tmp_path, kind, fields):
+    random_model(tmp_path, "mpnet", kind, pad_token_id=1, max_position_embeddings=40, **fields)
+    config = read_model_config(tmp_path)
+    fields = dict(model=config, tokenizer_size=config.vocab_size, backend="transformers", threads=1, max_running=4)
+    worker_config = WorkerConfig(folder=str(tmp_path), **fields)
+    embedder = Embedder(open_backend(tmp_path, "transformers"), worker_config)
+    good, too_long = (TEXTS[1], 37), (TEXTS[3], 600)
+    [alone] = embedder.run([good])
+    assert alone
+    assert embedder.run([too_long, good]) == [None, alone]
 
 
 @pytest.mark.parametrize(
