@@ -11,8 +11,8 @@ from transformers.activations import NewGELUActivation
 from transformers.models.olmoe.modeling_olmoe import OlmoeMLP
 from writers import write_quantized
 
-from heddle.core.backends.reference.attention import _attention
 from heddle.core.backends.cpu.form import VNNI
+from heddle.core.backends.reference.attention import _attention
 from heddle.core.backends.transformers.packed import PackedWeight
 from heddle.core.backends.transformers.stored import MIN_PACKED_SIDE
 from heddle.core.errors import StartError
