@@ -80,17 +80,20 @@ class _DryKernels:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """With the library, this is the user's own process."""
+def _quietly_on_one_thread() -> Iterator[None]:
+    """With the library, this is the user's own process. On a busy machine, threads slow small operations tenfold."""
     verbosity = transformers.logging.get_verbosity()
+    threads = torch.get_num_threads()
     transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
     try:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        torch.set_num_threads(threads)
 
 
-@_quietly()
+@_quietly_on_one_thread()
 @torch.no_grad()
 def surveyed(config: ModelConfig, hf_config: HFConfig) -> ModelConfig:
     """Adds the layers, the sizes and the kind of cache. Raises ValueError if transformers cannot run the model."""

@@ -12,7 +12,7 @@ from heddle.core.plan import CacheGroups
 
 LENGTH = 20
 RULED_OUT = -1e30
-NUDGE = 2e-6  # of the embeddings: about what another order of summation changes in float32
+NUDGE = 5e-5  # of the embeddings. A smaller one changes a rounded activation only by chance
 MAX_TOLERANCE = 0.25
 # Each sequence's bounds. Chunks are short, since a lost convolution's state harms only their first tokens.
 CHUNKS = (0, 5, 8, 11, 14, 16, 17, 18, 19, LENGTH), (0, 2, 3, 4, 5, 6, 9, 13, 17, LENGTH)

@@ -222,4 +222,4 @@ def test_loading_leaves_other_models_parameters_alone(tmp_path):
 
 def test_a_deep_model_is_not_refused_for_the_rounding_of_its_activations(tmp_path):
     random_model(tmp_path, "olmoe", num_hidden_layers=40, num_experts=16, num_experts_per_tok=4, intermediate_size=32)
-    assert PAGED in open_backend(tmp_path, "transformers", quantize="w8a8" if VNNI else "int8").arithmetic
+    assert PAGED in open_backend(tmp_path, "transformers", threads=1, quantize="w8a8" if VNNI else "int8").arithmetic
