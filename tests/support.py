@@ -43,10 +43,11 @@ PROSE = " ".join(topics["types"].split())
 if os.environ.get("TRITON_INTERPRET") == "1":
     adjust_interpreter()
 
-# Writes its own BOS, takes a variable, and refuses one kind of chat.
+# Writes its own BOS, takes a variable, and refuses two kinds of chat.
 PIECES_TEMPLATE = (
     "{{ bos_token }}{{ greeting | default('') }}{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System messages come first') }}{% endif %}"
+    "{{ raise_exception('Say please') if m.content == 'Now!' }}"
     "{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% else %}[INST] {{ m.content }} [/INST]{% endif %}"
     "{% endfor %}"
 )

@@ -21,7 +21,7 @@ class PagedAttention:
         cache = self._cache
         rows = torch.stack(entries, 1).flatten(1)
         tables, pages = cache.keys_and_values(layer, rows.shape[1])
-        row_pages = tables[cache.slots, cache.positions.cpu() // PAGE_SIZE].to(pages.device)
+        row_pages = tables[cache.slots, cache.page_indices].to(pages.device)
         pages[row_pages, cache.positions % PAGE_SIZE] = rows.to(pages.dtype)
 
     def attend(

@@ -42,8 +42,9 @@ class PagedCache:
             self._pool[destination] = self._pool[source]
         self.batch = batch
         self.slots = torch.tensor([span.slot for span in batch.spans for _ in range(span.length)])
-        self.positions = torch.cat([torch.arange(start, start + length) for _, start, length in batch.spans])
-        self.positions = self.positions.to(self._device)
+        positions = torch.cat([torch.arange(start, start + length) for _, start, length in batch.spans])
+        self.page_indices = positions // PAGE_SIZE  # on the host, as the block tables are
+        self.positions = positions.to(self._device)
 
     def keys_and_values(self, layer: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The layer's block tables [slot, index], and its part of the pool [page, position, width]."""

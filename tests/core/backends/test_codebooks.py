@@ -9,6 +9,7 @@ from heddle.core.backends.cpu.packing import Packer
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cuda import matrix
 from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.weights.formats import ggml
 from heddle.core.weights.grouped import dequantized, laid_out
 from support import TRITON_DEVICE
@@ -31,7 +32,8 @@ def test_each_type_takes_4_bits_and_has_the_same_product_for_few_rows_and_many(o
 
 @pytest.mark.parametrize("kind", CODEBOOK_TYPES)
 @pytest.mark.parametrize("size", [1e-12, 1e9])
-def test_every_code_has_its_value_at_any_scale(multiply, kind, size):
+def test_every_code_has_its_value_at_any_scale(multiply, kind, size, monkeypatch):
+    monkeypatch.setattr(Gpu, "dtype", torch.float32)  # like bfloat16, it has the range
     weights, meant = random_weights(kind)
     weights.scales.mul_(size)
     found = multiply(torch.eye(256), [weights]).T / size

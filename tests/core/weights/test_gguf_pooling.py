@@ -57,7 +57,7 @@ def score_of(model):
 @pytest.mark.slow
 def test_an_embedder_normalizes_the_state_of_an_eos_after_the_text(model, tmp_path):
     file = write_embedder(model, tmp_path / "a.gguf")
-    assert not read_model_config(converted(file)).transformers_parameters
+    assert not read_model_config(converted(file)).transformers
     with Engine(file) as engine:
         assert engine.embed([QUERY])[0].tolist() == pytest.approx(embedding_of(model, QUERY).tolist(), abs=3e-3)
 
@@ -65,7 +65,7 @@ def test_an_embedder_normalizes_the_state_of_an_eos_after_the_text(model, tmp_pa
 @pytest.mark.slow
 def test_a_reranker_gives_the_probability_of_yes_after_the_files_own_prompt(model, tmp_path):
     file = write_reranker(model, tmp_path / "a.gguf")
-    assert not read_model_config(converted(file)).transformers_parameters
+    assert not read_model_config(converted(file)).transformers
     with Engine(file) as engine:
         assert engine.rerank(QUERY, [DOCUMENT]) == pytest.approx([score_of(model)], abs=3e-3)
 

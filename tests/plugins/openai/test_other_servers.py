@@ -60,7 +60,8 @@ def test_each_route_honours_a_grammar_and_refuses_a_logits_processor(server, pat
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ("/v1/completions", {"prompt": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
-        ("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "instruction"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "max_tokens_per_query": 3}, "max_tokens_per_query"),
+        ("/v1/embeddings", {"input": "a", "instruction": "c"}, "instruction"),
     ],
 )
 def test_the_other_routes_refuse_what_they_cannot_honour(server, path, body, field):

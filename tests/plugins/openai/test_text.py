@@ -143,10 +143,10 @@ def test_line_separators_are_escaped_on_the_wire(server, stream):
 
 
 def test_a_template_that_raises_is_a_400_before_any_stream(server):
-    messages = [{"role": "user", "content": "a"}, {"role": "system", "content": "b"}]
+    messages = [{"role": "user", "content": "Now!"}]
     status, body = fetch(f"{server.url}/v1/chat/completions", {"messages": messages, "stream": True})
     assert status == 400
-    assert "System messages come first" in body["error"]["message"]
+    assert "Say please" in body["error"]["message"]
 
 
 @pytest.mark.parametrize(
