@@ -21,6 +21,7 @@ PR_SET_PDEATHSIG = 1
 
 def main() -> NoReturn:
     _tie_to_parent()
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin against the kernels' own
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
         # This takes seconds to import. By now the worker ends with the front, which is meanwhile reading the tokenizer.

@@ -20,7 +20,7 @@ from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import ModelConfig
 from heddle.core.sampling.sampler import SampleRequest
 
-PARALLEL_ROWS = 64  # with fewer, torch's threads would only spin against the pool's
+PARALLEL_ROWS = 64  # with fewer, waking torch's threads takes longer than they save
 
 
 class CpuTransformersBackend(TransformersBackend):
