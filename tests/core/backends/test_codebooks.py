@@ -9,7 +9,6 @@ from heddle.core.backends.cpu.packing import Packer
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cuda import matrix
 from heddle.core.backends.cuda.gpu import Gpu
-from heddle.core.backends.cuda.gpu import Gpu
 from heddle.core.weights.formats import ggml
 from heddle.core.weights.grouped import dequantized, laid_out
 from support import TRITON_DEVICE
