@@ -1,6 +1,5 @@
 """The kernels as functions on tensors, for a model that Python steps through. Each call replays a small table."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ class _Call(NamedTuple):
     table: CallTable
     x: np.ndarray
     out: np.ndarray
+    routes: Routes | None = None  # of a product with a stack
 
 
 def _rows_of(buffer: Buffer) -> np.ndarray:
@@ -55,34 +55,30 @@ class EagerKernels:
 
     def multiply(self, x: torch.Tensor, matrix: PackedMatrix, choices: torch.Tensor | None) -> torch.Tensor:
         call = self._products.get(id(matrix)) or self._record_product(matrix, choices is not None)
-        if choices is None:
-            return self._replay(call, self._count, x)
-        chosen = self._routes[len(matrix.words)].choices
-        return self._replay(
-            call, self._routed_count, x, lambda rows: np.copyto(chosen[: len(choices[rows])], choices[rows])
-        )
+        return self._replay(call, x, choices)
 
     def look_up(self, ids: torch.Tensor, table: PackedMatrix) -> torch.Tensor:
         if id(table) not in self._lookups:
             calls = self._ops.table = CallTable()
             out = self._ops.look_up(table, self._ids, self._count)
             self._lookups[id(table)] = _Call(calls, self._ids, _rows_of(out))
-        return self._replay(self._lookups[id(table)], self._count, ids)
+        return self._replay(self._lookups[id(table)], ids)
 
     def _record_product(self, matrix: PackedMatrix, is_stack: bool) -> _Call:
         table = self._ops.table = CallTable()
-        x = self._ops.buffers.take(self._routed_count if is_stack else self._count, matrix.inputs)
-        if is_stack:
-            count = len(matrix.words)
-            out = self._routed.by_choice(x, self._routes.setdefault(count, Routes(x.count, 1, count)), matrix)
-        else:
-            out = self._ops.product(x, matrix)
-        self._products[id(matrix)] = call = _Call(table, _rows_of(x), _rows_of(out))
+        routes = self._routes_for(len(matrix.words)) if is_stack else None
+        x = self._ops.buffers.take(routes.count if routes else self._count, matrix.inputs)
+        out = self._routed.by_choice(x, routes, matrix) if routes else self._ops.product(x, matrix)
+        self._products[id(matrix)] = call = _Call(table, _rows_of(x), _rows_of(out), routes)
         return call
 
-    def _replay(
-        self, call: _Call, count: RowCount, x: torch.Tensor, choose: Callable[[slice], None] | None = None
-    ) -> torch.Tensor:
+    def _routes_for(self, matrices: int) -> Routes:
+        if matrices not in self._routes:
+            self._routes[matrices] = Routes(self._routed_count, 1, matrices)
+        return self._routes[matrices]
+
+    def _replay(self, call: _Call, x: torch.Tensor, choices: torch.Tensor | None = None) -> torch.Tensor:
+        count = call.routes.count if call.routes else self._count
         inputs = x.numpy()
         result = np.empty((len(inputs), call.out.shape[1]), np.float32)
         for first in range(0, len(inputs), count.max_rows):
@@ -90,8 +86,8 @@ class EagerKernels:
             part = slice(first, first + rows)
             if count.rows[0] != rows:
                 count.set(rows)
-            if choose:
-                choose(part)
+            if call.routes and choices is not None:
+                call.routes.choices[:rows] = choices[part].numpy()
             call.x[:rows] = inputs[part]
             call.table.replay(self._pool.run)
             result[part] = call.out[:rows]
@@ -118,7 +114,7 @@ class EagerAttention:
         self._recorder.prepare(batch)
 
     def attend(self, layer: int, heads: list[torch.Tensor], sinks: torch.Tensor | None) -> torch.Tensor:
-        table, qkv, out = self._calls[layer]
+        table, qkv, out, _ = self._calls[layer]
         rows, query_heads, head_dim = heads[0].shape
         if sinks is not None:
             torch.from_numpy(self._layers[layer].sinks)[0, :query_heads] = sinks

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from heddle.core.backends.base import Batch, Capacity, Sampled
-from heddle.core.backends.cpu.attention.kv_cache import layout_of
+from heddle.core.backends.cpu.backend import CpuBackend
 from heddle.core.backends.cpu.buffers import Buffer, RowCount
 from heddle.core.backends.cpu.eager import EagerAttention, EagerKernels
 from heddle.core.backends.cpu.linear import row_words
@@ -29,7 +29,7 @@ class CpuTransformersBackend(TransformersBackend):
     @staticmethod
     def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:
         if _fits_kernel(config):
-            return 4 * layout_of(config, rank, ranks).size
+            return CpuBackend.page_bytes(config, rank, ranks)
         return cache.page_bytes(config, rank, ranks)
 
     def __init__(

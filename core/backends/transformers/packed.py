@@ -23,6 +23,10 @@ class LoadedMatrix:
         self.factor = 1.0  # by which the model has scaled it since it was packed
         self.unpacked: torch.Tensor | None = None
 
+    @property
+    def parameters(self) -> int:
+        return self.outputs * self.inputs * (self.count or 1)
+
     def multiply(self, x: torch.Tensor, choices: torch.Tensor | None = None) -> torch.Tensor:
         rows = self.products.multiply(x.reshape(-1, self.inputs), self.matrix, choices)
         rows = rows if self.factor == 1 else rows * self.factor
@@ -121,7 +125,7 @@ def _transpose(weight: PackedWeight) -> Any:
 
 @PackedWeight.handles(torch.Tensor.transpose, torch.transpose)
 def _swap_axes(weight: PackedWeight, dim0: int, dim1: int) -> Any:
-    if {dim0 % weight.ndim, dim1 % weight.ndim} != {weight.ndim - 2, weight.ndim - 1}:
+    if not weight.are_matrix_axes(dim0, dim1):
         return NotImplemented
     return PackedWeight.of(weight.loaded, not weight.transposed, weight.choices)
 

@@ -31,6 +31,10 @@ class Placeholder(torch.Tensor):
 
         return register
 
+    def are_matrix_axes(self, dim0: int, dim1: int) -> bool:
+        """Whether they are the last two, in either order."""
+        return {dim0 % self.ndim, dim1 % self.ndim} == {self.ndim - 2, self.ndim - 1}
+
     def floats(self) -> torch.Tensor:
         raise NotImplementedError
 

@@ -68,8 +68,7 @@ def _transposed(weight: StoredWeight) -> StoredWeight:
 
 @StoredWeight.handles(torch.Tensor.transpose, torch.transpose)
 def _swap_axes(weight: StoredWeight, dim0: int, dim1: int) -> Any:
-    is_of_matrices = {dim0 % weight.ndim, dim1 % weight.ndim} == {weight.ndim - 2, weight.ndim - 1}
-    return weight.mT if is_of_matrices else NotImplemented
+    return weight.mT if weight.are_matrix_axes(dim0, dim1) else NotImplemented
 
 
 @StoredWeight.handles(torch.stack)

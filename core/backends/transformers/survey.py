@@ -42,7 +42,6 @@ class _StandIn(NamedTuple):
 
     outputs: int
     inputs: int
-    matrices: int
     seed: int
 
 
@@ -105,7 +104,7 @@ def surveyed(config: ModelConfig, hf_config: HFConfig) -> ModelConfig:
     def stand_in(shape: torch.Size, transposed: bool) -> PackedWeight:
         outputs, inputs = reversed(shape[-2:]) if transposed else shape[-2:]
         count = shape[0] if len(shape) == 3 else None
-        matrix = _StandIn(outputs, inputs, count or 1, seed=1 + len(matrices))
+        matrix = _StandIn(outputs, inputs, seed=1 + len(matrices))
         matrices.append(_DryMatrix(products, matrix, outputs, inputs, count))
         return PackedWeight.of(matrices[-1], transposed)
 
@@ -141,8 +140,8 @@ def _sizes(model: loading.Model, matrices: list[LoadedMatrix], used: Counter[_St
     multiplied = [each.matrix for each in matrices if each.unpacked is None]
     rows = len(PROBE_TOKENS)
     return TransformersConfig(
-        parameters=floats + sum(each.outputs * each.inputs * (each.count or 1) for each in matrices),
-        float_parameters=floats + sum(each.outputs * each.inputs * (each.count or 1) for each in unpacked),
+        parameters=floats + sum(each.parameters for each in matrices),
+        float_parameters=floats + sum(each.parameters for each in unpacked),
         active_parameters=sum(each.outputs * each.inputs * used[each] for each in multiplied) // rows or floats,
     )
 
