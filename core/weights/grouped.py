@@ -1,5 +1,5 @@
 """Group-wise quantized weights. Every format of integers becomes 4- or 8-bit codes, with a scale and an offset for each
-group. Formats with uneven values are `Minifloats`, and the functions here take both.
+group. Formats with uneven values are `Minifloats`. A GGUF file's `Blocks` are unpacked into one or the other.
 """
 
 import math
@@ -11,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.weights.balance import bounded_column_scales
-from heddle.core.weights.minifloats import Codebook, Minifloats, looked_up
+from heddle.core.weights.blocks import Blocks
+from heddle.core.weights.minifloats import Codebook, Minifloats, looked_up, paired
 
 # The kernels take groups of this many inputs.
 MIN_GROUP_SIZE = 16
@@ -46,7 +47,7 @@ class Grouped(Struct, frozen=True):
         return Grouped(*fields, self.bits, None if self.column_scales is None else self.column_scales[columns])
 
 
-Weight = torch.Tensor | Grouped | Minifloats
+Weight = torch.Tensor | Grouped | Minifloats | Blocks
 
 
 class Layout(Struct, frozen=True):
@@ -67,8 +68,26 @@ def codebook_of(weight: Weight) -> Codebook | None:
     return weight.codebook if isinstance(weight, Minifloats) else None
 
 
+def format_of(weight: Weight) -> object:
+    """Parts that differ in this cannot be fused unless some are widened."""
+    return weight.format if isinstance(weight, Blocks) else codebook_of(weight)
+
+
+def unpacked(weight: Weight) -> torch.Tensor | Grouped | Minifloats:
+    if not isinstance(weight, Blocks):
+        return weight
+    codes, scales, *offsets = weight.unpacked_fields()
+    whole: Grouped | Minifloats
+    if codebook := weight.format.codebook:
+        whole = Minifloats.of_pairs(paired(codes), scales, codebook)
+    else:
+        whole = Grouped.in_order(codes, scales, offsets[0], weight.format.bits)
+    return whole if torch.equal(weight.columns, torch.arange(weight.stored_width)) else whole[:, weight.columns]
+
+
 def dequantized(weight: Weight) -> torch.Tensor:
     """The weight, dequantized if it is quantized."""
+    weight = unpacked(weight)
     if isinstance(weight, torch.Tensor):
         return weight
     if isinstance(weight, Minifloats):
@@ -85,6 +104,7 @@ def equal(one: Weight, other: Weight) -> bool:
 
 def unified(parts: list[Weight]) -> list[Weight]:
     """If the parts of a fused matrix are in different formats, those with 4-bit codebooks become 8-bit integers."""
+    parts = list(map(unpacked, parts))
     if len(set(map(codebook_of, parts))) == 1 or any(isinstance(part, torch.Tensor) for part in parts):
         return parts
     return [_as_integers(part) if isinstance(part, Minifloats) and part.bits == 4 else part for part in parts]
@@ -103,6 +123,10 @@ def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     Parts that differ in their bits or groups get the finer of them. Those with too little in common are dequantized.
     The parts make up a stack of `count` matrices.
     """
+    if any(isinstance(part, Blocks) for part in parts):  # the others were balanced as they were read
+        size = len(parts) // count
+        matrices = (parts[first : first + size] for first in range(0, len(parts), size))
+        parts = [part for matrix in matrices for part in with_balanced_groups(unified(matrix))]
     parts = unified(parts)
     grouped = [part for part in parts if isinstance(part, Grouped)]
     floats = [part for part in parts if isinstance(part, Minifloats)]
@@ -195,7 +219,7 @@ def with_balanced_groups(parts: list[Weight]) -> list[Weight]:
 
 
 def _is_coarse(weight: Weight, bits: int) -> bool:
-    return not isinstance(weight, torch.Tensor) and weight.bits <= bits
+    return isinstance(weight, Grouped | Minifloats) and weight.bits <= bits
 
 
 def _quantize_part(floats: torch.Tensor, bits: int, column_scales: torch.Tensor | None) -> Grouped:

@@ -9,7 +9,8 @@ from msgspec import Struct
 from torch.nn.functional import pad
 
 from heddle.core.config import Quantize
-from heddle.core.weights.grouped import Weight, codebook_of, dequantized, quantized, unified, with_balanced_groups
+from heddle.core.weights.blocks import Blocks
+from heddle.core.weights.grouped import Weight, dequantized, format_of, quantized, unified, with_balanced_groups
 
 # The other values of --quantize choose a back end's arithmetic, and leave the weights as they are here.
 _QUANTIZE_BITS = {"int8": 8, "int4": 4}
@@ -80,10 +81,10 @@ class Weights:
     def matrices(
         self, outputs: dict[str, Axis], inputs: Axis, min_bits: int = 4
     ) -> list[tuple[dict[str, Axis], list[Weight]]]:
-        """As `matrix`, but only neighbours with one codebook are fused, since any others would have to be widened."""
+        """As `matrix`, but only neighbours in one format are fused, since any others would have to be widened."""
         parts = {module: self.source.take(f"{module}.weight", axis, inputs) for module, axis in outputs.items()}
         fused = []
-        for _, run in itertools.groupby(outputs, lambda module: codebook_of(parts[module])):
+        for _, run in itertools.groupby(outputs, lambda module: format_of(parts[module])):
             modules = {module: outputs[module] for module in run}
             fused.append((modules, ready_to_pack([parts[module] for module in modules], self.quantize, min_bits)))
         return fused
@@ -108,11 +109,12 @@ class Weights:
 
 
 def ready_to_pack(parts: list[Weight], quantize: Quantize | None, min_bits: int) -> list[Weight]:
-    """The parts of one matrix, quantized if that was asked for."""
+    """The parts of one matrix, quantized if that was asked for. `Blocks` that are coarse enough stay packed."""
+    bits = max(_QUANTIZE_BITS.get(quantize or "", 16), min_bits)
+    if all(isinstance(part, Blocks) and part.format.bits <= bits for part in parts):
+        return parts
     parts = unified(parts)
-    if bits := _QUANTIZE_BITS.get(quantize or ""):
-        parts = quantized(parts, max(bits, min_bits))
-    return with_balanced_groups(parts)
+    return with_balanced_groups(quantized(parts, bits) if bits < 16 else parts)
 
 
 def _fused_lora(adapter: LoraSource, outputs: dict[str, Axis], inputs: Axis) -> tuple[torch.Tensor, torch.Tensor]:

@@ -62,7 +62,8 @@ class Buffer:
     def request_quantized(self, quantization: Quantization) -> bool:
         """Ask the rows' writer to quantize them too. Returns whether they will be there with no further call."""
         if self._writer_options is not None and not self._writer_options[BITS]:
-            self._writer_options[:KEEPS_FLOATS] = self.quantization = quantization
+            self._writer_options[:] = quantization.options(self._writer_options[KEEPS_FLOATS])
+            self.quantization = quantization
         return self.quantization == quantization
 
     def for_update(self) -> np.ndarray:

@@ -129,14 +129,7 @@ class _Floats(Encoding):
         builder = self.builder
         shifted = builder.bitcast(builder.lshr(line, _filled(self.shorts, 4 * half)), self.bytes)
         nibbles = builder.and_(shifted, _filled(self.bytes, 15))
-        if self.form.name != "portable":
-            name = "llvm.x86.avx2.pshuf.b" if self.form.name == "avx2" else "llvm.x86.avx512.pshuf.b.512"
-            return call(builder, name, self.bytes, entries, nibbles)
-        found = self.bytes(None)
-        for at in map(I32, range(_TABLE)):
-            entry = builder.extract_element(entries, builder.extract_element(nibbles, at))
-            found = builder.insert_element(found, entry, at)
-        return found
+        return looked_up_nibbles(builder, self.form, entries, nibbles)
 
 
 class Nibbles(_Floats):
@@ -185,6 +178,18 @@ class Fp8(_Floats):
         places = [at for at in range(count) if at % _TABLE // (_TABLE // 2) == half]
         mixed = self._shuffled(low, high, [index for at in places for index in (at, count + at)])
         return self.builder.bitcast(mixed, self.shorts)
+
+
+def looked_up_nibbles(builder: Any, form: Form, entries: Any, nibbles: Any) -> Any:
+    """Both are vectors of bytes, and the 16 entries are repeated to fill theirs."""
+    if form.name != "portable":
+        name = "llvm.x86.avx2.pshuf.b" if form.name == "avx2" else "llvm.x86.avx512.pshuf.b.512"
+        return call(builder, name, entries.type, entries, nibbles)
+    found = entries.type(None)
+    for at in map(I32, range(_TABLE)):
+        entry = builder.extract_element(entries, builder.extract_element(nibbles, at))
+        found = builder.insert_element(found, entry, at)
+    return found
 
 
 def encodings(form: Form, builder: Any) -> list[Encoding]:

@@ -26,6 +26,7 @@ FORMS = (
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FORM = next(form for form in FORMS if all(f"+{name}" in FEATURES.split(",") for name in form.needs))
 VNNI = {16: "+avx512vnni", 8: "+avxvnni"}.get(FORM.lanes) in FEATURES.split(",")  # dot products of bytes
+ARM_DOT_PRODUCTS = FORM.name == "portable" and "+dotprod" in FEATURES.split(",")
 # AMD's cores with AVX-512 have four vector pipes, of which two multiply, so Winograd's identity pays in `Int16Tile`.
 # Elsewhere an addition would take a product's place.
 SPARE_ADDERS = FORM.lanes == 16 and (config.CPU_NAME or get_host_cpu_name()).startswith("znver")

@@ -10,6 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.cpu import grouped, linear, minifloats, outliers, rowwise, w8a8
+from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
+from heddle.core.backends.cpu.blocks.packing import BlockLayout, block_layout, pack_blocks
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.encodings import FLOAT_CODES, number_of
@@ -41,6 +43,7 @@ class PackedMatrix(Struct, frozen=True):
     gated: bool
     column_scales: np.ndarray | None  # [matrix of the stack, column]: the weights were divided by these
     outliers: Outliers | None  # weights that are left out of `words`
+    blocks: BlockEncoding | None = None  # if the panels have a GGUF file's codes, for 8-bit activations
 
     @property
     def bits(self) -> int:
@@ -78,6 +81,33 @@ class Packer:
     def pack(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
     ) -> PackedMatrix:
+        blocks = None if self._bits in (8, 16) else block_layout(weights)
+        if blocks and blocks.encoding.bits <= self._bits:
+            matrix = self._pack_blocks(blocks, bias, activation, count)
+        else:
+            matrix = self._pack_for_widening(weights, bias, activation, count)
+        self.stored[matrix.bits] += count * matrix.outputs * matrix.inputs
+        return matrix
+
+    def _pack_blocks(
+        self, layout: BlockLayout, bias: torch.Tensor | None, activation: Activation | None, count: int
+    ) -> PackedMatrix:
+        encoding = layout.encoding
+        parts_per_matrix = len(layout.parts) // count
+        outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
+        words = self._arena.zeros(
+            (count, padded(outputs, PANEL) // PANEL, encoding.panel_words(layout.width)), np.uint32
+        )
+        for index, panels in enumerate(words):
+            pack_blocks(layout.parts[index * parts_per_matrix :][:parts_per_matrix], layout, panels, self._run)
+        _set_bias(words, bias)
+        gated = bool(activation) and parts_per_matrix == 2
+        sizes = outputs, layout.width, encoding.bits, encoding.scaling.group_size
+        return PackedMatrix(words, *sizes, layout.order, activation, gated, None, None, encoding)
+
+    def _pack_for_widening(
+        self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
+    ) -> PackedMatrix:
         layout = Layout(weights) if self._bits == 8 else laid_out(weights, count)
         parts_per_matrix = len(layout.parts) // count
         outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
@@ -101,9 +131,7 @@ class Packer:
                 findings.append(_Findings(None if layout.column_scales is None else layout.column_scales[index]))
             else:
                 findings.append(self._pack_plain([dequantized(part) for part in parts], inputs, bits, panels))
-        if bias is not None:  # it is the last line of each panel
-            for panels, matrix_bias in zip(words, bias.float().chunk(count), strict=True):
-                panels.view(np.float32)[:, -PANEL:].flat[:outputs] = matrix_bias.numpy()
+        _set_bias(words, bias)
         order = None if layout.order is None else layout.order.numpy()
         gated = bool(activation) and parts_per_matrix == 2
         left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings)
@@ -112,14 +140,12 @@ class Packer:
         if noise > MAX_MATRIX_NOISE and DRAFT_BITS < self._bits < bits:  # a draft's errors only cost time
             matrix = replace(matrix, words=self._arena.zeros(words.shape, np.uint32))
             matrix.words[:] = words
-        else:
-            matrix = self.requantized(matrix, self._bits)
-        self.stored[matrix.bits] += count * outputs * inputs
-        return matrix
+            return matrix
+        return self.requantized(matrix, self._bits)
 
     def requantized(self, matrix: PackedMatrix, bits: int) -> PackedMatrix:
         """A copy of the matrix in `bits`, or the matrix itself if it has no more than that."""
-        if matrix.bits <= bits:
+        if matrix.bits <= bits or matrix.blocks:
             return matrix
         width = matrix.inputs
         count, panels, _ = matrix.words.shape
@@ -196,6 +222,13 @@ class Packer:
         table = CallTable()
         table.add(kernel, np.array([tasks], np.int64), 1, *arguments)
         table.replay(self._pool.run)
+
+
+def _set_bias(words: np.ndarray, bias: torch.Tensor | None) -> None:
+    """It is the last line of each panel."""
+    if bias is not None:
+        for panels, matrix_bias in zip(words, bias.float().chunk(len(words)), strict=True):
+            panels.view(np.float32)[:, -PANEL:].flat[: len(matrix_bias)] = matrix_bias.numpy()
 
 
 def _float_chunks(parts: list[torch.Tensor], inputs: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
+from heddle.core.backends.cpu.blocks.activations import RowFormat
+from heddle.core.backends.cpu.blocks.kernels import kernels_of, scratch_width
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, RowCount
 from heddle.core.backends.cpu.call_table import CallTable, floats
 from heddle.core.backends.cpu.compiler import Kernel
@@ -66,7 +68,9 @@ class RowOps:
     ) -> Buffer:
         out = self.buffers.take(count, table.inputs)
         arguments = ids, first, table.words, table.outputs, out.width, floats(scale), out.floats
-        if table.is_w8a8:
+        if table.blocks:
+            self.table.add(kernels_of(table.blocks).embed, out.count.rows, 1, *arguments, *self._block_arguments(table))
+        elif table.is_w8a8:
             self.table.add(w8a8.embed, out.count.rows, 1, *arguments, self.packer.scratch(table.inputs))
         else:
             self.table.add(grouped.embed, out.count.rows, 1, *arguments, *self._format_arguments(table))
@@ -92,14 +96,17 @@ class RowOps:
         matrix = self.packer.requantized(matrix, self.max_weight_bits)
         if matrix.order is not None:
             x = self._reordered(x, matrix.order)
-        bits = 8 if matrix.is_w8a8 else 16
+        bits = 8 if matrix.is_w8a8 or matrix.blocks else 16
         addresses = self.table.word(matrix.column_scales), self.table.word(x.count.row_matrices)
-        self._quantize(x, Quantization(bits, 0, *addresses))
+        self._quantize(x, Quantization(bits, 0, *addresses, matrix.blocks.row_format if matrix.blocks else RowFormat()))
         out = self.buffers.take(x.count, matrix.outputs)
         width = w8a8.half_width(x.width) if matrix.is_w8a8 else x.width
         panels = matrix.words.shape[1]
         arguments = x.count.rows, x.quantized, width, matrix.words, matrix.outputs, out.floats
-        if matrix.group_size:
+        if matrix.blocks:
+            kernel = kernels_of(matrix.blocks).multiply
+            self.table.add(kernel, x.count.groups, panels, *arguments, *self._block_arguments(matrix))
+        elif matrix.group_size:
             self.table.add(grouped.multiply, x.count.groups, panels, *arguments, *self._format_arguments(matrix))
         else:
             self.table.add(linear.multiply, x.count.groups, panels, *arguments, bits)
@@ -126,6 +133,9 @@ class RowOps:
             arguments = x.width, x.floats, x.quantized, quantization.options(), self.packer.scratch(x.width)
             self.table.add(rowwise.quantize, x.count.rows, 1, *arguments)
             x.quantization = quantization
+
+    def _block_arguments(self, matrix: PackedMatrix) -> tuple[int, np.ndarray]:
+        return matrix.words.shape[2], self.packer.scratch(scratch_width(matrix.inputs))
 
     def _format_arguments(self, matrix: PackedMatrix) -> tuple[int, int, np.ndarray]:
         """The arguments by which a kernel of `grouped.py` widens the matrix."""

@@ -195,6 +195,20 @@ def total(builder: Any, vector: Any) -> Any:
     return _fold(builder, vector, builder.fadd)
 
 
+@primitive(lambda vector: types.int32(WORDS))
+def word_total(builder: Any, vector: Any) -> Any:
+    """The sum, which wraps around."""
+    return call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, vector)
+
+
+@primitive(lambda x, y: types.float32(FLOATS, FLOATS))
+def peak_of(builder: Any, *vectors: Any) -> Any:
+    """The largest magnitude in two vectors, or a NaN if they have one."""
+    sizes = (builder.and_(builder.bitcast(each, WORDS.llvm), WORDS.llvm([2**31 - 1] * LANES)) for each in vectors)
+    both = call(builder, f"llvm.umax.v{LANES}i32", WORDS.llvm, *sizes)
+    return builder.bitcast(call(builder, f"llvm.vector.reduce.umax.v{LANES}i32", I32, both), F32)
+
+
 @inline
 def exp2(x: Any) -> Any:
     """2**x for x up to 127, to a relative error near 2e-7. Exactly 1 at 0, and exactly 0 from -127 down."""

@@ -5,18 +5,14 @@ Each function takes uint8 [blocks, bytes of a block].
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from torch import Tensor
 
-from heddle.core.weights.grouped import Grouped
-from heddle.core.weights.minifloats import FP8, IQ2, IQ3, IQ4, MXFP4, NVFP4, Codebook, Minifloats, looked_up, paired
-
-# For each block: its codes, its groups' scales and, unless the codes have a codebook, the groups' offsets.
-Unpacked = tuple[Tensor, ...]
+from heddle.core.weights.blocks import BlockFormat, Scaling, Unpacked
+from heddle.core.weights.minifloats import FP8, IQ2, IQ3, IQ4, MXFP4, NVFP4, Codebook, looked_up, paired
 
 _CHUNK_BLOCKS = 2**12  # dequantized at a time
 # NVFP4's scales. ggml ignores the sign, and has numbers for the two NaNs.
@@ -181,45 +177,41 @@ def _ternary(ggml_type: GGMLQuantizationType, blocks: Tensor) -> Unpacked:
     return _symmetric(_codes_of(blocks, ggml_type, scales, range(-1, 3)), scales, 1)
 
 
-class BlockFormat(NamedTuple):
-    block_bytes: int
-    bits: int  # of a code, once unpacked
-    unpack: Callable[[Tensor], Unpacked]
-    codebook: Codebook | None = None
+def _format(
+    ggml_type: GGMLQuantizationType,
+    bits: int,
+    unpack: Callable[[Tensor], Unpacked],
+    codebook: Codebook | None = None,
+    scaling: Scaling | None = None,
+) -> tuple[GGMLQuantizationType, BlockFormat]:
+    return ggml_type, BlockFormat(*GGML_QUANT_SIZES[ggml_type], bits, unpack, codebook, scaling)
 
 
-TYPES = {
-    GGMLQuantizationType.Q4_0: BlockFormat(18, 4, _q4_0),
-    GGMLQuantizationType.Q4_1: BlockFormat(20, 4, _q4_1),
-    GGMLQuantizationType.Q5_0: BlockFormat(22, 5, _q5_0),
-    GGMLQuantizationType.Q5_1: BlockFormat(24, 5, _q5_1),
-    GGMLQuantizationType.Q8_0: BlockFormat(34, 8, _q8_0),
-    GGMLQuantizationType.Q2_K: BlockFormat(84, 2, _q2_k),
-    GGMLQuantizationType.Q3_K: BlockFormat(110, 3, _q3_k),
-    GGMLQuantizationType.Q4_K: BlockFormat(144, 4, _q4_k),
-    GGMLQuantizationType.Q5_K: BlockFormat(176, 5, _q5_k),
-    GGMLQuantizationType.Q6_K: BlockFormat(210, 6, _q6_k),
-    GGMLQuantizationType.MXFP4: BlockFormat(17, 4, _mxfp4, MXFP4),
-    GGMLQuantizationType.NVFP4: BlockFormat(36, 4, _nvfp4, NVFP4),
-    GGMLQuantizationType.IQ4_NL: BlockFormat(18, 4, _iq4_nl, IQ4),
-    GGMLQuantizationType.IQ4_XS: BlockFormat(136, 4, _iq4_xs, IQ4),
-    GGMLQuantizationType.IQ3_S: BlockFormat(110, 4, _iq3_s),
-    GGMLQuantizationType.IQ3_XXS: BlockFormat(98, 4, _iq3_xxs, IQ3),
-    GGMLQuantizationType.IQ2_S: BlockFormat(82, 4, partial(_iq2_by_sixteen, GGMLQuantizationType.IQ2_S), IQ2),
-    GGMLQuantizationType.IQ2_XS: BlockFormat(74, 4, partial(_iq2_by_sixteen, GGMLQuantizationType.IQ2_XS), IQ2),
-    GGMLQuantizationType.IQ2_XXS: BlockFormat(66, 4, _iq2_xxs, IQ2),
-    GGMLQuantizationType.IQ1_M: BlockFormat(56, 4, _iq1_m),
-    GGMLQuantizationType.IQ1_S: BlockFormat(50, 4, _iq1_s),
-    GGMLQuantizationType.TQ2_0: BlockFormat(66, 2, partial(_ternary, GGMLQuantizationType.TQ2_0)),
-    GGMLQuantizationType.TQ1_0: BlockFormat(54, 2, partial(_ternary, GGMLQuantizationType.TQ1_0)),
-}
-
-
-def unpack(rows: Tensor, ggml_type: GGMLQuantizationType) -> Grouped | Minifloats:
-    """`rows` is uint8 [outputs, bytes of a row's blocks]."""
-    block_format = TYPES[ggml_type]
-    unpacked = block_format.unpack(rows.reshape(-1, block_format.block_bytes))
-    codes, scales, *offsets = (tensor.reshape(len(rows), -1) for tensor in unpacked)
-    if block_format.codebook:
-        return Minifloats.of_pairs(paired(codes), scales, block_format.codebook)
-    return Grouped.in_order(codes, scales, offsets[0], block_format.bits)
+_Type = GGMLQuantizationType
+TYPES = dict(
+    [
+        _format(_Type.Q4_0, 4, _q4_0, scaling=Scaling(0, zero_point=8)),
+        _format(_Type.Q4_1, 4, _q4_1, scaling=Scaling(0, has_minimums=True)),
+        _format(_Type.Q5_0, 5, _q5_0, scaling=Scaling(0, zero_point=16)),
+        _format(_Type.Q5_1, 5, _q5_1, scaling=Scaling(0, has_minimums=True)),
+        _format(_Type.Q8_0, 8, _q8_0, scaling=Scaling(0, zero_point=128)),
+        _format(_Type.Q2_K, 2, _q2_k),
+        _format(_Type.Q3_K, 3, _q3_k, scaling=Scaling(108, zero_point=4, multiple_bits=6, group_size=16)),
+        _format(_Type.Q4_K, 4, _q4_k, scaling=Scaling(0, has_minimums=True, multiple_bits=6)),
+        _format(_Type.Q5_K, 5, _q5_k, scaling=Scaling(0, has_minimums=True, multiple_bits=6)),
+        _format(_Type.Q6_K, 6, _q6_k, scaling=Scaling(208, zero_point=32, multiple_bits=8, group_size=16)),
+        _format(_Type.MXFP4, 4, _mxfp4, MXFP4, Scaling(0, unit_bits=8)),
+        _format(_Type.NVFP4, 4, _nvfp4, NVFP4),
+        _format(_Type.IQ4_NL, 4, _iq4_nl, IQ4, Scaling(0)),
+        _format(_Type.IQ4_XS, 4, _iq4_xs, IQ4, Scaling(0, multiple_bits=6)),
+        _format(_Type.IQ3_S, 4, _iq3_s),
+        _format(_Type.IQ3_XXS, 4, _iq3_xxs, IQ3),
+        _format(_Type.IQ2_S, 4, partial(_iq2_by_sixteen, _Type.IQ2_S), IQ2),
+        _format(_Type.IQ2_XS, 4, partial(_iq2_by_sixteen, _Type.IQ2_XS), IQ2),
+        _format(_Type.IQ2_XXS, 4, _iq2_xxs, IQ2),
+        _format(_Type.IQ1_M, 4, _iq1_m),
+        _format(_Type.IQ1_S, 4, _iq1_s),
+        _format(_Type.TQ2_0, 2, partial(_ternary, _Type.TQ2_0)),
+        _format(_Type.TQ1_0, 2, partial(_ternary, _Type.TQ1_0)),
+    ]
+)

@@ -9,8 +9,9 @@ from heddle.core.backends.cpu.packing import Packer
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.cuda import matrix
 from heddle.core.backends.cuda.gpu import Gpu
+from heddle.core.weights.blocks import Blocks
 from heddle.core.weights.formats import ggml
-from heddle.core.weights.grouped import dequantized, laid_out
+from heddle.core.weights.grouped import dequantized, laid_out, unpacked
 from support import TRITON_DEVICE
 
 # ruff: noqa: F811
@@ -19,7 +20,7 @@ CODEBOOK_TYPES = "NVFP4", "IQ4_XS", "IQ3_XXS", "IQ2_XS"
 
 def random_weights(kind, inputs=256, outputs=37):
     data, ggml_type, meant = random_blocks(kind, outputs, inputs)
-    return ggml.unpack(torch.from_numpy(data), ggml_type), meant.double()
+    return unpacked(Blocks.of(torch.from_numpy(data), ggml.TYPES[ggml_type])), meant.double()
 
 
 @pytest.mark.parametrize("kind", LOW_BIT_TYPES)
@@ -87,7 +88,7 @@ def test_a_scale_that_is_not_finite_spoils_its_own_output_and_no_other(multiply,
 @pytest.mark.parametrize("kind", ["NVFP4", "IQ4_NL", "IQ4_XS"])
 def test_a_matrix_takes_little_more_memory_than_it_does_in_its_file(kind):
     data, ggml_type, _ = random_blocks(kind, 32, 1024)
-    weights = ggml.unpack(torch.from_numpy(data), ggml_type)
+    weights = unpacked(Blocks.of(torch.from_numpy(data), ggml.TYPES[ggml_type]))
     on_host = Packer(ThreadPool(1), 10).pack([weights], None, None, 1)
     on_device = matrix.upload(Gpu(torch.device(TRITON_DEVICE)), laid_out([weights]), None, None, 1)
     assert on_host.words.nbytes <= 1.15 * data.nbytes

@@ -23,10 +23,11 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
     features = [f"+{name}" for name in form.needs]
     if form.name == "avx2" and "+avxvnni" in FEATURES:
         features.append("+avxvnni")
+    features += ["+f16c"] if form.name == "avx2" else []
     env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(features)}
     probe = "from heddle.core.backends.cpu.form import FORM; print(FORM.name)"
     assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
-    names = "cpu", "cpu_attention", "cpu_routing", "sampling", "accuracy", "grouped", "codebooks"
+    names = "cpu", "cpu_attention", "cpu_routing", "sampling", "accuracy", "grouped", "codebooks", "blocks"
     files = [HERE / f"test_{name}.py" for name in names]
     selection = "not reference and not triton and not rotary and not sharded and not precision"
     command = [sys.executable, "-m", "pytest", "-q", "-k", selection, *files]

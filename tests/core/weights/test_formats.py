@@ -17,8 +17,9 @@ from heddle.core.models.hf_config import read_generation_config, read_model_conf
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.core.weights import files, hub
+from heddle.core.weights.blocks import Blocks
 from heddle.core.weights.formats import ggml
-from heddle.core.weights.grouped import dequantized
+from heddle.core.weights.grouped import dequantized, unpacked
 from support import (
     PROSE,
     TRITON_KL,
@@ -47,11 +48,11 @@ QUANTIZED = {
 }
 
 
-def assert_matches(folder, model, tokens=TOKENS, **settings):
+def assert_matches(folder, model, tokens=TOKENS, limit=1e-4, **settings):
     expected = expected_logits(model, tokens)
     assert mean_kl(expected, logits_of(open_backend(folder, "reference", **settings), (0, 0, tokens))) <= 1e-9
     backend = open_backend(folder, **settings)
-    assert mean_kl(expected, logits_of(backend, (0, 0, tokens))) <= 1e-4
+    assert mean_kl(expected, logits_of(backend, (0, 0, tokens))) <= limit
     return backend.arithmetic
 
 
@@ -100,7 +101,7 @@ def test_each_ggml_type_unpacks_as_the_gguf_package_says(kind):
     data = np.random.default_rng(0).integers(256, size=(40, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     with np.errstate(invalid="ignore", over="ignore"):
         expected = torch.from_numpy(gguf.dequantize(data, kind))
-    weights = ggml.unpack(torch.from_numpy(data), kind)
+    weights = unpacked(Blocks.of(torch.from_numpy(data), ggml.TYPES[kind]))
     finite = expected.isfinite().all(1)
     if kind.name == "MXFP4":
         finite &= torch.from_numpy(data[:, ::17] != 255).all(1)  # E8M0's NaN
@@ -125,7 +126,8 @@ def test_a_quantized_gguf_file_stays_packed_and_a_cut_off_one_is_refused(tmp_pat
     for weight in (weight for weight in model.parameters() if weight.dim() == 2):
         kind = gguf.GGMLQuantizationType.Q4_0
         weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind))
-    assert "100% in 4 bits" in assert_matches(prepared(tmp_path), model)
+    assert "100% in 4 bits" in assert_matches(prepared(tmp_path), model, limit=5e-4)  # activations have 8 bits
+    assert "100% in 4 bits" in assert_matches(prepared(tmp_path), model, quantize="int16")
     for size in (file.stat().st_size - 100, 3000, 0):
         os.truncate(file, size)
         with pytest.raises(StartError, match=r"toy\.gguf is missing, cut off"):

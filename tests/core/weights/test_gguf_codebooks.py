@@ -15,6 +15,8 @@ from heddle.core.weights.formats.gguf import open_tensors, survey
 from heddle.core.weights.grouped import dequantized
 from support import TRITON_KL, expected_logits, logits_from_ranks, logits_of, mean_kl, open_backend, prepared
 
+BYTE_KL = 1e-4  # with activations in 8 bits
+
 
 def write_llama(folder, kind, **others):
     """Returns the folder to load, and transformers' logits for the file. `others` are the types of some modules."""
@@ -39,7 +41,7 @@ def test_a_file_matches_transformers_and_stays_in_4_bits(tmp_path, kind, backend
     folder, expected = write_llama(tmp_path, kind)
     opened = open_backend(folder, backend, threads=1)
     assert "100% in 4 bits" in opened.arithmetic
-    count, limit = (len(TOKENS), 1e-5) if backend == "cpu" else (5, TRITON_KL)
+    count, limit = (len(TOKENS), BYTE_KL) if backend == "cpu" else (5, TRITON_KL)
     assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
 
 
@@ -49,8 +51,8 @@ def test_values_in_a_finer_type_do_not_widen_the_queries_and_keys(tmp_path, back
     folder, expected = write_llama(tmp_path, "IQ4_XS", attn_v="Q5_K")
     sizes = {each.name: each.n_elements for each in gguf.GGUFReader(tmp_path / "packed.gguf").tensors}
     opened = open_backend(folder, backend, threads=1)
-    assert f"{sizes['blk.0.attn_v.weight'] / sum(sizes.values()):.0%} in 8 bits" in opened.arithmetic
-    count, limit = (len(TOKENS), 1e-5) if backend == "cpu" else (5, TRITON_KL)
+    assert f"{1 - sizes['blk.0.attn_v.weight'] / sum(sizes.values()):.0%} in 4 bits" in opened.arithmetic
+    count, limit = (len(TOKENS), BYTE_KL) if backend == "cpu" else (5, TRITON_KL)
     assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
 
 
@@ -59,7 +61,7 @@ def test_values_in_a_finer_type_do_not_widen_the_queries_and_keys(tmp_path, back
 def test_files_match_on_several_ranks(tmp_path, ranks):
     folders, logits = zip(*(write_llama(tmp_path / kind, kind, attn_v="Q5_K") for kind in LOW_BIT_TYPES), strict=True)
     for expected, (whole, chunked) in zip(logits, logits_from_ranks(folders, TOKENS, ranks), strict=True):
-        assert mean_kl(expected, whole) <= 1e-5
+        assert mean_kl(expected, whole) <= BYTE_KL
         assert torch.equal(whole, chunked)
 
 

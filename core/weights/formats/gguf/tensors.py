@@ -9,11 +9,12 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from msgspec.structs import replace
 
+from heddle.core.weights.blocks import Blocks
 from heddle.core.weights.files import LazyTensor
 from heddle.core.weights.formats import ggml
 from heddle.core.weights.formats.gguf.header import TensorInfo
 from heddle.core.weights.formats.gguf.model import GGUFModel
-from heddle.core.weights.grouped import Weight, dequantized
+from heddle.core.weights.grouped import Weight, dequantized, unpacked
 from heddle.core.weights.mapping import map_bytes
 from heddle.core.weights.minifloats import Minifloats
 
@@ -75,14 +76,15 @@ def _read(info: TensorInfo, rows: Rows | tuple[slice, slice] = slice(None)) -> W
         return _decoded(data, info.ggml_type)[rows]
     data = data.view(*info.shape[:-1], -1)[rows]
     if info.ggml_type in ggml.TYPES and len(info.shape) == 2:
-        weight = ggml.unpack(data, info.ggml_type)
+        blocks = Blocks.of(data, ggml.TYPES[info.ggml_type])
+        weight = blocks if info.scale == 1 else unpacked(blocks)
         return replace(weight, scales=weight.scales * info.scale) if isinstance(weight, Minifloats) else weight
     values = _decoded(data, info.ggml_type)
     return values if info.scale == 1 else values * info.scale
 
 
 def _read_columns(info: TensorInfo, columns: slice) -> Weight:
-    """Unpacks only the blocks that hold them."""
+    """Reads only the blocks that hold them."""
     block_values, block_bytes = GGML_QUANT_SIZES[info.ggml_type]
     first, stop = columns.start // block_values, -(-columns.stop // block_values)
     blocks = _read(info, (slice(None), slice(first * block_bytes, stop * block_bytes)))

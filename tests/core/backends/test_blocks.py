@@ -1,0 +1,150 @@
+"""Products of a GGUF file's codes and 8-bit activations, against the weights that the gguf package gives."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf_blocks import random_blocks
+
+from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
+from heddle.core.backends.cpu.buffers import RowCount
+from heddle.core.backends.cpu.call_table import CallTable
+from heddle.core.backends.cpu.row_ops import RowOps
+from heddle.core.backends.cpu.thread_pool import ThreadPool
+from heddle.core.weights.blocks import Blocks
+from heddle.core.weights.formats import ggml
+
+KINDS = [kind.name for kind, block_format in ggml.TYPES.items() if BlockEncoding.of(block_format)]
+COMMON_KINDS = "Q4_K", "Q5_K", "Q6_K", "Q5_0", "MXFP4", "Q8_0"
+each_kind = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in COMMON_KINDS else [pytest.mark.full]) for kind in KINDS]
+)
+POOL = ThreadPool(1)
+
+
+def blocks_of(data, ggml_type):
+    return Blocks.of(torch.from_numpy(data), ggml.TYPES[ggml_type])
+
+
+def random_weights(kind, outputs=37, inputs=None):
+    """A width that ends within a header, if the type allows one."""
+    inputs = inputs or (512 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 256 else 352)
+    data, ggml_type, meant = random_blocks(kind, outputs, inputs)
+    return blocks_of(data, ggml_type), meant.double()
+
+
+def multiply(rows, parts, bias=None, bits=10):
+    ops = RowOps(POOL, bits)
+    count = RowCount(len(rows))
+    count.set(len(rows))
+    x = ops.buffers.take(count, rows.shape[1])
+    x.tensor().copy_(rows)
+    product = ops.product(x, ops.matrix(parts, bias))
+    ops.table.replay(POOL.run)
+    return product.tensor().clone()
+
+
+def random_rows(count, width):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(1))
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@each_kind
+def test_every_weight_has_its_value_in_a_product_and_in_a_lookup(kind):
+    weights, meant = random_weights(kind)
+    assert torch.allclose(multiply(torch.eye(meant.shape[1]), [weights]).T.double(), meant, atol=1e-6)
+
+    ops = RowOps(POOL, 10)
+    table = ops.matrix([weights])
+    ops.table = CallTable()
+    count = RowCount(4)
+    count.set(4)
+    rows = ops.look_up(table, np.array([136, 100, 105, 137]), count, first=100, scale=2.0)
+    ops.table.replay(POOL.run)
+    assert torch.allclose(rows.tensor(3).double(), 2 * meant[[36, 0, 5]], atol=1e-6)
+    assert not rows.tensor()[3].any()  # another rank has that token
+
+
+@each_kind
+def test_a_row_has_the_same_bits_among_few_rows_and_many(kind):
+    weights, meant = random_weights(kind)
+    rows, bias = random_rows(200, meant.shape[1]), torch.linspace(-1, 1, len(meant))
+    many = multiply(rows, [weights], bias)
+    assert error(many, rows.double() @ meant.T + bias) < 0.01
+    for count in *range(1, 20), 49, 50, 67:
+        assert torch.equal(multiply(rows[:count], [weights], bias), many[:count])
+
+
+@each_kind
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0xFF])
+def test_no_sum_overflows_with_extreme_codes_and_activations(kind, byte):
+    data, ggml_type, _ = random_blocks(kind, 3, 256)
+    block_format = ggml.TYPES[ggml_type]
+    blocks = data.reshape(-1, block_format.block_bytes)
+    extreme = np.full_like(blocks, byte)
+    scaling = block_format.scaling
+    units = slice(scaling.units_at, scaling.units_at + (1 + scaling.has_minimums) * scaling.unit_bits // 8)
+    extreme[:, units] = blocks[:, units]
+    if kind in ("Q4_K", "Q5_K", "Q6_K"):
+        multiples = slice(192, 208) if kind == "Q6_K" else slice(4, 16)
+        extreme[:, multiples] = blocks[:, multiples]
+    extreme = extreme.reshape(data.shape)
+    meant = torch.from_numpy(gguf.dequantize(extreme, ggml_type)).double()
+    signs = torch.tensor([[1.0] * 4, [-1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1]]).repeat(20, 64)
+    for rows in signs[:4], signs:
+        found = multiply(rows, [blocks_of(extreme, ggml_type)])
+        assert ((found - rows.double() @ meant.T).abs() <= 1e-5 * meant.abs().sum(1) + 1e-6).all()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ("Q4_K", "Q6_K") if kind in KINDS])
+def test_a_k_quant_errs_less_than_with_one_activation_scale_for_each_256_as_in_ggml(kind):
+    weights, meant = random_weights(kind)
+    plain = random_rows(64, 512)
+    with_outliers = plain.index_fill(1, torch.tensor([7, 300]), 500)
+    for rows in plain, with_outliers:
+        blocks = rows.double().view(64, 2, 256)
+        scales = blocks.abs().amax(2, keepdim=True) / 127
+        ggmls = ((blocks / scales).round() * scales).flatten(1) @ meant.T
+        exact = rows.double() @ meant.T
+        assert error(multiply(rows, [weights]), exact) < error(ggmls, exact)
+
+
+@each_kind
+def test_the_panels_are_about_as_large_as_the_file(kind):
+    weights, _ = random_weights(kind, 64, 2048)
+    assert RowOps(POOL, 10).matrix([weights]).words.nbytes <= 1.03 * weights.data.numel()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_activation_that_is_not_finite_spoils_its_own_row_and_no_other(poison):
+    weights, _ = random_weights("Q4_K")
+    rows = random_rows(70, 512)
+    clean = multiply(rows, [weights])
+    rows[3, 40] = poison
+    rows[4] = 0
+    found = multiply(rows, [weights])
+    assert not found[3].isfinite().any()
+    assert found[4].abs().max() < 1e-20
+    assert torch.equal(found[5:], clean[5:])
+
+
+def test_a_ranks_share_of_the_inputs_may_be_cut_within_a_block_and_shuffled():
+    weights, meant = random_weights("Q4_K", inputs=768)
+    rows = random_rows(5, 384)
+    for columns in slice(384, 768), torch.arange(384).roll(128):
+        assert error(multiply(rows, [weights[:, columns]]), rows.double() @ meant[:, columns].T) < 0.01
+
+
+def test_fused_parts_need_not_fill_whole_panels():
+    (one, one_meant), (other, other_meant) = random_weights("Q4_K", 37), random_weights("Q4_K", 11)
+    rows = random_rows(5, 512)
+    assert error(multiply(rows, [one, other]), rows.double() @ torch.cat([one_meant, other_meant]).T) < 0.01
+
+
+def test_int16_keeps_sixteen_bits_of_the_activations():
+    weights, meant = random_weights("Q4_K")
+    rows = random_rows(5, 512)
+    assert error(multiply(rows, [weights], bits=16), rows.double() @ meant.T) < 6e-4
