@@ -81,6 +81,7 @@ def heddle_server(heddle_toy: Path, tmp_path_factory: pytest.TempPathFactory) ->
         *flags: str | Path, model: str | Path | None = None, env: dict[str, str] | None = None, cwd: Path | None = None
     ) -> RunningServer:
         named = () if model else ("--served-model-name", "toy")
+        env = {"HEDDLE_WEIGHT_CACHE": "off"} | (env or {})  # each run's models would stay in the user's cache
         servers.append(RunningServer(model or heddle_toy, *named, *flags, env=env, cwd=cwd))
         return servers[-1]
 

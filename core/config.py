@@ -28,11 +28,12 @@ def cpu_bits(config: ModelConfig, quantize: Quantize | None) -> int:
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
-    # Each host has its own values of these four.
+    # Each host has its own values of these five.
     folder: str
     stamp: dict[str, FileStamp] = {}  # `stamp_of` the model's files, as they were when the server started
     adapters: list[str] = []  # the folders of the LoRA adapters
     threads: int  # for all of the host's ranks
+    weight_cache: int = 0  # the most bytes of packed weights that the user's cache folder may hold; 0 turns it off
 
     model: ModelConfig
     tokenizer_size: int  # tokens that the tokenizer has; the LM head may have spare rows

@@ -1,5 +1,6 @@
 """Loads a model onto a back end, with the KV cache that `memory_plan.py` allows it."""
 
+import functools
 import gc
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from heddle.core.distributed.sharding import part_of
 from heddle.core.errors import size_text
 from heddle.core.machine import free_memory
 from heddle.core.memory_plan import Memory, backend_class_of, capacity_for, plan_memory
+from heddle.core.weight_cache.cache import WeightCache
 from heddle.core.weights.adapter import LoraAdapter
 from heddle.core.weights.checkpoint import Checkpoint
 from heddle.core.weights.memory import too_large
@@ -33,14 +35,8 @@ def load(worker_config: WorkerConfig, group: ProcessGroup, on_progress: OnProgre
     worker_config = plan.worker_config
     capacity = plan.capacity
 
-    def on_weights(share: float) -> None:
-        if share < 1:
-            on_progress("Loading weights", share)
-        else:
-            on_progress("Preparing kernels (a first start compiles them)", 0.0)
-
     try:
-        backend = build(worker_config, group, capacity, on_weights)
+        backend = build(worker_config, group, capacity, on_progress)
         if backend.profiles_memory:  # only now is it known what the largest step takes
             spare = min(plan.spare, _free_bytes(worker_config) - CUDA_GRAPH_RESERVE)
             capacity = capacity_for(worker_config, plan.page_bytes, spare, group.all_min)
@@ -55,24 +51,34 @@ def build(
     worker_config: WorkerConfig,
     group: ProcessGroup,
     capacity: Capacity,
-    on_progress: Callable[[float], None] = lambda share: None,
+    on_progress: OnProgress = lambda stage, share: None,
     first_layers: int | None = None,
 ) -> BuiltBackend:
     """A back end with no KV cache yet. The self-check builds only the model's `first_layers`."""
     backend_class = backend_class_of(worker_config)
     threads = max(1, len(part_of(worker_config.threads, group.place.local_rank, group.place.local_count)))
     check_unchanged(worker_config)
+
+    def on_weights(share: float) -> None:
+        if share < 1:
+            on_progress("Loading weights", share)
+        else:
+            on_progress("Preparing kernels (a first start compiles them)", 0.0)
+
     if worker_config.backend == "transformers":
-        return backend_class(worker_config, capacity, threads, group, on_progress)
-    weights = _open_weights(worker_config, group, on_progress, strict=first_layers is None)
-    config = replace(worker_config.model, layers=worker_config.model.layers[:first_layers])
-    backend = backend_class(config, weights, capacity, worker_config.tokenizer_size, threads, group)
-    draft = worker_config.draft
-    if draft == "self":
-        backend.draft_itself()
-    elif isinstance(draft, WorkerConfig):
-        backend.draft_with(draft.model, _open_weights(draft, group, on_progress, strict=True))
-    return backend
+        return backend_class(worker_config, capacity, threads, group, on_weights)
+    is_whole = first_layers is None
+    built = replace(worker_config, model=replace(worker_config.model, layers=worker_config.model.layers[:first_layers]))
+
+    def open_weights(config: WorkerConfig) -> Weights:
+        """The model's own are read by the config of all its layers."""
+        return _open_weights(worker_config if config is built else config, group, on_weights, strict=is_whole)
+
+    if worker_config.backend != "cpu":
+        return backend_class(built.model, open_weights(built), capacity, worker_config.tokenizer_size, threads, group)
+    on_write = functools.partial(on_progress, "Keeping the packed weights")
+    cache = WeightCache(worker_config.weight_cache if is_whole else 0, threads, on_weights, on_write)
+    return backend_class(built, open_weights, cache, capacity, threads, group)
 
 
 def release_memory() -> None:

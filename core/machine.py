@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from heddle.core.weight_cache.folder import bytes_in_use
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -20,15 +22,22 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping. Cached files do not count as used, since the kernel gives them back."""
-    free = psutil.virtual_memory().available
+    """Bytes that can be had without swapping. Cached files do not count as used, since the kernel gives them back.
+
+    The packed weights that workers have mapped do count: each step would read them from the disk again.
+    """
+    weights = bytes_in_use()
+    meminfo = _read_words(root / "proc/meminfo")
+    mapped = 1024 * int(meminfo[meminfo.index("Mapped:") + 1]) if "Mapped:" in meminfo else weights
+    free = psutil.virtual_memory().available - min(weights, mapped)
     for cgroup in _cgroups(root, "memory"):
         limit = _read_words(cgroup / "memory.max") or _read_words(cgroup / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             words = _read_words(cgroup / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             used = int(stat.get("anon", stat.get("total_rss", 0)))
-            free = min(free, int(limit[0]) - used)
+            mapped = int(stat.get("file_mapped", stat.get("total_mapped_file", 0)))
+            free = min(free, int(limit[0]) - used - min(weights, mapped))
     return max(free, 0)
 
 

@@ -4,7 +4,10 @@ import signal
 import site
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
+import platformdirs
 import pytest
 import torch
 from hypothesis import settings
@@ -17,6 +20,20 @@ from support import SMOL, TRITON_DEVICE, downloaded
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a script starts a background job with Ctrl-C ignored
 settings.register_profile("heddle", derandomize=True, deadline=None, database=None)
 settings.load_profile("heddle")
+
+
+def pytest_configure(config):
+    """The run has a weight cache of its own. The rest of its cache folder is links to the user's."""
+    if hasattr(config, "workerinput"):  # xdist's workers inherit the variable
+        return
+    users = platformdirs.user_cache_path()
+    own = Path(tempfile.mkdtemp(prefix="heddle-tests-"))
+    config.add_cleanup(lambda: shutil.rmtree(own))
+    (own / "heddle").mkdir()
+    for name in "heddle/kernels", "heddle/models", "huggingface", "pip":
+        (users / name).mkdir(parents=True, exist_ok=True)
+        (own / name).symlink_to(users / name)
+    os.environ["XDG_CACHE_HOME"] = str(own)
 
 
 @pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks

@@ -26,10 +26,9 @@ def on_cpu(heddle_toy):
         recorder = Recorder(config, Capacity(32, 1, 1, 1), pool, group, bits)
         count = RowCount(len(rows))
         count.set(len(rows))
-        recorder.max_weight_bits = max_weight_bits
         x = recorder.buffers.take(count, rows.shape[1])
         x.tensor().copy_(rows)
-        product = recorder.linear(x, recorder.matrix(parts))
+        product = recorder.linear(x, recorder.packer.requantized(recorder.matrix(parts), max_weight_bits))
         recorder.table.replay(pool.run)
         return product.tensor().clone()
 

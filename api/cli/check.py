@@ -23,6 +23,7 @@ FLAGS = (
     "lora",
     "max_context",
     "cache_memory",
+    "weight_cache",
     "threads",
     "ranks",
     "device",

@@ -23,6 +23,16 @@ class Size(int):
         return super().__new__(cls, size)
 
 
+class Quota(int):
+    """A `Size`, or "off" for none."""
+
+    def __new__(cls, value: object) -> "Quota":
+        try:
+            return super().__new__(cls, 0 if str(value).strip().lower() in ("off", "0", "false") else Size(value))
+        except ValueError:
+            raise ValueError(f"expected off, or a size with its unit, such as 512MiB or 8G, got {value!r}") from None
+
+
 class Setting:
     """Its `Meta` may have a description, and `extra={"secret": True}` or `extra={"file": True}`."""
 

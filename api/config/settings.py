@@ -5,11 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from heddle.api.config.fields import Size
+from heddle.api.config.fields import Quota, Size
 from heddle.api.engine.types import Share, Temperature
 from heddle.core.config import BackendName, DeviceName, Quantize
 
 Positive = Annotated[int, Meta(ge=1)]
+
+WEIGHT_CACHE_GIB = 32
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -44,6 +46,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_running: Annotated[int, Meta(ge=1, le=4096, description="Sequences in a step. Others wait.")] = 256
     cache_memory: Annotated[
         Size | None, Meta(description="The most that the KV cache may take, such as 512MiB or 8G.")
+    ] = None
+    weight_cache: Annotated[
+        Quota | None,
+        Meta(
+            description="The most disk that packed weights may take in the cache folder, from which a CPU's later "
+            f"starts map them, or off. By default, {WEIGHT_CACHE_GIB}GiB."
+        ),
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -86,6 +95,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return self.served_model_name or str(self.model)
+
+    @property
+    def weight_cache_bytes(self) -> int:
+        return WEIGHT_CACHE_GIB * 2**30 if self.weight_cache is None else int(self.weight_cache)
 
     @property
     def adapter_names(self) -> list[str]:

@@ -70,6 +70,7 @@ def find_model(settings: EngineSettings, cluster: Cluster, may_download: bool = 
             folder=str(files.folder.absolute()),
             adapters=list(map(str, files.adapters)),
             threads=settings.threads or usable_cores(),
+            weight_cache=settings.weight_cache_bytes,
             model=model,
             tokenizer_size=model.vocab_size,
             backend="transformers" if model.transformers else backend,

@@ -87,11 +87,9 @@ async def _run_workers(connection: Connection, local: WorkerConfig | None) -> Sh
 
 
 def _localized(load: Load, local: WorkerConfig) -> Load:
-    """The front's settings count, but for this host's paths and threads."""
-    config = replace(
-        load.worker_config, folder=local.folder, stamp=local.stamp, adapters=local.adapters, threads=local.threads
-    )
-    return Load(config, load.place)
+    """The front's settings count, but for this host's paths, threads and disk."""
+    own = {name: getattr(local, name) for name in ("folder", "stamp", "adapters", "threads", "weight_cache")}
+    return Load(replace(load.worker_config, **own), load.place)
 
 
 async def _relay(inbox: Inbox, connection: Connection, launch_id: int) -> NoReturn:

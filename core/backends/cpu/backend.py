@@ -1,5 +1,6 @@
 """The CPU back end: runs the model once to record its kernel calls, and replays them for each step."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,17 +12,20 @@ from heddle.core.backends.cpu.attention.kv_cache import layout_of
 from heddle.core.backends.cpu.buffers import RowCount
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.collectives import map_shared_memory
+from heddle.core.backends.cpu.compiler import TARGET
 from heddle.core.backends.cpu.form import FORM
+from heddle.core.backends.cpu.packing import PackedMatrix, Packer
 from heddle.core.backends.cpu.recorder import Recorder
 from heddle.core.backends.cpu.sampler import CpuSampler
 from heddle.core.backends.cpu.thread_pool import ThreadPool
-from heddle.core.config import DRAFT_BITS, cpu_bits
+from heddle.core.config import DRAFT_BITS, WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.build import model_of
 from heddle.core.models.config import ModelConfig
 from heddle.core.models.decoder import Decoder
 from heddle.core.models.encoder import Encoder
 from heddle.core.sampling.sampler import SampleRequest
+from heddle.core.weight_cache.cache import WeightCache
 from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
@@ -77,45 +81,44 @@ class CpuBackend:
 
     def __init__(
         self,
-        config: ModelConfig,
-        weights: Weights,
+        worker_config: WorkerConfig,
+        open_weights: Callable[[WorkerConfig], Weights],
+        weight_cache: WeightCache,
         capacity: Capacity,
-        tokenizer_size: int,
         threads: int,
         group: ProcessGroup,
     ) -> None:
+        """`open_weights` is called only for a model whose packed weights are not in the cache."""
         torch.set_num_threads(1)  # torch's idle threads would spin against the pool's
+        self._worker_config = worker_config
+        self._open_weights = open_weights
+        self._weight_cache = weight_cache
         self._pool = ThreadPool(threads)
         self._capacity = capacity
         self._group = group
+        config = worker_config.model
         self._shared_memory = map_shared_memory(config, capacity.rows, LOGIT_ROWS, group)
-        bits = cpu_bits(config, weights.quantize)
-        self._target = self._load(config, weights, bits, tokenizer_size)
+        self._bits = cpu_bits(config, worker_config.quantize)
+        self._target = self._load(worker_config, self._bits, worker_config.tokenizer_size)
         self.recorder = self._target.recorder
         self.arithmetic = (
-            f"{FORM.name} kernels: {'int8' if bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
+            f"{FORM.name} kernels: {'int8' if self._bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
             f"float32 elsewhere{formats_text(self.recorder.packer.stored)}"
         )
-
-    def draft_itself(self) -> None:
-        """Draft with a low-precision copy of the weights.
-
-        The copy reads the target model's KV cache, and writes to it only beyond the positions in use.
-        """
-        self.draft = "self"
-
-    def draft_with(self, config: ModelConfig, weights: Weights) -> None:
-        """Draft with another model, whose KV cache has a page for each page of the target model's."""
-        self.draft = "model"
-        tokenizer_size = min(self._target.tokenizer_size, config.vocab_size)
-        self._draft_model = self._load(config, weights, DRAFT_BITS, tokenizer_size)
+        draft = worker_config.draft
+        if draft == "self":
+            self.draft = "self"
+        elif isinstance(draft, WorkerConfig):  # its KV cache has a page for each page of the target model's
+            self.draft = "model"
+            tokenizer_size = min(worker_config.tokenizer_size, draft.model.vocab_size)
+            self._draft_model = self._load(draft, DRAFT_BITS, tokenizer_size)
 
     def allocate_cache(self, pages: int) -> None:
         """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
         self.recorder.allocate_cache(pages)
         self._recordings = [_Recording(self._target, self._pool)]
         if self.draft == "self":
-            self.recorder.max_weight_bits = DRAFT_BITS
+            self.recorder.substitute(self._coarse_copies(self.recorder.multiplied))
             self._recordings.append(_Recording(self._target, self._pool))
         elif self.draft == "model":
             self._draft_model.recorder.allocate_cache(pages)
@@ -137,6 +140,32 @@ class CpuBackend:
     def progress(self) -> int:
         return self._pool.progress()
 
-    def _load(self, config: ModelConfig, weights: Weights, bits: int, tokenizer_size: int) -> _LoadedModel:
-        recorder = Recorder(config, self._capacity, self._pool, self._group, bits, self._shared_memory)
-        return _LoadedModel(model_of(config, weights, recorder, self._group), recorder, tokenizer_size)
+    def _load(self, worker_config: WorkerConfig, bits: int, tokenizer_size: int) -> _LoadedModel:
+        """The weight cache keeps the graph of layers but not the recorder, so building may leave no state there."""
+        config = worker_config.model
+
+        def new_recorder() -> Recorder:
+            return Recorder(config, self._capacity, self._pool, self._group, bits, self._shared_memory)
+
+        def pack(recorder: Recorder) -> tuple[Decoder | Encoder, Counter[int]]:
+            return model_of(config, self._open_weights(worker_config), recorder, self._group), recorder.packer.stored
+
+        graph, recorder = self._weight_cache.load(worker_config, self._variant(bits), pack, new_recorder)
+        model, recorder.packer.stored = graph
+        return _LoadedModel(model, recorder, tokenizer_size)
+
+    def _coarse_copies(self, matrices: list[PackedMatrix]) -> list[PackedMatrix | None]:
+        """The self-draft's weights, with None for a matrix that is coarse already.
+
+        The self-draft reads the target model's KV cache, and writes to it only beyond the positions in use.
+        """
+
+        def pack(packer: Packer) -> list[PackedMatrix | None]:
+            copies = [packer.requantized(matrix, DRAFT_BITS) for matrix in matrices]
+            return [None if copy is matrix else copy for copy, matrix in zip(copies, matrices, strict=True)]
+
+        variant = f"self-draft of {self._variant(self._bits)}"
+        return self._weight_cache.load(self._worker_config, variant, pack, lambda: Packer(self._pool, self._bits)).graph
+
+    def _variant(self, bits: int) -> str:
+        return f"{bits} bits, rank {self._group.rank} of {self._group.size}, {TARGET}"

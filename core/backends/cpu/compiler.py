@@ -30,6 +30,9 @@ Ints = Annotated[Any, types.CPointer(types.int64)]
 Words = Annotated[Any, types.CPointer(types.uint32)]
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
 
+# All that compiled code depends on, beside its source.
+TARGET = f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {SPARE_ADDERS}"
+
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
@@ -129,6 +132,5 @@ class _KernelCache(caching.FunctionCache):
 @functools.cache
 def _cache_folder() -> Path:
     """Numba notices a change only in a kernel's own file, so the folder is named for all that a kernel depends on."""
-    target = f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES} {SPARE_ADDERS}"
-    digest = hashlib.sha256(f"{target} {sources_digest()}".encode())
+    digest = hashlib.sha256(f"{TARGET} {sources_digest()}".encode())
     return platformdirs.user_cache_path("heddle") / "kernels" / digest.hexdigest()[:16]

@@ -48,6 +48,21 @@ class Recorder(RowOps):
         )
         self._routed = RoutedOps(self)
         self._collectives = Collectives(group, shared_memory)
+        self._multiplied: dict[int, PackedMatrix] = {}  # by id, as are the substitutes
+        self._substitutes: dict[int, PackedMatrix] = {}
+
+    @property
+    def multiplied(self) -> list[PackedMatrix]:
+        """The matrices of the matmuls that have been recorded, in the order of their first use."""
+        return list(self._multiplied.values())
+
+    def substitute(self, matrices: list[PackedMatrix | None]) -> None:
+        """Record later matmuls with these in place of `multiplied`. None leaves a matrix as it is."""
+        self._substitutes = {key: each for key, each in zip(self._multiplied, matrices, strict=True) if each}
+
+    def product(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        self._multiplied[id(matrix)] = matrix
+        return super().product(x, self._substitutes.get(id(matrix), matrix))
 
     def allocate_cache(self, pages: int) -> None:
         # Attention is no faster on huge pages, and they are slower to fault in.

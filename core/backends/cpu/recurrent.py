@@ -122,13 +122,7 @@ class RecurrentOps:
             self._kept[: len(kept)] = kept
 
     def load(self, config: RecurrentConfig, layer: int, weights: RecurrentWeights) -> PackedRecurrence:
-        heads = _Heads.of(config)
         fields = self._layer_fields(config, layer)
-        if not self._rings:  # all of a model's recurrent layers have one config, so they share these
-            self._rings = _Rings(len(self._layout.first_pieces) * MAX_KEPT_INPUTS * int(fields["kept_words"]))
-            self._zeros = self._arena.zeros((heads.state_words,), np.float32)
-            scratch_words = kernels.scratch_words(heads.key_dim, heads.value_dim, heads.taps)
-            self._scratch = self._arena.zeros((self._threads, scratch_words), np.float32)
         norm = None if weights.norm is None else self._stored(functional.pad(weights.norm, (0, LANES)))
         return PackedRecurrence(fields, self._stored(_head_weights(config, weights)), norm)
 
@@ -141,6 +135,8 @@ class RecurrentOps:
         return self._scan(table, bcx, None, layer)
 
     def _scan(self, table: CallTable, inputs: Buffer, steps: Buffer | None, layer: PackedRecurrence) -> Buffer:
+        if not self._rings:
+            self._allocate(layer.fields)
         out = self._buffers.take(inputs.count, int(layer.fields["out_width"]))
         rows = inputs.floats, steps.floats if steps else None
         spans = self._span_count, self._spans
@@ -150,6 +146,13 @@ class RecurrentOps:
         # After the scan, which may still need what these rows replace in their rings.
         table.add(kernels.keep_inputs, self._kept_count, 1, layer.fields, self._kept, *rows)
         return out
+
+    def _allocate(self, fields: np.ndarray) -> None:
+        """All of a model's recurrent layers have one config, so they share these."""
+        sizes = [int(fields[name]) for name in ("key_dim", "value_dim", "taps")]
+        self._rings = _Rings(len(self._layout.first_pieces) * MAX_KEPT_INPUTS * int(fields["kept_words"]))
+        self._zeros = self._arena.zeros((kernels.state_words(*sizes),), np.float32)
+        self._scratch = self._arena.zeros((self._threads, kernels.scratch_words(*sizes)), np.float32)
 
     def _layer_fields(self, config: RecurrentConfig, layer: int) -> np.ndarray:
         heads = _Heads.of(config)

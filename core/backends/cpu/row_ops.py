@@ -25,7 +25,6 @@ class RowOps:
         self.table = CallTable()
         self.packer = Packer(pool, bits)
         self.buffers = BufferPool(self._arena)
-        self.max_weight_bits = 16  # a matmul whose weights have more is recorded with its own requantized copy
 
     def matrix(
         self,
@@ -93,7 +92,6 @@ class RowOps:
 
     def product(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         """The matmul, before its activation."""
-        matrix = self.packer.requantized(matrix, self.max_weight_bits)
         if matrix.order is not None:
             x = self._reordered(x, matrix.order)
         bits = 8 if matrix.is_w8a8 or matrix.blocks else 16

@@ -27,7 +27,7 @@ def server(heddle_server, tmp_path_factory):
         "2",
         "--hang-seconds",
         "6",
-        env=SABOTAGED | {"GLOO_SOCKET_IFNAME": "absent0"},
+        env=SABOTAGED | {"GLOO_SOCKET_IFNAME": "absent0", "HEDDLE_WEIGHT_CACHE": "1G"},
         cwd=tmp_path_factory.mktemp("work"),
     )
 
@@ -55,6 +55,8 @@ def test_kills_and_stops_lose_no_request_and_change_no_byte(server):
         [(0, signal.SIGKILL, 1), (1, signal.SIGSTOP, 0), (1, signal.SIGKILL, 900), (0, signal.SIGSTOP, 900)],
     )
     assert "Rank 0 ended with SIGKILL" in server.log
+    mapped = [each.path for rank in ranks_of(server) for each in rank.memory_maps() if each.path.endswith(".weights")]
+    assert len(set(mapped)) == len(mapped) == 4  # each rank's shard of the model, and of the self-draft
     assert "Traceback" not in server.log
 
 

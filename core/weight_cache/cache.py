@@ -1,0 +1,125 @@
+"""Finds a model's packed weights in the cache, or has them packed and keeps them. No fault in it fails a start."""
+
+import gc
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import psutil
+import torch
+
+from heddle.core.config import WorkerConfig
+from heddle.core.machine import free_memory, sources_digest
+from heddle.core.weight_cache import entry, folder
+from heddle.core.weights.stamps import stamp_of
+
+# The fields of `WorkerConfig` that change no packed byte, or only through the files. Any other is part of a key.
+_NOT_IN_KEY = (
+    "folder",
+    "stamp",
+    "threads",
+    "tokenizer_size",
+    "max_running",
+    "max_context",
+    "cache_memory",
+    "cache_pages",
+    "weight_cache",
+    "draft",
+    "memory_kept",
+    "memory_share",
+    "full_self_check",
+)
+
+Graph = TypeVar("Graph")
+Outside = TypeVar("Outside")
+
+
+class Packed(NamedTuple, Generic[Graph, Outside]):
+    graph: Graph  # any objects that can be pickled. Their contiguous arrays are mapped
+    outside: Outside  # the one object that they refer to which is not kept, such as a back end's `Ops`
+
+
+class WeightCache:
+    def __init__(self, bound: int, threads: int, on_read: entry.OnShare, on_write: entry.OnShare) -> None:
+        """With a `bound` of 0 bytes, the cache is neither read nor written."""
+        self._bound = bound
+        self._threads = threads
+        self._on_read = on_read
+        self._on_write = on_write
+
+    def load(
+        self, config: WorkerConfig, variant: str, pack: Callable[[Outside], Graph], new_outside: Callable[[], Outside]
+    ) -> Packed[Graph, Outside]:
+        """What `pack` makes of the model's files. `variant` names all else that changes it, such as the rank.
+
+        A first start gives up what it has packed and maps the entry, as any later one does. So an `outside` object,
+        which may own the packed arrays' memory, is used for one attempt only.
+        """
+        if not self._bound or config.random_weights:
+            return _packed(pack, new_outside)
+        key = key_of(config, variant)
+        if found := self._read(key, new_outside):
+            return found
+        packed = _packed(pack, new_outside)
+        if key_of(config, variant) != key or not self._write(key, packed):  # a file may have changed as it was read
+            return packed
+        del packed
+        gc.collect()
+        return self._read(key, new_outside) or _packed(pack, new_outside)
+
+    def _read(self, key: str, new_outside: Callable[[], Outside]) -> Packed | None:
+        try:
+            with folder.open_entry(key) as file:
+                outside = new_outside()
+                return Packed(entry.read(file, key, outside, self._threads, self._on_read), outside)
+        except entry.DamagedEntry:
+            folder.remove_entry(key)
+        except OSError:
+            pass
+        return None
+
+    def _write(self, key: str, packed: Packed) -> bool:
+        pickled = entry.Pickled(*packed)
+        if pickled.size > self._bound or (_is_in_memory(folder.cache_folder()) and pickled.size > free_memory() // 2):
+            return False
+        with suppress(OSError):
+            with folder.new_entry(key, pickled.size, self._bound) as file:
+                pickled.write(file, key, self._on_write)
+            folder.open_entry(key).close()  # some file systems keep no owners or permissions
+            return True
+        return False
+
+
+def key_of(config: WorkerConfig, variant: str) -> str:
+    """Hashing the files would take too long. A copy may keep a file's size and its mtime, but not its ctime."""
+    files = stamp_of(msgspec.structs.replace(config, draft=None))
+    stamps = [(Path(path).name, os.path.realpath(path), *stamp, _ctime(path)) for path, stamp in files.items()]
+    settings = {name: value for name, value in msgspec.structs.asdict(config).items() if name not in _NOT_IN_KEY}
+    code = entry.VERSION, sources_digest(), np.__version__, str(torch.__version__), version("gguf")
+    digest = hashlib.sha256(repr((code, variant, stamps)).encode())
+    digest.update(repr(msgspec.to_builtins(settings, order="deterministic")).encode())
+    return digest.hexdigest()[:32]
+
+
+def _packed(pack: Callable[[Outside], Graph], new_outside: Callable[[], Outside]) -> Packed[Graph, Outside]:
+    outside = new_outside()
+    return Packed(pack(outside), outside)
+
+
+def _ctime(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_ctime_ns
+    return None
+
+
+def _is_in_memory(path: Path) -> bool:
+    """On a tmpfs, an entry is a second copy of the weights for as long as it is being written."""
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), None) == "tmpfs"

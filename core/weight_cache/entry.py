@@ -1,0 +1,137 @@
+"""The file format of the weight cache: any graph of objects, with its NumPy arrays laid out to be mapped.
+
+    body     the arrays, each on a cache line; the pickled graph; each one's offset and size, as int64; zeros
+    footer   `_FIELDS`, and a SHA-256 of them, of the entry's key and of the body's block sums
+
+The whole body is checked before any of it is used. A hash of it would take longer than the rest of a start, but its
+blocks can be summed as fast as memory is read. That finds accidents, such as lost writes, flipped bits and blocks out
+of place. Against intent there are only the file's permissions.
+"""
+
+import errno
+import hashlib
+import io
+import mmap
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+
+MAGIC = b"heddle-w"
+VERSION = 1
+ALIGNMENT = 64
+BLOCK_BYTES = 4096
+CHUNK_BYTES = 2**25  # written or checked at a time. Whole huge pages, so that the page cache can hold them as such
+CHUNKS_PER_SYNC = 8
+MAX_READERS = 8
+MADV_POPULATE_READ = 22  # Linux 5.14
+
+_FIELDS = struct.Struct("<8sqqq")  # MAGIC, VERSION, the offset of the table of places, and its rows
+_FOOTER_BYTES = _FIELDS.size + hashlib.sha256().digest_size
+
+OnShare = Callable[[float], None]
+
+
+class DamagedEntry(Exception):
+    pass
+
+
+class Pickled:
+    """A graph that is ready to be written. It refers to the arrays, and holds no copy of them."""
+
+    def __init__(self, graph: object, outside: object) -> None:
+        """`outside` is left out, and whoever reads the graph supplies another in its place."""
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, each: object) -> str | None:
+                return "outside" if each is outside else None
+
+        arrays: list[pickle.PickleBuffer] = []
+        stream = io.BytesIO()
+        Pickler(stream, protocol=5, buffer_callback=arrays.append).dump(graph)
+        pieces = [*(array.raw() for array in arrays), stream.getbuffer()]
+        sizes = np.array([len(piece) for piece in pieces], np.int64)
+        offsets = np.cumsum([0, *(sizes + -sizes % ALIGNMENT)])
+        places = np.stack([offsets[:-1], sizes], 1).tobytes()
+        self._pieces = list(zip(offsets.tolist(), [*pieces, memoryview(places)], strict=True))
+        self._fields = _FIELDS.pack(MAGIC, VERSION, offsets[-1], len(pieces))
+        end = int(offsets[-1]) + len(places)
+        self._body_bytes = end + -end % BLOCK_BYTES
+        self.size = self._body_bytes + _FOOTER_BYTES
+
+    def write(self, file: BinaryIO, key: str, on_progress: OnShare) -> None:
+        """Syncs as it goes: pages that have yet to reach the disk cannot be evicted, and would double the memory."""
+        digest = hashlib.sha256(self._fields + key.encode())
+        for index, chunk in enumerate(self._chunks(), 1):
+            digest.update(_block_sums(chunk))
+            file.write(chunk.data)
+            if index % CHUNKS_PER_SYNC == 0:
+                os.fsync(file.fileno())
+                on_progress(file.tell() / self.size)
+        file.write(self._fields + digest.digest())
+        file.flush()
+        os.fsync(file.fileno())
+
+    def _chunks(self) -> Iterator[np.ndarray]:
+        room = np.empty(min(CHUNK_BYTES, self._body_bytes), np.uint8)
+        for start in range(0, self._body_bytes, CHUNK_BYTES):
+            chunk = room[: self._body_bytes - start]
+            chunk[:] = 0
+            for offset, piece in self._pieces:
+                first, last = max(start, offset), min(start + len(chunk), offset + len(piece))
+                if first < last:
+                    chunk.data[first - start : last - start] = piece[first - offset : last - offset]
+            yield chunk
+
+
+def read(file: BinaryIO, key: str, outside: object, threads: int, on_progress: OnShare) -> Any:
+    """The graph, whose arrays are read-only views of the file. They keep it open, along with any lock on it."""
+    body_bytes = os.fstat(file.fileno()).st_size - _FOOTER_BYTES
+    if body_bytes <= 0 or body_bytes % BLOCK_BYTES:
+        raise DamagedEntry
+    footer = os.pread(file.fileno(), _FOOTER_BYTES, body_bytes)
+    if len(footer) != _FOOTER_BYTES:
+        raise DamagedEntry
+    magic, version, places_offset, rows = _FIELDS.unpack_from(footer)
+    if (magic, version) != (MAGIC, VERSION):
+        raise DamagedEntry
+    body = mmap.mmap(file.fileno(), body_bytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with suppress(AttributeError, OSError):  # only some Linux kernels have them
+        body.madvise(mmap.MADV_HUGEPAGE)
+    digest = hashlib.sha256(footer[: _FIELDS.size] + key.encode())
+    starts = range(0, body_bytes, CHUNK_BYTES)
+    with ThreadPoolExecutor(min(threads, MAX_READERS)) as readers:
+        for start, sums in zip(starts, readers.map(lambda start: _read_sums(body, start), starts), strict=True):
+            digest.update(sums)
+            on_progress(min(1, (start + CHUNK_BYTES) / body_bytes))
+    if digest.digest() != footer[_FIELDS.size :]:
+        raise DamagedEntry
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: object) -> object:
+            return outside
+
+    places = np.frombuffer(body, np.int64, 2 * rows, places_offset).reshape(rows, 2)
+    *arrays, graph = (memoryview(body)[offset : offset + size] for offset, size in places.tolist())
+    return Unpickler(io.BytesIO(graph), buffers=arrays).load()
+
+
+def _read_sums(body: mmap.mmap, start: int) -> bytes:
+    size = min(CHUNK_BYTES, len(body) - start)
+    if sys.platform == "linux":
+        try:
+            body.madvise(MADV_POPULATE_READ, start, size)  # a sector that cannot be read is then an error, not a SIGBUS
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise DamagedEntry from error
+    return _block_sums(np.frombuffer(body, np.uint8, size, start))
+
+
+def _block_sums(chunk: np.ndarray) -> bytes:
+    return chunk.view(np.uint64).reshape(-1, BLOCK_BYTES // 8).sum(1).tobytes()
