@@ -57,6 +57,11 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
         return self.backend == "cpu" and self.draft != "off" and not self.model.pooler
 
     @property
+    def with_draft_model(self) -> list["WorkerConfig"]:
+        """This config, and its draft's if that is a model of its own."""
+        return [self, self.draft] if isinstance(self.draft, WorkerConfig) else [self]
+
+    @property
     def has_cpu_kernels(self) -> bool:
         return self.backend == "cpu" or (self.backend, self.device) == ("transformers", "cpu")
 

@@ -1,5 +1,6 @@
 """The cores and memory that this process may use. In a container that is less than the host has."""
 
+import ctypes
 import hashlib
 import os
 from collections.abc import Iterator
@@ -41,6 +42,12 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def trim_heap() -> None:
+    """Gives the system the memory that this process has freed, which glibc would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control group and its ancestors, whose limits all apply, in cgroup v1 and v2."""
     for line in _read_words(root / "proc/self/cgroup"):
@@ -54,7 +61,7 @@ def _read_words(file: Path) -> list[str]:
     return file.read_text().split() if os.access(file, os.R_OK) else []
 
 
-def sources_digest() -> str:
-    """A hash of this package's source, which keys what is derived from it in the user's cache."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+def sources_digest(package: Path = Path(__file__).parent) -> str:
+    """A hash of a package's source, by default the core's, which keys what is derived from it in the user's cache."""
+    sources = sorted(package.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()

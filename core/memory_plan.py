@@ -74,9 +74,7 @@ def page_bytes_of(worker_config: WorkerConfig, ranks: int, holders: range) -> in
     """The size of one page of the KV cache, over the ranks that share the memory. A draft model has pages too."""
     if own := worker_config.model.own_cache:
         return own_page_bytes(own)
-    configs = [worker_config.model]
-    if isinstance(worker_config.draft, WorkerConfig):
-        configs.append(worker_config.draft.model)
+    configs = [each.model for each in worker_config.with_draft_model]
     page_bytes = backend_class_of(worker_config).page_bytes
     return sum(page_bytes(config, rank, ranks) for config in configs for rank in holders)
 

@@ -61,7 +61,7 @@ class GrammarGate:
         return token_table.compile(grammar.lark)
 
     def _read_token_table(self, spelled: frozenset[int]) -> TokenTable:
-        # The tokenizer is slow to import, and many workers never meet a grammar.
+        # The tokenizer takes memory, and many workers never meet a grammar.
         from heddle.core.tokenization.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(Path(self._worker_config.folder))

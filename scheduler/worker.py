@@ -3,9 +3,7 @@
 Run as `python -m heddle.scheduler.worker FD`, where FD is a socket to the supervisor.
 """
 
-import ctypes
 import os
-import signal
 import socket
 import sys
 import time
@@ -15,12 +13,11 @@ from typing import NoReturn
 from heddle.core.errors import StartError, one_line
 from heddle.scheduler.channel import Channel
 from heddle.scheduler.messages import HEARTBEAT_SECONDS, Failure, Load
-
-PR_SET_PDEATHSIG = 1
+from heddle.scheduler.spawning import tie_to_parent
 
 
 def main() -> NoReturn:
-    _tie_to_parent()
+    tie_to_parent()
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin against the kernels' own
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
@@ -45,14 +42,6 @@ def receive_load(channel: Channel) -> Load:
     [command] = commands
     assert isinstance(command, Load)
     return command
-
-
-def _tie_to_parent() -> None:
-    """The worker ends when its parent does, and not before."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # systemd sends them to every process, while requests still run
-        signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":  # a stopped process would not notice its socket closing
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings
-from heddle.api.engine.loading import chosen_template, describe_model
 from heddle.api.engine.model import OpenedModel, kind_of
 from heddle.api.engine.model_files import ModelFiles
+from heddle.api.engine.opening.description import chosen_template, describe_model
 from heddle.api.engine.registry import settings_of_each_model, with_memory_share
 from heddle.api.engine.resolve import Candidate, find_model, host_memory, plan_for_host
 from heddle.api.engine.types import Kind

@@ -3,35 +3,24 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-import msgspec
-from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from heddle.api.config.settings import EngineSettings
-from heddle.api.engine.adapters import SAMPLE_TEXT, open_adapter_tokenizer
 from heddle.api.engine.client import EngineClient
 from heddle.api.engine.model import LoadedModel, ModelInfo, OpenedModel
-from heddle.api.engine.resolve import find_model, plan_for_host
-from heddle.api.engine.types import Options, checked, merged
+from heddle.api.engine.opening.config_cache import CachedConfig
+from heddle.api.engine.opening.description import chosen_template, describe_model
+from heddle.api.engine.opening.first_start import resolve_afresh
 from heddle.api.engine.way import way_of
-from heddle.api.formats.traits import TemplateTraits
-from heddle.api.inputs.template_probe import probe_template
-from heddle.api.inputs.templates import Template, TemplateCatalog
+from heddle.api.inputs.templates import TemplateCatalog
 from heddle.core.config import WorkerConfig
-from heddle.core.errors import StartError, TemplateError
-from heddle.core.weights.files import weight_files
+from heddle.core.tokenization.tokenizer import Tokenizer
+from heddle.core.weights import hub
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.supervision.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from heddle.core.tokenization.tokenizer import Tokenizer
-
-SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
 
 log = logging.getLogger("heddle")
 
@@ -40,57 +29,18 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
     """Reads all that the engine itself needs, and downloads the weights only if the model can be served. It blocks."""
     template = chosen_template(settings, catalog)
     log.info("Opening %s", settings.model)
-    with find_model(settings, cluster) as candidate:
-        plan_for_host(candidate.config, cluster)
-        info, tokenizer = describe_model(settings, candidate.config, template, catalog)
-        config = replace(candidate.downloaded(), tokenizer_size=info.worker_config.tokenizer_size)
-    adapters = [(replace(adapter, worker_config=config), own) for adapter, own in info.adapters]
-    return replace(info, worker_config=config, adapters=adapters), tokenizer
+    source = hub.locate(str(settings.model), settings.revision)
+    cached = CachedConfig(settings, cluster, source)
+    if resolved := cached.read():
+        for warning in resolved.warnings:
+            log.warning(warning)
+    else:
+        resolved = resolve_afresh(settings, cluster, source)
+        cached.write(resolved)
+    return describe_model(settings, resolved.config, template, catalog)
 
 
-def chosen_template(settings: EngineSettings, catalog: TemplateCatalog) -> Template | None:
-    return catalog.choose(settings.chat_template) if settings.chat_template else None
-
-
-def describe_model(
-    settings: EngineSettings, config: WorkerConfig, template: Template | None, catalog: TemplateCatalog
-) -> OpenedModel:
-    """Reads the tokenizer, the chat template and the sampling defaults, and no weights."""
-    tokenizer = _open_tokenizer(settings, config)
-    _check_template(template, settings, tokenizer)
-    config = replace(config, tokenizer_size=min(tokenizer.size, config.model.vocab_size))
-
-    def describe(folder: str, tokenizer: "Tokenizer", base: ModelInfo | None = None) -> OpenedModel:
-        """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
-        chosen = template or _template_for_meta(config, tokenizer, catalog)
-        end_tokens, suppressed, defaults = _read_generation_config(folder, settings, base)
-        traits = TemplateTraits() if config.model.pooler else probe_template(chosen, tokenizer, catalog.tool_formats)
-        end_tokens = traits.with_end_tokens(end_tokens | {tokenizer.end_token})
-        vocab_size = config.model.vocab_size
-        info = ModelInfo(
-            name=settings.name,
-            adapter_names=settings.adapter_names,
-            worker_config=config,
-            end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
-            suppressed_tokens=frozenset(token for token in suppressed if 0 <= token < vocab_size),
-            settings_defaults=merged(settings),
-            model_defaults=defaults,
-            template=chosen,
-            template_traits=traits,
-            end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
-            allow_request_templates=settings.allow_request_templates,
-        )
-        return info, tokenizer
-
-    info, _ = describe(config.folder, tokenizer)
-    adapters = [
-        describe(folder, open_adapter_tokenizer(Path(folder), Path(config.folder), tokenizer), info)
-        for folder in config.adapters
-    ]
-    return replace(info, adapters=adapters), tokenizer
-
-
-async def load_model(info: ModelInfo, tokenizer: "Tokenizer", supervisor: Supervisor) -> LoadedModel:
+async def load_model(info: ModelInfo, tokenizer: Tokenizer, supervisor: Supervisor) -> LoadedModel:
     ready = await start_workers(supervisor, info.worker_config)
     if info.kind == "generator":
         log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
@@ -139,68 +89,3 @@ def _progress_display() -> Iterator[Callable[[str, float], None]]:
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as progress:
         yield show
-
-
-def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> "Tokenizer":
-    from heddle.core.tokenization.tokenizer import Tokenizer
-
-    vocab_size = config.model.vocab_size
-    tokenizer = Tokenizer(Path(config.folder), stand_in=vocab_size if config.random_weights else None)
-    if not 0.95 * vocab_size - SPARE_TOKENS <= tokenizer.size <= vocab_size + SPARE_TOKENS:
-        raise StartError(
-            f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
-            f"{vocab_size}: name its own with --tokenizer."
-        )
-    if isinstance(config.draft, WorkerConfig) and not config.random_weights:
-        draft_tokenizer = Tokenizer(Path(config.draft.folder), stand_in=1)
-        if draft_tokenizer.reads_text or Path(str(settings.draft)).expanduser().exists():
-            fits = draft_tokenizer.encode_plain(SAMPLE_TEXT) == tokenizer.encode_plain(SAMPLE_TEXT)
-        else:  # transformers leaves a draft model in the hub's cache without its tokenizer
-            fits = config.draft.model.vocab_size == vocab_size
-        if not fits:
-            raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
-    return tokenizer
-
-
-def _template_for_meta(config: WorkerConfig, tokenizer: "Tokenizer", catalog: TemplateCatalog) -> Template | None:
-    """Meta's folders come without a chat template."""
-    folder = Path(config.folder)
-    # The glob comes first, since an index of shards cannot be read while it is still on the hub.
-    is_metas = any(folder.glob("*.pth")) and any(file.suffix == ".pth" for file in weight_files(folder))
-    if tokenizer.has_template or not is_metas:
-        return None
-    return catalog.templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
-
-
-def _check_template(template: Template | None, settings: EngineSettings, tokenizer: "Tokenizer") -> None:
-    if template and isinstance(template.render, str):
-        try:
-            tokenizer.check_template(template.render)
-        except TemplateError as error:
-            raise StartError(f"--chat-template {settings.chat_template} is not a valid template: {error}.") from None
-
-
-def _end_of_turn(template: Template | None, tokenizer: "Tokenizer", vocab_size: int) -> int | str | None:
-    if not template or not template.end_of_turn:
-        return None
-    token = tokenizer.control_token(template.end_of_turn)
-    return token if token is not None and token < vocab_size else template.end_of_turn
-
-
-def _read_generation_config(
-    folder: str, settings: EngineSettings, base: ModelInfo | None
-) -> tuple[set[int | None], set[int], Options]:
-    """The end tokens, the suppressed tokens and the sampling defaults. An adapter has the tokens of its `base` too."""
-    from heddle.core.models.hf_config import read_generation_config  # slow to import, so only once the model is found
-
-    if base and not Path(folder, "generation_config.json").exists():
-        return {*base.end_tokens}, {*base.suppressed_tokens}, base.model_defaults
-    generation_config = read_generation_config(Path(folder))
-    greedy = Options(temperature=0 if generation_config.do_sample is False else None)
-    defaults = merged(greedy, generation_config)
-    try:
-        checked(merged(settings, defaults))  # a value that a setting overrides is never used
-    except msgspec.ValidationError as error:
-        raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
-    suppressed = {*(generation_config.suppress_tokens or ()), *(base.suppressed_tokens if base else ())}
-    return {*generation_config.end_tokens, *(base.end_tokens if base else ())}, suppressed, defaults

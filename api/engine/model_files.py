@@ -1,7 +1,6 @@
 """A model's files in two stages: the small ones that describe it, and then the weights."""
 
 import functools
-import logging
 import tempfile
 from pathlib import Path
 from typing import Self
@@ -16,8 +15,6 @@ from heddle.core.weights.files import weight_files
 from heddle.core.weights.formats import gguf
 from heddle.core.weights.formats.gguf.remote import copy_header
 
-log = logging.getLogger("heddle")
-
 
 class ModelFiles:
     """Use it in `with`: what describes a model whose weights are still on the hub is temporary."""
@@ -25,6 +22,7 @@ class ModelFiles:
     def __init__(self, settings: EngineSettings, source: hub.ModelSource, may_download: bool) -> None:
         """With `may_download`, weights are downloaded early where nothing else describes the model."""
         self.source = source
+        self.warnings: list[str] = []
         self._settings = settings
         self._may_download = may_download
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -47,7 +45,7 @@ class ModelFiles:
 
     @property
     def is_gguf(self) -> bool:
-        return any(name.endswith(".gguf") for name in self.source.weights)
+        return self.source.is_gguf
 
     @property
     def config_folder(self) -> Path:
@@ -87,7 +85,7 @@ class ModelFiles:
         if self.is_gguf:
             bits, widened = gguf.survey(weight_files(self.folder))
             if widened:
-                log.warning("Weights of the type %s are widened to 16 bits", " and ".join(widened))
+                self.warnings.append(f"Weights of the type {' and '.join(widened)} are widened to 16 bits")
         elif self._settings.random_weights:
             bits = 16
         else:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -15,10 +16,12 @@ from heddle.api.engine.model import LoadedModel, ServedModel
 from heddle.api.engine.types import Kind
 from heddle.api.errors import ApiError
 from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core import model_cache
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.weights.memory import weight_bytes
 from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.spawning import SpawnedWorker
 from heddle.scheduler.supervision.supervisor import Supervisor
 
 # These describe the first model, so an extra model keeps their defaults.
@@ -38,11 +41,12 @@ class ModelRegistry:
         self._models: list[LoadedModel] = []
         self._lifetimes = AsyncExitStack()
 
-    async def spawn_workers(self) -> None:
+    async def spawn_workers(self, early_worker: SpawnedWorker | None = None) -> None:
         """The first of three steps, so that the workers' imports overlap with the second."""
         for settings, cluster in zip(self._settings, self._clusters, strict=True):
             name = settings.name if len(self._settings) > 1 else None
-            supervisor = Supervisor(cluster, settings.hang_seconds, name)
+            supervisor = Supervisor(cluster, settings.hang_seconds, name, early_worker)
+            early_worker = None
             self._supervisors.append(await self._lifetimes.enter_async_context(supervisor))
 
     def open(self) -> list[OpenedModel]:
@@ -53,6 +57,8 @@ class ModelRegistry:
     async def load(self, opened: list[OpenedModel]) -> list[ServedModel]:
         """Takes all the models at once, so that the first one's KV cache leaves room for the others."""
         configs = [info.worker_config for info, _ in opened]
+        for folder in (each.folder for config in configs for each in config.with_draft_model):
+            self._lifetimes.enter_context(model_cache.held(Path(folder)))  # a restart reads it again
         models = []
         for index, (info, tokenizer) in enumerate(opened):
             if len(opened) > 1:

@@ -1,5 +1,6 @@
 """From a model's name to its files, and to the config that its workers load it with."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast, get_args
@@ -8,21 +9,31 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.api.config.settings import EngineSettings
+from heddle.core.backends import devices
 from heddle.core.cache_layout import with_draft
-from heddle.core.config import DraftKind, WorkerConfig
+from heddle.core.config import BackendName, DeviceName, DraftKind, WorkerConfig
 from heddle.core.distributed.sharding import max_ranks
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
 from heddle.core.models.config import ModelConfig
+from heddle.core.weights import hub
 from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
 
 if TYPE_CHECKING:
     from heddle.api.engine.model_files import ModelFiles
     from heddle.core.memory_plan import Memory, MemoryPlan
-    from heddle.core.weights.hub import ModelSource
 
-# The imports within functions take seconds, which other commands, and a misspelt model's error, should not wait for.
+# The imports within functions take seconds, which a start from `config_cache.py` should not wait for.
+
+log = logging.getLogger("heddle")
+
+
+class Resolved(Struct, frozen=True):
+    """A model whose files are all on this machine."""
+
+    config: WorkerConfig
+    warnings: list[str]  # that were logged about it
 
 
 class Candidate(Struct, frozen=True):
@@ -31,6 +42,10 @@ class Candidate(Struct, frozen=True):
     config: WorkerConfig
     files: "ModelFiles"
     draft: "Candidate | None"
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.files.warnings + (self.draft.warnings if self.draft else [])
 
     def downloaded(self) -> WorkerConfig:
         folder = self.files.download().absolute()  # a library's user may change directory
@@ -49,16 +64,15 @@ def resolve_model(settings: EngineSettings, cluster: Cluster) -> WorkerConfig:
 
 
 @contextmanager
-def find_model(settings: EngineSettings, cluster: Cluster, may_download: bool = True) -> Iterator[Candidate]:
+def find_model(
+    settings: EngineSettings, cluster: Cluster, may_download: bool = True, source: hub.ModelSource | None = None
+) -> Iterator[Candidate]:
     """Downloads no weights, unless it `may_download` them and nothing else describes the model."""
-    from heddle.core.weights import hub
-
-    source = hub.locate(str(settings.model), settings.revision)
+    source = source or hub.locate(str(settings.model), settings.revision)
     from heddle.api.engine.model_files import ModelFiles
-    from heddle.core.backends import devices
     from heddle.core.models.hf_config import read_model_config
 
-    device, backend = devices.choose(settings.device, settings.backend, len(cluster.ranks_of(cluster.host)))
+    device, backend = choose_device(settings, cluster)
     with ExitStack() as stack:
         files = stack.enter_context(ModelFiles(settings, source, may_download))
         model = read_model_config(files.config_folder, settings.max_context, backend == "transformers")
@@ -69,8 +83,8 @@ def find_model(settings: EngineSettings, cluster: Cluster, may_download: bool = 
         config = WorkerConfig(
             folder=str(files.folder.absolute()),
             adapters=list(map(str, files.adapters)),
-            threads=settings.threads or usable_cores(),
             weight_cache=settings.weight_cache_bytes,
+            threads=threads_of(settings),
             model=model,
             tokenizer_size=model.vocab_size,
             backend="transformers" if model.transformers else backend,
@@ -82,6 +96,8 @@ def find_model(settings: EngineSettings, cluster: Cluster, may_download: bool = 
             quantize=settings.quantize,
             random_weights=settings.random_weights,
         )
+        for warning in files.warnings:
+            log.warning(warning)
         _check_quantize(config)
         _check_draft_setting(settings, config, cluster)
         if settings.draft in (None, *get_args(DraftKind)):
@@ -89,6 +105,14 @@ def find_model(settings: EngineSettings, cluster: Cluster, may_download: bool = 
         else:
             draft = _find_draft(settings, model, cluster, stack, may_download)
             yield Candidate(with_draft(config, draft.config), files, draft)
+
+
+def choose_device(settings: EngineSettings, cluster: Cluster) -> tuple[DeviceName, BackendName]:
+    return devices.choose(settings.device, settings.backend, len(cluster.ranks_of(cluster.host)))
+
+
+def threads_of(settings: EngineSettings) -> int:
+    return settings.threads or usable_cores()
 
 
 def host_memory(config: WorkerConfig, cluster: Cluster) -> "Memory":
@@ -110,7 +134,7 @@ def plan_for_host(config: WorkerConfig, cluster: Cluster) -> "MemoryPlan":
     return plan_memory(config, cluster.ranks, host_memory(config, cluster))
 
 
-def _check_pooling_is_known(source: "ModelSource", model: ModelConfig) -> None:
+def _check_pooling_is_known(source: hub.ModelSource, model: ModelConfig) -> None:
     """AutoModel caches none of an embedder's pooling files, and without them the vectors would be others."""
     is_embedder = model.pooler and model.pooler.pooling != "score"
     if is_embedder and source.repository and source.repository.may_hide("modules.json"):

@@ -22,6 +22,7 @@ from heddle.api.http.transport import drop_stalled
 from heddle.api.signals import Signals
 from heddle.core.errors import StartError
 from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.spawning import SpawnedWorker
 
 MAX_QUEUED = 4096  # choices that run or wait for one model, beyond which callers get a 429
 GIL_SECONDS = 0.001  # for which a busy thread may keep the event loop waiting, each time that it wakes
@@ -29,7 +30,9 @@ GIL_SECONDS = 0.001  # for which a busy thread may keep the event loop waiting, 
 log = logging.getLogger("heddle")
 
 
-async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) -> None:
+async def serve(
+    settings: Settings, cluster: Cluster, plugins: PluginManager, early_worker: SpawnedWorker | None
+) -> None:
     """Returns on a signal to stop. It listens before it loads, so that a busy port shows at once."""
     engine = AsyncEngine(settings, cluster, plugins.template_catalog(), MAX_QUEUED)
     guard = Guard(settings, plugins)
@@ -41,11 +44,11 @@ async def serve(settings: Settings, cluster: Cluster, plugins: PluginManager) ->
         url = await _listen(connections, settings)
         stack.callback(asyncio.create_task(drop_stalled(connections.server, settings.stall_seconds)).cancel)
         await stack.enter_async_context(engine)
-        await engine.models.spawn_workers()
+        await engine.models.spawn_workers(early_worker)
         models = await signals.unless_stopped(_load(engine))
         if not models:
             return
-        gc.freeze()  # a full collection over transformers' objects would stall every stream
+        gc.freeze()  # a full collection over all modules' objects would stall every stream
         sys.setswitchinterval(GIL_SECONDS)
         log.info("Auth: %s", ", ".join(plugins.authenticators) or "none")
         log.info("Serving %s at %s", ", ".join(model.name for model in models), url / "v1")

@@ -11,6 +11,7 @@ from heddle.api.inputs.templates import Template, render
 from heddle.api.inputs.turns import MarkedMessage
 from heddle.api.structured import sandbox
 from heddle.core.errors import TemplateError
+from heddle.core.tokenization.tokenizer import Tokenizer
 
 
 class _MarkedChat(Chat, frozen=True):
@@ -23,7 +24,7 @@ class RequestTemplates:
     def __init__(self, folder: str) -> None:
         self.thread = FairThread("request templates")  # not the tokenizer's, so that a slow template delays no other
         self._sandbox = sandbox.Sandbox(__name__, folder)
-        self._sandbox.start()  # now, since it takes seconds to read the tokenizer
+        self._sandbox.start()  # now, since it takes a while to read the tokenizer
 
     def render(self, chat: Chat) -> list[int]:
         reply = self._sandbox.ask(msgspec.json.encode(chat))
@@ -40,8 +41,6 @@ class RequestTemplates:
 
 
 def main() -> None:
-    from heddle.core.tokenization.tokenizer import Tokenizer
-
     def work(line: bytes) -> bytes:
         chat = msgspec.json.decode(line, type=_MarkedChat)
         try:

@@ -1,9 +1,9 @@
-"""Chooses the device and the back end."""
+"""Chooses the device and the back end. On a host without a GPU, that takes no torch."""
 
+import ctypes
 import importlib.util
 import os
-
-import torch
+import sys
 
 from heddle.core.config import BackendName, DeviceName
 from heddle.core.errors import StartError
@@ -14,13 +14,17 @@ OLDEST_GPU = 8  # the compute capability of Ampere, the first with bfloat16
 def choose(device: DeviceName | None, backend: BackendName | None, ranks: int) -> tuple[DeviceName, BackendName]:
     """Fills in what the user left open, for a host with this many ranks."""
     if device is None:
-        device = "cuda" if backend == "triton" or (backend != "cpu" and not _gpu_obstacle()) else "cpu"
+        device = (
+            "cuda" if backend == "triton" or (backend != "cpu" and _may_have_gpu() and not _gpu_obstacle()) else "cpu"
+        )
     if device == "cpu":
         if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
             raise StartError("--backend triton runs on a CPU only in Triton's interpreter, with TRITON_INTERPRET=1.")
         return device, backend or "cpu"
     if backend == "cpu":
         raise StartError("--backend cpu does not run on --device cuda: leave one of them out.")
+    import torch
+
     if ranks > (gpus := torch.cuda.device_count()):
         raise StartError(
             f"Each rank needs a GPU of its own, but this host has {ranks} ranks and {gpus} GPUs that PyTorch "
@@ -31,8 +35,21 @@ def choose(device: DeviceName | None, backend: BackendName | None, ranks: int) -
     return device, backend or "triton"
 
 
+def _may_have_gpu() -> bool:
+    """False spares importing torch, which reaches a GPU only through NVIDIA's driver."""
+    if "torch" in sys.modules:
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
+
 def _gpu_obstacle() -> str | None:
     """Why the Triton kernels cannot run on this host's GPU, or None if they can."""
+    import torch
+
     if not torch.cuda.is_available() or torch.version.hip:
         return "there is no NVIDIA GPU"
     if torch.cuda.get_device_capability()[0] < OLDEST_GPU:

@@ -6,16 +6,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from heddle.core.tokenization.files import TEMPLATE_SETTINGS, template_files
+from heddle.core.tokenization.rendering import ChatTemplates
 from heddle.core.weights.files import read_json, unreadable
-from heddle.core.weights.formats.gguf.header import read_header
 
-# One template, or several by name, of which transformers takes `tool_use` for a chat with tools and else `default`.
-ChatTemplates = str | dict[str, str]
-
-NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-
-_DEFAULT_TEMPLATE = "chat_template.jinja"
-_JSON_FILES = "tokenizer_config.json", "chat_template.json", "processor_config.json"  # in order of preference
 _GGUF_KEY = "tokenizer.chat_template"
 
 
@@ -34,11 +28,6 @@ def read_chat_templates(path: Path) -> ChatTemplates | None:
     return templates["default"] if templates.keys() == {"default"} else templates or None
 
 
-def template_files(folder: Path) -> list[Path]:
-    """The files that a folder's templates depend on. Some may not exist."""
-    return [*(folder / name for name in (_DEFAULT_TEMPLATE, *_JSON_FILES)), *sorted(folder.glob(NAMED_TEMPLATES))]
-
-
 def _in_jinja(folder: Path) -> dict[str, str]:
     templates = {}
     for file in template_files(folder):
@@ -51,7 +40,7 @@ def _in_jinja(folder: Path) -> dict[str, str]:
 
 
 def _in_json(folder: Path) -> dict[str, str]:
-    for file in (folder / name for name in _JSON_FILES):
+    for file in (folder / name for name in TEMPLATE_SETTINGS):
         if file.exists() and (found := read_json(file, _Settings).chat_template):
             if isinstance(found, list):
                 return {each.name: each.template for each in found}
@@ -61,6 +50,8 @@ def _in_json(folder: Path) -> dict[str, str]:
 
 def _in_gguf(file: Path) -> dict[str, str]:
     """For Mistral's older models the converter writes only a name, such as mistral-v7, of a template in llama.cpp."""
+    from heddle.core.weights.formats.gguf.header import read_header  # its package imports torch
+
     metadata = read_header(file).metadata
     if rerank_prompt := metadata.get(f"{_GGUF_KEY}.rerank"):
         return {"default": _reranker_template(rerank_prompt)}

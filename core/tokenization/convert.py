@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from heddle.core.errors import StartError, one_line
 from heddle.core.models import own_code
 from heddle.core.tokenization import corrections, tiktoken
-from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
+from heddle.core.tokenization.chat_templates import read_chat_templates
+from heddle.core.tokenization.files import TEKKEN_FILE, is_tekken
 from heddle.core.tokenization.gguf import read_gguf_tokenizer
 from heddle.core.tokenization.pipeline import set_sentencepiece_spaces, wrapped
 from heddle.core.weights.files import read_optional_json, unreadable
@@ -27,12 +28,6 @@ _END_TOKENS = (
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
     ),  # gpt-oss's, Kimi's, DeepSeek's
 )
-VOCABULARY_FILES = (
-    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
-    *(tiktoken.KIMI_FILE, tiktoken.TEKKEN_FILE),
-)
-# What else transformers may read of a tokenizer's folder, but for the chat templates.
-_SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json", "merges.txt"
 _LLAMA_DEFAULTS = dict(bos_token="<s>", eos_token="</s>", unk_token="<unk>", add_bos_token=True)
 
 
@@ -64,8 +59,8 @@ def _load(folder: Path, settings: dict[str, Any], pools: bool) -> Any:
     except ValueError as error:
         raise StartError(f"{folder / 'tokenizer_config.json'} cannot be served: {one_line(error)}.") from None
     has_json = (folder / "tokenizer.json").exists()
-    if not has_json and (folder / tiktoken.TEKKEN_FILE).exists():
-        return tiktoken.read_tekken(folder / tiktoken.TEKKEN_FILE)
+    if not has_json and (folder / TEKKEN_FILE).exists():
+        return tiktoken.read_tekken(folder / TEKKEN_FILE)
     is_bare = (folder / "tokenizer.model").exists() and not has_json
     if is_bare and settings.get("tokenizer_class", "LlamaTokenizer").lower().startswith("llamatokenizer"):
         # The Llama repositories of 2023 leave BOS to a default that has since changed, and some name it "".
@@ -80,11 +75,11 @@ def _load(folder: Path, settings: dict[str, Any], pools: bool) -> Any:
 
 def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
     """`path` is a folder, a JSON file that stands for its folder, a GGUF or Tekken file, or a `tokenizer.model`."""
-    if tiktoken.is_tekken(path):
+    if is_tekken(path):
         tokenizer = tiktoken.read_tekken(path)
         tokenizer.chat_template = read_chat_templates(path.parent)
         return tokenizer
-    json_files = "tokenizer_config.json", "tokenizer.json", tiktoken.TEKKEN_FILE
+    json_files = "tokenizer_config.json", "tokenizer.json", TEKKEN_FILE
     if path.is_dir() and not any((path / name).exists() for name in json_files):
         tokenizer = read_tokenizer(path / "tokenizer.model")
         tokenizer.chat_template = read_chat_templates(path)
@@ -101,15 +96,6 @@ def read_tokenizer(path: Path, model_folder: Path | None = None) -> Any:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise unreadable(path, error) from None
-
-
-def tokenizer_files(path: Path) -> list[Path]:
-    """The files that the result of `read_tokenizer(path)` may depend on. Some may not exist."""
-    if not path.is_dir() and path.suffix != ".json":
-        return [path]
-    folder = path if path.is_dir() else path.parent
-    files = [*(folder / name for name in VOCABULARY_FILES + _SETTINGS_FILES), *template_files(folder)]
-    return [path, *files] if tiktoken.is_tekken(path) else files
 
 
 def end_tokens(tokenizer: Any) -> list[int]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer, decoders, normalizers
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from heddle.core.errors import StartError
 from heddle.core.tokenization.pipeline import split_by
+from heddle.core.tokenization.rendering import render_chat
 
 # Before transformers 5, these classes also took a token away when its flag was false.
 _CLASSES_WITH_FLAGS = "Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere"
@@ -74,7 +74,7 @@ def let_template_take_text(tokenizer: Any) -> None:
     def shows_text(template: str) -> bool:
         with suppress(Exception):  # a template is a program, and may raise anything
             chat = [{"role": "user", "content": "A probe."}]
-            [text], _ = render_jinja_template([chat], chat_template=template, **tokenizer.special_tokens_map)
+            text = render_chat(template, chat, tokenizer.special_tokens_map)
             return "A probe." in text and "'text'" not in text  # and not as a printed list
         return False
 

@@ -12,11 +12,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from heddle.core.errors import StartError
 from heddle.core.tokenization import patterns
+from heddle.core.tokenization.files import KIMI_FILE
 from heddle.core.tokenization.pipeline import wrapped
 from heddle.core.weights.files import read_json, unreadable
-
-KIMI_FILE = "tiktoken.model"
-TEKKEN_FILE = "tekken.json"
 
 # Llama 3's file lacks its 256 special tokens. These are Llama 3.1's, whose ids Llama 3 shares where it has them.
 _RESERVED = [f"reserved_special_token_{number}" for number in range(248)]
@@ -98,11 +96,6 @@ def read_kimi(folder: Path, settings: dict[str, Any]) -> Any:
     return wrapped(
         tokenizer, {name: each["content"] if isinstance(each, dict) else each for name, each in ends.items()}
     )
-
-
-def is_tekken(file: Path) -> bool:
-    """Mistral also names them with a date, as in tekken_240911.json."""
-    return "tekken" in file.name and file.suffix == ".json"
 
 
 def read_tekken(file: Path) -> Any:

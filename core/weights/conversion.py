@@ -3,28 +3,19 @@
 Such folders are small, and are kept in the user's cache under a hash of what they were made from.
 """
 
-import hashlib
 import json
-import shutil
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-from heddle.core.errors import StartError, one_line
-from heddle.core.machine import sources_digest
-from heddle.core.tokenization.chat_templates import read_chat_templates, template_files
-from heddle.core.tokenization.convert import VOCABULARY_FILES, end_tokens, read_tokenizer, tokenizer_files
-from heddle.core.tokenization.tiktoken import TEKKEN_FILE
+from heddle.core import model_cache
+from heddle.core.errors import StartError
+from heddle.core.tokenization.chat_templates import read_chat_templates
+from heddle.core.tokenization.files import TEKKEN_FILE, VOCABULARY_FILES, template_files, tokenizer_files
 from heddle.core.weights.files import read_optional_json, weight_files
-from heddle.core.weights.formats import gguf, meta
 from heddle.core.weights.hub import ModelSource
 
-_CHECKSUM = ".checksum"
+# The imports within functions bring torch or transformers, which a folder that is in the cache does without.
+
 _CONFIG_PATTERNS = (
     "config*.json",
     "[gqs]*_config.json",  # generation_config.json, quantize_config.json and sentence_bert_config.json
@@ -36,7 +27,7 @@ _CONFIG_PATTERNS = (
 
 def has_config(model: ModelSource) -> bool:
     """GGUF files and Meta's and Mistral's own folders have no `config.json`, so one is derived for them."""
-    return _weights_suffix(model) != ".gguf" and not _is_native(model)
+    return not model.is_gguf and not _is_native(model)
 
 
 def folder_for(model: ModelSource, tokenizer: Path | None, scratch: Path | None = None) -> Path:
@@ -48,13 +39,12 @@ def folder_for(model: ModelSource, tokenizer: Path | None, scratch: Path | None 
         return model.folder
     tokenizer = tokenizer or _default_tokenizer(model)
     linked = _files_to_link(model)
-    is_gguf = _weights_suffix(model) == ".gguf"
-    templates = linked[0] if is_gguf else model.folder
+    templates = linked[0] if model.is_gguf else model.folder
     if scratch:
         _fill(scratch, linked, tokenizer, templates)
         return scratch
-    key = _cache_key(linked if is_gguf else linked + template_files(model.folder), tokenizer)
-    return _cached(key, lambda folder: _fill(folder, linked, tokenizer, templates))
+    key = _cache_key(linked if model.is_gguf else linked + template_files(model.folder), tokenizer)
+    return model_cache.folder_of(key, lambda folder: _fill(folder, linked, tokenizer, templates))
 
 
 def adapter_tokenizer_folder(adapter: Path, model_folder: Path) -> Path:
@@ -68,6 +58,8 @@ def adapter_tokenizer_folder(adapter: Path, model_folder: Path) -> Path:
         return model_folder
 
     def fill(folder: Path) -> None:
+        from heddle.core.tokenization.convert import read_tokenizer
+
         tokenizer = read_tokenizer(adapter if has_vocabulary else model_folder)
         tokenizer.chat_template = templates or read_chat_templates(model_folder)
         for name in "bos_token", "eos_token":
@@ -75,19 +67,17 @@ def adapter_tokenizer_folder(adapter: Path, model_folder: Path) -> Path:
                 setattr(tokenizer, name, token["content"] if isinstance(token, dict) else token)
         tokenizer.save_pretrained(folder)
 
-    return _cached(_cache_key(tokenizer_files(model_folder), adapter), fill)
-
-
-def _weights_suffix(model: ModelSource) -> str:
-    return Path(next(iter(model.weights), "")).suffix
+    return model_cache.folder_of(_cache_key(tokenizer_files(model_folder), adapter), fill)
 
 
 def _is_native(model: ModelSource) -> bool:
+    from heddle.core.weights.formats import meta
+
     return any(meta.is_native(model.folder / name) for name in model.weights)
 
 
 def _default_tokenizer(model: ModelSource) -> Path:
-    if _weights_suffix(model) == ".gguf":
+    if model.is_gguf:
         return (model.folder / next(iter(model.weights))).absolute()
     if not _is_native(model) or (model.folder / TEKKEN_FILE).exists():
         return model.folder
@@ -110,15 +100,14 @@ def _files_to_link(model: ModelSource) -> list[Path]:
 
 
 def _cache_key(linked: list[Path], tokenizer: Path) -> str:
-    """Changes with any file that the folder is made from, and with the code that makes it."""
-    files = [file for file in linked + tokenizer_files(tokenizer) if file.exists()]
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    identity = repr([sources_digest(), version("transformers"), str(tokenizer.resolve()), stamps])
-    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+    stamps = model_cache.stamps_of(linked + tokenizer_files(tokenizer))
+    return model_cache.key_of("converted", str(tokenizer.resolve()), stamps)
 
 
 def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path: Path) -> None:
     """The chat template is the tokenizer's, or else the model's own in `templates_path`."""
+    from heddle.core.tokenization.convert import read_tokenizer
+
     for file in linked:
         (folder / file.name).symlink_to(file)
     if (folder / "config.json").exists():
@@ -133,6 +122,9 @@ def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path
 
 def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any:
     """Derives them from GGUF's, Meta's or Mistral's files. Returns the tokenizer, which they depend on."""
+    from heddle.core.tokenization.convert import end_tokens, read_tokenizer
+    from heddle.core.weights.formats import gguf, meta
+
     if files[0].suffix == ".gguf":
         contents = gguf.json_files(files)
         tokenizer = read_tokenizer(tokenizer_path)
@@ -145,58 +137,3 @@ def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
     return tokenizer
-
-
-def _cached(key: str, fill: Callable[[Path], None]) -> Path:
-    """A folder that is damaged is made again. If the cache is full or read-only, a temporary folder serves instead."""
-    folder = platformdirs.user_cache_path("heddle") / "models" / key
-    if _is_whole(folder):
-        return folder
-    try:
-        made = _filled(fill)
-    except OSError as error:
-        raise StartError(f"This model needs a temporary folder ({one_line(error)}): set TMPDIR.") from None
-    with suppress(OSError):
-        _store(made, folder)
-    if not _is_whole(folder):
-        return made
-    shutil.rmtree(made)
-    return folder
-
-
-def _store(made: Path, folder: Path) -> None:
-    """The copy is made under another name and then renamed, so no start sees half of one."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-        copy = shutil.copytree(made, Path(staging, "copy"), symlinks=True)
-        if not _is_whole(folder):  # else another start has made it meanwhile
-            shutil.rmtree(folder, ignore_errors=True)
-            copy.rename(folder)
-
-
-def _filled(fill: Callable[[Path], None]) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="heddle-"))
-    try:
-        fill(folder)
-        (folder / _CHECKSUM).write_bytes(_checksum(folder))
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    return folder
-
-
-def _is_whole(folder: Path) -> bool:
-    with suppress(OSError):
-        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
-    return False
-
-
-def _checksum(folder: Path) -> bytes:
-    """Of the files that were written, and of where the links lead."""
-    digest = hashlib.sha256()
-    for file in sorted(folder.rglob("*")):
-        if file.is_symlink():
-            digest.update(bytes(file.readlink()))
-        elif file.is_file() and file.name != _CHECKSUM:
-            digest.update(file.read_bytes())
-    return digest.digest()

@@ -3,13 +3,16 @@
 import glob
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from heddle.core.errors import StartError
-from heddle.core.tokenization.chat_templates import NAMED_TEMPLATES
+from heddle.core.tokenization.files import NAMED_TEMPLATES
 from heddle.core.weights import files
-from heddle.core.weights.repository import Repository
+
+if TYPE_CHECKING:
+    from heddle.core.weights.repository import Repository
 
 # The small files that describe a model: its configs, its tokenizer and its chat template.
 DESCRIPTION = [
@@ -26,8 +29,12 @@ _HUB_ID = re.compile(
 class ModelSource(Struct, frozen=True):
     folder: Path  # has the config and the tokenizer: enough to tell whether the weights are worth downloading
     weights: dict[str, int]  # the size of each file of weights
-    repository: Repository | None = None
+    repository: "Repository | None" = None
     chosen_by_user: bool = False  # the model's name selects some of the folder's weights
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(name.endswith(".gguf") for name in self.weights)
 
     @property
     def undownloaded(self) -> list[str]:
@@ -74,7 +81,7 @@ def _locate_on_hub(model: str, revision: str | None) -> ModelSource:
     if match := _HUB_ID.fullmatch(model):
         name = match["repository"]
         selector = match["quantization"] or match["file"]
-    repository = Repository(name, revision)
+    repository = _repository(name, revision)
     folder = _fetch_description(repository, DESCRIPTION)
     cached = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     listed = repository.listed_sizes()
@@ -86,7 +93,7 @@ def _locate_on_hub(model: str, revision: str | None) -> ModelSource:
 
 
 def _choose_weights(
-    folder: Path, sizes: dict[str, int], repository: Repository | None, selector: str | None
+    folder: Path, sizes: dict[str, int], repository: "Repository | None", selector: str | None
 ) -> ModelSource:
     if selector and re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", selector):
         selector = None  # a file of the standard checkpoint stands for all of it
@@ -98,10 +105,16 @@ def _choose_weights(
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     """`name` if it is a path on this machine, or else a folder with the repository's files that match `patterns`."""
     path = Path(name).expanduser()
-    return path if path.exists() else _fetch_description(Repository(name, revision), patterns)
+    return path if path.exists() else _fetch_description(_repository(name, revision), patterns)
 
 
-def _fetch_description(repository: Repository, patterns: list[str]) -> Path:
+def _repository(name: str, revision: str | None) -> "Repository":
+    from heddle.core.weights.repository import Repository  # a model on this machine does without the hub's client
+
+    return Repository(name, revision)
+
+
+def _fetch_description(repository: "Repository", patterns: list[str]) -> Path:
     folder = repository.fetch(patterns, ignored="*/*")
     modules = [_SENTENCE_MODULES] if (folder / "modules.json").exists() else []
     return repository.fetch([NAMED_TEMPLATES, *modules])

@@ -11,12 +11,15 @@ from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.scheduler.messages import Command, Failure, Heartbeat, Load, Loading, Ready, StepOutput
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.leader import Leader
+from heddle.scheduler.spawning import SpawnedWorker
 from heddle.scheduler.supervision.processes import Inbox, WorkerProcesses
 from heddle.scheduler.supervision.watchdog import Watchdog
 
 
 class Launch:
-    def __init__(self, cluster: Cluster, leader: Leader, hang_seconds: float) -> None:
+    def __init__(
+        self, cluster: Cluster, leader: Leader, hang_seconds: float, early_worker: SpawnedWorker | None = None
+    ) -> None:
         """Spawns this host's workers at once."""
         self.is_ready = False  # rank 0 takes tasks
         self.watchdog = Watchdog(cluster.ranks, hang_seconds)
@@ -32,7 +35,8 @@ class Launch:
                 self._open_rendezvous(stack)
             for_all: list[int] = [] if self._shared_memory is None else [self._shared_memory]
             for_first = for_all if self._store_socket is None else [*for_all, self._store_socket]
-            self._processes = WorkerProcesses([for_all if rank else for_first for rank in cluster.ranks_of(0)])
+            descriptors = [for_all if rank else for_first for rank in cluster.ranks_of(0)]
+            self._processes = WorkerProcesses(descriptors, early_worker)
 
     def load(self, config: WorkerConfig) -> None:
         """Has every rank load its shard. Every host has to be present."""

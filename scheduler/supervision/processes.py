@@ -3,15 +3,13 @@
 import asyncio
 import logging
 import signal
-import socket
-import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
 
 from heddle.scheduler import messages
 from heddle.scheduler.messages import HEARTBEAT_SECONDS, Command, Failure, Load, Report
+from heddle.scheduler.spawning import SpawnedWorker
 
 Inbox = asyncio.Queue[tuple[int, Report]]  # each report with the rank that it is from
 
@@ -22,18 +20,10 @@ log = logging.getLogger("heddle")
 
 
 class _WorkerProcess:
-    """The kernel kills a worker when the thread that spawned it ends, so only the event loop's thread spawns them."""
-
-    def __init__(self, descriptors: list[int]) -> None:
-        self._socket, workers_end = socket.socketpair()
+    def __init__(self, spawned: SpawnedWorker) -> None:
+        self._socket = spawned.socket
+        self._process = spawned.process
         self._writer: asyncio.StreamWriter | None = None
-        with workers_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "heddle.scheduler.worker", str(workers_end.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[workers_end.fileno(), *descriptors],
-                process_group=0,  # so that Ctrl-C reaches only the front
-            )
 
     def send(self, commands: list[Command]) -> None:
         if commands and self._writer and not self._writer.is_closing():
@@ -83,9 +73,18 @@ class _WorkerProcess:
 
 
 class WorkerProcesses:
-    def __init__(self, descriptors: list[list[int]]) -> None:
-        """Spawns a worker for each list of descriptors. Their imports overlap with whatever comes before `load`."""
-        self._workers = [_WorkerProcess(inherited) for inherited in descriptors]
+    def __init__(self, descriptors: list[list[int]], early_worker: SpawnedWorker | None = None) -> None:
+        """Spawns a worker for each list of descriptors. Their imports overlap with whatever comes before `load`.
+
+        An `early_worker` is the first of them if it can be, and is ended otherwise.
+        """
+        spawned = []
+        if early_worker and early_worker.is_like_new(descriptors[0]):
+            spawned.append(early_worker)
+        elif early_worker:
+            early_worker.discard()
+        spawned += map(SpawnedWorker, descriptors[len(spawned) :])
+        self._workers = list(map(_WorkerProcess, spawned))
         self._tasks: list[asyncio.Task[None]] = []
 
     def load(self, loads: list[Load], inbox: Inbox) -> None:

@@ -13,6 +13,7 @@ from heddle.scheduler.messages import Cancel, Failure, Loading, Pause, Ready, St
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.multihost.connection import ABSENT_SECONDS
 from heddle.scheduler.multihost.leader import Leader
+from heddle.scheduler.spawning import SpawnedWorker
 from heddle.scheduler.supervision.launch import Launch
 from heddle.scheduler.supervision.processes import EXIT_SECONDS
 from heddle.scheduler.supervision.replay import ReplayLog
@@ -27,7 +28,9 @@ log = logging.getLogger("heddle")
 
 
 class Supervisor:
-    def __init__(self, cluster: Cluster, hang_seconds: float, name: str | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, hang_seconds: float, name: str | None = None, early_worker: SpawnedWorker | None = None
+    ) -> None:
         """Spawns this host's workers at once, so that their imports overlap with whatever comes before `start`.
 
         The log calls the model by its `name`, if it has to be told from others.
@@ -40,7 +43,7 @@ class Supervisor:
         self._log_prefix = f"{name}: " if name else ""
         self._hang_seconds = hang_seconds
         self._leader = Leader(cluster, hang_seconds)
-        self._launch = Launch(cluster, self._leader, hang_seconds)
+        self._launch = Launch(cluster, self._leader, hang_seconds, early_worker)
         self._tasks = ReplayLog()
         self._crash_reasons: list[str] = []  # of the crashes in a row
 

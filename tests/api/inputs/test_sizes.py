@@ -46,12 +46,8 @@ def encoder_of(tokenizer, template=None, context=80):
 def count_characters(tokenizer, monkeypatch):
     """A list that gets the length of each text that is tokenized from now on."""
     lengths = []
-    encode = tokenizer._inner._encode_plus
-    monkeypatch.setattr(tokenizer._inner, "_encode_plus", lambda *a, **k: note(a, k) or encode(*a, **k))
-
-    def note(arguments, keywords):
-        lengths.append(len(arguments[0] if arguments else keywords["text"]))
-
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k))
     return lengths
 
 

@@ -12,7 +12,8 @@ from transformers import AutoConfig, GenerationConfig
 from writers import write_gguf
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_generation_config, read_model_config
+from heddle.core.models.generation_config import read_generation_config
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.weights.formats.gguf import open_tensors
 from heddle.core.weights.grouped import dequantized
 from heddle.core.weights.transforms import split_columns

@@ -13,7 +13,7 @@ from vocabularies import TEXTS, ranks, trained, write_kimis, write_tekken
 from writers import write_gguf
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_generation_config
+from heddle.core.models.generation_config import read_generation_config
 from heddle.core.tokenization import patterns
 from heddle.core.tokenization.convert import read_tokenizer
 from heddle.core.tokenization.tokenizer import Tokenizer

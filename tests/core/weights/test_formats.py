@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf, write_meta, write_quantized
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_generation_config, read_model_config
+from heddle.core.models.generation_config import read_generation_config
+from heddle.core.models.hf_config import read_model_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.core.weights import files, hub

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from writers import GGUF_FAMILIES, write_gguf
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_generation_config
+from heddle.core.models.generation_config import read_generation_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.toy import toy_model, toy_tokenizer
 from support import (

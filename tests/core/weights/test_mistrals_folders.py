@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from vocabularies import write_tekken
 
 from heddle.core.errors import StartError
-from heddle.core.models.hf_config import read_generation_config
+from heddle.core.models.generation_config import read_generation_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from support import expected_logits, logits_of, mean_kl, open_backend, prepared, train_sentencepiece
 

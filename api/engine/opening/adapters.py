@@ -1,22 +1,17 @@
 """Opens the tokenizer and the chat template that a LoRA adapter was saved with."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from heddle.core.errors import StartError
+from heddle.core.tokenization.tokenizer import Tokenizer
+from heddle.core.weights.conversion import adapter_tokenizer_folder
 from heddle.core.weights.files import read_optional_json
-
-if TYPE_CHECKING:
-    from heddle.core.tokenization.tokenizer import Tokenizer
 
 SAMPLE_TEXT = "Two tokenizers' ids for 12 words, naïve or 漢字, have to be the same.\n"
 
 
-def open_adapter_tokenizer(adapter: Path, model_folder: Path, base: "Tokenizer") -> "Tokenizer":
+def open_adapter_tokenizer(adapter: Path, model_folder: Path, base: Tokenizer) -> Tokenizer:
     """The base model's own, unless the adapter's differs. Most adapters are saved with a mere copy of it."""
-    from heddle.core.tokenization.tokenizer import Tokenizer
-    from heddle.core.weights.conversion import adapter_tokenizer_folder
-
     folder = adapter_tokenizer_folder(adapter, model_folder) if base.reads_text else model_folder
     if folder == model_folder:
         return base
@@ -25,12 +20,12 @@ def open_adapter_tokenizer(adapter: Path, model_folder: Path, base: "Tokenizer")
     return base if _behavior(tokenizer) == _behavior(base) else tokenizer
 
 
-def _behavior(tokenizer: "Tokenizer") -> tuple[object, ...]:
+def _behavior(tokenizer: Tokenizer) -> tuple[object, ...]:
     sample = tokenizer.encode(f" {SAMPLE_TEXT}")
     return tokenizer.template_text, tokenizer.start_token, tokenizer.end_token, sample
 
 
-def _check_vocabulary(adapter: Path, tokenizer: "Tokenizer", base: "Tokenizer") -> None:
+def _check_vocabulary(adapter: Path, tokenizer: Tokenizer, base: Tokenizer) -> None:
     """An adapter has no embeddings for new tokens, and its answers are decoded with the base model's tokenizer."""
     if tokenizer.encode_plain(SAMPLE_TEXT) != base.encode_plain(SAMPLE_TEXT):
         raise StartError(f"The adapter in {adapter} has another tokenizer than the model: serve its own base model.")

@@ -1,0 +1,140 @@
+"""The `heddle` command and its subcommands."""
+
+import argparse
+import asyncio
+import functools
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NoReturn
+
+import click
+import uvloop
+
+from heddle.api.cli import check as check_command
+from heddle.api.cli import inspect as inspect_command
+from heddle.api.cli.logs import logging_to_stderr
+from heddle.api.config.settings import Settings
+from heddle.api.config.sources import ConfigFile, Configuration
+from heddle.api.engine.resolve import resolve_model
+from heddle.api.extensions.discovery import BUILT_IN, claim, errors_of_plugin
+from heddle.api.extensions.manager import PluginManager, load_plugins
+from heddle.api.http import server
+from heddle.api.signals import Signals
+from heddle.core.errors import StartError
+from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.multihost.follower import follow_front
+from heddle.scheduler.spawning import SpawnedWorker
+
+
+def run_command(early_worker: SpawnedWorker | None) -> None:
+    try:
+        # These three decide which plugins there are, and so which commands and flags.
+        parser = argparse.ArgumentParser("heddle", add_help=False, allow_abbrev=False)
+        parser.add_argument("--config")
+        parser.add_argument("--plugin", action="append")
+        parser.add_argument("--disable-plugin", action="append")
+        flags, rest = parser.parse_known_args()
+        file = ConfigFile(flags.config)
+        plugins = load_plugins(vars(flags), file, os.environ)
+        configuration = Configuration({BUILT_IN: Settings, **dict(plugins.ask("settings"))}, file, os.environ)
+        _commands(plugins, configuration, early_worker)(rest, "heddle")
+    except StartError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _commands(plugins: PluginManager, configuration: Configuration, early_worker: SpawnedWorker | None) -> click.Group:
+    def options(names: Iterable[str] = configuration.settings) -> list[click.Parameter]:
+        config = click.Option(["--config"], metavar="PATH", help="A file of settings. [default: heddle.toml]")
+        return [config, *(configuration.settings[name].option() for name in names if name != "model")]
+
+    def settings_with_model(flags: dict[str, Any]) -> Settings:
+        context = click.get_current_context()
+        if context.args:  # click would print them, and they may be keys
+            raise click.UsageError("There are words to spare: give one MODEL, and each option one value.")
+        plugins.settings = configuration.resolve(flags, plugins.disabled)
+        if not plugins.settings[BUILT_IN].model:
+            raise click.UsageError(f"Name a model, as in: {context.command_path} HuggingFaceTB/SmolLM2-360M-Instruct")
+        return plugins.settings[BUILT_IN]
+
+    @click.command(params=options(), context_settings={"allow_extra_args": True})
+    @click.argument("model", required=False)
+    def serve(**flags: Any) -> None:
+        """Serve MODEL, a Hugging Face id or a folder.
+
+        Each option is also a variable and a key of heddle.toml: --max-context, HEDDLE_MAX_CONTEXT, max_context.
+        """
+        _run(settings_with_model(flags), functools.partial(server.serve, plugins=plugins, early_worker=early_worker))
+
+    @click.command(params=options(check_command.FLAGS), context_settings={"allow_extra_args": True})
+    @click.argument("model", required=False)
+    def check(**flags: Any) -> None:
+        """Compare this machine's kernels with plain PyTorch on MODEL, and time them."""
+        _run(settings_with_model(flags), check_command.check)
+
+    @click.command(params=options(), context_settings={"allow_extra_args": True})
+    @click.argument("model", required=False)
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+    def inspect(as_json: bool, **flags: Any) -> None:
+        """Say how `heddle serve` would run MODEL on this machine, without downloading its weights."""
+        settings = settings_with_model(flags)
+        with logging_to_stderr():
+            inspect_command.inspect(settings, plugins.template_catalog(), as_json)
+
+    @click.command("plugins", params=options())
+    def list_plugins(**flags: Any) -> None:
+        """List the plugins, and what each adds."""
+        plugins.settings = configuration.resolve(flags, plugins.disabled)
+        click.echo("\n".join(_listing(plugins, configuration)))
+
+    claims = [(BUILT_IN, str(command.name), command) for command in (serve, inspect, check, list_plugins)]
+    for owner, commands in plugins.ask("commands"):
+        with errors_of_plugin(owner, "give its commands"):
+            claims += [(owner, command.name, command) for command in commands]
+    group = click.Group("heddle", claim("the command", claims), help="A fast, small server for language models.")
+    return click.version_option(package_name="heddle")(group)
+
+
+def _run(settings: Settings, command: Callable[[Settings, Cluster], Awaitable[None]]) -> NoReturn:
+    """Under torchrun the command runs only on the first host, and the others follow it."""
+    cluster = Cluster.from_environment(settings.ranks)
+    failure = None
+    with logging_to_stderr():
+        try:
+            work = _follow(settings, cluster) if cluster.host else command(settings, cluster)
+            uvloop.new_event_loop().run_until_complete(work)
+        except StartError as error:
+            failure = f"Error: {error}"
+    if failure:
+        click.echo(failure, err=True)
+    sys.stdout.flush()
+    os._exit(1 if failure else 0)  # a normal exit would wait for any thread that is still downloading
+
+
+async def _follow(settings: Settings, cluster: Cluster) -> None:
+    signals = Signals()
+    work = asyncio.create_task(follow_front(cluster, settings.hang_seconds, lambda: resolve_model(settings, cluster)))
+    await signals.unless_stopped(asyncio.shield(work))
+    # The front has most likely had the same signal, and needs these workers until it has drained.
+    await signals.unless_stopped(asyncio.wait([work], timeout=settings.drain_seconds + 1))
+    work.cancel()
+
+
+def _listing(plugins: PluginManager, configuration: Configuration) -> list[str]:
+    routes, templates, commands = (dict(plugins.ask(hook)) for hook in ("routes", "templates", "commands"))
+    lines = []
+    for plugin in plugins.discovered:
+        name = plugin.name
+        if name in plugins.disabled:
+            lines.append(f"{name} ({plugin.source}): disabled")
+            continue
+        lines.append(f"{name} ({plugin.source})" + ("" if plugins.is_active(name) else ": inactive until it is set up"))
+        additions = {
+            "routes": [f"{r.method} {r.template}{' (public)' if r.public else ''}" for r in routes.get(name, [])],
+            "templates": templates.get(name, []),
+            "commands": [command.name for command in commands.get(name, [])],
+            "settings": [setting.flag for setting in configuration.settings.values() if setting.owner == name],
+            "hooks": plugins.hooks_of(name),
+        }
+        lines += [f"  {kind + ':':<11}{', '.join(items)}" for kind, items in additions.items() if items]
+    return lines

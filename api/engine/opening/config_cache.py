@@ -1,0 +1,119 @@
+"""Keeps what `resolve.py` made of a model's files and settings, so that the next start needs no transformers."""
+
+import os
+import platform
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from heddle.api.config.settings import EngineSettings, split_name
+from heddle.api.engine import resolve
+from heddle.api.engine.resolve import Resolved, choose_device, threads_of
+from heddle.core import model_cache
+from heddle.core.config import DraftKind, WorkerConfig
+from heddle.core.errors import StartError
+from heddle.core.machine import sources_digest
+from heddle.core.tokenization.files import tokenizer_files
+from heddle.core.weights import hub
+from heddle.core.weights.stamps import check_unchanged
+from heddle.scheduler.multihost.cluster import Cluster
+
+_FILE = "resolved.msgpack"
+# Those that leave the workers' config as it is, but for `threads`, which is set anew.
+_OTHER_SETTINGS = (
+    *("served_model_name", "extra_model", "threads", "hang_seconds", "temperature", "top_p", "max_tokens"),
+    *("truncate_texts", "chat_template", "allow_request_templates", "plugin", "disable_plugin"),
+)
+# Meta keeps a tokenizer above the weights, and sentence-transformers keeps its modules below them.
+_DESCRIPTIONS = *hub.DESCRIPTION, "../tokenizer.model*", "*/config.json", "*/*/config.json", "*/*.jinja", "adapter_*"
+
+
+class CachedConfig:
+    """The entry for one model with its settings. Make it before the model's files are read."""
+
+    def __init__(self, settings: EngineSettings, cluster: Cluster, source: hub.ModelSource) -> None:
+        self._settings = settings
+        self._sources = [source]
+        self._companions: list[Path] = []  # the tokenizer, and the adapters' folders
+        self._is_located = False
+        with suppress(StartError):  # `find_model` reports it, in its place among the other faults
+            self._locate_the_rest()
+        self._stamps = self._read_stamps()
+        fields = {name: getattr(settings, name) for name in EngineSettings.__struct_fields__}
+        self._conditions = (
+            {name: value for name, value in fields.items() if name not in _OTHER_SETTINGS},
+            cluster,
+            choose_device(settings, cluster),
+            _processor(),
+            [str(path.absolute()) for path in (*(each.folder for each in self._sources), *self._companions)],
+            sources_digest(Path(resolve.__file__).parent),
+        )
+
+    def read(self) -> Resolved | None:
+        entry = model_cache.find(self._key(self._stamps))
+        if not entry:
+            return None
+        try:
+            resolved = msgspec.msgpack.decode((entry / _FILE).read_bytes(), type=Resolved)
+        except OSError:  # another start has just removed it
+            return None
+        if not all(self._is_at_hand(config) for config in resolved.config.with_draft_model):
+            shutil.rmtree(entry, ignore_errors=True)
+            return None
+        return replace(resolved, config=replace(resolved.config, threads=threads_of(self._settings)))
+
+    def write(self, resolved: Resolved) -> None:
+        """Files may have been downloaded meanwhile. If any has changed, the config may be of either version."""
+        stamps = self._read_stamps()
+
+        def fill(entry: Path) -> None:
+            (entry / _FILE).write_bytes(msgspec.msgpack.encode(resolved))
+
+        if self._is_located and {*self._stamps} <= {*stamps}:
+            model_cache.store(self._key(stamps), fill)
+
+    def _key(self, stamps: list[model_cache.Stamp]) -> str:
+        return model_cache.key_of("config", self._conditions, stamps)
+
+    def _is_at_hand(self, config: WorkerConfig) -> bool:
+        """A converted model's folder is an entry of its own, which may be gone, or have been made again."""
+        folder = Path(config.folder)
+        try:
+            check_unchanged(config)
+        except (StartError, OSError):
+            return False
+        return any(folder == source.folder.absolute() for source in self._sources) or model_cache.use(folder)
+
+    def _locate_the_rest(self) -> None:
+        settings = self._settings
+        if settings.draft not in (None, *get_args(DraftKind)):
+            self._sources.append(hub.locate(str(settings.draft)))
+        names = [settings.tokenizer, *(split_name(entry)[1] for entry in settings.lora)]
+        self._companions = [hub.fetch(name, None, hub.DESCRIPTION) for name in names if name]
+        self._is_located = True
+
+    def _read_stamps(self) -> list[model_cache.Stamp]:
+        files = []
+        for source in self._sources:
+            files += [source.folder / name for name in source.weights]
+            if not source.is_gguf:
+                files += _descriptions(source.folder)
+        for path in self._companions:
+            files += tokenizer_files(path) + _descriptions(path if path.is_dir() else path.parent)
+        return sorted({*model_cache.stamps_of(files)})
+
+
+def _descriptions(folder: Path) -> list[Path]:
+    return tokenizer_files(folder) + [file for pattern in _DESCRIPTIONS for file in folder.glob(pattern)]
+
+
+def _processor() -> list[str | None]:
+    """What decides which kernels a host can run. Several hosts may share a home folder."""
+    features = None
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), None)
+    return [platform.machine(), features, os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]

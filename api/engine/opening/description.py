@@ -1,0 +1,122 @@
+"""Reads all that the front needs of a model: its tokenizer, its chat template and its sampling defaults."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.model import ModelInfo, OpenedModel
+from heddle.api.engine.opening.adapters import SAMPLE_TEXT, open_adapter_tokenizer
+from heddle.api.engine.types import Options, checked, merged
+from heddle.api.formats.traits import TemplateTraits
+from heddle.api.inputs.template_probe import probe_template
+from heddle.api.inputs.templates import Template, TemplateCatalog
+from heddle.core.config import WorkerConfig
+from heddle.core.errors import StartError, TemplateError
+from heddle.core.models.generation_config import read_generation_config
+from heddle.core.tokenization.rendering import check_template
+from heddle.core.tokenization.tokenizer import Tokenizer
+from heddle.core.weights.files import weight_files
+
+SPARE_TOKENS = 1024  # by which a model and its own tokenizer may differ
+
+
+def chosen_template(settings: EngineSettings, catalog: TemplateCatalog) -> Template | None:
+    template = catalog.choose(settings.chat_template) if settings.chat_template else None
+    if template and isinstance(template.render, str):
+        try:
+            check_template(template.render)
+        except TemplateError as error:
+            raise StartError(f"--chat-template {settings.chat_template} is not a valid template: {error}.") from None
+    return template
+
+
+def describe_model(
+    settings: EngineSettings, config: WorkerConfig, template: Template | None, catalog: TemplateCatalog
+) -> OpenedModel:
+    """Reads the tokenizer, the chat template and the sampling defaults, and no weights."""
+    tokenizer = _open_tokenizer(settings, config)
+    config = replace(config, tokenizer_size=min(tokenizer.size, config.model.vocab_size))
+
+    def describe(folder: str, tokenizer: Tokenizer, base: ModelInfo | None = None) -> OpenedModel:
+        """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
+        chosen = template or _template_for_meta(config, tokenizer, catalog)
+        end_tokens, suppressed, defaults = _read_generation_config(folder, settings, base)
+        traits = TemplateTraits() if config.model.pooler else probe_template(chosen, tokenizer, catalog.tool_formats)
+        end_tokens = traits.with_end_tokens(end_tokens | {tokenizer.end_token})
+        vocab_size = config.model.vocab_size
+        info = ModelInfo(
+            name=settings.name,
+            adapter_names=settings.adapter_names,
+            worker_config=config,
+            end_tokens=frozenset(token for token in end_tokens if token is not None and 0 <= token < vocab_size),
+            suppressed_tokens=frozenset(token for token in suppressed if 0 <= token < vocab_size),
+            settings_defaults=merged(settings),
+            model_defaults=defaults,
+            template=chosen,
+            template_traits=traits,
+            end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
+            allow_request_templates=settings.allow_request_templates,
+        )
+        return info, tokenizer
+
+    info, _ = describe(config.folder, tokenizer)
+    adapters = [
+        describe(folder, open_adapter_tokenizer(Path(folder), Path(config.folder), tokenizer), info)
+        for folder in config.adapters
+    ]
+    return replace(info, adapters=adapters), tokenizer
+
+
+def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> Tokenizer:
+    vocab_size = config.model.vocab_size
+    tokenizer = Tokenizer(Path(config.folder), stand_in=vocab_size if config.random_weights else None)
+    if not 0.95 * vocab_size - SPARE_TOKENS <= tokenizer.size <= vocab_size + SPARE_TOKENS:
+        raise StartError(
+            f"The tokenizer of {settings.tokenizer or settings.model} has {tokenizer.size} tokens, but the model has "
+            f"{vocab_size}: name its own with --tokenizer."
+        )
+    if isinstance(config.draft, WorkerConfig) and not config.random_weights:
+        draft_tokenizer = Tokenizer(Path(config.draft.folder), stand_in=1)
+        if draft_tokenizer.reads_text or Path(str(settings.draft)).expanduser().exists():
+            fits = draft_tokenizer.encode_plain(SAMPLE_TEXT) == tokenizer.encode_plain(SAMPLE_TEXT)
+        else:  # transformers leaves a draft model in the hub's cache without its tokenizer
+            fits = config.draft.model.vocab_size == vocab_size
+        if not fits:
+            raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
+    return tokenizer
+
+
+def _template_for_meta(config: WorkerConfig, tokenizer: Tokenizer, catalog: TemplateCatalog) -> Template | None:
+    """Meta's folders come without a chat template."""
+    folder = Path(config.folder)
+    # The glob comes first, since an index of shards cannot be read while it is still on the hub.
+    is_metas = any(folder.glob("*.pth")) and any(file.suffix == ".pth" for file in weight_files(folder))
+    if tokenizer.has_template or not is_metas:
+        return None
+    return catalog.templates.get("llama-2" if tokenizer.control_token("<|eot_id|>") is None else "llama-3")
+
+
+def _end_of_turn(template: Template | None, tokenizer: Tokenizer, vocab_size: int) -> int | str | None:
+    if not template or not template.end_of_turn:
+        return None
+    token = tokenizer.control_token(template.end_of_turn)
+    return token if token is not None and token < vocab_size else template.end_of_turn
+
+
+def _read_generation_config(
+    folder: str, settings: EngineSettings, base: ModelInfo | None
+) -> tuple[set[int | None], set[int], Options]:
+    """The end tokens, the suppressed tokens and the sampling defaults. An adapter has the tokens of its `base` too."""
+    if base and not Path(folder, "generation_config.json").exists():
+        return {*base.end_tokens}, {*base.suppressed_tokens}, base.model_defaults
+    generation_config = read_generation_config(Path(folder))
+    greedy = Options(temperature=0 if generation_config.do_sample is False else None)
+    defaults = merged(greedy, generation_config)
+    try:
+        checked(merged(settings, defaults))  # a value that a setting overrides is never used
+    except msgspec.ValidationError as error:
+        raise StartError(f"generation_config.json in {folder} has a value out of range: {error}.") from None
+    suppressed = {*(generation_config.suppress_tokens or ()), *(base.suppressed_tokens if base else ())}
+    return {*generation_config.end_tokens, *(base.end_tokens if base else ())}, suppressed, defaults

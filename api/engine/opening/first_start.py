@@ -1,0 +1,85 @@
+"""Reads a model that the cache does not know yet, in a helper process, which is this module.
+
+That takes torch and transformers, and a process that has imported them keeps their 300 MiB for good.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from heddle.api.config.settings import EngineSettings
+from heddle.api.engine.opening.description import describe_model
+from heddle.api.engine.resolve import Resolved, find_model, plan_for_host
+from heddle.api.inputs.templates import TemplateCatalog
+from heddle.core import model_cache
+from heddle.core.errors import StartError
+from heddle.core.weights.hub import ModelSource
+from heddle.scheduler.multihost.cluster import Cluster
+from heddle.scheduler.spawning import tie_to_parent
+
+log = logging.getLogger("heddle")
+
+
+def resolve_afresh(settings: EngineSettings, cluster: Cluster, source: ModelSource) -> Resolved:
+    """Downloads the weights only if the model can be served.
+
+    A helper is of no use to a process that has torch already, or that will find no tokenizer in the cache.
+    """
+    if "torch" in sys.modules or not model_cache.is_writable():
+        return _resolve(settings, cluster, source)
+    connection, helpers_end = Pipe()
+    with helpers_end:
+        command = [sys.executable, "-P", "-m", __name__, str(helpers_end.fileno())]
+        helper = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[helpers_end.fileno()], process_group=0)
+    try:
+        connection.send((settings, cluster, source))
+        while isinstance(reply := connection.recv(), logging.LogRecord):
+            if log.isEnabledFor(reply.levelno):
+                log.handle(reply)
+    except (EOFError, ConnectionError):
+        raise StartError(f"The process that reads {settings.model} ended with status {helper.wait()}.") from None
+    finally:
+        connection.close()
+        helper.kill()
+        helper.wait()
+    if isinstance(reply, StartError):
+        raise reply
+    return reply
+
+
+def _resolve(settings: EngineSettings, cluster: Cluster, source: ModelSource) -> Resolved:
+    """To describe the model checks its tokenizers, and puts them into the cache."""
+    no_templates = TemplateCatalog({}, {})
+    with find_model(settings, cluster, source=source) as candidate:
+        plan_for_host(candidate.config, cluster)
+        describe_model(settings, candidate.config, None, no_templates)
+        config = candidate.downloaded()
+        if config.folder != candidate.config.folder:
+            describe_model(settings, config, None, no_templates)
+        return Resolved(config, candidate.warnings)
+
+
+class _Forwarder(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        connection: Any = self.queue
+        connection.send(record)
+
+
+def main() -> None:
+    tie_to_parent()
+    connection: Any = Connection(int(sys.argv[1]))
+    log.addHandler(_Forwarder(connection))
+    log.setLevel(logging.INFO)
+    try:
+        connection.send(_resolve(*connection.recv()))
+    except StartError as error:
+        connection.send(error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

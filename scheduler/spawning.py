@@ -1,0 +1,47 @@
+"""Spawns a worker process. This imports little, so that `heddle serve` can do it before its own imports."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+PR_SET_PDEATHSIG = 1
+
+
+class SpawnedWorker:
+    """The kernel kills a worker when the thread that spawned it ends, so only the event loop's thread spawns them."""
+
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        self._inherited = _inheritance(descriptors)
+        self.socket, workers_end = socket.socketpair()
+        with workers_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "heddle.scheduler.worker", str(workers_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[workers_end.fileno(), *descriptors],
+                process_group=0,  # so that Ctrl-C reaches only the front
+            )
+
+    def is_like_new(self, descriptors: Sequence[int]) -> bool:
+        """Whether it has what a worker that was spawned now would have. A plugin may have set a variable since."""
+        return self._inherited == _inheritance(descriptors)
+
+    def discard(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.socket.close()
+
+
+def _inheritance(descriptors: Sequence[int]) -> object:
+    return list(descriptors), dict(os.environ)
+
+
+def tie_to_parent() -> None:
+    """This process ends when its parent does, and not before."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # systemd sends them to every process, while requests still run
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a stopped process would not notice its socket closing
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
