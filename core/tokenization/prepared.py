@@ -32,6 +32,16 @@ class TokenizerSettings(Struct, frozen=True):
     truncates_left: bool = False
 
 
+class _Unigram(Struct):
+    vocab: list[tuple[str, float]]
+    unk_id: int | None
+    byte_fallback: bool
+
+
+class _UnigramFile(Struct):
+    model: _Unigram
+
+
 Prepared = tuple[tokenizers.Tokenizer, TokenizerSettings]
 
 
@@ -49,6 +59,8 @@ def read_prepared(folder: Path) -> Prepared:
 
         model_cache.store(key, fill)
     backend = tokenizers.Tokenizer.from_buffer(serialized)
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        _restore_scores(backend, serialized)
     trim_heap()  # parsing a vocabulary takes more memory than the vocabulary does
     return backend, settings
 
@@ -57,6 +69,13 @@ def numbers(count: int) -> Prepared:
     """A stand-in tokenizer, which writes each id as its number."""
     words = tokenizers.models.WordLevel({str(token): token for token in range(count)}, unk_token="0")
     return tokenizers.Tokenizer(words), TokenizerSettings(count)
+
+
+def _restore_scores(backend: tokenizers.Tokenizer, serialized: bytes) -> None:
+    """The library's parser may get a float's last bit wrong, which breaks ties between two splits the other way."""
+    unigram = msgspec.json.decode(serialized, type=_UnigramFile).model
+    backend.model = tokenizers.models.BPE()  # so that two vocabularies are never in memory
+    backend.model = tokenizers.models.Unigram(unigram.vocab, unigram.unk_id, unigram.byte_fallback)
 
 
 def _prepare(folder: Path) -> tuple[bytes, TokenizerSettings]:

@@ -8,11 +8,13 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, nullcontext
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from heddle.core import model_cache
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import StartError
 from heddle.core.weights.stamps import digest_of
@@ -45,14 +47,15 @@ async def follow_front(cluster: Cluster, timeout: float, resolve_model: Callable
     invitation = await asyncio.to_thread(with_torchrun_store, lambda store: store.get(STORE_KEY))
     port, secret = invitation.decode().split()
     log.info("Host %d of %d has the ranks %s", cluster.host, cluster.hosts, list(cluster.ranks_of(cluster.host)))
-    while connection := await _connect(int(port), timeout):
-        connection.send(Hello(secret, cluster.host, version(), digest, error))
-        if shutdown := await _run_workers(connection, config):
-            if shutdown.error:
-                raise StartError(f"The front has failed: {shutdown.error}")
-            return
-        log.warning("The link to the front is lost: trying again")
-        await asyncio.sleep(HEARTBEAT_SECONDS)
+    with model_cache.held(Path(config.folder)) if config else nullcontext():  # a restart reads it again
+        while connection := await _connect(int(port), timeout):
+            connection.send(Hello(secret, cluster.host, version(), digest, error))
+            if shutdown := await _run_workers(connection, config):
+                if shutdown.error:
+                    raise StartError(f"The front has failed: {shutdown.error}")
+                return
+            log.warning("The link to the front is lost: trying again")
+            await asyncio.sleep(HEARTBEAT_SECONDS)
     raise StartError(error or "The front on host 0 is gone.")
 
 

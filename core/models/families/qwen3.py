@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from heddle.core.models.config import LayerConfig
 from heddle.core.models.families.base import ConfigReader, DecoderFamily, HFConfig
 
@@ -31,6 +29,8 @@ def is_reranker(folder: Path, hf_config: HFConfig) -> bool:
 
 
 def score_tokens(folder: Path) -> tuple[int, ...]:
+    from tokenizers import Tokenizer  # workers import the families too
+
     yes, no = map(Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id, ("yes", "no"))
     if yes is None or no is None:
         raise ValueError('it is a reranker, but its tokenizer lacks the tokens "yes" and "no"')

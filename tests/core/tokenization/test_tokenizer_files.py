@@ -3,10 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from tokenizers import Regex, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, T5Tokenizer
 from writers import write_gguf, write_meta
 
 from heddle.core.errors import StartError
@@ -103,3 +104,14 @@ def test_a_leading_space_is_kept_as_sentencepiece_keeps_it(tmp_path):
         chat = [{"role": "user", "content": "a</s>b"}]
         tokens = tokenizer.encode_chat(chat, {}, open_reply=True, continue_last=False, template=source.chat_template)
         assert tokens == reader.encode("[INST] a</s>b [/INST]", add_bos=True)
+
+
+def test_a_unigram_vocabulary_breaks_ties_as_in_transformers(tmp_path):
+    """The same pieces in another order differ only by the rounding of their scores' sum."""
+    scores = np.random.default_rng(0).uniform(-14, -9, 300).astype(np.float32).tolist()
+    letters = [chr(0x4E00 + index) for index in range(100)]
+    pieces = [letter * length for letter in letters for length in (1, 2, 3)]
+    vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("\u2581", -2.0), *zip(pieces, scores, strict=True)]
+    T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(tmp_path)
+    text = " ".join(letter * length for letter in letters for length in (7, 14, 28))
+    assert Tokenizer(tmp_path).encode(text) == T5Tokenizer.from_pretrained(tmp_path).encode(text)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jinja2
 import torch
 from gguf import PoolingType
 
@@ -43,6 +42,8 @@ def _reranker_files(model: GGUFModel, config: dict[str, Any]) -> dict[str, Any]:
 
 def _qwens_prompt() -> str:
     """As llama.cpp's converter writes it. Our template for it also takes a request's instruction."""
+    import jinja2  # workers import this package too
+
     messages = [dict(role=role, content=f"{{{role}}}") for role in ("query", "document")]
     return jinja2.Template(qwen3.RERANKER_TEMPLATE).render(messages=messages)
 
