@@ -19,5 +19,6 @@ def main() -> None:
 
 
 def _will_need_worker() -> bool:
-    """Only a guess. Under torchrun the ranks are several, and those inherit descriptors that are opened later."""
-    return sys.argv[1:2] == ["serve"] and "--help" not in sys.argv and "TORCHELASTIC_RUN_ID" not in os.environ
+    """Only a guess. Several ranks inherit descriptors that are opened later, so an early one is of no use to them."""
+    has_ranks = any(word.startswith("--ranks") for word in sys.argv) or "TORCHELASTIC_RUN_ID" in os.environ
+    return sys.argv[1:2] == ["serve"] and "--help" not in sys.argv and not has_ranks

@@ -4,11 +4,12 @@ import json
 import shutil
 import socket
 
+import psutil
 import pytest
 from mock_hub import MockHub
 
 from heddle.api.config.fields import Size
-from support import fetch, refusal
+from support import eventually, fetch, is_gone, refusal
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +78,12 @@ def test_the_reference_back_end_serves_and_says_that_seeds_are_not_exact(heddle_
     _, body = fetch(f"{server.url}/v1/completions", {"prompt": "a", "max_tokens": -1, "ignore_eos": True})
     assert body["usage"]["total_tokens"] == 192
     assert "may vary" in server.log
+
+
+def test_a_signal_ends_a_first_start_and_its_helper(heddle_server, tmp_path):
+    server = heddle_server("--device=cpu", env={"XDG_CACHE_HOME": str(tmp_path)})
+    front = psutil.Process(server.process.pid)
+    eventually(lambda: len(front.children()) == 2)
+    children = front.children()
+    assert server.stop() == 0
+    eventually(lambda: all(map(is_gone, children)))
