@@ -1,6 +1,7 @@
 """An engine's start and end, and its processes."""
 
 import gc
+import shutil
 import signal
 import subprocess
 import sys
@@ -128,7 +129,7 @@ def test_a_start_that_fails_says_why_and_leaves_no_process(heddle_toy, settings,
     assert children() <= before
 
 
-def test_ctrl_c_stops_a_download_and_leaves_no_process(heddle_toy, monkeypatch):
+def test_ctrl_c_stops_a_download_and_leaves_no_process(heddle_toy, tmp_path, monkeypatch):
     def download(source):
         signal.raise_signal(signal.SIGINT)
         threading.Event().wait()
@@ -136,7 +137,7 @@ def test_ctrl_c_stops_a_download_and_leaves_no_process(heddle_toy, monkeypatch):
     before = children()
     monkeypatch.setattr("heddle.core.weights.hub.ModelSource.fetch_weights", download)
     with pytest.raises(KeyboardInterrupt):
-        Engine(heddle_toy)
+        Engine(shutil.copytree(heddle_toy, tmp_path / "unread"))
     assert children() <= before
 
 
