@@ -5,7 +5,7 @@ import torch
 
 from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.blocks.activations import RowFormat
-from heddle.core.backends.cpu.blocks.kernels import kernels_of, scratch_width
+from heddle.core.backends.cpu.blocks.kernels import SCRATCH_WIDTH, kernels_of
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, RowCount
 from heddle.core.backends.cpu.call_table import CallTable, floats
 from heddle.core.backends.cpu.compiler import Kernel
@@ -133,7 +133,7 @@ class RowOps:
             x.quantization = quantization
 
     def _block_arguments(self, matrix: PackedMatrix) -> tuple[int, np.ndarray]:
-        return matrix.words.shape[2], self.packer.scratch(scratch_width(matrix.inputs))
+        return matrix.words.shape[2], self.packer.scratch(SCRATCH_WIDTH)
 
     def _format_arguments(self, matrix: PackedMatrix) -> tuple[int, int, np.ndarray]:
         """The arguments by which a kernel of `grouped.py` widens the matrix."""

@@ -1,7 +1,8 @@
 """How a GGUF type lies in a panel, in as many bits as in its file.
 
-A line is a word for each of the panel's 32 outputs. First come the headers, each of eight groups: a stream of bits with
-the units and the multiples of their `Scaling`. Then come each group's codes, and last a line of biases.
+A line is a word for each of the panel's 32 outputs. A section is eight groups of 32 inputs, or fewer at the end. It
+begins with a header, which is a stream of bits with the units and the multiples of its `Scaling`, and goes on with each
+group's codes. After the sections comes a line of biases.
 
 A step is four inputs, whose codes are in the four bytes of a word. Codes are cut into planes of 8, 4, 2 or 1 bits, the
 lowest first, and a plane of n bits has n lines, so that a shift and a mask give any step's part of it.
@@ -15,8 +16,8 @@ from heddle.core.backends.cpu.form import ARM_DOT_PRODUCTS, FORM, SPARE_ADDERS, 
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.weights.blocks import BlockFormat, Scaling
 
-HEADER_GROUPS = 8
-HEADER_INPUTS = HEADER_GROUPS * GROUP
+SECTION_GROUPS = 8
+SECTION_INPUTS = SECTION_GROUPS * GROUP
 
 
 class BlockEncoding(NamedTuple):
@@ -78,7 +79,7 @@ class BlockEncoding(NamedTuple):
     def header_fields(self) -> list[int]:
         """Their bits. The scales' units and multiples come first, and then any minimums' in the same way."""
         scaling = self.scaling
-        scales = HEADER_GROUPS * self.parts
+        scales = SECTION_GROUPS * self.parts
         if scaling.multiple_bits:
             fields = [scaling.unit_bits, *[scaling.multiple_bits] * scales]
         else:
@@ -89,8 +90,5 @@ class BlockEncoding(NamedTuple):
     def header_lines(self) -> int:
         return -(-sum(self.header_fields) // 32)
 
-    def first_code_line(self, width: int) -> int:
-        return -(-width // HEADER_INPUTS) * self.header_lines
-
     def panel_words(self, width: int) -> int:
-        return (self.first_code_line(width) + width // GROUP * self.bits + 1) * PANEL
+        return (-(-width // SECTION_INPUTS) * self.header_lines + width // GROUP * self.bits + 1) * PANEL

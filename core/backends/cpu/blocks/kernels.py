@@ -1,34 +1,37 @@
 """The kernels of each encoding, which are compiled only for those that a model has.
 
-A few rows are bound by memory, and unpack the codes in registers. For more, the panel is unpacked once into the
-thread's scratch.
+A few rows are bound by memory, and unpack the codes in registers. For more, a chunk of the panel is unpacked into the
+thread's scratch, where it stays in the L1 cache while all the tiles read it.
 """
 
 import functools
 from typing import Any, NamedTuple
 
 from numba import int32, types
+from numba.core import cgutils
 
-from heddle.core.backends.cpu.blocks.activations import GROUP, STEPS, WINOGRAD_STEPS
-from heddle.core.backends.cpu.blocks.encoding import HEADER_INPUTS, BlockEncoding
+from heddle.core.backends.cpu.blocks.activations import GROUP, RECORD_WORDS, STEPS, WINOGRAD_STEPS
+from heddle.core.backends.cpu.blocks.encoding import SECTION_GROUPS, SECTION_INPUTS, BlockEncoding
 from heddle.core.backends.cpu.blocks.tile import (
     BYTES,
-    FUSED_ROWS,
+    MAX_FUSED_ROWS,
+    MAX_ROWS,
     SCALES,
     SECOND,
     UNPACKED_LINES,
-    UNPACKED_ROWS,
     BlockTile,
     Operands,
     PanelReader,
 )
-from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, shared
-from heddle.core.backends.cpu.linear import PREFETCH_WORDS, locate, panel_words, quantized_words, row_words
+from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words
+from heddle.core.backends.cpu.linear import locate, panel_words, quantized_words, row_words
 from heddle.core.backends.cpu.primitives import as_bytes, as_floats, primitive
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.weights.formats.ggml import TYPES
 
-MAX_FUSED_ROWS = 48 if FUSED_ROWS == 8 else 8
+CHUNK_GROUPS = 2 * SECTION_GROUPS  # unpacked at a time
+SCRATCH_WIDTH = CHUNK_GROUPS * GROUP  # an int16 panel of this width has room for them
+PREFETCH_WORDS = 3072
 
 # A kernel knows its encoding by its place here, since Numba's cache needs a closure to be of plain numbers.
 _ENCODINGS = [BlockEncoding.of(block_format) for block_format in TYPES.values()]
@@ -39,16 +42,10 @@ class Kernels(NamedTuple):
     embed: Kernel
 
 
-@shared
-def scratch_width(width: int) -> int:
-    """The width of an int16 panel that has room for an unpacked one."""
-    return -(-width // HEADER_INPUTS) * HEADER_INPUTS
-
-
 def _of_encoding(emit: Any) -> Any:
     """Make a primitive whose first argument is an encoding's number, which has to be a constant."""
 
-    @primitive(lambda *kinds: types.void(*(k if isinstance(k, types.CPointer) else types.int64 for k in kinds)))
+    @primitive(lambda *kinds: types.void(*(types.int64 if k in types.integer_domain else k for k in kinds)))
     def emit_for(builder: Any, number: Any, *arguments: Any) -> None:
         emit(builder, _ENCODINGS[number.constant], *arguments)
 
@@ -66,13 +63,13 @@ def _unpack_codes(builder: Any, encoding: BlockEncoding, *arguments: Any) -> Non
 
 
 @_of_encoding
-def _fused_tile(builder: Any, encoding: BlockEncoding, rows: Any, *operands: Any) -> None:
-    BlockTile(builder, encoding, Operands(*operands), is_fused=True).emit(rows)
+def _fused_tile(builder: Any, encoding: BlockEncoding, rows: Any, operands: Any) -> None:
+    BlockTile(builder, encoding, Operands(*cgutils.unpack_tuple(builder, operands)), is_fused=True).emit(rows)
 
 
 @_of_encoding
-def _unpacked_tile(builder: Any, encoding: BlockEncoding, rows: Any, *operands: Any) -> None:
-    BlockTile(builder, encoding, Operands(*operands), is_fused=False).emit(rows)
+def _unpacked_tile(builder: Any, encoding: BlockEncoding, rows: Any, operands: Any) -> None:
+    BlockTile(builder, encoding, Operands(*cgutils.unpack_tuple(builder, operands)), is_fused=False).emit(rows)
 
 
 @functools.cache
@@ -96,28 +93,46 @@ def kernels_of(encoding: BlockEncoding) -> Kernels:
         words: int,
         scratch: Words,
     ) -> None:
-        """Multiply a row group by a panel of `words`. Several tiles share the prefetching of the next panel."""
+        """Multiply a row group by a panel of `words`, chunk after chunk. The tiles share the prefetching."""
         first, rows, index, column = locate(task, counts, outputs)
         stride, out_stride = quantized_words(width), row_words(outputs)
-        groups, headers = width // GROUP, scratch_width(width) // HEADER_INPUTS
-        panel = panels + index * words
-        codes = panel + headers * header_words
-        unpacked = scratch + thread * panel_words(scratch_width(width))
-        _unpack_scales(number, panel, headers, unpacked, PREFETCH_WORDS)
+        groups = width // GROUP
+        section = panels + index * words
+        a = quantized + first * stride
+        c = out + (first * out_stride + column)
+        addend, addend_stride = as_floats(section + (words - PANEL)), 0  # the biases, and later C itself
+        unpacked = scratch + thread * panel_words(SCRATCH_WIDTH)
         is_fused = rows <= MAX_FUSED_ROWS
-        if not is_fused:
-            _unpack_codes(number, codes, groups, unpacked, PREFETCH_WORDS)
-        tiles = -(-rows // (FUSED_ROWS if is_fused else UNPACKED_ROWS))
-        step = code_words if tiles == 1 else -(-words // (tiles * groups))
-        for tile in range(tiles):
-            low, high = rows * tile // tiles, rows * (tile + 1) // tiles
-            a = quantized + (first + low) * stride
-            c = out + ((first + low) * out_stride + column)
-            prefetch = codes + PREFETCH_WORDS if tiles == 1 else panel + (words + words * tile // tiles)
-            if is_fused:
-                _fused_tile(number, high - low, a, stride, codes, unpacked, groups, c, out_stride, prefetch, step)
-            else:
-                _unpacked_tile(number, high - low, a, stride, codes, unpacked, groups, c, out_stride, prefetch, step)
+        chunk = SECTION_GROUPS if is_fused else CHUNK_GROUPS
+        tiles = -(-rows // MAX_ROWS)
+        height, taller_tiles = divmod(rows, tiles)
+        prefetch_step = code_words if tiles == 1 else (header_words // SECTION_GROUPS + code_words) // tiles + 1
+        for start in range(0, groups, chunk):
+            count = min(chunk, groups - start)
+            codes = section + header_words
+            for group in range(0, count, SECTION_GROUPS):
+                size = min(SECTION_GROUPS, count - group)
+                into = unpacked + group * UNPACKED_LINES * PANEL
+                _unpack_scales(number, section, into, section + PREFETCH_WORDS)
+                section = section + header_words
+                if not is_fused:
+                    _unpack_codes(number, section, size, into)
+                section = section + size * code_words
+            ahead = codes + PREFETCH_WORDS if is_fused else section
+            low = 0
+            for tile in range(tiles):
+                size = height + (tile < taller_tiles)
+                left = a + (low * stride + start * RECORD_WORDS), stride
+                right = codes, unpacked, count
+                result = addend + low * addend_stride, addend_stride, c + low * out_stride, out_stride
+                operands = (*left, *right, *result, ahead, prefetch_step)
+                if is_fused:
+                    _fused_tile(number, size, operands)
+                else:
+                    _unpacked_tile(number, size, operands)
+                low += size
+                ahead = ahead + count * prefetch_step
+            addend, addend_stride = c, out_stride
 
     @Kernel
     def embed(
@@ -140,13 +155,15 @@ def kernels_of(encoding: BlockEncoding) -> Kernels:
             for i in range(width):
                 out[i] = 0
             return
-        headers = scratch_width(width) // HEADER_INPUTS
-        panel = panels + token // PANEL * words
-        unpacked = scratch + thread * panel_words(scratch_width(width))
-        _unpack_scales(number, panel, headers, unpacked, PREFETCH_WORDS)
-        _unpack_codes(number, panel + headers * header_words, width // GROUP, unpacked, PREFETCH_WORDS)
+        section = panels + token // PANEL * words
+        unpacked = scratch + thread * panel_words(SCRATCH_WIDTH)
         for i in range(0, width, 4):
-            group = unpacked + (i // GROUP * UNPACKED_LINES * PANEL + token % PANEL)
+            if i % SECTION_INPUTS == 0:
+                codes = section + header_words
+                _unpack_scales(number, section, unpacked, section + PREFETCH_WORDS)
+                _unpack_codes(number, codes, min(SECTION_GROUPS, (width - i) // GROUP), unpacked)
+                section = codes + SECTION_GROUPS * code_words
+            group = unpacked + (i % SECTION_INPUTS // GROUP * UNPACKED_LINES * PANEL + token % PANEL)
             step = i // 4 % STEPS
             is_second = step >= STEPS // 2
             scale = as_floats(group)[(SECOND if is_split and is_second else SCALES) * PANEL]

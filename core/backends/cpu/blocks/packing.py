@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from heddle.core.backends.cpu.blocks.activations import GROUP, STEPS
-from heddle.core.backends.cpu.blocks.encoding import HEADER_GROUPS, BlockEncoding
+from heddle.core.backends.cpu.blocks.encoding import SECTION_GROUPS, BlockEncoding
 from heddle.core.backends.cpu.compiler import Ints, Kernel, Words
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.weights.blocks import Blocks
@@ -68,7 +68,7 @@ def _header_fields(blocks: Blocks, encoding: BlockEncoding, factors: list[torch.
             units = units.view(torch.int16)
         if not scaling.multiple_bits:
             fields.append(
-                pad(units[..., 0].int(), (0, -units.shape[1] % HEADER_GROUPS)).unflatten(1, (-1, HEADER_GROUPS))
+                pad(units[..., 0].int(), (0, -units.shape[1] % SECTION_GROUPS)).unflatten(1, (-1, SECTION_GROUPS))
             )
             continue
         if index:  # an offset is a minimum with the other sign
@@ -97,7 +97,8 @@ def _pack_row(
 ) -> None:
     output = first_output + row
     out = panels + (output // PANEL * words + output % PANEL)
-    for header in range(row * headers, (row + 1) * headers):
+    for section in range(headers):
+        header = row * headers + section
         stream = filled = line = 0
         for field in range(field_count):
             stream |= (fields[header * field_count + field] & (1 << sizes[field]) - 1) << filled
@@ -109,14 +110,15 @@ def _pack_row(
                 line += 1
                 out[line * PANEL] = stream
         out = out + header_lines * PANEL
-    for group in range(row * groups, (row + 1) * groups):
-        for plane in range(plane_count):
-            lowest, bits = planes[2 * plane], planes[2 * plane + 1]
-            step = group * STEPS
-            for _ in range(bits):
-                word = 0
-                for shift in range(0, 8, bits):
-                    word |= (codes[step] >> lowest & 0x01010101 * ((1 << bits) - 1)) << shift
-                    step += 1
-                out[0] = word
-                out = out + PANEL
+        first = row * groups + section * SECTION_GROUPS
+        for group in range(first, min(first + SECTION_GROUPS, (row + 1) * groups)):
+            for plane in range(plane_count):
+                lowest, bits = planes[2 * plane], planes[2 * plane + 1]
+                step = group * STEPS
+                for _ in range(bits):
+                    word = 0
+                    for shift in range(0, 8, bits):
+                        word |= (codes[step] >> lowest & 0x01010101 * ((1 << bits) - 1)) << shift
+                        step += 1
+                    out[0] = word
+                    out = out + PANEL

@@ -1,10 +1,9 @@
-"""The byte tile, and the passes that unpack a panel for it, emitted as LLVM IR.
+"""The byte tile, and the passes that unpack weights for it, emitted as LLVM IR.
 
 Each group's dot product is an exact integer. It is scaled and added to the output in float32, group after group, so a
 row's bits depend neither on the tile's height nor on whether the codes were unpacked first.
 
-An unpacked panel has UNPACKED_LINES for each group: the float scales, the lines below, and a line of bytes for each
-step.
+Unpacked weights have UNPACKED_LINES for each group: three of floats, and then a line of bytes for each step.
 """
 
 import itertools
@@ -15,7 +14,7 @@ from numba.core import cgutils
 
 from heddle.core.backends.cpu.blocks import activations
 from heddle.core.backends.cpu.blocks.activations import RECORD_WORDS, STEPS, SUMS_IN_HALVES, WINOGRAD_STEPS
-from heddle.core.backends.cpu.blocks.encoding import HEADER_GROUPS, BlockEncoding
+from heddle.core.backends.cpu.blocks.encoding import SECTION_GROUPS, BlockEncoding
 from heddle.core.backends.cpu.encodings import looked_up_nibbles
 from heddle.core.backends.cpu.form import ARM_DOT_PRODUCTS, FORM, VNNI
 from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call
@@ -26,8 +25,8 @@ from heddle.core.backends.cpu.vectors import broadcast
 SCALES, SECOND, WINOGRAD, BYTES = range(4)
 UNPACKED_LINES = BYTES + STEPS
 
-FUSED_ROWS = 8 if FORM.lanes == 16 else 4  # the tallest tile that unpacks codes in registers
-UNPACKED_ROWS = 6 if FORM.lanes == 16 else 4
+MAX_ROWS = 6 if FORM.lanes == 16 else 4  # of a tile
+MAX_FUSED_ROWS = 2 * MAX_ROWS  # for more rows than this, it pays to unpack the codes first
 
 _LANES = FORM.lanes
 _WORDS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(F32, _LANES)
@@ -41,29 +40,25 @@ def _filled(kind: Any, value: float) -> Any:
 
 
 class PanelReader:
-    """Reads a packed panel. Each pass prefetches `distance` words ahead of itself."""
+    """Reads a section of a packed panel."""
 
     def __init__(self, builder: Any, encoding: BlockEncoding) -> None:
         self.builder = builder
         self.encoding = encoding
 
-    def unpack_scales(self, panel: Any, headers: Any, unpacked: Any, distance: Any) -> None:
-        builder, encoding = self.builder, self.encoding
-        with cgutils.for_range(builder, headers) as loop:
-            header = self.advanced(panel, loop.index, encoding.header_lines * PANEL)
-            out = self.advanced(unpacked, loop.index, HEADER_GROUPS * UNPACKED_LINES * PANEL)
-            self.prefetch(builder.gep(header, [distance]), encoding.header_lines * PANEL)
-            for column in range(0, PANEL, _LANES):
-                for group, pair in enumerate(self._scales(header, column)):
-                    for line, floats in zip((SCALES, SECOND), pair, strict=False):
-                        self.store(floats, out, (group * UNPACKED_LINES + line) * PANEL + column)
+    def unpack_scales(self, header: Any, unpacked: Any, ahead: Any) -> None:
+        """It prefetches as many words as it reads, from `ahead` on."""
+        self.prefetch(ahead, range(self.encoding.header_lines * PANEL))
+        for column in range(0, PANEL, _LANES):
+            for group, pair in enumerate(self._scales(header, column)):
+                for line, floats in zip((SCALES, SECOND), pair, strict=False):
+                    self.store(floats, unpacked, (group * UNPACKED_LINES + line) * PANEL + column)
 
-    def unpack_codes(self, codes: Any, groups: Any, unpacked: Any, distance: Any) -> None:
+    def unpack_codes(self, codes: Any, groups: Any, unpacked: Any) -> None:
         builder, encoding = self.builder, self.encoding
         with cgutils.for_range(builder, groups) as loop:
             group = self.advanced(codes, loop.index, encoding.bits * PANEL)
             out = self.advanced(unpacked, loop.index, UNPACKED_LINES * PANEL)
-            self.prefetch(builder.gep(group, [distance]), encoding.bits * PANEL)
             for column in range(0, PANEL, _LANES):
                 steps = [self.codes(group, step, column) for step in range(STEPS)]
                 if encoding.uses_winograd:
@@ -108,7 +103,7 @@ class PanelReader:
             return self._field(header, column, *next(fields), is_signed)
 
         def read_all() -> list[Any]:
-            count = HEADER_GROUPS * encoding.parts
+            count = SECTION_GROUPS * encoding.parts
             if not scaling.multiple_bits:
                 return [self._unit(read()) for _ in range(count)]
             unit = self._unit(read())
@@ -174,8 +169,8 @@ class PanelReader:
         place = self.builder.bitcast(self.builder.gep(pointer, [I64(offset)]), value.type.as_pointer())
         self.builder.store(value, place, align=4)
 
-    def prefetch(self, pointer: Any, words: int) -> None:
-        for offset in range(0, words, _CACHE_LINE_WORDS):
+    def prefetch(self, pointer: Any, words: range) -> None:
+        for offset in (word for word in words if word % _CACHE_LINE_WORDS == 0):
             line = self.builder.bitcast(self.builder.gep(pointer, [I64(offset)]), ir.IntType(8).as_pointer())
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
@@ -185,9 +180,11 @@ class Operands(NamedTuple):
 
     a: Any
     a_stride: Any
-    codes: Any  # the panel's first line of codes
+    codes: Any
     unpacked: Any
     groups: Any
+    addend: Any
+    addend_stride: Any
     c: Any
     c_stride: Any
     prefetch: Any
@@ -195,7 +192,7 @@ class Operands(NamedTuple):
 
 
 class BlockTile(PanelReader):
-    """C = A @ W + biases. A fused tile reads the packed codes, and the others read the unpacked bytes.
+    """C = A @ W + addend. A fused tile reads the packed codes, and the others read the unpacked bytes.
 
     Where the processor has adders to spare, two steps of an unpacked tile take one product, by Winograd's identity as
     in `Int16Tile`. The row's correction starts the sum, and the weights' is subtracted as it becomes a float.
@@ -212,8 +209,7 @@ class BlockTile(PanelReader):
         builder = self.builder
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
-        # More rows than two fused tiles have are cut into tiles that are nearly full.
-        for count in range(1, FUSED_ROWS + 1) if self.is_fused else range(UNPACKED_ROWS - 2, UNPACKED_ROWS + 1):
+        for count in range(1 if self.is_fused else (MAX_FUSED_ROWS + 1) // 3, MAX_ROWS + 1):
             block = builder.append_basic_block()
             switch.add_case(I64(count), block)
             builder.position_at_end(block)
@@ -227,18 +223,18 @@ class BlockTile(PanelReader):
         """One pass over the panel, for some of its columns."""
         builder, operands = self.builder, self.operands
         code_words = self.encoding.bits * PANEL
-        biases = self.advanced(operands.codes, operands.groups, code_words)
+        addends = [builder.gep(operands.addend, [builder.mul(operands.addend_stride, I64(row))]) for row in range(rows)]
         totals = [
-            [cgutils.alloca_once_value(builder, self.load(_FLOATS, biases, column)) for column in columns]
-            for _ in range(rows)
+            [cgutils.alloca_once_value(builder, self.load(_FLOATS, addend, column)) for column in columns]
+            for addend in addends
         ]
         # Totals for which there is no register stay in memory, where LLVM would rather spill the sums.
         self._spills = 2 * rows * len(columns) > FORM.sums
         starts = [builder.gep(operands.a, [builder.mul(operands.a_stride, I64(row))]) for row in range(rows)]
         with cgutils.for_range(builder, operands.groups) as loop:
-            if columns.start == 0:
-                ahead = builder.gep(operands.prefetch, [builder.mul(loop.index, operands.prefetch_step)])
-                self.prefetch(ahead, code_words if self.is_fused else _CACHE_LINE_WORDS)
+            self._ahead = builder.gep(operands.prefetch, [builder.mul(loop.index, operands.prefetch_step)])
+            if not self.is_fused and columns.start == 0:  # there are three tiles at least
+                self.prefetch(self._ahead, range(code_words // 3 + 1))
             self._records = [self.advanced(start, loop.index, RECORD_WORDS) for start in starts]
             self._codes = self.advanced(operands.codes, loop.index, code_words)
             self._unpacked = self.advanced(operands.unpacked, loop.index, UNPACKED_LINES * PANEL)
@@ -296,6 +292,9 @@ class BlockTile(PanelReader):
 
     def _weights(self, step: int, columns: range) -> list[Any]:
         if self.is_fused:
+            share = self.encoding.bits * PANEL // STEPS
+            if columns.start == 0:  # a few at each step, since a burst of prefetches stalls the core
+                self.prefetch(self._ahead, range(step * share, (step + 1) * share))
             return [self.codes(self._codes, step, column) for column in columns]
         return [self.load(_WORDS, self._unpacked, (BYTES + step) * PANEL + column) for column in columns]
 
