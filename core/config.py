@@ -27,6 +27,11 @@ def cpu_bits(config: ModelConfig, quantize: Quantize | None) -> int:
     return 16 if config.is_encoder or quantize == "int16" else 10
 
 
+def keeps_blocks(quantize: Quantize | None) -> bool:
+    """Whether the CPU back end multiplies a GGUF file's codes as they are, by 8-bit activations."""
+    return quantize not in ("int16", "w8a8")
+
+
 class WorkerConfig(Struct, frozen=True, kw_only=True):
     # Each host has its own values of these five.
     folder: str

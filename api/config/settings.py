@@ -25,7 +25,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Meta(description="A tokenizer.model, a folder or a hub id. By default, the model's own.", extra={"file": True}),
     ] = None
     quantize: Annotated[
-        Quantize | None, Meta(description="Round the weights as they load, and with w8a8 the activations too.")
+        Quantize | None,
+        Meta(
+            description="Round the weights as they load, and with w8a8 the activations too. "
+            "On a CPU, int16 gives a quantized GGUF file 16-bit activations."
+        ),
     ] = None
     draft: Annotated[
         str | None,

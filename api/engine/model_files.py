@@ -80,10 +80,10 @@ class ModelFiles:
             return self.folder
         return conversion.folder_for(self.source, self._tokenizer)
 
-    def bits_per_weight(self, model: ModelConfig) -> float:
+    def bits_per_weight(self, model: ModelConfig, keeps_blocks: bool) -> float:
         """Once loaded. A GGUF file's header tells it, and otherwise it is estimated from the files' sizes."""
         if self.is_gguf:
-            bits, widened = gguf.survey(weight_files(self.folder))
+            bits, widened = gguf.survey(weight_files(self.folder), keeps_blocks)
             if widened:
                 self.warnings.append(f"Weights of the type {' and '.join(widened)} are widened to 16 bits")
         elif self._settings.random_weights:

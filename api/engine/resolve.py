@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from heddle.api.config.settings import EngineSettings
 from heddle.core.backends import devices
 from heddle.core.cache_layout import with_draft
-from heddle.core.config import BackendName, DeviceName, DraftKind, WorkerConfig
+from heddle.core.config import BackendName, DeviceName, DraftKind, WorkerConfig, keeps_blocks
 from heddle.core.distributed.sharding import max_ranks
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
@@ -92,7 +92,7 @@ def find_model(
             max_running=settings.max_running,
             max_context=settings.max_context,
             cache_memory=settings.cache_memory and int(settings.cache_memory),
-            stored_bits=files.bits_per_weight(model),
+            stored_bits=files.bits_per_weight(model, backend == "cpu" and keeps_blocks(settings.quantize)),
             quantize=settings.quantize,
             random_weights=settings.random_weights,
         )
@@ -100,7 +100,10 @@ def find_model(
             log.warning(warning)
         _check_quantize(config)
         _check_draft_setting(settings, config, cluster)
-        if settings.draft in (None, *get_args(DraftKind)):
+        if settings.draft == "self" and config.bytes_per_weight <= 1:
+            log.warning("--draft self is a coarse copy of the model, which is coarse already: using --draft lookup")
+            yield Candidate(with_draft(config, "lookup"), files, None)
+        elif settings.draft in (None, *get_args(DraftKind)):
             yield Candidate(with_draft(config, cast(DraftKind | None, settings.draft)), files, None)
         else:
             draft = _find_draft(settings, model, cluster, stack, may_download)
@@ -165,8 +168,6 @@ def _check_draft_setting(settings: EngineSettings, config: WorkerConfig, cluster
         return
     if not config.speculates:
         raise StartError(f"--draft {settings.draft} is for models that generate on the CPU's own kernels.")
-    if settings.draft == "self" and config.bytes_per_weight <= 1:
-        raise StartError("--draft self is a coarse copy of the model, which is coarse already: use --draft lookup.")
     if settings.draft != "self" and cluster.hosts > 1:
         raise StartError("--draft MODEL does not work over several hosts: use --draft self.")
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch.nn.functional import pad
 
-from heddle.core.config import Quantize
+from heddle.core.config import Quantize, keeps_blocks
 from heddle.core.weights.blocks import Blocks
 from heddle.core.weights.grouped import Weight, dequantized, format_of, quantized, unified, with_balanced_groups
 
@@ -111,7 +111,7 @@ class Weights:
 def ready_to_pack(parts: list[Weight], quantize: Quantize | None, min_bits: int) -> list[Weight]:
     """The parts of one matrix, quantized if that was asked for. `Blocks` that are coarse enough stay packed."""
     bits = max(_QUANTIZE_BITS.get(quantize or "", 16), min_bits)
-    if all(isinstance(part, Blocks) and part.format.bits <= bits for part in parts):
+    if keeps_blocks(quantize) and all(isinstance(part, Blocks) and part.format.bits <= bits for part in parts):
         return parts
     parts = unified(parts)
     return with_balanced_groups(quantized(parts, bits) if bits < 16 else parts)

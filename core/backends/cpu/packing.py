@@ -81,7 +81,7 @@ class Packer:
     def pack(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
     ) -> PackedMatrix:
-        blocks = None if self._bits in (8, 16) else block_layout(weights)
+        blocks = block_layout(weights)
         if blocks and blocks.encoding.bits <= self._bits:
             matrix = self._pack_blocks(blocks, bias, activation, count)
         else:

@@ -12,8 +12,11 @@ from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from writers import write_meta
 
+from heddle.api.config.settings import Settings
+from heddle.api.engine.resolve import resolve_model
 from heddle.core.errors import StartError
 from heddle.core.toy import toy_model, toy_tokenizer
+from heddle.scheduler.multihost.cluster import Cluster
 from support import (
     PROSE,
     downloaded,
@@ -174,7 +177,6 @@ def test_a_draft_that_cannot_guess_stops_the_start(heddle_toy, tmp_path):
     for settings, cause in [
         (dict(draft=str(tmp_path)), "wider than the model"),
         (dict(draft="./none"), "--draft takes off, lookup, self or a model"),
-        (dict(draft="self", quantize="int4"), "coarse already"),
         (dict(draft="self", backend="reference"), "on the CPU's own kernels"),
         (dict(quantize="w8a8", backend="reference"), "use --quantize int8"),
     ]:
@@ -185,3 +187,9 @@ def test_a_draft_that_cannot_guess_stops_the_start(heddle_toy, tmp_path):
 def test_a_draft_with_another_tokenizer_stops_the_start(heddle_server, tmp_path):
     toy_model().save_pretrained(tmp_path)
     assert "does not have the tokenizer" in refusal(heddle_server("--draft", tmp_path))
+
+
+def test_a_model_that_is_coarse_already_drafts_by_lookup_and_says_so(heddle_toy, caplog):
+    settings = Settings(model=str(heddle_toy), device="cpu", draft="self", quantize="int4")
+    assert resolve_model(settings, Cluster.from_environment(None)).draft == "lookup"
+    assert "coarse already" in caplog.text

@@ -13,6 +13,7 @@ from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.weights.blocks import Blocks
 from heddle.core.weights.formats import ggml
+from heddle.core.weights.source import ready_to_pack
 
 KINDS = [kind.name for kind, block_format in ggml.TYPES.items() if BlockEncoding.of(block_format)]
 COMMON_KINDS = "Q4_K", "Q5_K", "Q6_K", "Q5_0", "MXFP4", "Q8_0"
@@ -33,8 +34,8 @@ def random_weights(kind, outputs=37, inputs=None):
     return blocks_of(data, ggml_type), meant.double()
 
 
-def multiply(rows, parts, bias=None, bits=10):
-    ops = RowOps(POOL, bits)
+def multiply(rows, parts, bias=None):
+    ops = RowOps(POOL, 10)
     count = RowCount(len(rows))
     count.set(len(rows))
     x = ops.buffers.take(count, rows.shape[1])
@@ -147,4 +148,4 @@ def test_fused_parts_need_not_fill_whole_panels():
 def test_int16_keeps_sixteen_bits_of_the_activations():
     weights, meant = random_weights("Q4_K")
     rows = random_rows(5, 512)
-    assert error(multiply(rows, [weights], bits=16), rows.double() @ meant.T) < 6e-4
+    assert error(multiply(rows, ready_to_pack([weights], "int16", min_bits=4)), rows.double() @ meant.T) < 6e-4

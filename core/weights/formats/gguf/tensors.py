@@ -20,6 +20,7 @@ from heddle.core.weights.minifloats import Minifloats
 
 Rows = slice | torch.Tensor
 
+_BLOCK_MARGIN = 1.05  # for padding, and for the types that only some processors keep as they are
 _FLOAT_TYPES = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
@@ -27,10 +28,13 @@ _FLOAT_TYPES = {
 }
 
 
-def survey(files: list[Path]) -> tuple[float, list[str]]:
-    """The mean bits of a weight once loaded, and the types that are dequantized at load since no kernel takes them."""
+def survey(files: list[Path], keeps_blocks: bool = False) -> tuple[float, list[str]]:
+    """The mean bits of a weight once loaded, and the types that are dequantized at load since no kernel takes them.
+
+    A back end that `keeps_blocks` holds the types that have a `Scaling` as the file does.
+    """
     counts = _weights_by_type(files)
-    total_bits = sum(count * _loaded_bits(ggml_type) for ggml_type, count in counts.items())
+    total_bits = sum(count * _loaded_bits(ggml_type, keeps_blocks) for ggml_type, count in counts.items())
     widened = counts.keys() - _FLOAT_TYPES.keys() - ggml.TYPES.keys()
     return total_bits / counts.total(), sorted(ggml_type.name for ggml_type in widened)
 
@@ -47,11 +51,13 @@ def _weights_by_type(files: list[Path]) -> Counter[GGMLQuantizationType]:
     return counts
 
 
-def _loaded_bits(ggml_type: GGMLQuantizationType) -> int:
-    """Codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
-    if ggml_type not in ggml.TYPES:
+def _loaded_bits(ggml_type: GGMLQuantizationType, keeps_blocks: bool) -> float:
+    """Other codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
+    if not (block_format := ggml.TYPES.get(ggml_type)):
         return 16
-    return 5 if ggml.TYPES[ggml_type].bits <= 4 else 10
+    if keeps_blocks and block_format.scaling:
+        return 8 * block_format.block_bytes / block_format.block_values * _BLOCK_MARGIN
+    return 5 if block_format.bits <= 4 else 10
 
 
 def lazy(info: TensorInfo) -> LazyTensor:
