@@ -12,6 +12,7 @@ from heddle.core.config import WorkerConfig
 from heddle.core.distributed import broadcast
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
+from heddle.core.machine import trim_heap
 from heddle.core.models.config import ModelConfig
 from heddle.core.plan import NO_CACHE, PAGE_SIZE, CacheGroups, PoolingParams, Runner, SamplingParams
 from heddle.core.pooling import DecoderPoolingRunner, Embedder, EncoderRunner
@@ -33,6 +34,8 @@ def load_and_serve(channel: Channel, command: Load) -> NoReturn:
     group = ProcessGroup(command.place, worker_config.device)
     backend, capacity, report = _load_model(channel, worker_config, group)
     check_unchanged(worker_config)  # a file may have been written while it was read
+    gc.collect()
+    trim_heap()
     gc.freeze()  # a full collection over torch's and Numba's objects would stall a step
     channel.backend_progress = backend.progress
     if worker_config.device == "cuda":

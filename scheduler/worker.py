@@ -3,6 +3,7 @@
 Run as `python -m heddle.scheduler.worker FD`, where FD is a socket to the supervisor.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -21,10 +22,16 @@ def main() -> NoReturn:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin against the kernels' own
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
-        # This takes seconds to import. By now the worker ends with the front, which is meanwhile reading the tokenizer.
+        gc.disable()  # imports make many objects and little garbage
+        # These take seconds to import. By now the worker ends with the front, which is meanwhile reading the tokenizer.
+        from heddle.core.memory_plan import backend_class_of
         from heddle.scheduler import startup
 
-        startup.load_and_serve(channel, receive_load(channel))
+        command = receive_load(channel)
+        backend_class_of(command.worker_config)  # which imports it
+        gc.freeze()
+        gc.enable()
+        startup.load_and_serve(channel, command)
     except StartError as error:
         channel.send(Failure(str(error), final=True))
     except Exception as error:

@@ -20,6 +20,7 @@ import platformdirs
 from numba import types
 from numba.core import caching, serialize
 from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from heddle.core.backends.cpu.form import FEATURES, SPARE_ADDERS
@@ -123,6 +124,11 @@ class _KernelCache(caching.FunctionCache):
     def __init__(self, function: Callable[..., None]) -> None:
         super().__init__(function)
         self._cache_file = _CheckedFiles(self._impl.filename_base, self._impl.locator.get_source_stamp())
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """Numba's own first imports all that compiling needs, where loading needs only its runtime's symbols."""
+        rtsys.initialize(target_context)
+        return self._load_overload(signature, target_context)
 
     def save_overload(self, signature: Any, kernel: Any) -> None:
         with suppress(OSError):  # the disk is full or read-only
