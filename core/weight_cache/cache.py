@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ import psutil
 import torch
 
 from heddle.core.config import WorkerConfig
+from heddle.core.errors import size_text
 from heddle.core.machine import free_memory, sources_digest
 from heddle.core.weight_cache import entry, folder
 from heddle.core.weights.stamps import stamp_of
@@ -35,6 +37,8 @@ _NOT_IN_KEY = (
     "memory_share",
     "full_self_check",
 )
+
+log = logging.getLogger("heddle")
 
 Graph = TypeVar("Graph")
 Outside = TypeVar("Outside")
@@ -66,8 +70,12 @@ class WeightCache:
         key = key_of(config, variant)
         if found := self._read(key, new_outside):
             return found
+        was_absent = not folder.has_entry(key)  # else it is damaged, and could not be removed
         packed = _packed(pack, new_outside)
-        if key_of(config, variant) != key or not self._write(key, packed):  # a file may have changed as it was read
+        if key_of(config, variant) != key:  # a file has changed as it was read
+            return packed
+        kept_by_another = was_absent and folder.has_entry(key)
+        if not kept_by_another and not self._write(key, packed):
             return packed
         del packed
         gc.collect()
@@ -86,14 +94,23 @@ class WeightCache:
 
     def _write(self, key: str, packed: Packed) -> bool:
         pickled = entry.Pickled(*packed)
-        if pickled.size > self._bound or (_is_in_memory(folder.cache_folder()) and pickled.size > free_memory() // 2):
-            return False
-        with suppress(OSError):
+        try:
+            if _is_in_memory(folder.cache_folder()) and pickled.size > free_memory() // 2:
+                raise OSError("it is on a tmpfs, and too little memory is free")
             with folder.new_entry(key, pickled.size, self._bound) as file:
                 pickled.write(file, key, self._on_write)
             folder.open_entry(key).close()  # some file systems keep no owners or permissions
-            return True
-        return False
+        except folder.BeingWritten:
+            return False
+        except OSError as error:
+            log.warning(
+                "The packed weights (%s) are not kept in %s, so the next start packs them again: %s.",
+                size_text(pickled.size),
+                folder.cache_folder(),
+                error.strerror or error,
+            )
+            return False
+        return True
 
 
 def key_of(config: WorkerConfig, variant: str) -> str:

@@ -15,6 +15,8 @@ from typing import BinaryIO, NamedTuple
 
 import platformdirs
 
+from heddle.core.errors import size_text
+
 ENTRY = ".weights"
 PARTIAL = ".partial"
 # This share of the disk stays free, or this many bytes if that is less.
@@ -22,8 +24,8 @@ KEPT_FREE_SHARE = 0.1
 KEPT_FREE_BYTES = 8 * 2**30
 
 
-class NoRoom(OSError):
-    pass
+class BeingWritten(Exception):
+    """Another start is writing the same entry."""
 
 
 class _File(NamedTuple):
@@ -59,6 +61,10 @@ def open_entry(key: str) -> BinaryIO:
     return file
 
 
+def has_entry(key: str) -> bool:
+    return os.path.exists(_path(key))
+
+
 def remove_entry(key: str) -> None:
     with suppress(OSError):
         _path(key).unlink()
@@ -75,8 +81,11 @@ def new_entry(key: str, size: int, bound: int) -> Iterator[BinaryIO]:
         if file.path.suffix == PARTIAL and not file.in_use:  # its writer has died
             file.path.unlink(missing_ok=True)
     partial = _path(key).with_suffix(PARTIAL)
-    # This fails if another start is writing the same entry.
-    with open(partial, "x+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+    try:
+        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise BeingWritten from None
+    with open(descriptor, "wb") as stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_SH)
             stream.truncate(size)
@@ -94,10 +103,15 @@ def _make_room(bound: int) -> None:
     disk = shutil.disk_usage(cache_folder())
     kept_free = min(KEPT_FREE_BYTES, int(KEPT_FREE_SHARE * disk.total))
     beyond_disk = sum(file.unwritten for file in files) + kept_free - disk.free
-    excess = max(beyond_disk, sum(file.size for file in files) - bound)
+    beyond_bound = sum(file.size for file in files) - bound
     idle = [file for file in files if not file.in_use]
-    if excess > sum(file.size for file in idle):
-        raise NoRoom
+    idle_bytes = sum(file.size for file in idle)
+    if beyond_bound > idle_bytes:
+        needed = bound + beyond_bound - idle_bytes
+        raise OSError(f"--weight-cache is {size_text(bound)}, and entries in use would take {size_text(needed)}")
+    if beyond_disk > idle_bytes:
+        raise OSError(f"they would leave less than {size_text(kept_free)} of the disk free")
+    excess = max(beyond_bound, beyond_disk)
     for file in idle:
         if excess > 0:
             file.path.unlink(missing_ok=True)

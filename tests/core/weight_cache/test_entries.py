@@ -151,7 +151,7 @@ def test_a_damaged_entry_is_made_again(config):
     assert load(config, "b").packings == 1
 
 
-def test_the_least_recently_used_entries_go_but_none_that_is_mapped(config):
+def test_the_least_recently_used_entries_go_but_none_that_is_mapped(config, caplog):
     bound = 3 * ENTRY_BYTES
     serving = load(config, "a", bound)
     for time, variant in enumerate("abc"):
@@ -164,16 +164,18 @@ def test_the_least_recently_used_entries_go_but_none_that_is_mapped(config):
     assert not load(config, "e", 2 * ENTRY_BYTES - 1).is_mapped
     assert not load(config, "e", ENTRY_BYTES - 1).is_mapped
     assert len(files()) == 3
+    assert caplog.text.count("--weight-cache is") == 2
     shutil.rmtree(folder.cache_folder())
     assert serving.matrix.words.tolist() == list(range(WORDS))
 
 
-def test_an_entry_takes_the_room_of_old_ones_but_never_the_last_of_the_disk(config, monkeypatch):
+def test_an_entry_takes_the_room_of_old_ones_but_never_the_last_of_the_disk(config, monkeypatch, caplog):
     load(config, "a")
     disk = SimpleNamespace(total=10**6, free=999)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
     assert not load(config, "b").is_mapped
     assert kept(config, "ab") == "a"
+    assert "not kept" in caplog.text and "of the disk free" in caplog.text
     disk.free = 1000
     assert load(config, "b").is_mapped
     assert kept(config, "ab") == "b"
@@ -199,6 +201,12 @@ def test_starts_at_the_same_time_write_one_entry_and_share_the_bound(config):
 
     assert load(config, "a", on_write=start_others).is_mapped
     assert [file.suffix for file in files()] == [".weights"]
+
+
+def test_a_start_maps_the_entry_that_another_has_made_meanwhile(config):
+    writes = []
+    assert load(config, while_packing=lambda: load(config), on_write=writes.append).is_mapped
+    assert not writes
 
 
 def test_what_a_killed_writer_leaves_is_cleared_away(config):
