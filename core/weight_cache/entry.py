@@ -8,20 +8,18 @@ blocks can be summed as fast as memory is read. That finds accidents, such as lo
 of place. Against intent there are only the file's permissions.
 """
 
-import errno
 import hashlib
 import io
-import mmap
 import os
 import pickle
 import struct
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
+
+from heddle.core.weight_cache import mapping
 
 MAGIC = b"heddle-w"
 VERSION = 1
@@ -30,7 +28,6 @@ BLOCK_BYTES = 4096
 CHUNK_BYTES = 2**25  # written or checked at a time. Whole huge pages, so that the page cache can hold them as such
 CHUNKS_PER_SYNC = 8
 MAX_READERS = 8
-MADV_POPULATE_READ = 22  # Linux 5.14
 
 _FIELDS = struct.Struct("<8sqqq")  # MAGIC, VERSION, the offset of the table of places, and its rows
 _FOOTER_BYTES = _FIELDS.size + hashlib.sha256().digest_size
@@ -101,36 +98,32 @@ def read(file: BinaryIO, key: str, outside: object, threads: int, on_progress: O
     magic, version, places_offset, rows = _FIELDS.unpack_from(footer)
     if (magic, version) != (MAGIC, VERSION):
         raise DamagedEntry
-    body = mmap.mmap(file.fileno(), body_bytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    with suppress(AttributeError, OSError):  # only some Linux kernels have them
-        body.madvise(mmap.MADV_HUGEPAGE)
+    body = mapping.map_file(file, body_bytes)
     digest = hashlib.sha256(footer[: _FIELDS.size] + key.encode())
-    starts = range(0, body_bytes, CHUNK_BYTES)
+    chunks = [body[start : start + CHUNK_BYTES] for start in range(0, body_bytes, CHUNK_BYTES)]
     with ThreadPoolExecutor(min(threads, MAX_READERS)) as readers:
-        for start, sums in zip(starts, readers.map(lambda start: _read_sums(body, start), starts), strict=True):
+        for index, sums in enumerate(readers.map(_read_sums, chunks), 1):
             digest.update(sums)
-            on_progress(min(1, (start + CHUNK_BYTES) / body_bytes))
+            on_progress(index / len(chunks))
     if digest.digest() != footer[_FIELDS.size :]:
         raise DamagedEntry
+    mapping.ensure_huge_pages(body)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: object) -> object:
             return outside
 
     places = np.frombuffer(body, np.int64, 2 * rows, places_offset).reshape(rows, 2)
-    *arrays, graph = (memoryview(body)[offset : offset + size] for offset, size in places.tolist())
+    *arrays, graph = (body.data[offset : offset + size] for offset, size in places.tolist())
     return Unpickler(io.BytesIO(graph), buffers=arrays).load()
 
 
-def _read_sums(body: mmap.mmap, start: int) -> bytes:
-    size = min(CHUNK_BYTES, len(body) - start)
-    if sys.platform == "linux":
-        try:
-            body.madvise(MADV_POPULATE_READ, start, size)  # a sector that cannot be read is then an error, not a SIGBUS
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise DamagedEntry from error
-    return _block_sums(np.frombuffer(body, np.uint8, size, start))
+def _read_sums(chunk: np.ndarray) -> bytes:
+    try:
+        mapping.read_in(chunk)
+    except OSError as error:
+        raise DamagedEntry from error
+    return _block_sums(chunk)
 
 
 def _block_sums(chunk: np.ndarray) -> bytes:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from heddle.api.config.fields import Quota
 from heddle.core.config import WorkerConfig
 from heddle.core.machine import free_memory
 from heddle.core.models.hf_config import read_model_config
-from heddle.core.weight_cache import cache, entry, folder
+from heddle.core.weight_cache import cache, entry, folder, mapping
 from heddle.core.weight_cache.cache import WeightCache
 
 WORDS = 25_000
@@ -227,6 +228,20 @@ def test_mapped_weights_are_not_free_memory(config, tmp_path):
     assert free_memory(tmp_path) == 900_000 - ENTRY_BYTES
     del serving
     assert free_memory(tmp_path) == 900_000
+
+
+def test_weights_on_small_pages_leave_their_file_while_they_are_being_read(config, tmp_path, monkeypatch):
+    (tmp_path / "enabled").write_text("always [madvise] never")
+    monkeypatch.setattr(mapping, "HUGE_PAGE_SETTING", tmp_path / "enabled")
+    monkeypatch.setattr(mapping, "MOVE_BYTES", mapping.HUGE_PAGE_BYTES)
+    monkeypatch.setattr(mapping, "MIN_HUGE_SHARE", 1.1)
+    expected = np.arange(10**6)
+    words = WeightCache(10**7, 1, int, int).load(config, "a", lambda ops: expected, Ops).graph
+    while any(thread.name == "huge-pages" for thread in threading.enumerate()):
+        assert np.array_equal(words, expected)
+    assert folder.bytes_in_use() == 0
+    files()[0].write_bytes(b"")
+    assert words is not expected and np.array_equal(words, expected)
 
 
 def test_the_bound_is_a_size_or_off():
