@@ -1,7 +1,6 @@
 """The cores and memory that this process may use. In a container that is less than the host has."""
 
 import ctypes
-import ctypes
 import hashlib
 import os
 from collections.abc import Iterator
@@ -45,12 +44,6 @@ def free_memory(root: Path = Path("/")) -> int:
 
 def trim_heap() -> None:
     """Gives the system the memory that this process has freed, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def trim_heap() -> None:
-    """Gives the system the memory that has been freed, of which glibc keeps up to hundreds of MiB after a load."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
