@@ -10,6 +10,7 @@ from pathlib import Path
 import platformdirs
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -23,16 +24,17 @@ settings.load_profile("heddle")
 
 
 def pytest_configure(config):
-    """The run has a weight cache of its own. The rest of its cache folder is links to the user's."""
+    """The run has its own cache folder, and shares only compiled kernels and downloads with the user."""
     if hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         return
     users = platformdirs.user_cache_path()
     own = Path(tempfile.mkdtemp(prefix="heddle-tests-"))
     config.add_cleanup(lambda: shutil.rmtree(own))
     (own / "heddle").mkdir()
-    for name in "heddle/kernels", "heddle/models", "huggingface", "pip":
+    for name in "heddle/kernels", "pip":
         (users / name).mkdir(parents=True, exist_ok=True)
         (own / name).symlink_to(users / name)
+    os.environ.setdefault("HF_HOME", constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(own)
 
 

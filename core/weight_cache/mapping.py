@@ -30,7 +30,7 @@ MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 
 def map_file(file: BinaryIO, size: int) -> np.ndarray:
     """Read-only bytes. The file stays open, along with any lock on it, for as long as some of it is mapped."""
-    data = np.frombuffer(map_range(file, 0, size, mmap.PROT_READ), np.uint8)
+    data = np.frombuffer(memoryview(map_range(file, 0, size, mmap.PROT_READ)), np.uint8)
     data.flags.writeable = False
     _advise_huge_pages(data.ctypes.data, size)
     return data
