@@ -4,9 +4,17 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
-from support import eventually, fetch
+import numpy as np
+import torch
+
+from support import PROSE, eventually, fetch
+
+# With 32 rows or more, a build with BLAS widens the weights to float32, as the usual builds for a CPU never do.
+WITHOUT_BLAS = "-ub", 16
 
 
 def _free_port():
@@ -67,3 +75,21 @@ def ollamas_converter(programs, home):
 
     with _serving([programs / "ollama", "serve"], port, env=environment):
         yield convert
+
+
+def perplexitys_logprobs(program, file, *flags, context=512):
+    """Runs `llama-perplexity`, of llama.cpp or a fork, on prose. Returns the tokens, and the later half's logprobs.
+
+    Each row is stored as a step, a least value, and 16 bits for each token.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        text, saved = Path(folder, "text"), Path(folder, "logits")
+        text.write_text(PROSE[: 12 * context])
+        command = [program, "-m", file, "-f", text, "-c", context, "-b", context, "--chunks", 1, "-t", 1, *flags]
+        run = subprocess.run([*map(str, command), "--kl-divergence-base", saved], capture_output=True, cwd=folder)
+        assert run.returncode == 0, run.stderr[-2000:]
+        data = saved.read_bytes()
+    _, vocab_size, _, *tokens = np.frombuffer(data, np.int32, 3 + context, len(b"_logits_")).tolist()
+    row = np.dtype([("step", "f4", 1), ("least", "f4", 1), ("codes", "u2", vocab_size + vocab_size % 2)])
+    rows = np.frombuffer(data, row, offset=len(b"_logits_") + 4 * (3 + context))
+    return tokens[:-1], torch.from_numpy(rows["least"] + rows["step"] * rows["codes"][:, :vocab_size])

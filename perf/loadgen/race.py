@@ -59,11 +59,12 @@ async def race(servers: list[Server], plan: Plan, pauser: Pauser) -> AsyncIterat
                 label = f"{server.name}, {workload.name}, round {round_index + 1} of {plan.rounds}"
                 async with _connected(server) as client:
                     # The server may have died, or unloaded its model while idle.
-                    common_tokens = await _warm_up(client, plan.prose.sample(1))
                     sized = workload
                     if shared:  # fills the server's prefix cache
                         common_tokens = await _warm_up(client, shared, max_tokens=1)
                         sized = replace(workload, shared_tokens=common_tokens or workload.shared_tokens)
+                    else:
+                        common_tokens = await _warm_up(client, plan.prose.sample(1))
                     with progress(label if len(servers) > 1 else workload.name, sized) as watch:
                         outcome = await load.send(client, sized, requests, watch)
                 # A user's prompts may share anything, and a chat's turns share its history.
