@@ -232,8 +232,9 @@ def report(finished: Race, roofline: Roofline, file: Path) -> str:
     rows += [[label, *(f"{figure(side):.2f}" for side in sides), "", ""] for label, figure in figures.items()]
     last = finished.ceilings[-1]
     head = (
-        f"{file.name}: {file.stat().st_size / 2**30:.2f} GiB, of which a token reads {roofline.step_bytes(1) / 1e6:,.0f}"
-        f" MB\n{last.processor}, {last.threads} cores, {last.instructions}: {bandwidth / 1e9:.1f} GB/s, "
+        f"{file.name}: {file.stat().st_size / 2**30:.2f} GiB, of which a token reads "
+        f"{roofline.step_bytes(1) / 1e6:,.0f} MB\n"
+        f"{last.processor}, {last.threads} cores, {last.instructions}: {bandwidth / 1e9:.1f} GB/s, "
         f"{arithmetic / 1e9:,.0f} GOP/s in int8\n"
     )
     return "\n".join([head, *(f"| {' | '.join(row)} |" for row in rows)])
