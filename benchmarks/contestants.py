@@ -54,7 +54,7 @@ class Contestant:
 class Heddle(Contestant):
     def command(self, port: int, slots: int) -> list[object]:
         serve = [self.program, "-P", "-m", "heddle.api", "serve", self.file, "--served-model-name", MODEL]
-        return [*serve, "--device", "cpu", "--host", HOST, "--port", port, *self.options]
+        return [*serve, "--device=cpu", "--host", HOST, "--port", port, "--request-log=requests", *self.options]
 
 
 class IkLlama(Contestant):
