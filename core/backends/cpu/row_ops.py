@@ -78,7 +78,9 @@ class RowOps:
         if table.outliers:
             lookup = ids, first, floats(scale), out.floats, out.width
             self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
-        return out
+        if table.order is None:
+            return out
+        return self._reordered(out, np.argsort(table.order)[np.count_nonzero(table.order < 0) :])
 
     def gather(self, x: Buffer, sources: np.ndarray, count: RowCount) -> Buffer:
         """Copy the rows that `sources` names."""

@@ -8,7 +8,6 @@ from gguf_blocks import random_blocks
 
 from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
 from heddle.core.backends.cpu.buffers import RowCount
-from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.weights.blocks import Blocks
@@ -45,6 +44,15 @@ def multiply(rows, parts, bias=None):
     return product.tensor().clone()
 
 
+def look_up(tokens, weights, **options):
+    ops = RowOps(POOL, 10)
+    count = RowCount(len(tokens))
+    count.set(len(tokens))
+    rows = ops.look_up(ops.matrix([weights]), np.array(tokens), count, **options)
+    ops.table.replay(POOL.run)
+    return rows.tensor().clone()
+
+
 def random_rows(count, width):
     return torch.randn(count, width, generator=torch.Generator().manual_seed(1))
 
@@ -58,15 +66,9 @@ def test_every_weight_has_its_value_in_a_product_and_in_a_lookup(kind):
     weights, meant = random_weights(kind)
     assert torch.allclose(multiply(torch.eye(meant.shape[1]), [weights]).T.double(), meant, atol=1e-6)
 
-    ops = RowOps(POOL, 10)
-    table = ops.matrix([weights])
-    ops.table = CallTable()
-    count = RowCount(4)
-    count.set(4)
-    rows = ops.look_up(table, np.array([136, 100, 105, 137]), count, first=100, scale=2.0)
-    ops.table.replay(POOL.run)
-    assert torch.allclose(rows.tensor(3).double(), 2 * meant[[36, 0, 5]], atol=1e-6)
-    assert not rows.tensor()[3].any()  # another rank has that token
+    rows = look_up([136, 100, 105, 137], weights, first=100, scale=2.0)
+    assert torch.allclose(rows[:3].double(), 2 * meant[[36, 0, 5]], atol=1e-6)
+    assert not rows[3].any()  # another rank has that token
 
 
 @each_kind
@@ -137,6 +139,7 @@ def test_a_ranks_share_of_the_inputs_may_be_cut_within_a_block_and_shuffled():
     rows = random_rows(5, 384)
     for columns in slice(384, 768), torch.arange(384).roll(128):
         assert error(multiply(rows, [weights[:, columns]]), rows.double() @ meant[:, columns].T) < 0.01
+        assert torch.allclose(look_up([3], weights[:, columns]).double(), meant[3, columns], atol=1e-6)
 
 
 def test_fused_parts_need_not_fill_whole_panels():

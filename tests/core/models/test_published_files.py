@@ -131,7 +131,7 @@ def test_gemma_4s_table_for_all_layers_is_unpacked_from_gguf_a_layer_at_a_time(t
     for layers, width in (4, 32), (8, 16):  # a block of Q8_0 has 32 values
         for part, expected in zip(split_columns(table, layers, width), whole.split(width, 1), strict=True):
             torch.testing.assert_close(dequantized(part.read()), expected)
-            assert part.read().scales.shape[1] == 1
+            assert part.read().stored_width == 32
     with pytest.raises(ValueError, match="implies 96 columns"):
         split_columns(table, 3, 32)[0].read()
 
