@@ -66,6 +66,9 @@ class StepCost:
         for_weights, per_row, per_attention = self._terms
         return math.hypot(for_weights, per_row * rows) + per_attention * attention
 
+    def attention_seconds(self, attention: float) -> float:
+        return self._terms[2] * attention
+
     def fits(self, rows: int, attention: float, limit_seconds: float) -> bool:
         """Whether such a step can be expected to end within the limit, at the machine's present speed."""
         if self._on_gpu and self._longest_seconds <= limit_seconds:

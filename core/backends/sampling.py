@@ -11,6 +11,8 @@ from heddle.core.sampling.sampler import SampleRequest
 
 # A kernel writes a row of token ids and a row of logprobs for each request: the sampled token, then the likeliest ones.
 RESULT_WIDTH = 1 + MAX_TOP_LOGPROBS
+NO_LOGPROB = -1
+MARGIN = -2  # asks the CPU's kernel for the token's margin, which it writes in place of a logprob
 
 
 def request_dtype(integer: DTypeLike, real: DTypeLike) -> np.dtype:
@@ -21,7 +23,7 @@ def request_dtype(integer: DTypeLike, real: DTypeLike) -> np.dtype:
         ("forced", integer),
         ("edits", integer),  # where the logit edits are, or 0
         ("edit_count", integer),
-        ("logprobs", integer),  # how many top logprobs to report, or -1 for no logprob at all
+        ("logprobs", integer),  # how many top logprobs to report, or NO_LOGPROB, or MARGIN
         ("top_k", integer),
         ("temperature", real),
         ("top_p", real),
@@ -40,6 +42,7 @@ def pack_requests(
         params = request.sampling
         key_low, key_high = request.key
         edit_count = len(request.edits)
+        logprobs = NO_LOGPROB if params.logprobs is None else min(params.logprobs, tokenizer_size)
         records.append(
             (
                 key_low,
@@ -47,7 +50,7 @@ def pack_requests(
                 request.forced,
                 locate(request.edits) if edit_count else 0,
                 edit_count,
-                -1 if params.logprobs is None else min(params.logprobs, tokenizer_size),
+                MARGIN if request.wants_margin else logprobs,
                 params.top_k,
                 params.temperature,
                 params.top_p,
@@ -62,10 +65,12 @@ def unpack_results(records: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray
     """`tokens` and `logprobs` are [at least one row for each record, RESULT_WIDTH]."""
 
     def score(row: int, top_count: int) -> Score:
+        if top_count == MARGIN:
+            return Score(logprobs.item(row, 0), [])
         logprob, *top_logprobs = logprobs[row, : 1 + top_count].tolist()
         top_tokens = tokens[row, 1 : 1 + top_count].tolist()
         return Score(logprob, list(zip(top_tokens, top_logprobs, strict=True)))
 
     sampled = tokens[: len(records), 0].tolist()
     top_counts = records["logprobs"].tolist()
-    return [(sampled[row], None if count < 0 else score(row, count)) for row, count in enumerate(top_counts)]
+    return [(sampled[row], None if count == NO_LOGPROB else score(row, count)) for row, count in enumerate(top_counts)]

@@ -33,6 +33,8 @@ class SampleRequest(Struct, frozen=True):
     edits: np.ndarray  # EDIT, at most one for each token
     forced: int = -1  # a token that is known already, so that only its logprob is computed
     mask: np.ndarray | None = None  # int32 words, with a bit for each token that may be sampled
+    # For a draft token. Its score is then its margin: how far its logit could fall before another token were sampled.
+    wants_margin: bool = False
 
     def allows(self, token: int) -> bool:
         """Whether the token may be sampled, and the sequence would go on after it."""

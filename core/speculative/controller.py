@@ -61,15 +61,15 @@ class SpeculationController:
                 self._states[slot] = _SequenceState(slot, self._draft_acceptance.value)
         matches = {slot: self._match_ngram(slot, limit) for slot, limit in limits.items()}
         ngram_speedup, ngram_counts = self._plan_ngrams(matches)
-        draft_speedup, depth = self._plan_draft(self._drafter, limits) if self._drafter else (0, 0)
+        draft_speedup = self._plan_draft(self._drafter, limits) if self._drafter else 0
         use_ngrams = ngram_speedup > MIN_SPEEDUP
         use_draft = draft_speedup > max(ngram_speedup, MIN_SPEEDUP)
         if self._is_time_to_explore(len(limits)):
             use_ngrams = False
             use_draft = not use_draft
         proposals = {}
-        if self._drafter and use_draft and depth:
-            proposals = self._propose_from_draft(self._drafter, limits, depth, draft_speedup, unsent_pages)
+        if self._drafter and use_draft and draft_speedup:
+            proposals = self._propose_from_draft(self._drafter, limits, draft_speedup, unsent_pages)
         if use_ngrams and not proposals:
             proposals = {slot: self._propose_ngram(slot, matches[slot], count) for slot, count in ngram_counts.items()}
         return proposals
@@ -77,9 +77,7 @@ class SpeculationController:
     def record(self, proposals: dict[Slot, Proposal]) -> None:
         """Learn from the proposals, once the model has verified them."""
         for slot, proposal in proposals.items():
-            accepted = slot.computed - proposal.start
-            for rate in proposal.acceptance_rates:
-                rate.update(accepted, rejected=accepted < len(proposal.tokens))
+            proposal.record()
             if self._drafter:
                 self._drafter.roll_back(slot)
 
@@ -139,40 +137,67 @@ class SpeculationController:
         self._states[slot].unused_match = None
         return proposal
 
-    def _plan_draft(self, drafter: Drafter, limits: dict[Slot, int]) -> tuple[float, int]:
-        """The best speedup, and the depth that gives it: the number of draft steps."""
+    def _plan_draft(self, drafter: Drafter, limits: dict[Slot, int]) -> float:
+        """The speedup with the best number of draft steps, or 0 if there is no room for one."""
         rows = len(limits)
         expected_tokens = float(rows)
         attention = self._decode_attention(list(limits))
         plain_speed = expected_tokens / self._cost.seconds(rows, attention)
         draft_seconds = 0.0
-        best_speedup, best_depth = 0.0, 0
+        best_speedup = 0.0
         for depth in itertools.count(1):
             slots = [slot for slot, limit in limits.items() if limit >= depth]
             rows += len(slots)
             if not slots or rows > self._max_rows:
                 break
             positions = sum(slot.computed for slot in slots)
-            in_model_steps = drafter.cost.seconds(len(slots), drafter.cost.attention(positions, 1))
-            draft_seconds += in_model_steps * self._cost.seconds(1, 0)
+            draft_seconds += self._draft_seconds(drafter, len(slots), positions)
             expected_tokens += sum(self._states[slot].draft_acceptance.value ** depth for slot in slots)
             attention += self._cost.attention_of_more_rows(positions, 1)
             speedup = expected_tokens / (draft_seconds + self._cost.seconds(rows, attention)) / plain_speed
             if speedup < best_speedup:
                 break
-            best_speedup, best_depth = speedup, depth
-        return best_speedup, best_depth
+            best_speedup = speedup
+        return best_speedup
+
+    def _draft_seconds(self, drafter: Drafter, rows: int, positions: int) -> float:
+        in_model_steps = drafter.cost.seconds(rows, drafter.cost.attention(positions, 1))
+        return in_model_steps * self._cost.seconds(1, 0)
 
     def _propose_from_draft(
-        self, drafter: Drafter, limits: dict[Slot, int], depth: int, speedup: float, unsent_pages: list[TableUpdate]
+        self, drafter: Drafter, limits: dict[Slot, int], speedup: float, unsent_pages: list[TableUpdate]
     ) -> dict[Slot, Proposal]:
+        """Run draft steps for as long as their tokens are likely to be worth the time, at the speed that was planned.
+
+        So the draft goes far through text that it is sure of, and stops at the first token that it doubts.
+        """
         saving = max(0, 1 - 1 / speedup)
         slots = drafter.prepare([slot for slot, limit in limits.items() if limit], saving, unsent_pages)
         proposals = {
-            slot: Proposal(
-                slot, min(limits[slot], depth), [self._states[slot].draft_acceptance, self._draft_acceptance]
-            )
+            slot: Proposal(slot, limits[slot], [self._states[slot].draft_acceptance, self._draft_acceptance])
             for slot in slots
         }
-        drafter.fill(list(proposals.values()), unsent_pages)
+        rows = len(limits)
+        attention = self._decode_attention(list(limits))
+        token_seconds = self._cost.seconds(rows, attention) / rows / speedup
+        growing = list(proposals.values())
+        while growing and rows + len(growing) <= self._max_rows:
+            drafter.extend(growing, unsent_pages)
+            rows += len(growing)
+            growing = self._worth_extending(drafter, growing, rows, token_seconds)
         return proposals
+
+    def _worth_extending(
+        self, drafter: Drafter, proposals: list[Proposal], rows: int, token_seconds: float
+    ) -> list[Proposal]:
+        """Those whose next draft token would pay for its row, if together they also pay for the draft's step."""
+        row_seconds = self._cost.seconds(rows + 1, 0) - self._cost.seconds(rows, 0)
+        savings = {}
+        for proposal in proposals:
+            slot = proposal.slot
+            gain = proposal.probability * self._states[slot].draft_acceptance.value * token_seconds
+            loss = row_seconds + self._cost.attention_seconds(self._cost.attention_of_more_rows(slot.computed, 1))
+            if proposal.remaining and gain > loss:
+                savings[proposal] = gain - loss
+        positions = sum(proposal.slot.computed for proposal in savings)
+        return list(savings) if sum(savings.values()) > self._draft_seconds(drafter, len(savings), positions) else []

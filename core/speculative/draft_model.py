@@ -7,10 +7,12 @@ import itertools
 from abc import ABC, abstractmethod
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from heddle.core.backends.base import Backend, Batch, StateUpdate
 from heddle.core.plan import PAGE_SIZE, TableUpdate
 from heddle.core.slot import Slot
-from heddle.core.speculative.proposal import Proposal
+from heddle.core.speculative.proposal import MarginRates, Proposal
 from heddle.core.step_cost import StepCost
 
 MAX_LAG = 4  # positions that a draft model may compute along with its first draft token
@@ -25,6 +27,7 @@ class Drafter(ABC):
 
     def __init__(self, backend: Backend, model_cost: StepCost) -> None:
         self._backend = backend
+        self._margin_rates = MarginRates()
         # The draft is timed in the model's shortest steps, so its cost follows the machine's speed while it is unused.
         self.cost = StepCost(clock=lambda: model_cost.clock() / model_cost.seconds(1, 0))
 
@@ -32,17 +35,16 @@ class Drafter(ABC):
     def prepare(self, slots: list[Slot], saving: float, unsent_pages: list[TableUpdate]) -> list[Slot]:
         """The slots that it can propose for now. Each of the others misses a `saving`, as a share of a step."""
 
-    def fill(self, proposals: list[Proposal], unsent_pages: list[TableUpdate]) -> None:
-        """Run one draft step for each draft token, over all proposals at once."""
-        while unfinished := [proposal for proposal in proposals if proposal.remaining]:
-            batch = Batch(draft=True)
-            for proposal in unfinished:
-                slot = proposal.slot
-                start = self._advance(slot, slot.computed + len(proposal.tokens))
-                batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], slot.adapter)
-                self._advance_state(slot, batch)
-                batch.logit_indices.append(len(batch.tokens) - 1)
-            self._run_step(batch, unfinished, unsent_pages)
+    def extend(self, proposals: list[Proposal], unsent_pages: list[TableUpdate]) -> None:
+        """Run one draft step, which adds a token to each proposal."""
+        batch = Batch(draft=True)
+        for proposal in proposals:
+            slot = proposal.slot
+            start = self._advance(slot, slot.computed + len(proposal.tokens))
+            batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], slot.adapter)
+            self._advance_state(slot, batch)
+            batch.logit_indices.append(len(batch.tokens) - 1)
+        self._run_step(batch, proposals, unsent_pages)
 
     @abstractmethod
     def roll_back(self, slot: Slot) -> None:
@@ -67,9 +69,9 @@ class Drafter(ABC):
         self._backend.forward(batch)
         if proposals:
             self._backend.logits(0, len(proposals))
-            wait_for_tokens = self._backend.sample([proposal.sample_requests[-1] for proposal in proposals])
-            for proposal, (token, _) in zip(proposals, wait_for_tokens(), strict=True):
-                proposal.add(token)
+            requests = [replace(proposal.sample_requests[-1], wants_margin=True) for proposal in proposals]
+            for proposal, (token, margin) in zip(proposals, self._backend.sample(requests)(), strict=True):
+                proposal.add(token, self._margin_rates[margin.logprob] if margin else None)
         self.cost.end_step()
 
 

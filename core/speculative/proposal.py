@@ -1,9 +1,13 @@
 """One sequence's draft tokens in one step, and the rate at which draft tokens are accepted."""
 
+from bisect import bisect
+
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.slot import Slot
 
 MAX_WEIGHT = 48  # draft tokens that an acceptance rate remembers, so that older results fade
+MARGIN_BOUNDS = 0.15, 0.4, 0.8, 1.5, 2.5, 4  # in logits: these divide draft tokens into classes
+MARGIN_PRIORS = 0.45, 0.55, 0.65, 0.75, 0.85, 0.9, 0.95  # each class's acceptance rate, until it has been measured
 
 
 class AcceptanceRate:
@@ -20,6 +24,16 @@ class AcceptanceRate:
         self._weight = min(total, MAX_WEIGHT)
 
 
+class MarginRates:
+    """Acceptance rates by a draft token's margin. The model seldom overturns a token that won by far in the draft."""
+
+    def __init__(self) -> None:
+        self._rates = [AcceptanceRate(prior) for prior in MARGIN_PRIORS]
+
+    def __getitem__(self, margin: float) -> AcceptanceRate:
+        return self._rates[bisect(MARGIN_BOUNDS, margin)]
+
+
 class Proposal:
     """Draft tokens, with a sample request for each one's position and one for the position after the last.
 
@@ -32,10 +46,12 @@ class Proposal:
         self.acceptance_rates = acceptance_rates  # those that learn from this proposal
         self.start = len(slot.tokens)  # the first draft token's position
         self.tokens: list[int] = []
+        self.token_rates: list[AcceptanceRate] = []  # for each token of a draft, that of its margin
+        self.probability = 1.0  # by those rates, that all its tokens are accepted
         self._sampler = slot.sampler
         self.sample_requests: list[SampleRequest] = [self._sampler.next_request()]
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, rate: AcceptanceRate | None = None) -> None:
         """A stop token, or one that the grammar forbids, ends the proposal instead."""
         if not self.remaining or not self.sample_requests[-1].allows(token):
             self.remaining = 0
@@ -44,3 +60,14 @@ class Proposal:
         self.tokens.append(token)
         self.sample_requests.append(self._sampler.next_request())
         self.remaining -= 1
+        if rate:
+            self.token_rates.append(rate)
+            self.probability *= rate.value
+
+    def record(self) -> None:
+        """Update the acceptance rates, once the model has verified the tokens."""
+        accepted = self.slot.computed - self.start
+        for rate in self.acceptance_rates:
+            rate.update(accepted, rejected=accepted < len(self.tokens))
+        for index, rate in enumerate(self.token_rates[: accepted + 1]):
+            rate.update(accepted=index < accepted, rejected=index == accepted)

@@ -1,8 +1,11 @@
 """Speculative decoding, on a clock that the test sets."""
 
+from unittest import mock
+
 import pytest
 
 from heddle.core.backends.base import Batch, Span
+from heddle.core.plan import Score
 from heddle.core.runner import ModelRunner
 from heddle.core.sampling.grammar import TokenTable
 from heddle.core.speculative.ngram import NgramLookup
@@ -66,6 +69,25 @@ def test_no_draft_token_lies_beyond_the_last_token(backends, new):
 def test_a_good_draft_saves_most_steps(backends, draft):
     worker = Timed(backends[draft]).worker().add(0, random_tokens(700), 300).run()
     assert len(worker.plans) < 100
+
+
+def test_a_draft_goes_on_while_it_is_sure_and_stops_at_a_token_that_it_doubts(backends):
+    class Doubting(Timed):
+        """The draft is right by a wide margin, but for every fifth position."""
+
+        def sample(self, requests):
+            batch = self.batches[-1]
+            if not batch.draft:
+                return self.backend.sample(requests)
+            position = batch.spans[0].start + 1
+            return lambda: [(5, Score(9, [])) if position % 5 else (6, Score(0, []))]
+
+    timed = Doubting(backends["self"])
+    sampling = dict(logit_bias={5: 99.0}, **PLAIN)
+    with mock.patch.object(NgramLookup, "propose", return_value=(0, [])):
+        assert timed.worker().add(0, [1], 200, **sampling).run().tokens[0] == [5] * 200
+    verified = [batch.tokens for batch in timed.batches if not batch.draft]
+    assert verified[-12:-2] == [[5, 5, 5, 5, 5, 6]] * 10
 
 
 @pytest.mark.parametrize("draft", ["self", "twin"])

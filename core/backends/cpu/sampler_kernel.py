@@ -32,7 +32,7 @@ from heddle.core.backends.cpu.vectors import (
     total,
     where,
 )
-from heddle.core.backends.sampling import RESULT_WIDTH, request_dtype
+from heddle.core.backends.sampling import MARGIN, RESULT_WIDTH, request_dtype
 from heddle.core.sampling import sampler as sampling
 from heddle.core.sampling.sampler import MIN_TEMPERATURE
 
@@ -117,21 +117,25 @@ def _top_k_bound(weights: Floats, count: int, k: int) -> int:
 
 
 @routine
-def _race(weights: Floats, count: int, key_low: int, key_high: int) -> int:
-    """A wait is never less than the uniform number that it is made from, so most tokens lose without a logarithm."""
+def _race(weights: Floats, count: int, request: Any) -> tuple[int, float]:
+    """The winner, and if its margin is wanted, how many times as fast as the runner-up it is.
+
+    A wait is never less than the uniform number that it is made from, so most tokens lose without a logarithm.
+    """
     winner = -1
-    best_speed = 0.0
+    best_speed = second_speed = 0.0
     threshold = float32(0)
     for i in range(0, count, LANES):
-        bits = _noise_bits(lane_numbers() + i, key_low, key_high)
+        bits = _noise_bits(lane_numbers() + i, request.key_low, request.key_high)
         if any_of(load(weights + i) > to_floats(bits >> 1) * threshold):
             for j in range(LANES):
                 speed = weights[i + j] / -math.log1p((lane(bits, j) + 0.5) / -(2.0**32))
+                second_speed = max(second_speed, min(speed, best_speed))
                 if speed > best_speed:
                     winner = i + j
                     best_speed = speed
-                    threshold = float32(speed * 0.999 / 2**31)
-    return winner
+            threshold = float32((second_speed if request.logprobs == MARGIN else best_speed) * 0.999 / 2**31)
+    return winner, best_speed / second_speed
 
 
 @routine
@@ -160,31 +164,36 @@ def _apply_edits(row: Floats, count: int, request: Any) -> None:
 
 
 @routine
-def _choose(row: Floats, count: int, request: Any) -> int:
-    """Apply the edits, the mask and the filters, and return a token, or -1 if none is left. Overwrites the row."""
+def _choose(row: Floats, count: int, request: Any) -> tuple[int, float]:
+    """Apply the edits, the mask and the filters. Returns a token, or -1 if none is left, and its margin if wanted.
+
+    Overwrites the row.
+    """
     _apply_edits(row, count, request)
     if request.mask:
         _apply_mask(row, count, request.mask)
     maximum = _maximum(row, count)
     if maximum == -np.inf:
-        return -1
+        return -1, 0.0
     if request.temperature < MIN_TEMPERATURE:
         token = 0
         while not any_of(load(row + token) == maximum):
             token += LANES
         while row[token] != maximum:
             token += 1
-        return token
+        row[token] = -np.inf
+        return token, maximum - _maximum(row, count) if request.logprobs == MARGIN else 0.0
     mass = _exponentiate(row, count, maximum, request.temperature, row)
     if 0 < request.top_k < count:
         mass = _drop_below(row, count, _top_k_bound(row, count, request.top_k))
     while True:
-        token = _race(row, count, request.key_low, request.key_high)
+        token, lead = _race(row, count, request)
         weight = row[token]
         if weight == 1 or (request.top_p == 1 and weight >= request.min_p):
-            return token
+            break
         if _drop_below(row, count, bits_of(weight) + 1) < request.top_p * mass and weight >= request.min_p:
-            return token
+            break
+    return token, request.temperature * math.log(lead)
 
 
 @Kernel
@@ -212,7 +221,10 @@ def sample(
     if total(nan_check) != 0:  # a NaN or an infinity
         tokens[0] = -1
         return
-    tokens[0] = request.forced if request.forced >= 0 else _choose(row, tokenizer_size, request)
+    if request.forced >= 0:
+        tokens[0] = request.forced
+    else:
+        tokens[0], logprobs[0] = _choose(row, tokenizer_size, request)
     if request.logprobs >= 0 and tokens[0] >= 0:
         maximum = _maximum(raw, vocab_size)
         log_mass = math.log(_exponentiate(raw, vocab_size, maximum, 1.0, row))

@@ -67,6 +67,17 @@ def make_requests(count, tokens=(0,), prompt_length=1, **params):
     ]
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_draft_token_is_overturned_once_its_logit_falls_by_its_margin(sampler, temperature):
+    logits = random_logits()
+    for request in make_requests(8, temperature=temperature, logprobs=2):
+        [(token, margin)] = sampler("cpu")(logits, [replace(request, wants_margin=True)])
+        for fall, stays in (margin.logprob - 1e-3, True), (margin.logprob + 1e-3, False):
+            lowered = logits.clone()
+            lowered[token] -= fall
+            assert (sampler("reference")(lowered, [request])[0][0] == token) == stays
+
+
 @pytest.mark.parametrize("kind", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("params", "processors"),
