@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from heddle.core.backends.cpu.form import Form
+from heddle.core.backends.cpu.form import SPARE_ADDERS, Form
 from heddle.core.backends.cpu.primitives import I16, I32, I64, call
 from heddle.core.weights.minifloats import FOUR_BIT_CODEBOOKS, Codebook
 
@@ -74,9 +74,14 @@ class _Integers(Encoding):
         """The code at the top of an int16, with earlier codes below it."""
         above = -(pair + 1) * self.bits % 16
         shift = _filled(self.shorts, above)
-        if above + self.bits > 16:
+        if above + self.bits <= 16:
+            return self.builder.shl(lines[-1], shift)
+        if not SPARE_ADDERS:
             return call(self.builder, f"llvm.fshl.v{self.shorts.count}i16", self.shorts, lines[-1], lines[-2], shift)
-        return self.builder.shl(lines[-1], shift)
+        # There a double shift would take a product's place. The empty assembly keeps LLVM from making one.
+        low = self.builder.lshr(lines[-2], _filled(self.shorts, 16 - above))
+        low = self.builder.asm(ir.FunctionType(low.type, [low.type]), "", "=v,0", [low], False)
+        return self.builder.or_(self.builder.shl(lines[-1], shift), low)
 
 
 class Affine(_Integers):

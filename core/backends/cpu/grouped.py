@@ -1,7 +1,7 @@
 """Kernels for group-quantized weights, which `grouped_tile.py` widens on their way into the int16 tile.
 
 They share that tile's exact sums and 16-bit activations, so nothing saturates, and the batch changes no bit. A few rows
-are bound by memory, and widen the weights in registers. With more rows, the first tile leaves the widened weights in
+are bound by memory, and widen the weights in registers. With many rows, the first tile leaves the widened weights in
 the thread's scratch for the others.
 """
 
@@ -12,6 +12,7 @@ from numba import float32, int16, int32
 
 from heddle.core.backends.cpu.compiler import Bytes, Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.encodings import FLOAT_CODES
+from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.grouped_tile import FUSED_ROWS, grouped_tile, keeping_tile, widen
 from heddle.core.backends.cpu.linear import (
     MAX_NORM,
@@ -25,7 +26,7 @@ from heddle.core.backends.cpu.linear import (
     run_tiles,
 )
 from heddle.core.backends.cpu.primitives import as_floats
-from heddle.core.backends.cpu.tile import PANEL, TAIL
+from heddle.core.backends.cpu.tile import PANEL, TAIL, WINOGRAD_ROWS
 from heddle.core.backends.cpu.vectors import (
     LANES,
     ROUNDER,
@@ -39,6 +40,10 @@ from heddle.core.backends.cpu.vectors import (
     store,
     to_floats,
 )
+
+# Up to this many tiles each widen integer codes for themselves. Where idle pipes do most of that work, it is faster
+# than to pass the widened panel through the L2 cache while the next one is being fetched.
+FUSED_TILES = 3 if SPARE_ADDERS else 1
 
 
 @shared
@@ -84,9 +89,17 @@ def multiply(
     pairs = pair_count(width)
     widened = scratch + thread * panel_words(width)
     group_pairs = group_size // 2
-    if rows <= FUSED_ROWS:
-        prefetch = weights + PREFETCH_WORDS
-        grouped_tile(rows, a, stride, weights, pairs, c, out_stride, prefetch, PANEL, group_pairs, encoding, widened)
+    tiles = -(-rows // FUSED_ROWS)
+    if tiles <= (FUSED_TILES if encoding < FLOAT_CODES else 1):
+        # A single tile prefetches a little ahead of itself, and several share the prefetching of the next panel.
+        distance = words if tiles > 1 else PREFETCH_WORDS * (2 if rows >= WINOGRAD_ROWS else 1)
+        step = -(-PANEL // tiles)
+        for tile in range(tiles):
+            height = (rows + tile) // tiles
+            ahead = weights + (distance + words * tile // tiles)
+            grouped_tile(height, a, stride, weights, pairs, c, out_stride, ahead, step, group_pairs, encoding, widened)
+            a = a + height * stride
+            c = c + height * out_stride
         return
     # Each tile prefetches its part of the next panel. The first takes a little longer than its rows would suggest.
     step = min(PANEL, -(-PANEL * (FUSED_ROWS + 2) // rows))

@@ -1,6 +1,7 @@
 """The int16 tile for quantized weights, which it widens as it reads them. `encodings.py` has their formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from numba import types
@@ -13,7 +14,8 @@ from heddle.core.backends.cpu.tile import PANEL, TAIL, Int16Tile
 
 FUSED_ROWS = 8 if FORM.lanes == 16 else 2  # the tallest tile that widens weights in registers
 
-Use = Callable[[int, Any, list[Any]], None]  # takes a pair's place in the unrolled loop, its index, and its words
+# Takes the first pair of an unrolled loop, the number of its pairs, and each one's words, which are emitted on demand.
+Use = Callable[[Any, int, Iterator[list[Any]]], object]
 
 
 class GroupedTile(Int16Tile):
@@ -32,6 +34,8 @@ class GroupedTile(Int16Tile):
 
     def multiply(self, columns: range, sums: Any) -> None:
         builder = self.builder
+        if self.winograd:
+            return self.walk(columns, partial(self.winograd_steps, further=self.further_rows(), sums=sums))
         # With AVX-512's 32 registers, a short tile alternates between sets of sums, so that no product waits for the
         # last. With 16 registers, further sets would be spilled to the stack.
         extra_sets = 4 // len(sums) - 1 if self.form.lanes == 16 else 0
@@ -40,11 +44,12 @@ class GroupedTile(Int16Tile):
         ]
         sets = [sums, *others]
 
-        def use(unrolled: int, pair: Any, words: list[Any]) -> None:
-            self.step(pair, words, sets[unrolled % len(sets)])
-            if self.form.name == "avx2":  # or LLVM puts the additions off to the loop's end, and spills the products
-                for total in (total for row in sums for total in row):
-                    builder.store(self.opaque(builder.load(total), "x"), total)
+        def use(first: Any, _: int, lines: Iterator[list[Any]]) -> None:
+            for unrolled, words in enumerate(lines):
+                self.step(builder.add(first, I64(unrolled)), words, sets[unrolled % len(sets)])
+                if self.form.name == "avx2":  # or LLVM puts the additions off to the loop's end, and spills products
+                    for total in (total for row in sums for total in row):
+                        builder.store(self.opaque(builder.load(total), "x"), total)
 
         self.walk(columns, use)
         for other in others:
@@ -60,7 +65,7 @@ class GroupedTile(Int16Tile):
         return builder.add(headers, builder.udiv(builder.mul(self.pairs, bits), I64(16)))
 
     def walk(self, columns: range, use: Use) -> None:
-        """Emit a loop over the panel for each format. It widens each pair of inputs, and hands it to `use`."""
+        """Emit a loop over the panel for each format. It widens the pairs of inputs, and hands them to `use`."""
         done = self.builder.append_basic_block()
         switch = self.builder.switch(self.kind, done)
         for encoding in encodings(self.form, self.builder):
@@ -90,6 +95,21 @@ class GroupedTile(Int16Tile):
             self.prefetch_pair(line, columns)
             return [self.load(self.w, encoding.shorts, line, PANEL, column) for column in columns]
 
+        def widened(first: Any, start: Any, headers: list[Any]) -> Iterator[list[Any]]:
+            codes: list[list[Any]] = []
+            for unrolled in range(unroll):
+                if (unrolled + 1) * bits > 16 * len(codes):
+                    codes.append(read(builder.add(start, I64(1 + len(codes)))))
+                words = [
+                    builder.bitcast(encoding.weights(header, stream, unrolled), self.words)
+                    for header, *stream in zip(headers, *codes[-2:], strict=True)
+                ]
+                if self.keeps:
+                    pair = builder.add(first, I64(unrolled))
+                    for column, word in zip(columns, words, strict=True):
+                        builder.store(word, self.at(self.widened, self.words, pair, PANEL, column), align=4)
+                yield words
+
         with cgutils.for_range(builder, builder.udiv(self.pairs, self.group_pairs)) as group:
             place = builder.urem(group.index, sharing)
             stride = builder.add(builder.mul(lines, sharing), I64(1))
@@ -99,19 +119,7 @@ class GroupedTile(Int16Tile):
             with cgutils.for_range(builder, builder.udiv(self.group_pairs, I64(unroll))) as loop:
                 first = builder.add(builder.mul(group.index, self.group_pairs), builder.mul(loop.index, I64(unroll)))
                 start = builder.add(before_codes, builder.mul(loop.index, I64(unroll * bits // 16)))
-                codes: list[list[Any]] = []
-                for unrolled in range(unroll):
-                    if (unrolled + 1) * bits > 16 * len(codes):
-                        codes.append(read(builder.add(start, I64(1 + len(codes)))))
-                    words = [
-                        builder.bitcast(encoding.weights(header, stream, unrolled), self.words)
-                        for header, *stream in zip(headers, *codes[-2:], strict=True)
-                    ]
-                    pair = builder.add(first, I64(unrolled))
-                    use(unrolled, pair, words)
-                    if self.keeps:
-                        for column, word in zip(columns, words, strict=True):
-                            builder.store(word, self.at(self.widened, self.words, pair, PANEL, column), align=4)
+                use(first, unroll, widened(first, start, headers))
 
 
 class KeepingTile(GroupedTile):
@@ -130,4 +138,4 @@ def widen(builder: Any, w: Any, pairs: Any, out: Any, group_pairs: Any, encoding
     """Write a panel in 16 bits, and multiply nothing."""
     tile = KeepingTile(FORM, builder, None, None, w, pairs, None, None, w, I64(PANEL), group_pairs, encoding, out)
     for first in range(0, PANEL, 2 * FORM.lanes):
-        tile.walk(range(first, first + 2 * FORM.lanes, FORM.lanes), lambda *_: None)
+        tile.walk(range(first, first + 2 * FORM.lanes, FORM.lanes), lambda first, count, lines: list(lines))

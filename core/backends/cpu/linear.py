@@ -15,7 +15,7 @@ from numba import float32
 
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS
-from heddle.core.backends.cpu.primitives import as_floats, as_shorts
+from heddle.core.backends.cpu.primitives import as_floats, as_shorts, prefetch_for_writing
 from heddle.core.backends.cpu.tile import PANEL, TAIL, byte_tile, int16_tile
 from heddle.core.backends.cpu.vectors import (
     LANES,
@@ -82,6 +82,7 @@ def quantize_row(row: Floats, width: int, out: Words) -> None:
     squares = splat(1e-36)
     max_square = splat(0.0)
     for i in range(0, 2 * pairs, LANES):
+        prefetch_for_writing(out + i // 2)  # the other threads' matmuls have read these lines
         x = load(row + i)
         squares = multiply_add(x, x, squares)
         max_square = larger(x * x, max_square)

@@ -106,11 +106,18 @@ def pause(builder: Any) -> None:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-@primitive(lambda pointer: types.void(pointer))
-def prefetch(builder: Any, pointer: Any) -> None:
-    """Any address will do: a prefetch never faults."""
+def emit_prefetch(builder: Any, pointer: Any, for_writing: bool = False) -> None:
+    """Any address will do: a prefetch never faults. One for writing also takes the line from other cores' caches."""
     line = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(for_writing)), I32(3), I32(1))
+
+
+prefetch = primitive(lambda pointer: types.void(pointer))(emit_prefetch)
+
+
+@primitive(lambda pointer: types.void(pointer))
+def prefetch_for_writing(builder: Any, pointer: Any) -> None:
+    emit_prefetch(builder, pointer, for_writing=True)
 
 
 def _set_float_mode(builder: Any, mode: Any) -> None:

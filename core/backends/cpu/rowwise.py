@@ -13,7 +13,7 @@ from heddle.core.backends.cpu.blocks.activations import RowFormat, quantize_grou
 from heddle.core.backends.cpu.call_table import floats
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
 from heddle.core.backends.cpu.linear import panel_words, quantize_row, quantized_words, row_words
-from heddle.core.backends.cpu.primitives import as_floats, as_ints
+from heddle.core.backends.cpu.primitives import as_floats, as_ints, prefetch
 from heddle.core.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -165,9 +165,12 @@ def activate(
 ) -> None:
     """A gated row of `x` is twice `width` wide."""
     source = x + row * row_words(width << gated)
+    next_source = source + row_words(width << gated)  # this thread's next task, which other cores have partly written
     result = _destination(row, thread, width, out, options, scratch)
     a, b, c, d, e = terms[0], terms[1], terms[2], terms[3], terms[4]
     for i in range(0, width, LANES):
+        prefetch(next_source + i)
+        prefetch(next_source + (width * gated + i))
         gate = slope = load(source + i)
         factor = load(source + width + i) if gated else splat(1.0)
         if kind == POLYNOMIAL:

@@ -18,6 +18,8 @@ from heddle.core.backends.cpu.primitives import (
     atomic_load,
     call_kernel,
     pause,
+    prefetch,
+    prefetch_for_writing,
     sched_yield,
     usleep,
 )
@@ -51,6 +53,10 @@ def _replay(state: Ints, thread: int, threads: int) -> None:
         tasks = as_ints(entry[COUNT])[0] * entry[MULTIPLIER]
         # An entry's counters: the tasks that are done, and then for each owner the tasks that have been claimed.
         done = state + (COUNTERS + index * (threads + 1) * LINE_WORDS)
+        # The weights have pushed the next entry out of the caches, and the leader has last written its counters.
+        for word in range(ENTRY_WORDS, 2 * ENTRY_WORDS + LINE_WORDS, LINE_WORDS):
+            prefetch(entry + word)
+        prefetch_for_writing(done + (threads + 2 + thread) * LINE_WORDS)
         for distance in range(threads if thread == 0 else min(threads, 1 + NEIGHBOURS)):
             owner = (thread + distance) % threads
             first, end = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)

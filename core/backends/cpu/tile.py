@@ -5,6 +5,8 @@ tile streams the panel once, front to back, with every accumulator in a register
 adds its terms in one order whatever `rows` is, which is why a row's result does not depend on its batch.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -12,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS, VNNI, Form
-from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call, primitive
+from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call, emit_prefetch, primitive
 from heddle.core.backends.cpu.vectors import broadcast
 
 PANEL = 32  # outputs in a panel
@@ -89,9 +91,8 @@ class _Tile:
     def line(self, pair: Any, columns: range) -> list[Any]:
         return [self.load(self.w, self.words, pair, PANEL, at) for at in columns]
 
-    def prefetch_at(self, base: Any, *place: Any) -> None:
-        line = self.at(base, ir.IntType(8), *place)
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    def prefetch_at(self, base: Any, *place: Any, for_writing: bool = False) -> None:
+        emit_prefetch(self.builder, self.at(base, I32, *place), for_writing)
 
     def at(self, base: Any, kind: Any, *place: Any) -> Any:
         """A pointer to `kind`, index * stride + offset words after `base`."""
@@ -135,31 +136,42 @@ class Int16Tile(_Tile):
 
     winograd = unsigned = False
 
-    def multiply(self, columns: range, sums: Any) -> None:
-        self.winograd = SPARE_ADDERS and len(sums) >= WINOGRAD_ROWS
-        if self.winograd:
-            self._multiply_winograd(columns, sums)
-        else:
-            super().multiply(columns, sums)
+    def sweep(self, rows: int, columns: range) -> None:
+        if columns.start == 0:  # another core has probably read C last, and the tile's stores would wait for its lines
+            for row, column in itertools.product(range(rows), (0, PANEL // 2)):
+                self.prefetch_at(self.c, row, self.c_stride, column, for_writing=True)
+        self.winograd = SPARE_ADDERS and rows >= WINOGRAD_ROWS and not self.unsigned
+        super().sweep(rows, columns)
 
-    def _multiply_winograd(self, columns: range, sums: Any) -> None:
+    def multiply(self, columns: range, sums: Any) -> None:
+        if not self.winograd:
+            return super().multiply(columns, sums)
         builder = self.builder
-        further = [self.opaque(builder.mul(self.a_stride, I64(rows))) for rows in (2, 3)]
+        further = self.further_rows()
         with cgutils.for_range_slice(builder, I64(0), self.pairs, I64(4)) as (first, _):
             for line in range(3):  # this many rows are not bound by memory
                 self.prefetch_at(self.prefetch, first, self.prefetch_step, line * PANEL // 2)
-            # Left to itself, LLVM works out each row's address anew, and this loop has no instruction to spare.
-            bases = [self.opaque(self.at(self.a, I32, row, self.a_stride, first)) for row in range(0, len(sums), 4)]
-            offsets = [I64(0), self.a_stride, *further]
-            rows = [builder.gep(bases[row // 4], [offsets[row % 4]]) for row in range(len(sums))]
             lines = (self.line(builder.add(first, I64(pair)), columns) for pair in range(4))
-            for pairs in (0, 1), (2,), (3,):
-                weights = [next(lines) for _ in pairs]
-                for row, row_sums in zip(rows, sums, strict=True):
-                    xs = [broadcast(builder, self.load(row, I32, 0, 0, pair), self.form.lanes) for pair in pairs]
-                    for variable, *words in zip(row_sums, *weights, strict=True):
-                        factors = (*words, *xs) if len(pairs) == 1 else map(self.added, words, reversed(xs))
-                        builder.store(self.product(builder.load(variable), *factors), variable)
+            self.winograd_steps(first, 4, lines, further, sums)
+
+    def further_rows(self) -> list[Any]:
+        """The offsets of A's third and fourth rows, which a loop of `winograd_steps` keeps in registers."""
+        return [self.opaque(self.builder.mul(self.a_stride, I64(rows))) for rows in (2, 3)]
+
+    def winograd_steps(self, first: Any, count: int, lines: Iterator[Any], further: list[Any], sums: Any) -> None:
+        """Multiply `count` pairs from `first` on, four at a time. `lines` emits their weights as they are needed."""
+        builder = self.builder
+        # Left to itself, LLVM works out each row's address anew, and this loop has no instruction to spare.
+        bases = [self.opaque(self.at(self.a, I32, row, self.a_stride, first)) for row in range(0, len(sums), 4)]
+        offsets = [I64(0), self.a_stride, *further]
+        rows = [builder.gep(bases[row // 4], [offsets[row % 4]]) for row in range(len(sums))]
+        for start, pairs in itertools.product(range(0, count, 4), [(0, 1), (2,), (3,)]):
+            weights = [next(lines) for _ in pairs]
+            for row, row_sums in zip(rows, sums, strict=True):
+                xs = [broadcast(builder, self.load(row, I32, 0, 0, start + pair), self.form.lanes) for pair in pairs]
+                for variable, *words in zip(row_sums, *weights, strict=True):
+                    factors = (*words, *xs) if len(pairs) == 1 else map(self.added, words, reversed(xs))
+                    builder.store(self.product(builder.load(variable), *factors), variable)
 
     def added(self, *words: Any) -> Any:
         return self.builder.add(
@@ -209,9 +221,6 @@ class ByteTile(Int16Tile):
 
     heights = _Tile.heights if VNNI else range(0)
     unsigned = True
-
-    def multiply(self, columns: range, sums: Any) -> None:
-        _Tile.multiply(self, columns, sums)
 
     def product(self, total: Any, weight: Any, x: Any) -> Any:
         return call(self.builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.form.lanes}", self.words, total, weight, x)

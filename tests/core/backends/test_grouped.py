@@ -52,11 +52,11 @@ def test_requantized_weights_are_within_half_a_step_and_give_the_same_bits_for_a
     on_cpu, width, bits, max_weight_bits
 ):
     weights = torch.randn(37, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 3, 37)[:, None]
-    rows = torch.cat([torch.eye(width), weights[:21]])
+    rows = torch.cat([torch.eye(width), weights[:27]])
     many = on_cpu(rows, [weights], bits, max_weight_bits)
     half_step = weights.abs().amax(1) / (2 ** min(bits, max_weight_bits) - 1)
     assert 0.5 < ((many[:width] - weights.T).abs() / half_step).max() < 1.25  # the rest is int16's own rounding
-    for count in range(1, 22):
+    for count in range(1, 28):
         assert torch.equal(on_cpu(rows[-count:], [weights], bits, max_weight_bits), many[-count:])
 
 
