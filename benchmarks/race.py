@@ -126,7 +126,7 @@ class Race:
             self.memory_afterwards = {server.name: memory_of(server.pid) for server in servers}
 
     def as_run(self) -> Run:
-        servers = [start.server for start in self.first_starts.values()]
+        servers = [start.server for start in reversed(self.first_starts.values())]
         return Run(
             began=datetime.now(UTC).isoformat(timespec="seconds"),
             machine=machine.processor(),
@@ -138,9 +138,12 @@ class Race:
 
     @asynccontextmanager
     async def _serving(self, slots: int, starts: dict[str, Started]) -> AsyncIterator[tuple[list[Server], Pauser]]:
-        """Each server starts while the others are paused. A peer that cannot load the file leaves the race."""
+        """Each server starts while the others are paused. A peer that cannot load the file leaves the race.
+
+        Heddle starts last, since Ollama touches the file as it adds it, which outdates Heddle's packed weights.
+        """
         async with AsyncExitStack() as stack:
-            for contestant in list(self._contestants):
+            for contestant in self._contestants[::-1]:
                 try:
                     with pausing([start.server.pid for start in starts.values()]) as pauser:
                         pauser.pause_all_but(None)
@@ -150,7 +153,7 @@ class Race:
                         raise
                     click.echo(error, err=True)
                     self._contestants.remove(contestant)
-            servers = [start.server for start in starts.values()]
+            servers = [starts[contestant.name].server for contestant in self._contestants]
             prose = Prose(self._seed)
             await prepare(servers[:1], Plan([], prose, prose, Limits(), self._seed))
             self._tokens_per_word = prose.tokens_per_word
@@ -208,7 +211,7 @@ def report(finished: Race, roofline: Roofline, file: Path) -> str:
     """A Markdown table. In brackets is Heddle's speed over that server's, as a median over their rounds."""
     bandwidth = median(each.median_bytes_per_second for each in finished.ceilings)
     arithmetic = median(each.operations_per_second["int8"] for each in finished.ceilings)
-    sides = list(finished.second_starts)
+    sides = list(reversed(finished.second_starts))
     speeds = {
         (each.workload, each.server): f"{each.tokens_per_second:,.1f}" + (f" ({each.ratio:.2f})" if each.ratio else "")
         for each in standings(finished.as_run())
