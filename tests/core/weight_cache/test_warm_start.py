@@ -3,15 +3,17 @@
 import pytest
 import torch
 from family_models import FAMILY_MODELS
+from gguf_models import source_model, source_tokenizer
 from hybrid_models import HYBRIDS
 from transformers import AutoModel
+from writers import write_gguf
 
 from heddle.core import loader
 from heddle.core.backends.cpu.form import VNNI
 from heddle.core.backends.cpu.packing import Packer
 from heddle.core.config import WorkerConfig
 from heddle.core.models.hf_config import read_model_config
-from support import logits_of, open_backend, random_model, random_tokens, write_adapter
+from support import logits_of, open_backend, prepared, random_model, random_tokens, write_adapter
 
 TOKENS = random_tokens(40)
 BOUND = 2**30
@@ -45,6 +47,11 @@ def test_a_warm_start_reads_no_weights_and_changes_no_bit(tmp_path, monkeypatch,
 def test_an_encoder_is_kept(tmp_path, monkeypatch):
     random_model(tmp_path, "bert", AutoModel, num_key_value_heads=4)
     check_warm_start(monkeypatch, tmp_path, [dict(position_ids=list(range(len(TOKENS))))])
+
+
+def test_a_gguf_files_blocks_are_kept(tmp_path, monkeypatch):
+    file = write_gguf(source_model("qwen3.5 moe"), source_tokenizer(), tmp_path / "model.gguf", "Q4_0")
+    check_warm_start(monkeypatch, prepared(file))
 
 
 def test_adapters_and_the_self_draft_are_kept(tmp_path, monkeypatch):
