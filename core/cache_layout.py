@@ -112,7 +112,7 @@ def _grouped_layers(config: ModelConfig) -> list[tuple[int | None, list[int]]]:
 
 
 def _state_pages(config: ModelConfig) -> int:
-    """As few as hold the state without making the pages larger. A state is float32, and keys and values are 16 bits."""
+    """As few as hold the state without making the pages larger. A state is float32, whatever keys and values are."""
     layers = list(config.recurrent_layers.values())
     if not layers:
         return 0
@@ -122,5 +122,5 @@ def _state_pages(config: ModelConfig) -> int:
     page_values = max(
         sum(attention_layers[layer].cached_values for layer in each) for _, each in _grouped_layers(config)
     )
-    per_page = max(1, PAGE_SIZE * page_values // max(1, 2 * layers[0].piece_values))
+    per_page = max(1, PAGE_SIZE * page_values * config.kv_bits // max(1, 32 * layers[0].piece_values))
     return -(-len(layers) * layers[0].state_pieces // per_page)

@@ -110,10 +110,10 @@ def scattered_tables(groups, positions=1280, slots=4):
     return [groups.fixed_tables(slot, positions, pages) for slot in range(slots)]
 
 
-def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, **settings):
+def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, kv_cache_dtype="auto", **settings):
     """A back end with four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # Triton compiles its kernels on them
-    config = read_model_config(folder, use_transformers=kind == "transformers")
+    config = replace(read_model_config(folder, use_transformers=kind == "transformers"), kv_cache_dtype=kv_cache_dtype)
     runs_triton = kind == "triton" or settings.get("device") == "cuda"
     group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if runs_triton else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)

@@ -23,6 +23,7 @@ FLAGS = (
     "lora",
     "max_context",
     "cache_memory",
+    "kv_cache_dtype",
     "weight_cache",
     "threads",
     "ranks",

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from heddle.api.config.fields import Quota, Size
 from heddle.api.engine.types import Share, Temperature
 from heddle.core.config import BackendName, DeviceName, Quantize
+from heddle.core.models.config import KVCacheDtype
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -58,6 +59,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             f"starts map them, or off. By default, {WEIGHT_CACHE_GIB}GiB."
         ),
     ] = None
+    kv_cache_dtype: Annotated[
+        KVCacheDtype,
+        Meta(description="auto is 16 bits. On a CPU, int8 halves the KV cache, and is less accurate."),
+    ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Threads for all of a host's ranks. By default, one for each usable core."),

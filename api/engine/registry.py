@@ -110,7 +110,7 @@ def _log_failure(name: str, receive_loop: asyncio.Task[Exception]) -> None:
 
 def settings_of_each_model(first: EngineSettings) -> list[EngineSettings]:
     draft = first.draft if first.draft in ("off", "lookup") else None
-    shared = replace(first, lora=[], draft=draft, **dict.fromkeys(FIRST_MODELS_SETTINGS))
+    shared = replace(first, lora=[], draft=draft, kv_cache_dtype="auto", **dict.fromkeys(FIRST_MODELS_SETTINGS))
     extras = [
         replace(shared, served_model_name=name, model=model) for name, model in map(split_name, first.extra_model)
     ]

@@ -85,7 +85,7 @@ def find_model(
             adapters=list(map(str, files.adapters)),
             weight_cache=settings.weight_cache_bytes,
             threads=threads_of(settings),
-            model=model,
+            model=replace(model, kv_cache_dtype=settings.kv_cache_dtype),
             tokenizer_size=model.vocab_size,
             backend="transformers" if model.transformers else backend,
             device=device,
@@ -99,6 +99,7 @@ def find_model(
         for warning in files.warnings:
             log.warning(warning)
         _check_quantize(config)
+        _check_kv_cache_dtype(config)
         _check_draft_setting(settings, config, cluster)
         if settings.draft == "self" and config.bytes_per_weight <= 1:
             log.warning("--draft self is a coarse copy of the model, which is coarse already: using --draft lookup")
@@ -161,6 +162,19 @@ def _check_quantize(config: WorkerConfig) -> None:
 
         if not config.has_cpu_kernels or not VNNI:
             raise StartError("--quantize w8a8 needs the CPU's kernels and a processor with VNNI: use --quantize int8.")
+
+
+def _check_kv_cache_dtype(config: WorkerConfig) -> None:
+    model = config.model
+    if model.kv_cache_dtype == "auto":
+        return
+    flag = f"--kv-cache-dtype {model.kv_cache_dtype}"
+    if config.backend != "cpu":
+        raise StartError(f"{flag} needs the CPU's own back end, but this model runs on the {config.backend} one.")
+    if model.is_encoder:
+        raise StartError(f"{flag} does not apply to this {model.family} model: an encoder keeps no KV cache.")
+    if any(layer.latent for layer in model.attention_layers.values()):
+        raise StartError(f"{flag} does not work with this {model.family} model's latent attention (MLA): leave it out.")
 
 
 def _check_draft_setting(settings: EngineSettings, config: WorkerConfig, cluster: Cluster) -> None:

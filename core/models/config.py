@@ -13,6 +13,7 @@ class ClampedSwiGLU(Struct, frozen=True):
 
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu2", "sigmoid"] | ClampedSwiGLU
+KVCacheDtype = Literal["auto", "int8"]
 
 # Kernels compute these activations as x * sigmoid(x * P(x**2)). These are P's coefficients, from the constant up.
 # Those of the exact GELU are a fit, within 4e-6.
@@ -241,9 +242,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
     pooler: PoolerConfig | None = None  # set for embedders and rerankers
     transformers: TransformersConfig | None = None  # set for models on the transformers back end
+    kv_cache_dtype: KVCacheDtype = "auto"
     # These two depart from the layout that `cache_layout.py` would choose.
     frees_windows: bool = True  # otherwise sliding-window layers keep every page
     state_pages: int | None = None
+
+    @property
+    def kv_bits(self) -> int:
+        """Of each number in the KV cache."""
+        return 8 if self.kv_cache_dtype == "int8" else 16
 
     @property
     def attention_layers(self) -> dict[int, AttentionConfig]:

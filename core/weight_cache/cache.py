@@ -118,6 +118,7 @@ def key_of(config: WorkerConfig, variant: str) -> str:
     files = stamp_of(msgspec.structs.replace(config, draft=None))
     stamps = [(Path(path).name, os.path.realpath(path), *stamp, _ctime(path)) for path, stamp in files.items()]
     settings = {name: value for name, value in msgspec.structs.asdict(config).items() if name not in _NOT_IN_KEY}
+    settings["model"] = msgspec.structs.replace(config.model, kv_cache_dtype="auto")  # which changes no weight
     code = entry.VERSION, sources_digest(), np.__version__, str(torch.__version__), version("gguf")
     digest = hashlib.sha256(repr((code, variant, stamps)).encode())
     digest.update(repr(msgspec.to_builtins(settings, order="deterministic")).encode())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from heddle.core.backends.base import Batch, Capacity, Draft, Sampled
+from heddle.core.backends.cpu.attention.balance import probe_batch, probe_tokens
 from heddle.core.backends.cpu.attention.kv_cache import layout_of
 from heddle.core.backends.cpu.buffers import RowCount
 from heddle.core.backends.cpu.call_table import CallTable
@@ -102,8 +103,8 @@ class CpuBackend:
         self._target = self._load(worker_config, self._bits, worker_config.tokenizer_size)
         self.recorder = self._target.recorder
         self.arithmetic = (
-            f"{FORM.name} kernels: {'int8' if self._bits == 8 else 'int16'} products with exact sums, bfloat16 cache, "
-            f"float32 elsewhere{formats_text(self.recorder.packer.stored)}"
+            f"{FORM.name} kernels: {'int8' if self._bits == 8 else 'int16'} products with exact sums, "
+            f"int{config.kv_bits} KV cache, float32 elsewhere{formats_text(self.recorder.packer.stored)}"
         )
         draft = worker_config.draft
         if draft == "self":
@@ -115,14 +116,12 @@ class CpuBackend:
 
     def allocate_cache(self, pages: int) -> None:
         """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
-        self.recorder.allocate_cache(pages)
-        self._recordings = [_Recording(self._target, self._pool)]
+        self._recordings = [self._record(self._target, self._worker_config, pages)]
         if self.draft == "self":
             self.recorder.substitute(self._coarse_copies(self.recorder.multiplied))
             self._recordings.append(_Recording(self._target, self._pool))
-        elif self.draft == "model":
-            self._draft_model.recorder.allocate_cache(pages)
-            self._recordings.append(_Recording(self._draft_model, self._pool))
+        elif isinstance(draft := self._worker_config.draft, WorkerConfig):
+            self._recordings.append(self._record(self._draft_model, draft, pages))
 
     def forward(self, batch: Batch) -> None:
         for layout in {recording.layout for recording in self._recordings}:  # a copy shares the target's layout
@@ -139,6 +138,18 @@ class CpuBackend:
 
     def progress(self) -> int:
         return self._pool.progress()
+
+    def _record(self, loaded: _LoadedModel, worker_config: WorkerConfig, pages: int) -> _Recording:
+        """Give a model its KV cache, record it, and have it read the probe that balances the cache's channels."""
+        adapters = len(worker_config.adapters)
+        loaded.recorder.allocate_cache(pages, adapters)
+        recording = _Recording(loaded, self._pool)
+        with loaded.recorder.probing():
+            for adapter in range(-1, adapters):
+                batch = probe_batch(worker_config.model, probe_tokens(loaded.tokenizer_size), adapter)
+                recording.layout.block_tables.extend(batch)
+                recording.forward(batch)
+        return recording
 
     def _load(self, worker_config: WorkerConfig, bits: int, tokenizer_size: int) -> _LoadedModel:
         """The weight cache keeps the graph of layers but not the recorder, so building may leave no state there."""

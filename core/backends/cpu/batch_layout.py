@@ -59,12 +59,13 @@ class BatchLayout:
             end = position + length
             table_start = slot * self.block_tables.pages.shape[2]
             text_length = end if self._is_encoder else 0
+            common = table_start, text_length, batch.adapters[row] if batch.adapters and length else -1
             while position < end:
                 size = min(end - position, QUERY_BLOCK - position % QUERY_BLOCK)
-                blocks.append((row, size, position, table_start, text_length))
+                blocks.append((row, size, position, *common))
                 if wanted := logit_indices[bisect_left(logit_indices, row) : bisect_left(logit_indices, row + size)]:
                     first, last = wanted[0], wanted[-1]
-                    logit_blocks.append((first, last + 1 - first, position + first - row, table_start, text_length))
+                    logit_blocks.append((first, last + 1 - first, position + first - row, *common))
                 row += size
                 position += size
         self.block_count[0] = len(blocks)

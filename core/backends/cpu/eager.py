@@ -100,6 +100,7 @@ class EagerAttention:
     def __init__(self, config: ModelConfig, capacity: Capacity, pool: ThreadPool, group: ProcessGroup) -> None:
         self._pool = pool
         self._recorder = recorder = Recorder(config, capacity, pool, group, bits=16)
+        self.probing = recorder.probing
         self._layers = [
             AttentionLayer(each, index, sinks=recorder.norm_weight(torch.zeros(each.heads)) if each.sinks else None)
             for index, each in config.attention_layers.items()

@@ -18,7 +18,6 @@ class Form(Struct, frozen=True):
 
 
 FORMS = (
-    Form("avx512-bf16", ("avx512f", "avx512bw", "avx512bf16"), lanes=16, sums=24, rows=12),
     Form("avx512", ("avx512f", "avx512bw"), lanes=16, sums=24, rows=12),
     Form("avx2", ("avx2", "fma"), lanes=8, sums=12, rows=6),
     Form("portable", (), lanes=4, sums=12, rows=6),

@@ -65,7 +65,7 @@ def panel_words(width: int) -> int:
 
 
 @inline
-def _winograd_correction(row: Words, pairs: int) -> int:
+def winograd_correction(row: Words, pairs: int) -> int:
     """The sum of a0 a1 in `Int16Tile`'s identity, which is used on the first two of every four words."""
     products = splat(0)
     for i in range(0, pairs, LANES):
@@ -94,7 +94,7 @@ def quantize_row(row: Floats, width: int, out: Words) -> None:
     for i in range(0, 2 * pairs, LANES):
         store(as_shorts(out) + i, bits_of(multiply_add(load(row + i), inverse, ROUNDER)))
     as_floats(out)[pairs] = scale
-    out[pairs + 1] = _winograd_correction(out, pairs) if SPARE_ADDERS else 0
+    out[pairs + 1] = winograd_correction(out, pairs) if SPARE_ADDERS else 0
 
 
 @Kernel

@@ -79,6 +79,11 @@ as_shorts = _cast(types.uint16, I16)
 as_bytes = _cast(types.uint8, ir.IntType(8))
 
 
+@primitive(lambda pointer: types.int64(pointer))
+def address_of(builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, I64)
+
+
 def record_reader(dtype: np.dtype) -> Any:
     """Makes `read(address, index)`, for an array of NumPy records."""
 

@@ -36,7 +36,8 @@ class Recorder(RowOps):
         self._page_layout = layout_of(config, group.rank, group.size)
         self._group = group
         self.layout = BatchLayout(capacity, cache_groups(config), pool.threads, config.is_encoder)
-        self._attention = AttentionOps(self, self.layout, self._page_layout, pool.threads, config.norm_eps)
+        self._attention = AttentionOps(self, self.layout, self._page_layout, pool.threads, config)
+        self.probing = self._attention.probing
         self._recurrent = RecurrentOps(
             capacity,
             self._page_layout,
@@ -64,10 +65,10 @@ class Recorder(RowOps):
         self._multiplied[id(matrix)] = matrix
         return super().product(x, self._substitutes.get(id(matrix), matrix))
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, adapters: int = 0) -> None:
         # Attention is no faster on huge pages, and they are slower to fault in.
         self.cache = Arena(huge_pages=False).zeros((pages, self._page_layout.size), np.uint32)
-        self._attention.use_cache(self.cache)
+        self._attention.use_cache(self.cache, adapters)
         self._recurrent.use_cache(self.cache)
 
     def prepare(self, batch: Batch) -> None:

@@ -20,15 +20,6 @@ from heddle.core.backends.cpu.vectors import broadcast
 PANEL = 32  # outputs in a panel
 TAIL = 3  # lines after an int16 panel's weights: scales, Winograd corrections and biases
 WINOGRAD_ROWS = 5  # a tile of fewer rows is bound by memory, and gains nothing from Winograd's identity
-PAIRED = FORM.name == "avx512-bf16"  # whether a bfloat16 tile takes A as bfloat16, not float32
-
-
-class _Bfloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOATS = ir.VectorType(_Bfloat(), 32)
 
 
 class _Tile:
@@ -202,11 +193,16 @@ class Int16Tile(_Tile):
         # LLVM would load a row's next words early, and run out of registers.
         return self.opaque(total, "v") if self.form.lanes == 16 else total
 
+    def paired(self, total: Any) -> Any:
+        """A sum for each column."""
+        if total.type == self.words:
+            return total
+        halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
+        return self.builder.add(*(self.builder.shuffle_vector(total, total, half) for half in halves))
+
     def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
         builder = self.builder
-        if total.type != self.words:
-            halves = (self.words(list(range(first, 2 * self.form.lanes, 2))) for first in (0, 1))
-            total = builder.add(*(builder.shuffle_vector(total, total, half) for half in halves))
+        total = self.paired(total)
         if self.winograd:
             total = builder.sub(total, self.load(self.w, self.words, self.tail(), PANEL, column + PANEL))
         if self.winograd or self.unsigned:
@@ -223,42 +219,9 @@ class ByteTile(Int16Tile):
     unsigned = True
 
     def product(self, total: Any, weight: Any, x: Any) -> Any:
-        return call(self.builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.form.lanes}", self.words, total, weight, x)
-
-
-class Bfloat16Tile(_Tile):
-    """The panel is bfloat16. A is bfloat16 where the processor multiplies such pairs, and otherwise float32."""
-
-    def zero(self) -> Any:
-        return self.floats(None)
-
-    def step(self, pair: Any, words: list[Any], sums: Any) -> None:
-        if self.form.name == "avx512-bf16":
-            return super().step(pair, words, sums)
-        builder = self.builder
-        lanes = self.form.lanes
-        for half, (widen, operand) in enumerate([(builder.shl, 16), (builder.and_, -65536)]):
-            weights = [builder.bitcast(widen(word, self.words([operand] * lanes)), self.floats) for word in words]
-            self.accumulate(sums, weights, F32, builder.add(builder.add(pair, pair), I64(half)))
-
-    def product(self, total: Any, weight: Any, x: Any) -> Any:
-        if x.type == self.floats:
-            return call(self.builder, f"llvm.fmuladd.v{self.form.lanes}f32", self.floats, x, weight, total)
-        pairs = (self.builder.bitcast(word, _BFLOATS) for word in (weight, x))
-        return call(self.builder, "llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *pairs)
-
-    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
-        return total
-
-
-class AddingBfloat16Tile(Bfloat16Tile):
-    """Adds to C."""
-
-    def finish(self, total: Any, row: int, column: int, out: Any) -> Any:
-        return self.builder.fadd(self.builder.load(out, align=4), total)
+        total = call(self.builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.form.lanes}", self.words, total, weight, x)
+        return self.opaque(total, "v") if self.form.lanes == 16 else total
 
 
 int16_tile = Int16Tile.callable()
 byte_tile = ByteTile.callable()
-bfloat16_tile = Bfloat16Tile.callable()
-adding_bfloat16_tile = AddingBfloat16Tile.callable()

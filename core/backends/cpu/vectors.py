@@ -231,9 +231,3 @@ def magnitude(x: Any) -> Any:
 def joined(low: Any, high: Any) -> Any:
     """The low halves of two words, as one."""
     return (low << 16 >> 16) + (high << 16)
-
-
-@inline
-def to_bfloat16(x: Any) -> Any:
-    """Round a float or a vector to bfloat16, in the low half of each word."""
-    return (bits_of(x) + 0x8000) >> 16

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from heddle.core.backends.base import Batch, Capacity, Sampled
+from heddle.core.backends.cpu.attention.balance import probe_batch
 from heddle.core.backends.cpu.backend import CpuBackend
 from heddle.core.backends.cpu.buffers import Buffer, RowCount
 from heddle.core.backends.cpu.eager import EagerAttention, EagerKernels
@@ -15,6 +16,7 @@ from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.backends.reference import cache
 from heddle.core.backends.transformers.backend import Sample, TransformersBackend
 from heddle.core.backends.transformers.paged import Attention, TorchAttention
+from heddle.core.backends.transformers.trial import plain_tokens
 from heddle.core.config import WorkerConfig, cpu_bits
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import ModelConfig
@@ -44,7 +46,15 @@ class CpuTransformersBackend(TransformersBackend):
         self._pool = ThreadPool(threads)
         self._group = group
         kernels = EagerKernels(self._pool, cpu_bits(worker_config.model, worker_config.quantize), capacity.rows)
+        self._eager_attention: EagerAttention | None = None
         super().__init__(worker_config, capacity, kernels, on_progress)
+        self._tokenizer_size = worker_config.tokenizer_size
+
+    def allocate_cache(self, pages: int) -> None:
+        super().allocate_cache(pages)
+        if self._eager_attention:
+            with self._eager_attention.probing():
+                self.forward(probe_batch(self._config, plain_tokens(self._model, self._tokenizer_size)[0]))
 
     def forward(self, batch: Batch) -> None:
         torch.set_num_threads(self._pool.threads if len(batch.tokens) >= PARALLEL_ROWS else 1)
@@ -56,7 +66,8 @@ class CpuTransformersBackend(TransformersBackend):
 
     def _attention(self, config: ModelConfig, capacity: Capacity) -> Attention:
         if _fits_kernel(config):
-            return EagerAttention(config, capacity, self._pool, self._group)
+            self._eager_attention = EagerAttention(config, capacity, self._pool, self._group)
+            return self._eager_attention
         return TorchAttention(config, capacity, self._group.device, torch.float32)
 
     def _sampler(self, worker_config: WorkerConfig) -> Sample:

@@ -90,7 +90,7 @@ def test_the_command_describes_a_model_that_is_too_large_and_compiles_no_kernel(
     assert result.stderr == f"Error: {said['refusal']}\n"
     assert said["refusal"].startswith("The model's weights need")
     assert said["memory"]["weights"] == pytest.approx((10 * 401.65e9 + 4.2e9) * 8.5 / 8, rel=0.001)
-    assert said["memory"]["cache_per_token"] == pytest.approx(1260 * 2 * 8 * 128 * 2, rel=0.001)
+    assert said["memory"]["cache_per_token"] == pytest.approx(1260 * 8 * (2 * 128 * 2 + 12), rel=0.001)  # with scales
     assert not list(tmp_path.glob("cache/heddle/kernels/*/*"))
 
 
@@ -171,3 +171,26 @@ def test_check_says_why_it_has_nothing_to_compare_such_a_model_with(folder):
     random_model(folder, "bloom")
     with pytest.raises(StartError, match="runs through transformers, and Heddle has no reference"):
         asyncio.run(check(Settings(model=str(folder), device="cpu"), Cluster()))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "lfm2"])
+def test_an_8_bit_kv_cache_takes_about_half_the_memory(inspected, folder, family):
+    kinds = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    random_model(folder, family, hidden_size=512, head_dim=128, num_hidden_layers=2, **kinds)
+    wide, narrow = (inspected(folder, kv_cache_dtype=each)[0]["memory"]["cache_per_token"] for each in ("auto", "int8"))
+    assert 0.5 <= narrow / wide < 0.52
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("llama", {"backend": "reference"}, "needs the CPU's own back end"),
+        ("olmo2", {}, "runs on the transformers one"),
+        ("deepseek_v3", {}, "latent attention"),
+    ],
+)
+def test_an_8_bit_kv_cache_is_refused_where_there_is_none(inspected, folder, family, settings, cause):
+    AutoConfig.for_model(family).save_pretrained(folder)
+    _, error = inspected(folder, kv_cache_dtype="int8", random_weights=True, **settings)
+    assert error.startswith("--kv-cache-dtype int8")
+    assert cause in error

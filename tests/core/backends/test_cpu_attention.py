@@ -65,12 +65,12 @@ def layer_model(config, index, only_logit_rows):
 class Layers:
     """Attention layers, each with inputs of its own, over a cache that is full of NaN."""
 
-    def __init__(self, mixers, threads):
-        self.mixers = mixers
-        self.windows = cache_groups(config_of(*mixers)).windows
-        self.both = Both(config_of(*mixers), threads)
+    def __init__(self, config, threads):
+        self.mixers = mixers = list(config.attention_layers.values())
+        self.windows = cache_groups(config).windows
+        self.both = Both(config, threads)
         self.both.cpu.cache[:] = NANS
-        self._inputs = [
+        self.inputs = [
             [random_rows(LENGTH, width, seed=10 * index + at) for at, width in enumerate(widths_of(config))]
             for index, config in enumerate(mixers)
         ]
@@ -91,43 +91,69 @@ class Layers:
         run = self.both.on_reference if on_reference else self.both.on_cpu
         outputs = [
             run(layer_model(config, index, bool(logit_indices)), batch, *(each[rows] for each in inputs))
-            for index, (config, inputs) in enumerate(zip(self.mixers, self._inputs, strict=True))
+            for index, (config, inputs) in enumerate(zip(self.mixers, self.inputs, strict=True))
         ]
         return torch.cat(outputs, 1)
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def mixers(request):
-    return MODELS[request.param]
+def model_config(mixers, kv_cache_dtype):
+    return replace(config_of(*mixers), kv_cache_dtype=kv_cache_dtype)
+
+
+@pytest.fixture(scope="module", params=[*MODELS, "sinks in int8", "odd sizes in int8"])
+def config(request):
+    name, _, kv_cache_dtype = request.param.partition(" in ")
+    return model_config(MODELS[name], kv_cache_dtype or "auto")
 
 
 @pytest.fixture(scope="module")
-def whole(mixers):
-    return Layers(mixers, threads=1).run([Span(0, 0, LENGTH)])
+def whole(config):
+    return Layers(config, threads=1).run([Span(0, 0, LENGTH)])
 
 
-def test_it_errs_by_no_more_than_a_cache_of_bfloat16_explains(mixers, whole):
-    expected = Layers(mixers, threads=1).run([Span(0, 0, LENGTH)], on_reference=True)
-    assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2**-6
+def test_it_errs_by_no_more_than_the_bits_of_its_cache_explain(config, whole):
+    expected = Layers(config, threads=1).run([Span(0, 0, LENGTH)], on_reference=True)
+    assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < (2**-10 if config.kv_bits == 16 else 2**-5)
 
 
-def test_the_bits_are_the_same_in_chunks_that_many_threads_share_and_no_stale_page_is_read(mixers, whole):
-    layers = Layers(mixers, threads=5)
+def test_the_bits_are_the_same_in_chunks_that_many_threads_share_and_no_stale_page_is_read(config, whole):
+    layers = Layers(config, threads=5)
     for start, end in itertools.pairwise(CUTS):
         assert torch.equal(layers.run([Span(1, 0, 3), Span(0, start, end - start)])[3:], whole[start:end])
 
 
-def test_sequences_with_a_common_prefix_get_the_bits_that_each_gets_alone(mixers, whole):
-    layers = Layers(mixers, threads=3)
+def test_sequences_with_a_common_prefix_get_the_bits_that_each_gets_alone(config, whole):
+    layers = Layers(config, threads=3)
     layers.run([Span(0, 0, 1030)])
     layers.run([Span(1, 992, 35), Span(2, 992, 8)], shared=992)
     together = layers.run([Span(0, 1030, 1), Span(1, 1027, 2), Span(2, 1000, 1)], shared=992)
     assert torch.equal(together, whole[[1030, 1027, 1028, 1000]])
 
 
-def test_logit_rows_alone_get_the_bits_that_they_get_among_all_rows(mixers, whole):
+def test_logit_rows_alone_get_the_bits_that_they_get_among_all_rows(config, whole):
     rows = [0, 5, 6, 9, 31, 32, 310, 530, 543, 699]
-    assert torch.equal(Layers(mixers, threads=2).run([Span(0, 0, 700)], logit_indices=rows), whole[rows])
+    assert torch.equal(Layers(config, threads=2).run([Span(0, 0, 700)], logit_indices=rows), whole[rows])
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_no_sum_overflows_when_every_position_has_the_same_weight_and_the_largest_value(kv_cache_dtype):
+    layers = Layers(model_config([attention(4, 1, 32, 0)], kv_cache_dtype), threads=1)
+    [[qkv]] = layers.inputs
+    qkv[:, :128] = 0
+    qkv[:, -32:] = value = torch.tensor([3.0, -3.0] * 16)
+    assert torch.allclose(layers.run([Span(0, 0, LENGTH)]), value.repeat(4), rtol=2e-3)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("column", [130, 170], ids=["key", "value"])
+def test_a_nan_reaches_the_positions_that_attend_to_it_and_no_others(kv_cache_dtype, column):
+    layers = Layers(model_config([attention(4, 1, 32, 16, window=20)], kv_cache_dtype), threads=1)
+    clean = layers.run([Span(0, 0, 100)])
+    layers.inputs[0][0][37, column] = torch.nan
+    actual = layers.run([Span(0, 0, 100)])
+    assert actual[37:57].isnan().all()
+    assert torch.equal(actual[:37], clean[:37])
+    assert torch.equal(actual[57:], clean[57:])
 
 
 def tasks_of(blocks, tables, threads, heads=4, window=2**40):
@@ -138,15 +164,16 @@ def tasks_of(blocks, tables, threads, heads=4, window=2**40):
 
 @pytest.mark.parametrize(("heads", "position"), [(4, 9000), (128, 100), (128, 200_000)])
 def test_one_token_with_one_kv_head_is_a_task_for_every_thread(heads, position):
-    assert tasks_of([(0, 1, position, 0, 0)], [0], threads=8, heads=heads).jobs[0] >= 8
+    assert tasks_of([(0, 1, position, 0, 0, -1)], [0], threads=8, heads=heads).jobs[0] >= 8
 
 
 def test_sequences_are_bundled_by_their_windows_first_page_and_not_by_a_stale_one():
-    blocks = [(0, 1, 70, 0, 0), (1, 1, 71, 3, 0)]
+    blocks = [(0, 1, 70, 0, 0, -1), (1, 1, 71, 3, 0, -1)]
     assert tasks_of(blocks, [1, 5, 6, 2, 5, 7], threads=1, heads=1, window=32).jobs[0] == 1
     assert tasks_of(blocks, [1, 4, 6, 1, 5, 7], threads=1, heads=1, window=32).jobs[0] == 2
 
 
-@pytest.mark.parametrize("mixer", [latent(128, 512, 64), GLOBAL])
-def test_a_page_holds_little_more_than_its_numbers_in_16_bits(mixer):
-    assert 4 * layout_of(config_of(mixer, mixer), 0, 1).size <= 2 * PAGE_SIZE * 2 * mixer.cached_values + 4096
+@pytest.mark.parametrize(("mixer", "dtype"), [(latent(128, 512, 64), "auto"), (GLOBAL, "auto"), (LOCAL, "int8")])
+def test_a_page_holds_little_more_than_its_numbers(mixer, dtype):
+    config = model_config([mixer] * 8, dtype)
+    assert 32 * layout_of(config, 0, 1).size <= 1.04 * 8 * PAGE_SIZE * mixer.cached_values * config.kv_bits

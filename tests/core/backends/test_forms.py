@@ -10,11 +10,14 @@ import pytest
 from llvmlite import ir
 
 from heddle.core.backends.cpu import tile
-from heddle.core.backends.cpu.form import FEATURES, FORM, FORMS
+from heddle.core.backends.cpu.attention import tiles
+from heddle.core.backends.cpu.form import FEATURES, FORM, FORMS, VNNI
 
 pytestmark = pytest.mark.slow
 
-LESSER = [form for form in FORMS[FORMS.index(FORM) + 1 :] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
+# AVX-512 without VNNI, or Winograd's identity, counts as lesser too.
+FIRST = FORMS.index(FORM) + (0 if FORM.lanes == 16 and VNNI else 1)
+LESSER = [form for form in FORMS[FIRST:] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
 HERE = Path(__file__).parent
 
 
@@ -35,7 +38,7 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tile.AddingBfloat16Tile, "fmla")])
+@pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tiles.KeyTile, "smlal")])
 def test_the_portable_tile_compiles_to_arms_vector_instructions(kind, instruction):
     module = ir.Module()
     number = ir.IntType(64)

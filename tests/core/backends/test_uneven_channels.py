@@ -9,7 +9,8 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from writers import write_quantized
 
 from heddle.core.backends.base import Batch, Span
@@ -113,6 +114,43 @@ def test_large_key_biases_take_no_bits_from_the_kv_cache(tmp_path, kind):
     tokens = TOKENS[:20] if kind == "triton" else random_tokens(600)
     exact, limit = references(tmp_path, tokens)
     assert mean_kl(exact, logits_of(open_backend(tmp_path, kind), (0, 0, tokens))) < min(limit / 10, 3e-4)
+
+
+def in_q8_0(x):
+    """As ggml rounds: each 32 values have a scale, at which the largest is 127."""
+    blocks = x.unflatten(-1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / scales).round() * scales).flatten(-2)
+
+
+def attention_in_q8_0(module, query, key, value, mask, **options):
+    """llama.cpp rounds the queries too, to multiply them by such keys."""
+    return sdpa_attention_forward(module, in_q8_0(query), in_q8_0(key), in_q8_0(value), mask, **options)
+
+
+@pytest.mark.parametrize(("factor", "share"), [(1, 1.5), (16, 0.1)])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_an_8_bit_kv_cache_errs_about_as_q8_0_does_and_far_less_with_outlier_channels(tmp_path, family, factor, share):
+    model = changed(tmp_path, family, [channels.queries_and_keys, channels.values_and_output], factor)
+    exact = expected_logits(model, TOKENS)
+    AttentionInterface.register("q8_0", attention_in_q8_0)
+    model.set_attn_implementation("q8_0")
+    backend = open_backend(tmp_path, quantize="int16", kv_cache_dtype="int8")
+    assert "int8 KV cache" in backend.arithmetic
+    assert mean_kl(exact, logits_of(backend, (0, 0, TOKENS))) < share * mean_kl(exact, expected_logits(model, TOKENS))
+
+
+def test_an_adapter_may_wake_a_channel_of_the_values_that_is_silent_in_the_model(tmp_path):
+    def silence(model, factor):
+        for layer in model.model.layers:
+            layer.self_attn.v_proj.weight.data[channels.CHANNELS] *= factor
+
+    model = changed(tmp_path / "model", "mistral", [silence], 1e-8)
+    adapted = write_adapter(copy.deepcopy(model), tmp_path / "adapter", dict(r=8, target_modules=["v_proj"]))
+    backend = open_backend(tmp_path / "model", quantize="int16", adapters=[str(tmp_path / "adapter")])
+    with_adapter, without = logits_of(backend, (0, 0, TOKENS), (1, 0, TOKENS), adapters=[0, -1]).chunk(2)
+    assert mean_kl(expected_logits(adapted, TOKENS), with_adapter) < 1e-5
+    assert mean_kl(expected_logits(model, TOKENS), without) < 1e-5
 
 
 def test_key_biases_keep_no_file_of_the_checkpoint_mapped(tmp_path):

@@ -1,20 +1,25 @@
 """Records attention's kernel calls."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from heddle.core.backends.base import AttentionLayer
 from heddle.core.backends.cpu.attention import kernel, rope
+from heddle.core.backends.cpu.attention.balance import FACTOR_ROWS
 from heddle.core.backends.cpu.attention.kv_cache import LAYER
 from heddle.core.backends.cpu.attention.tasks import PARTIAL_WORDS, TaskShape
+from heddle.core.backends.cpu.attention.tiles import TILE_KERNELS
 from heddle.core.backends.cpu.batch_layout import BatchLayout
 from heddle.core.backends.cpu.buffers import Buffer
 from heddle.core.backends.cpu.call_table import floats
+from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.memory import Arena
 from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.cache_layout import PageLayout
-from heddle.core.models.config import AttentionConfig, RopeConfig
+from heddle.core.models.config import AttentionConfig, ModelConfig, RopeConfig
 
 NO_WINDOW = 2**40  # a sliding window that is longer than any context
 
@@ -28,20 +33,33 @@ class Queries(NamedTuple):
 
 class AttentionOps:
     def __init__(
-        self, ops: RowOps, layout: BatchLayout, page_layout: PageLayout, threads: int, norm_eps: float
+        self, ops: RowOps, layout: BatchLayout, page_layout: PageLayout, threads: int, config: ModelConfig
     ) -> None:
         self._ops = ops
         self._layout = layout
         self._page_layout = page_layout
         self._threads = threads
-        self._norm_eps = norm_eps
+        self._norm_eps = config.norm_eps
+        self._bits = config.kv_bits
         self._arena = Arena()
         self._partials = self._arena.zeros((PARTIAL_WORDS,), np.float32)
         self._scratch: dict[int, np.ndarray] = {}
         self._angles: dict[RopeConfig, np.ndarray] = {}
+        self._factors: dict[int, np.ndarray] = {}  # by the layer that stores the keys
+        self._is_probing = np.zeros(1, np.int64)
 
-    def use_cache(self, cache: np.ndarray) -> None:
+    def use_cache(self, cache: np.ndarray, adapters: int) -> None:
         self._cache = cache
+        self._adapters = adapters
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Within it, a replay of a `probe_batch` sets the factors that balance the channels. Until then they are 1."""
+        self._is_probing[0] = 1
+        try:
+            yield
+        finally:
+            self._is_probing[0] = 0
 
     def rotate_and_store(self, qkv: Buffer, layer: AttentionLayer) -> Queries:
         arguments = *self._rotation_arguments(layer), qkv.for_update()
@@ -49,7 +67,7 @@ class AttentionOps:
         return Queries(qkv)
 
     def rotate_and_store_latent(self, rotary: Buffer, latent: Buffer, kv: Buffer, layer: AttentionLayer) -> Queries:
-        arguments = *self._rotation_arguments(layer), rotary.for_update(), kv.for_update()
+        arguments = *self._rotation_arguments(layer), rotary.for_update(), latent.floats, kv.for_update()
         self._ops.table.add(rope.rotate_and_store_latent, self._layout.block_count, 1, *arguments)
         return Queries(latent, rotary)
 
@@ -76,13 +94,22 @@ class AttentionOps:
         if pairs and self._ops.table.first_use(config):
             arguments = floats(*config.frequencies), pairs, floats(config.attention_factor), self._angles[config]
             self._ops.table.add(rope.rotations, layout.block_count, 1, layout.blocks, *arguments)
-        return self._constants(layer), layout.blocks, self._angles[config]
+        return self._constants(layer), layout.blocks, self._angles[config], self._scratch_for(layer.config)
 
     def _scratch_for(self, config: AttentionConfig) -> np.ndarray:
         words = kernel.scratch_words(config.head_dim, config.value_dim)
         if words not in self._scratch:
             self._scratch[words] = self._arena.zeros((self._threads, words), np.float32)
         return self._scratch[words]
+
+    def _factors_for(self, layer: AttentionLayer) -> np.ndarray:
+        config = layer.config
+        owner = layer.layer if config.kv_layer is None else config.kv_layer
+        if owner not in self._factors:
+            shape = 1 + self._adapters, config.kv_heads, FACTOR_ROWS, row_words(config.head_dim)
+            self._factors[owner] = self._arena.zeros(shape, np.float32)
+            self._factors[owner][:] = 1
+        return self._factors[owner]
 
     def _constants(self, layer: AttentionLayer) -> np.ndarray:
         config = layer.config
@@ -92,6 +119,11 @@ class AttentionOps:
         fields = _task_shape(config)._asdict() | {
             "cache": address(self._cache[0, offset:]),
             "page_words": self._page_layout.size,
+            "bits": self._bits,
+            "score": TILE_KERNELS[self._bits].score.compiled.address,
+            "add_values": TILE_KERNELS[self._bits].add_values.compiled.address,
+            "factors": address(self._factors_for(layer)),
+            "is_probing": address(self._is_probing),
             "block_tables": address(self._layout.block_tables.pages[group]),
             "stores_keys": config.kv_layer is None,
             "value_norm": config.value_norm,

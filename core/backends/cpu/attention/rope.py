@@ -9,20 +9,32 @@ from typing import Any
 
 from numba import float32
 
+from heddle.core.backends.cpu.attention import balance
+from heddle.core.backends.cpu.attention.balance import KEY, QUERY, VALUE, factors_of
+from heddle.core.backends.cpu.attention.kernel import scratch_words
 from heddle.core.backends.cpu.attention.kv_cache import (
+    ADAPTER,
     BLOCK_WORDS,
+    CORRECTIONS,
     FIRST_ROW,
+    KEY_SCALES,
     LENGTH,
     POSITION,
     TABLE_START,
+    VALUE_SCALES,
+    head_words,
     layer_at,
     panel_set_words,
+    tail_words,
 )
+from heddle.core.backends.cpu.attention.quantize import balanced, max_value, rounded, scale_of, to_bytes
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
-from heddle.core.backends.cpu.linear import row_words
-from heddle.core.backends.cpu.primitives import as_floats, as_ints, as_words
+from heddle.core.backends.cpu.form import VNNI
+from heddle.core.backends.cpu.linear import pair_count, quantize_row, row_words
+from heddle.core.backends.cpu.primitives import as_bytes, as_floats, as_ints, as_shorts, as_words
 from heddle.core.backends.cpu.tile import PANEL
-from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, to_bfloat16, total, where
+from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, total, where
+from heddle.core.backends.cpu.w8a8 import UNSIGNED
 from heddle.core.plan import PAGE_SIZE
 
 
@@ -72,73 +84,137 @@ def _page_of(layer: Any, block: Ints) -> Any:
     return as_words(layer.cache) + page * layer.page_words
 
 
-@inline
-def _store_key(keys: Words, offset: int, key: Floats, dim: int) -> None:
-    for pair in range(dim // 2):
-        keys[pair * PAGE_SIZE + offset] = to_bfloat16(key[2 * pair]) | to_bfloat16(key[2 * pair + 1]) << 16
+@routine
+def _store_key(layer: Any, keys: Words, offset: int, key: Floats, factors: Floats, scratch: Floats) -> None:
+    dim, pairs = layer.dim, pair_count(layer.dim)
+    tail = keys + (panel_set_words(dim, layer.bits) + offset)
+    integers = as_words(scratch + row_words(dim))
+    balanced(layer, key, dim, factors, scratch)
+    if layer.bits == 16:
+        quantize_row(scratch, dim, integers)
+        tail[KEY_SCALES], tail[CORRECTIONS] = integers[pairs], integers[pairs + 1]
+    else:
+        as_floats(tail)[KEY_SCALES] = to_bytes(scratch, dim, UNSIGNED if VNNI else 0, integers)
+    if layer.bits == 16 or VNNI:
+        for line in range(pairs * layer.bits // 16):
+            keys[line * PAGE_SIZE + offset] = integers[line]
+    else:
+        for line in range(pairs):
+            as_shorts(keys)[line * PAGE_SIZE + offset] = as_shorts(integers)[line]
 
 
-@inline
-def _store_value(values: Words, offset: int, value: Floats, dim: int) -> None:
-    """An even position clears its neighbour's half, so nothing that the page held before is ever multiplied."""
-    for i in range(0, dim, LANES):
-        words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + offset // 2 * PANEL + i % PANEL)
-        bits = to_bfloat16(load(value + i))
-        store(words, joined(load(words), bits) if offset % 2 else bits)
+@routine
+def _store_value(layer: Any, keys: Words, offset: int, value: Floats, factors: Floats, scratch: Floats) -> None:
+    """After the key, whose scale takes on any NaN: the softmax ignores one in a value's scale, which may be stale."""
+    dim, width = layer.dim, 2 * pair_count(layer.dim)
+    tail = keys + panel_set_words(dim, layer.bits)
+    values = tail + tail_words(layer.bits)
+    balanced(layer, value, dim, factors, scratch)
+    if layer.bits == 16:
+        scale = scale_of(scratch, dim, max_value(layer))
+        for i in range(0, width, LANES):
+            words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + offset // 2 * PANEL + i % PANEL)
+            bits = rounded(load(scratch + i), float32(1) / scale)
+            store(words, joined(load(words), bits) if offset % 2 else bits)
+    else:
+        integers = as_words(scratch + row_words(dim))
+        scale = to_bytes(scratch, dim, 0, integers)
+        for panel in range(0, width, PANEL):
+            line = as_bytes(values) + (panel * PAGE_SIZE + offset // 2 * 2 * PANEL + offset % 2)
+            for i in range(PANEL):
+                line[2 * i] = as_bytes(integers)[panel + i]
+    as_floats(tail)[VALUE_SCALES + offset] = scale
+    as_floats(tail)[KEY_SCALES + offset] += scale * float32(0)
 
 
 @Kernel
-def rotate_and_store(task: int, thread: int, address: int, blocks: Ints, angles: Floats, qkv: Floats) -> None:
+def rotate_and_store(
+    task: int, thread: int, address: int, blocks: Ints, angles: Floats, scratch: Floats, qkv: Floats
+) -> None:
     """A task is one KV head of one query block. It rotates its queries in place, and stores its keys and values."""
     layer = layer_at(address, 0)
     kv_heads, queries_per_kv, dim, pairs = layer.kv_heads, layer.queries_per_kv, layer.dim, layer.rotary_pairs
     index, kv_head = divmod(task, kv_heads)  # threads get different pages, so they do not both fault a new one in
     block = blocks + index * BLOCK_WORDS
-    keys = _page_of(layer, block) + 2 * kv_head * panel_set_words(dim)
+    stride = row_words((queries_per_kv + 2 * layer.stores_keys) * kv_heads * dim)
+    first_query = qkv + (block[FIRST_ROW] * stride + kv_head * queries_per_kv * dim)
+    first_key = qkv + (block[FIRST_ROW] * stride + (queries_per_kv * kv_heads + kv_head) * dim)
     for token in range(block[LENGTH]):
-        row = qkv + (block[FIRST_ROW] + token) * row_words((queries_per_kv + 2 * layer.stores_keys) * kv_heads * dim)
         row_angles = angles + (block[FIRST_ROW] + token) * 2 * pairs
-        key = row + (queries_per_kv * kv_heads + kv_head) * dim
+        key = first_key + token * stride
         for member in range(queries_per_kv + layer.stores_keys):  # the query heads, and then the key
             is_key = member == queries_per_kv
-            head = key if is_key else row + (kv_head * queries_per_kv + member) * dim
+            head = key if is_key else first_query + (token * stride + member * dim)
             if layer.qk_norm:
                 _rms_norm(head, dim, layer.qk_norm + 4 * is_key * dim, layer.norm_eps)
             _rotate(head, pairs, layer.rotary_stride, row_angles)
-        if not layer.stores_keys:
-            continue
-        if layer.key_offsets:
+        if layer.stores_keys and layer.key_offsets:
             offsets = as_floats(layer.key_offsets) + kv_head * dim
             for i in range(dim):
                 key[i] -= offsets[i]
-        value = key + kv_heads * dim
-        if layer.value_norm:
-            _rms_norm(value, dim, 0, layer.norm_eps)
+        if layer.stores_keys and layer.value_norm:
+            _rms_norm(key + kv_heads * dim, dim, 0, layer.norm_eps)
+    if not layer.stores_keys:
+        return
+    query_factors = factors_of(layer, block[ADAPTER], kv_head, QUERY)
+    key_factors = factors_of(layer, block[ADAPTER], kv_head, KEY)
+    value_factors = factors_of(layer, block[ADAPTER], kv_head, VALUE)
+    if as_ints(layer.is_probing)[0]:
+        balance.clear_squares(layer, query_factors)
+        for token in range(block[LENGTH]):
+            for member in range(queries_per_kv):
+                balance.add_squares(first_query + (token * stride + member * dim), dim, query_factors)
+            balance.add_squares(first_key + token * stride, dim, key_factors)
+            balance.add_squares(first_key + (token * stride + kv_heads * dim), dim, value_factors)
+        balance.squares_to_factors(layer, query_factors)
+    keys = _page_of(layer, block) + kv_head * head_words(dim, layer.bits)
+    thread_scratch = scratch + thread * scratch_words(dim, dim)
+    for token in range(block[LENGTH]):
+        key = first_key + token * stride
         offset = (block[POSITION] + token) % PAGE_SIZE
-        _store_key(keys, offset, key, dim)
-        _store_value(keys + panel_set_words(dim), offset, value, dim)
+        _store_key(layer, keys, offset, key, key_factors, thread_scratch)
+        _store_value(layer, keys, offset, key + kv_heads * dim, value_factors, thread_scratch)
 
 
 @Kernel
 def rotate_and_store_latent(
-    index: int, thread: int, address: int, blocks: Ints, angles: Floats, rotary_queries: Floats, kv: Floats
+    index: int,
+    thread: int,
+    address: int,
+    blocks: Ints,
+    angles: Floats,
+    scratch: Floats,
+    rotary_queries: Floats,
+    latent_queries: Floats,
+    kv: Floats,
 ) -> None:
     """The same for MLA, where a task is a query block."""
     layer = layer_at(address, 0)
     heads, dim, rank, pairs = layer.queries_per_kv, layer.dim, layer.value_dim, layer.rotary_pairs
     block = blocks + index * BLOCK_WORDS
-    keys = _page_of(layer, block)
-    for token in range(block[LENGTH]):
-        row = block[FIRST_ROW] + token
+    query_factors, key_factors = factors_of(layer, block[ADAPTER], 0, QUERY), factors_of(layer, block[ADAPTER], 0, KEY)
+    is_probing = as_ints(layer.is_probing)[0]
+    if is_probing:
+        balance.clear_squares(layer, query_factors)
+    for row in range(block[FIRST_ROW], block[FIRST_ROW] + block[LENGTH]):
         row_angles = angles + row * 2 * pairs
-        queries = rotary_queries + row * row_words(heads * (dim - rank))
         for head in range(heads):
-            _rotate(queries + head * (dim - rank), pairs, layer.rotary_stride, row_angles)
+            rotary = rotary_queries + (row * row_words(heads * (dim - rank)) + head * (dim - rank))
+            _rotate(rotary, pairs, layer.rotary_stride, row_angles)
+            if is_probing:
+                balance.add_squares(latent_queries + (row * row_words(heads * rank) + head * rank), rank, query_factors)
+                balance.add_squares(rotary, dim - rank, query_factors + rank)
         key = kv + row * row_words(dim)
         _rms_norm(key, rank, layer.qk_norm, layer.norm_eps)
         _rotate(key + rank, pairs, layer.rotary_stride, row_angles)
+        if is_probing:
+            balance.add_squares(key, dim, key_factors)
+    if is_probing:
+        balance.squares_to_factors(layer, query_factors)
+    keys = _page_of(layer, block)
+    tail = keys + panel_set_words(dim, layer.bits)
+    for token in range(block[LENGTH]):
+        key = kv + (block[FIRST_ROW] + token) * row_words(dim)
         offset = (block[POSITION] + token) % PAGE_SIZE
-        _store_key(keys, offset, key, dim)
-        if offset % 2 == 0:  # values are multiplied in pairs of positions, as in `_store_value`
-            for pair in range(rank // 2):
-                keys[pair * PAGE_SIZE + offset + 1] = 0
+        _store_key(layer, keys, offset, key, key_factors, scratch + thread * scratch_words(dim, rank))
+        tail[VALUE_SCALES + offset] = tail[KEY_SCALES + offset]

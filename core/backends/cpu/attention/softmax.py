@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 from numba import float32
 
+from heddle.core.backends.cpu.attention.quantize import max_value, rounded, transform
 from heddle.core.backends.cpu.compiler import Floats, inline, routine, shared
+from heddle.core.backends.cpu.form import FORM
 from heddle.core.backends.cpu.linear import row_words
-from heddle.core.backends.cpu.primitives import as_floats, as_shorts
-from heddle.core.backends.cpu.tile import PAIRED
+from heddle.core.backends.cpu.primitives import I16, I32, as_floats, as_shorts, call, primitive
 from heddle.core.backends.cpu.vectors import (
+    FLOATS,
     LANES,
     LOG2_E,
+    ROUNDER,
+    bits_of,
     exp2,
+    from_bits,
     lane,
     lane_numbers,
     larger,
@@ -27,15 +32,15 @@ from heddle.core.backends.cpu.vectors import (
     multiply_add,
     splat,
     store,
-    to_bfloat16,
     total,
     where,
 )
 from heddle.core.plan import PAGE_SIZE
 
 MAX_PARTITION = 16 * PAGE_SIZE
+SCORE_STRIDE = MAX_PARTITION + LANES
 LOWEST = -1e30  # the peak before any score
-PEAK, MASS = range(2)
+PEAK, MASS, WEIGHT_SCALE = range(3)
 
 
 @shared
@@ -49,38 +54,86 @@ def state_of(row: Floats, dim: int) -> Any:
     return row + (row_words(dim) - LANES)
 
 
+@primitive(lambda x: FLOATS(FLOATS))
+def _fraction(builder: Any, x: Any) -> Any:
+    """x - floor(x) on AVX-512, and 0 for an infinity."""
+    floor, current_rounding = I32(9), I32(4)
+    return call(builder, "llvm.x86.avx512.mask.reduce.ps.512", x.type, x, floor, x, I16(-1), current_rounding)
+
+
+@primitive(lambda x, exponent: FLOATS(FLOATS, FLOATS))
+def _scaled(builder: Any, x: Any, exponent: Any) -> Any:
+    """x * 2**floor(exponent) on AVX-512."""
+    return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, exponent, x, I16(-1), I32(4))
+
+
 @inline
-def store_operand(row: Floats, index: int, x: Any) -> None:
-    """Store a vector in the type that the bfloat16 tile takes for A."""
-    if PAIRED:
-        store(as_shorts(row) + index, to_bfloat16(x))
-    else:
-        store(row + index, x)
+def _exp2_by_scaling(x: Any) -> Any:
+    rest = _fraction(x)
+    power = multiply_add(multiply_add(rest, 0.07706704, 0.22764499), rest, 0.69511679)
+    return _scaled(multiply_add(power, rest, 1.0), x)
 
 
-@routine
+@inline
+def _exp2_by_bits(x: Any) -> Any:
+    x = larger(-127.0, x)
+    shifted = x + (ROUNDER + 127)
+    rest = x - (shifted - (ROUNDER + 127))
+    power = multiply_add(multiply_add(rest, 0.05500893, 0.24221096), rest, 0.69328293)
+    return multiply_add(power, rest, 1.0) * from_bits(bits_of(shifted) << 23)
+
+
+# Within 1e-4, which is less than the weights' rounding. Both are exactly 0 at minus infinity.
+_coarse_exp2 = _exp2_by_scaling if FORM.lanes == 16 else _exp2_by_bits
+
+
+@inline
 def weigh(
-    scores: Floats, weights: Floats, begin: int, end: int, visible_begin: int, visible_end: int, scale: float
-) -> tuple[float, float]:
-    """Write the weights that a row's tile reads, from `begin` to `end`, and return their peak and mass."""
-    padded_end = -(-visible_end // LANES) * LANES
-    last = scores + (padded_end - LANES)
+    layer: Any,
+    scores: Floats,
+    query_scale: float,
+    value_scales: Floats,
+    begin: int,
+    end: int,
+    visible_begin: int,
+    visible_end: int,
+    state: Floats,
+) -> None:
+    """Replace a row's scores, over the pages from `begin` to `end`, by its weights times the values' scales.
+
+    `state` gets the peak, the mass, and the scale at which those weights keep most bits and no sum can overflow.
+    """
     for i in range(begin, min(visible_begin, end)):
         scores[i] = -np.inf
-    store(last, where(lane_numbers() < visible_end - (padded_end - LANES), load(last), -np.inf))
-    peaks = splat(LOWEST)
-    for i in range(begin, padded_end, LANES):
+    for i in range(visible_end - visible_end % LANES, end, LANES):
+        store(scores + i, where(lane_numbers() + i < visible_end, load(scores + i), -np.inf))
+    peaks = other_peaks = splat(LOWEST)
+    for i in range(begin, end, PAGE_SIZE):
         peaks = larger(load(scores + i), peaks)
-    peak = largest(peaks)
-    log2_scale = scale * float32(LOG2_E)
-    masses = splat(0.0)
-    for i in range(begin, padded_end, LANES):
-        weight = exp2((load(scores + i) - peak) * log2_scale)
-        store_operand(weights, i, weight)
+        other_peaks = larger(load(scores + (i + LANES)), other_peaks)
+    peak = largest(larger(peaks, other_peaks))
+    log2_scale = query_scale * layer.scale * float32(LOG2_E)
+    masses = sums = maxima = splat(0.0)
+    for i in range(begin, end, LANES):
+        weight = _coarse_exp2((load(scores + i) - peak) * log2_scale)
         masses += weight
-    for i in range(padded_end, end, LANES):
-        store_operand(weights, i, splat(0.0))
-    return peak, total(masses)
+        weight = weight * load(value_scales + i)
+        store(scores + i, weight)
+        sums += weight
+        maxima = larger(weight, maxima)
+    state[PEAK] = peak * query_scale
+    state[MASS] = total(masses)
+    max_weight = 2**15 - 1 - max_value(layer)  # Winograd's identity adds the two
+    max_sum = 2**31 // max_value(layer) - MAX_PARTITION  # each weight may be rounded up
+    state[WEIGHT_SCALE] = max(largest(maxima) / float32(max_weight), total(sums) / float32(max_sum), float32(1e-36))
+
+
+@inline
+def round_weights(weights: Floats, begin: int, end: int, scale: float) -> None:
+    """To int16, in place."""
+    inverse = float32(1) / scale
+    for i in range(begin, end, LANES):
+        store(as_shorts(weights) + i, rounded(load(weights + i), inverse))
 
 
 @inline
@@ -119,17 +172,20 @@ def merge(row: Floats, addend: Floats, dim: int, scale: float) -> None:
     peaks = where(lane_numbers() == 0, splat(state[PEAK]), added[PEAK])
     factors = exp2((peaks - peak) * (scale * float32(LOG2_E)))
     old, new = lane(factors, 0), lane(factors, 1)
-    for i in range(0, dim, LANES):
+    for i in range(0, row_words(dim) - LANES, LANES):
         store(row + i, multiply_add(load(addend + i), new, load(row + i) * old))
     state[PEAK] = peak
     state[MASS] = state[MASS] * old + added[MASS] * new
 
 
 @inline
-def write_output(out: Floats, row: Floats, dim: int) -> None:
-    """The columns after it are another head's."""
+def write_output(layer: Any, out: Floats, row: Floats, factors: Floats) -> None:
+    """Undoes what `balanced` did to the values. The columns after the output are another head's."""
+    dim = layer.value_dim
+    if layer.bits == 8:
+        transform(row, dim)
     inverse = float32(1) / state_of(row, dim)[MASS]
     for i in range(0, dim - dim % LANES, LANES):
-        store(out + i, load(row + i) * inverse)
+        store(out + i, load(row + i) * inverse * load(factors + i))
     for i in range(dim - dim % LANES, dim):
-        out[i] = row[i] * inverse
+        out[i] = row[i] * inverse * factors[i]

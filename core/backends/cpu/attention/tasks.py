@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from heddle.core.backends.cpu.attention.kv_cache import (
+    ADAPTER,
     BLOCK_WORDS,
     FIRST_ROW,
     LENGTH,
@@ -29,8 +30,9 @@ PARTIAL_WORDS = 2**24
 # A job's fields: its first block and their number, its first head and their number, and its positions. Where other jobs
 # have the other partitions, PARTIALS is where its first one's sums go: [partition, token, head]. Otherwise it is -1.
 FIRST_BLOCK, MEMBERS, FIRST_HEAD, HEADS, BEGIN, END, PARTIALS, JOB_WORDS = range(8)
-# A merge is for one token. Its fields: its row, where its first sums are, the step to its next ones, and their number.
-MERGE_ROW, MERGE_PARTIALS, MERGE_STRIDE, MERGE_PARTITIONS, MERGE_WORDS = range(5)
+# A merge is for one token. Its fields: its row and its adapter, where its first sums are, the step to its next ones,
+# and their number.
+MERGE_ROW, MERGE_ADAPTER, MERGE_PARTIALS, MERGE_STRIDE, MERGE_PARTITIONS, MERGE_WORDS = range(6)
 
 
 class TaskShape(NamedTuple):
@@ -90,7 +92,7 @@ class Tasks:
         count = 0
         for sharing in by_first_page.values():
             for index, (block, begin) in enumerate(sharing):
-                _, length, position, _, text_length = block
+                _, length, position, _, text_length, _ = block
                 end = max(text_length, position + length)
                 if index and bundles[-1].tokens + length <= max_tokens:
                     first, others, tokens, _, others_end = bundles[-1]
@@ -125,9 +127,9 @@ class Tasks:
                 jobs += first_block, len(blocks), low, high - low, *positions, place
         if runs == 1:
             return 0
-        rows = (block[FIRST_ROW] + token for block in blocks for token in range(block[LENGTH]))
+        rows = ((block[FIRST_ROW] + token, block[ADAPTER]) for block in blocks for token in range(block[LENGTH]))
         for token, row in enumerate(rows):
-            merges += row, partials + token * token_words, stride, partitions
+            merges += *row, partials + token * token_words, stride, partitions
         return partitions * stride
 
     def _min_head_slices(self, tokens: int) -> int:

@@ -1,0 +1,85 @@
+"""Evens out the channels of keys and values, so that integers keep each as precisely as floating point would.
+
+A position's integers share a scale, and a checkpoint is free to make one channel thousands of times larger than the
+next. So keys are multiplied by a factor for each channel, and queries by its inverse; likewise values and outputs. The
+factors come from a probe of fixed tokens, which the model reads once when it loads. They never depend on a request.
+Each LoRA adapter has its own, since it may wake a channel that is silent in the base model.
+"""
+
+import itertools
+import math
+from typing import Any
+
+from numba import float32
+
+from heddle.core.backends.base import Batch, Span
+from heddle.core.backends.cpu.attention.kv_cache import QUERY_BLOCK
+from heddle.core.backends.cpu.compiler import Floats, inline, routine
+from heddle.core.backends.cpu.linear import row_words
+from heddle.core.backends.cpu.primitives import as_floats
+from heddle.core.cache_layout import cache_groups
+from heddle.core.models.config import ModelConfig
+
+# A KV head's rows of factors.
+QUERY, KEY, VALUE, OUTPUT, FACTOR_ROWS = range(5)
+MIN_SQUARES, MAX_SQUARES = 1e-30, 1e30  # a channel whose sum of squares is beyond these keeps a factor of 1
+
+
+def probe_tokens(tokenizer_size: int) -> list[int]:
+    """As in a text, frequent tokens have a large share: those are the ones with low ids."""
+    return [(int(tokenizer_size ** (index / QUERY_BLOCK)) + index) % tokenizer_size for index in range(QUERY_BLOCK)]
+
+
+def probe_batch(config: ModelConfig, tokens: list[int], adapter: int = -1) -> Batch:
+    """One query block, so that one task sees all that a KV head's factors are made from."""
+    length = min(QUERY_BLOCK, config.context)
+    return Batch(
+        tokens=tokens[:length],
+        spans=[Span(0, 0, length)],
+        logit_indices=[length - 1],
+        pages=cache_groups(config).fixed_tables(0, length, itertools.count()),
+        adapters=[adapter] * length,
+        position_ids=list(range(length)),
+    )
+
+
+@inline
+def factors_of(layer: Any, adapter: int, kv_head: int, row: int) -> Any:
+    head = (adapter + 1) * layer.kv_heads + kv_head
+    return as_floats(layer.factors) + (head * FACTOR_ROWS + row) * row_words(layer.dim)
+
+
+@routine
+def add_squares(head: Floats, dim: int, squares: Floats) -> None:
+    for i in range(dim):
+        squares[i] += head[i] * head[i]
+
+
+@inline
+def clear_squares(layer: Any, factors: Floats) -> None:
+    """The probe's sums of squares are gathered where the factors will be."""
+    for i in range(FACTOR_ROWS * row_words(layer.dim)):
+        factors[i] = 0
+
+
+@routine
+def squares_to_factors(layer: Any, factors: Floats) -> None:
+    """A query's channel and the key's get the same size, at which their two roundings cost least. Values get 1."""
+    stride = row_words(layer.dim)
+    queries, keys = factors + QUERY * stride, factors + KEY * stride
+    values, outputs = factors + VALUE * stride, factors + OUTPUT * stride
+    is_latent = layer.value_dim < layer.dim
+    first = layer.value_dim if is_latent else 0
+    for i in range(first, first + layer.rotary_pairs):  # further on, RoPE turns these two into each other
+        j = i + layer.rotary_stride
+        queries[i] = queries[j] = (queries[i] + queries[j]) / 2
+        keys[i] = keys[j] = (keys[i] + keys[j]) / 2
+    for i in range(layer.dim):
+        is_known = MIN_SQUARES < queries[i] < MAX_SQUARES and MIN_SQUARES < keys[i] < MAX_SQUARES
+        keys[i] = math.sqrt(math.sqrt(queries[i]) / math.sqrt(keys[i])) if is_known else 1
+        queries[i] = float32(1) / keys[i]
+        if is_latent:
+            values[i] = keys[i]
+        else:
+            values[i] = float32(1) / math.sqrt(values[i]) if MIN_SQUARES < values[i] < MAX_SQUARES else 1
+        outputs[i] = float32(1) / values[i]
