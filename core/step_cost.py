@@ -22,6 +22,7 @@ OWN_DRIFT = 0.005**2  # of each term alone
 
 OUTLIER_DEVIATIONS = 2.5  # a slower step counts as only this slow, since its cores were probably taken away
 MAX_CPU_ERROR = 0.7  # and on a CPU as at most twice as slow as predicted, however uncertain the terms still are
+MAX_OVERESTIMATE = 4  # of the weights' term. Beyond it, the terms came from a disturbed step and start afresh
 RECENT_SECONDS = 0.05  # over which the machine's present speed is averaged
 MAX_EXTRAPOLATION = 4  # a prediction is trusted for this many times the rows of the largest step so far
 
@@ -94,7 +95,7 @@ class StepCost:
         now = self.clock()
         seconds = max(now - self._started_at, 1e-6)
         self._started_at = now  # a step that was launched ahead only starts now
-        if not self.is_measured:
+        if not self.is_measured or seconds < self.seconds(0, 0) / MAX_OVERESTIMATE:
             self._set_prior_terms(rows, attention, seconds)
         self._update_terms(rows, attention, seconds)
         speed = self.seconds(rows, attention) / seconds
@@ -103,11 +104,12 @@ class StepCost:
         self._longest_seconds = max(self._longest_seconds, seconds)
 
     def _set_prior_terms(self, rows: int, attention: float, seconds: float) -> None:
-        """The terms start in their usual proportions, at the scale of the first step."""
+        """The terms start in their usual proportions, at the scale of this step."""
         per_row = 1 / self._ridge_rows
         self._terms = [1.0, per_row, per_row / self._attention_depth]
         scale = seconds / self.seconds(rows, attention)
         self._terms = [term * scale for term in self._terms]
+        self._covariance = _prior_covariance()
 
     def _update_terms(self, rows: int, attention: float, seconds: float) -> None:
         """One update of an extended Kalman filter on the terms' logarithms."""

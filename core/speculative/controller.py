@@ -21,6 +21,7 @@ from heddle.core.step_cost import StepCost
 MIN_SPEEDUP = 1.03  # a smaller predicted speedup may be noise
 # Once in this many steps for each sequence, the choice is reversed, or a wrong estimate would never be corrected.
 EXPLORATION_STEPS = 64
+FIRST_EXPLORATION_STEPS = 4  # the first timings are of cold memory, so a lone sequence starts with this, and doubles it
 
 
 class _NgramMatch(NamedTuple):
@@ -48,6 +49,7 @@ class SpeculationController:
         self._draft_acceptance = AcceptanceRate(0.8)  # over all sequences, as the prior of a new one
         self._ngram_acceptance = defaultdict[int, AcceptanceRate](lambda: AcceptanceRate(0.4))  # by n-gram length
         self._steps_since_exploring = 0
+        self._lone_exploration_steps = FIRST_EXPLORATION_STEPS
 
     def propose(self, limits: dict[Slot, int], unsent_pages: list[TableUpdate]) -> dict[Slot, Proposal]:
         """`limits` has each slot of the step, with the most draft tokens that it may get.
@@ -88,8 +90,10 @@ class SpeculationController:
 
     def _is_time_to_explore(self, sequences: int) -> bool:
         self._steps_since_exploring += 1
-        if self._steps_since_exploring < EXPLORATION_STEPS * sequences:
+        interval = self._lone_exploration_steps if sequences == 1 else EXPLORATION_STEPS * sequences
+        if self._steps_since_exploring < interval:
             return False
+        self._lone_exploration_steps = min(2 * self._lone_exploration_steps, EXPLORATION_STEPS)
         self._steps_since_exploring = 0
         return True
 

@@ -122,6 +122,8 @@ class SmallModelDrafter(Drafter):
             else:
                 self._missed_savings[slot] = self._missed_savings.get(slot, 0) + saving
                 self._prefill_if_it_pays(slot, prefill)
+        if not saving and not prefill.tokens and all(self._lag(slot) > MAX_LAG for slot in slots):
+            self._add_prefill(slots[0], 1, prefill)  # a draft that seems too slow to catch up has to be timed anew
         if prefill.tokens:
             self._run_step(prefill, [], unsent_pages)
         return [slot for slot in slots if self._lag(slot) <= MAX_LAG]
@@ -155,9 +157,13 @@ class SmallModelDrafter(Drafter):
         count = min(lag, MAX_PREFILL_TOKENS - len(prefill.tokens))
         cost_of_catching_up = self.cost.seconds(lag, self.cost.attention(start + lag // 2, lag))
         if count and self._missed_savings[slot] >= cost_of_catching_up:
-            prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
-            self._advance_state(slot, prefill)
-            self._computed[slot] += count
+            self._add_prefill(slot, count, prefill)
+
+    def _add_prefill(self, slot: Slot, count: int, prefill: Batch) -> None:
+        start = self._computed[slot]
+        prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
+        self._advance_state(slot, prefill)
+        self._computed[slot] += count
 
 
 def drafter_for(backend: Backend, model_cost: StepCost, is_recurrent: bool) -> Drafter | None:

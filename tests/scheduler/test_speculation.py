@@ -101,13 +101,14 @@ def test_each_new_page_is_sent_to_the_back_end_once(backends, draft):
     assert sent == [table for chunk in worker.chunks for table in chunk.pages]
 
 
-def test_a_slow_first_step_does_not_rule_a_draft_out(backends):
-    timed = Timed(backends["self"], draft=500)
+@pytest.mark.parametrize("draft", ["self", "twin"])
+def test_a_slow_first_step_does_not_rule_a_draft_out(backends, draft):
+    timed = Timed(backends[draft], draft=500)
     worker = timed.worker().add(0, [1], 3).run()
     timed.draft_seconds = 1
     worker.plans.clear()
     assert timed.rows(draft=True)
-    assert len(worker.add(1, [2], 600).run().plans) < 250
+    assert len(worker.add(1, random_tokens(20), 200).run().plans) < 80
 
 
 def test_a_draft_model_does_not_prefill_a_long_prompt_for_a_short_answer(backends):
