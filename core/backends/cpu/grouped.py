@@ -13,7 +13,7 @@ from numba import float32, int16, int32
 from heddle.core.backends.cpu.compiler import Bytes, Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.encodings import FLOAT_CODES
 from heddle.core.backends.cpu.form import SPARE_ADDERS
-from heddle.core.backends.cpu.grouped_tile import FUSED_ROWS, grouped_tile, keeping_tile, widen
+from heddle.core.backends.cpu.grouped_tile import FUSED_ROWS, GroupedTile, grouped_tile, keeping_tile, widen
 from heddle.core.backends.cpu.linear import (
     MAX_NORM,
     MAX_VALUE,
@@ -44,6 +44,7 @@ from heddle.core.backends.cpu.vectors import (
 # Up to this many tiles each widen integer codes for themselves. Where idle pipes do most of that work, it is faster
 # than to pass the widened panel through the L2 cache while the next one is being fetched.
 FUSED_TILES = 3 if SPARE_ADDERS else 1
+ONE_PASS_ROWS = min(FUSED_ROWS, GroupedTile.one_pass_rows())
 
 
 @shared
@@ -91,8 +92,8 @@ def multiply(
     group_pairs = group_size // 2
     tiles = -(-rows // FUSED_ROWS)
     if tiles <= (FUSED_TILES if encoding < FLOAT_CODES else 1):
-        # A single tile prefetches a little ahead of itself, and several share the prefetching of the next panel.
-        distance = words if tiles > 1 else PREFETCH_WORDS * (2 if rows >= WINOGRAD_ROWS else 1)
+        # A single pass prefetches a little ahead of itself, and several share the prefetching of the next panel.
+        distance = words if rows > ONE_PASS_ROWS else PREFETCH_WORDS * (2 if rows >= WINOGRAD_ROWS else 1)
         step = -(-PANEL // tiles)
         for tile in range(tiles):
             height = (rows + tile) // tiles

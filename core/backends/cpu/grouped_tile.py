@@ -12,7 +12,7 @@ from heddle.core.backends.cpu.form import FORM, Form
 from heddle.core.backends.cpu.primitives import I64, primitive
 from heddle.core.backends.cpu.tile import PANEL, TAIL, Int16Tile
 
-FUSED_ROWS = 8 if FORM.lanes == 16 else 2  # the tallest tile that widens weights in registers
+FUSED_ROWS = {16: 8, 8: 4, 4: 2}[FORM.lanes]  # the tallest tile that widens weights in registers
 
 # Takes the first pair of an unrolled loop, the number of its pairs, and each one's words, which are emitted on demand.
 Use = Callable[[Any, int, Iterator[list[Any]]], object]
@@ -31,6 +31,11 @@ class GroupedTile(Int16Tile):
         super().__init__(form, builder, *arguments[:-3])
         self.group_pairs, self.encoding, self.widened = arguments[-3:]
         self.kind = builder.urem(self.encoding, I64(CODEBOOK_STEP))  # whichever its codebook
+
+    @classmethod
+    def max_sums(cls, form: Form) -> int:
+        """Widening needs two of AVX2's registers."""
+        return form.sums - 2 if form.name == "avx2" else form.sums
 
     def multiply(self, columns: range, sums: Any) -> None:
         builder = self.builder

@@ -16,7 +16,7 @@ from numba import float32
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.form import FORM, SPARE_ADDERS
 from heddle.core.backends.cpu.primitives import as_floats, as_shorts, prefetch_for_writing
-from heddle.core.backends.cpu.tile import PANEL, TAIL, byte_tile, int16_tile
+from heddle.core.backends.cpu.tile import PANEL, TAIL, Int16Tile, byte_tile, int16_tile
 from heddle.core.backends.cpu.vectors import (
     LANES,
     ROUNDER,
@@ -37,6 +37,7 @@ MAX_NORM = 46_000  # leaves room for rounding, up to a width of 100,000
 MAX_VALUE = 16_000
 PREFETCH_WORDS = 2048  # the prefetch distance of a tile that is bound by memory, in words
 TILE_ROWS = FORM.rows
+ONE_PASS_ROWS = Int16Tile.one_pass_rows()
 GROUP_ROWS = 192  # the most rows that one task multiplies by one panel; quantized, they stay in the L2 cache
 GROUP_WORDS = 3  # a row group's fields: its first row, its end, and its matrix in a stack
 
@@ -164,7 +165,7 @@ def multiply(
 ) -> None:
     """Multiply a row group by a panel.
 
-    A single tile is bound by memory, and prefetches a little ahead of itself. Several tiles prefetch the next panel,
+    A single pass is bound by memory, and prefetches a little ahead of itself. Several passes prefetch the next panel,
     which is this thread's next task.
     """
     first, rows, index, column = locate(task, counts, outputs)
@@ -173,7 +174,7 @@ def multiply(
     panel = panels + index * words
     a = quantized + first * quantized_words(width)
     c = out + (first * stride + column)
-    prefetch = panel + (PREFETCH_WORDS if rows <= TILE_ROWS else words)
+    prefetch = panel + (PREFETCH_WORDS if rows <= ONE_PASS_ROWS else words)
     if bits == 8:
         _run_byte_tiles(rows, a, width, panel, c, stride, prefetch, words)
     else:

@@ -53,11 +53,20 @@ class _Tile:
             switch.add_case(I64(count), block)
             self.builder.position_at_end(block)
             # A short tile has registers to spare, so it takes more of the panel's width in one pass.
-            width = next(w for w in (32, 16, 8) if count * w // self.form.lanes <= self.form.sums)
+            width = next(w for w in (32, 16, 8) if count * w // self.form.lanes <= self.max_sums(self.form))
             for first in range(0, PANEL, width):
                 self.sweep(count, range(first, first + width, self.form.lanes))
             self.builder.branch(done)
         self.builder.position_at_end(done)
+
+    @classmethod
+    def max_sums(cls, form: Form) -> int:
+        return form.sums
+
+    @classmethod
+    def one_pass_rows(cls) -> int:
+        """The tallest tile that reads its panel front to back, and so can prefetch just ahead of itself."""
+        return cls.max_sums(FORM) * FORM.lanes // PANEL
 
     def sweep(self, rows: int, columns: range) -> None:
         """One pass over the panel, for some of its columns."""
@@ -144,6 +153,16 @@ class Int16Tile(_Tile):
                 self.prefetch_at(self.prefetch, first, self.prefetch_step, line * PANEL // 2)
             lines = (self.line(builder.add(first, I64(pair)), columns) for pair in range(4))
             self.winograd_steps(first, 4, lines, further, sums)
+
+    def prefetch_pair(self, pair: Any, columns: range) -> None:
+        """Where the tile takes several passes, each prefetches its share, so that memory is busy throughout."""
+        builder = self.builder
+        width = columns.stop - columns.start
+        if width == PANEL:
+            return super().prefetch_pair(pair, columns)
+        step = builder.udiv(builder.add(self.prefetch_step, I64(PANEL // width - 1)), I64(PANEL // width))
+        earlier = builder.mul(self.tail(), I64(columns.start // width))
+        self.prefetch_at(self.prefetch, builder.add(earlier, pair), step, 0)
 
     def further_rows(self) -> list[Any]:
         """The offsets of A's third and fourth rows, which a loop of `winograd_steps` keeps in registers."""
