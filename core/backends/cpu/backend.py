@@ -102,10 +102,6 @@ class CpuBackend:
         self._bits = cpu_bits(config, worker_config.quantize)
         self._target = self._load(worker_config, self._bits, worker_config.tokenizer_size)
         self.recorder = self._target.recorder
-        self.arithmetic = (
-            f"{FORM.name} kernels: {'int8' if self._bits == 8 else 'int16'} products with exact sums, "
-            f"int{config.kv_bits} KV cache, float32 elsewhere{formats_text(self.recorder.packer.stored)}"
-        )
         draft = worker_config.draft
         if draft == "self":
             self.draft = "self"
@@ -117,6 +113,12 @@ class CpuBackend:
     def allocate_cache(self, pages: int) -> None:
         """The recorded calls hold the cache's address, so the model and then its draft are recorded here."""
         self._recordings = [self._record(self._target, self._worker_config, pages)]
+        widths = sorted({matrix.activation_bits for matrix in self.recorder.multiplied})
+        self.arithmetic = (
+            f"{FORM.name} kernels: {' and '.join(f'int{bits}' for bits in widths)} products with exact sums, "
+            f"int{self._worker_config.model.kv_bits} KV cache, float32 elsewhere"
+            f"{formats_text(self.recorder.packer.stored)}"
+        )
         if self.draft == "self":
             self.recorder.substitute(self._coarse_copies(self.recorder.multiplied))
             self._recordings.append(_Recording(self._target, self._pool))

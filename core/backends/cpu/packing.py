@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.core.backends.cpu import grouped, linear, minifloats, outliers, rowwise, w8a8
+from heddle.core.backends.cpu.blocks.columns import FloatColumns, float_columns
 from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
 from heddle.core.backends.cpu.blocks.packing import BlockLayout, block_layout, pack_blocks
 from heddle.core.backends.cpu.call_table import CallTable
@@ -44,10 +45,15 @@ class PackedMatrix(Struct, frozen=True):
     column_scales: np.ndarray | None  # [matrix of the stack, column]: the weights were divided by these
     outliers: Outliers | None  # weights that are left out of `words`
     blocks: BlockEncoding | None = None  # if the panels have a GGUF file's codes, for 8-bit activations
+    float_columns: FloatColumns | None = None  # of those, the ones whose activations are not quantized
 
     @property
     def bits(self) -> int:
         return self.encoding % FLOAT_CODES
+
+    @property
+    def activation_bits(self) -> int:
+        return 8 if self.is_w8a8 or self.blocks else 16
 
     @property
     def is_w8a8(self) -> bool:
@@ -94,16 +100,18 @@ class Packer:
     ) -> PackedMatrix:
         encoding = layout.encoding
         parts_per_matrix = len(layout.parts) // count
-        outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
-        words = self._arena.zeros(
-            (count, padded(outputs, PANEL) // PANEL, encoding.panel_words(layout.width)), np.uint32
-        )
-        for index, panels in enumerate(words):
-            pack_blocks(layout.parts[index * parts_per_matrix :][:parts_per_matrix], layout, panels, self._run)
+        matrices = [layout.parts[index * parts_per_matrix :][:parts_per_matrix] for index in range(count)]
+        outputs = sum(part.shape[0] for part in matrices[0])
+        shape = count, padded(outputs, PANEL) // PANEL, encoding.panel_words(layout.width)
+        words = self._arena.zeros(shape, np.uint32)
+        for parts, panels in zip(matrices, words, strict=True):
+            pack_blocks(parts, layout, panels, self._run)
         _set_bias(words, bias)
         gated = bool(activation) and parts_per_matrix == 2
         sizes = outputs, layout.width, encoding.bits, encoding.scaling.group_size
-        return PackedMatrix(words, *sizes, layout.order, activation, gated, None, None, encoding)
+        return PackedMatrix(
+            words, *sizes, layout.order, activation, gated, None, None, encoding, float_columns(matrices)
+        )
 
     def _pack_for_widening(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
+from heddle.core.backends.cpu.blocks import columns
 from heddle.core.backends.cpu.blocks.activations import RowFormat
 from heddle.core.backends.cpu.blocks.kernels import SCRATCH_WIDTH, kernels_of
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, RowCount
@@ -96,8 +97,9 @@ class RowOps:
         """The matmul, before its activation."""
         if matrix.order is not None:
             x = self._reordered(x, matrix.order)
-        bits = 8 if matrix.is_w8a8 or matrix.blocks else 16
-        addresses = self.table.word(matrix.column_scales), self.table.word(x.count.row_matrices)
+        bits = matrix.activation_bits
+        factors = matrix.float_columns.masks if matrix.float_columns else matrix.column_scales
+        addresses = self.table.word(factors), self.table.word(x.count.row_matrices)
         self._quantize(x, Quantization(bits, 0, *addresses, matrix.blocks.row_format if matrix.blocks else RowFormat()))
         out = self.buffers.take(x.count, matrix.outputs)
         width = w8a8.half_width(x.width) if matrix.is_w8a8 else x.width
@@ -111,8 +113,9 @@ class RowOps:
         else:
             self.table.add(linear.multiply, x.count.groups, panels, *arguments, bits)
         if matrix.outliers:
-            rows = x.count.row_matrices, x.floats, x.width, out.floats, out.width
-            self.table.add(outliers.add_products, x.count.rows, 1, *matrix.outliers, *rows)
+            self._add_float_products(outliers.add_products, matrix.outliers, x, out)
+        if matrix.float_columns:
+            self._add_float_products(columns.add_products, matrix.float_columns[1:], x, out)
         return out
 
     def activated(self, product: Buffer, matrix: PackedMatrix) -> Buffer:
@@ -121,6 +124,10 @@ class RowOps:
         width = product.width // 2 if matrix.gated else product.width
         activation = rowwise.activation_arguments(matrix.activation)
         return self.by_row(rowwise.activate, product.count, width, product.floats, matrix.gated, *activation)
+
+    def _add_float_products(self, kernel: Kernel, weights: tuple[np.ndarray, ...], x: Buffer, out: Buffer) -> None:
+        rows = x.count.row_matrices, x.floats, x.width, out.floats, out.width
+        self.table.add(kernel, x.count.rows, 1, *weights, *rows)
 
     def _reordered(self, x: Buffer, order: np.ndarray) -> Buffer:
         out = self.buffers.take(x.count, len(order))

@@ -115,6 +115,17 @@ def test_a_k_quant_errs_less_than_with_one_activation_scale_for_each_256_as_in_g
         assert error(multiply(rows, [weights]), exact) < error(ggmls, exact)
 
 
+@pytest.mark.parametrize("factor", [32, 4096])
+def test_a_huge_activation_whose_column_is_as_small_costs_its_neighbours_nothing(factor):
+    floats, rows = random_rows(70, 256).flip(1), random_rows(5, 256)
+    floats[:, [5, 40, 41, 200]] /= factor
+    rows[:, [5, 40, 41, 200]] *= factor
+    kind = gguf.GGMLQuantizationType.Q5_0
+    data = gguf.quantize(floats.numpy(), kind)
+    meant = torch.from_numpy(gguf.dequantize(data, kind)).double()
+    assert error(multiply(rows, [blocks_of(data, kind)]), rows.double() @ meant.T) < 0.007
+
+
 @each_kind
 def test_the_panels_are_about_as_large_as_the_file(kind):
     weights, _ = random_weights(kind, 64, 2048)
