@@ -22,8 +22,8 @@ from heddle.core.backends.cpu.attention.kv_cache import (
     layer_at,
     panel_set_words,
 )
-from heddle.core.backends.cpu.attention.quantize import balanced, quantize_query
-from heddle.core.backends.cpu.attention.softmax import SCORE_STRIDE, WEIGHT_SCALE, partition_size
+from heddle.core.backends.cpu.attention.quantize import balanced, quantize_queries
+from heddle.core.backends.cpu.attention.softmax import PEAK, SCORE_STRIDE, WEIGHT_SCALE, partition_size
 from heddle.core.backends.cpu.attention.tasks import (
     BEGIN,
     END,
@@ -66,7 +66,7 @@ from heddle.core.backends.cpu.attention.visits import (
 )
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine, shared
 from heddle.core.backends.cpu.form import SPARE_ADDERS
-from heddle.core.backends.cpu.linear import TILE_ROWS, quantized_words, row_words, winograd_correction
+from heddle.core.backends.cpu.linear import TILE_ROWS, pair_count, quantized_words, row_words, winograd_correction
 from heddle.core.backends.cpu.primitives import (
     address_of,
     as_floats,
@@ -86,7 +86,7 @@ def scratch_words(dim: int, value_dim: int) -> int:
     The scores have one more row for the values' scales, and the tile's sums one for the values' corrections.
     """
     tile = PLAN_WORDS + (TILE_ROWS + 1) * (SCORE_STRIDE + row_words(value_dim))
-    job = MAX_JOB_ROWS * (1 + quantized_words(dim) + row_words(value_dim))
+    job = MAX_JOB_ROWS * (1 + quantized_words(dim) + row_words(value_dim) + row_words(dim))
     return tile + job + (partition_size(dim) // PAGE_SIZE * panel_set_words(value_dim, 16) if value_dim < dim else 0)
 
 
@@ -105,12 +105,10 @@ def _begin_rows(
     kv_head: int,
     x: Floats,
     rotary: Floats,
-    queries: Words,
-    query_scales: Floats,
+    queries: Floats,
     sums: Floats,
-    scratch: Floats,
 ) -> int:
-    """Quantize the query of each head of each token, and begin its sum. Returns their number.
+    """Load and balance the query of each head of each token, and begin its sum. Returns their number.
 
     In MLA, `x` has the queries' latent parts and `rotary` the rest.
     """
@@ -127,15 +125,16 @@ def _begin_rows(
             row = x + (block[FIRST_ROW] + token) * row_words((all_heads + key_heads) * value_dim)
             rotary_row = rotary + (block[FIRST_ROW] + token) * row_words(all_heads * (dim - value_dim))
             for head in range(first_head, first_head + job[HEADS]):
-                query = row + head * value_dim
+                query, out = row + head * value_dim, queries + count * row_words(dim)
                 if value_dim < dim:
                     for i in range(0, value_dim, LANES):
-                        store(scratch + i, load(query + i))
+                        store(out + i, load(query + i))
                     for i in range(0, dim - value_dim, LANES):
-                        store(scratch + (value_dim + i), load(rotary_row + (head * (dim - value_dim) + i)))
-                    query = scratch
-                balanced(layer, query, dim, factors, scratch)
-                query_scales[count] = factor * quantize_query(layer, scratch, queries + count * quantized_words(dim))
+                        store(out + (value_dim + i), load(rotary_row + (head * (dim - value_dim) + i)))
+                    query = out
+                balanced(layer, query, dim, factors, out)
+                for i in range(2 * pair_count(dim) if layer.scaling_period else 0):
+                    out[i] *= factor
                 softmax.begin_sum(sums + count * row_words(value_dim), layer, head)
                 count += 1
     return count
@@ -189,9 +188,11 @@ def _weigh(
             own_end = context_end(block, token) - start
             visible = own_end - layer.window, min(end, own_end)
             state = softmax.state_of(sums + row * stride, dim)
-            row_scores = scores + row * SCORE_STRIDE
-            softmax.weigh(layer, row_scores, query_scales[row], value_scales, begin, end, *visible, state)
+            state[PEAK] = softmax.mask(scores + row * SCORE_STRIDE, begin, end, *visible)
             token, head = (token, head + 1) if head + 1 < job[HEADS] else (token + 1, 0)
+        for row in range(part[PART_LOW], part[PART_HIGH]):  # apart, so that the rows' waits overlap
+            state = softmax.state_of(sums + row * stride, dim)
+            softmax.weigh(layer, scores + row * SCORE_STRIDE, query_scales[row], value_scales, begin, end, state)
         for row in range(part[PART_LOW], part[PART_HIGH]):
             scale = softmax.state_of(sums + row * stride, dim)[WEIGHT_SCALE]
             softmax.round_weights(scores + row * SCORE_STRIDE, begin, end, scale)
@@ -292,11 +293,13 @@ def attend(
     query_scales = tile_sums + (TILE_ROWS + 1) * stride
     queries = as_words(query_scales + MAX_JOB_ROWS)
     sums = as_floats(queries + MAX_JOB_ROWS * quantized_words(dim))
-    latent_values = as_words(sums + MAX_JOB_ROWS * stride)
+    float_queries = sums + MAX_JOB_ROWS * stride
+    latent_values = as_words(float_queries + MAX_JOB_ROWS * row_words(dim))
 
-    rows = _begin_rows(layer, job, blocks, kv_head, x, rotary, queries, query_scales, sums, scores)
+    rows = _begin_rows(layer, job, blocks, kv_head, x, rotary, float_queries, sums)
     tiles = -(-rows // TILE_ROWS)
     way = WINOGRAD if SPARE_ADDERS and tiles >= WINOGRAD_TILES else PLAIN
+    quantize_queries(layer, float_queries, rows, way == WINOGRAD, queries, query_scales)
     token_words = layer.kv_heads * layer.queries_per_kv * stride
     partial = partials + (job[PARTIALS] + (kv_head * layer.queries_per_kv + job[FIRST_HEAD]) * stride)
     for start in range(job[BEGIN], job[END], partition_size(dim)):

@@ -2,6 +2,8 @@
 
 A head is first multiplied by its channels' factors, which `balance.py` explains. For an 8-bit cache it then goes
 through a Hadamard transform, which spreads the outliers that are left and changes no dot product.
+
+Heads go through each step together, as rows of floats. A small head's step is a chain of waits, and those then overlap.
 """
 
 import math
@@ -11,8 +13,15 @@ from numba import float32, int32
 
 from heddle.core.backends.cpu.compiler import Floats, Words, inline, routine
 from heddle.core.backends.cpu.form import VNNI
-from heddle.core.backends.cpu.linear import MAX_VALUE, pair_count, quantize_row
-from heddle.core.backends.cpu.primitives import as_bytes, as_floats
+from heddle.core.backends.cpu.linear import (
+    MAX_NORM,
+    MAX_VALUE,
+    pair_count,
+    quantized_words,
+    row_words,
+    winograd_correction,
+)
+from heddle.core.backends.cpu.primitives import as_bytes, as_shorts
 from heddle.core.backends.cpu.vectors import (
     LANES,
     ROUNDER,
@@ -71,14 +80,18 @@ def balanced(layer: Any, head: Floats, dim: int, factors: Floats, out: Floats) -
 
 
 @routine
-def scale_of(head: Floats, dim: int, limit: int) -> float:
-    """The scale at which the largest integer is `limit`. A NaN or an infinity enters it."""
-    maxima = splat(1e-30)
-    nan_check = splat(0.0)
-    for i in range(0, 2 * pair_count(dim), LANES):
-        maxima = larger(magnitude(load(head + i)), maxima)
-        nan_check = multiply_add(load(head + i), 0.0, nan_check)
-    return largest(maxima) / float32(limit) + total(nan_check)
+def find_scales(heads: Floats, count: int, dim: int, limit: int, max_norm: float, scales: Floats) -> None:
+    """At a head's scale, no integer passes `limit`, nor their norm `max_norm`. A NaN or an infinity enters it."""
+    per_limit, per_norm = float32(1) / float32(limit), float32(1) / float32(max_norm)
+    for row in range(count):
+        maxima = splat(1e-30)
+        squares = splat(0.0)
+        for i in range(0, 2 * pair_count(dim), LANES):
+            x = load(heads + (row * row_words(dim) + i))
+            maxima = larger(magnitude(x), maxima)
+            squares = multiply_add(x, x, squares)
+        by_limit, by_norm = largest(maxima) * per_limit, math.sqrt(total(squares)) * per_norm
+        scales[row] = by_limit if by_limit > by_norm else by_norm
 
 
 @inline
@@ -87,25 +100,34 @@ def rounded(x: Any, inverse_scale: float) -> Any:
     return bits_of(multiply_add(x, inverse_scale, ROUNDER))
 
 
-@inline
-def to_bytes(head: Floats, dim: int, offset: int, out: Words) -> float:
-    """Write the head's bytes plus `offset`, and return their scale."""
-    scale = scale_of(head, dim, MAX_BYTE)
-    for i in range(0, 2 * pair_count(dim), LANES):
-        store(as_bytes(out) + i, rounded(load(head + i), float32(1) / scale) + offset)
-    return scale
+@routine
+def quantize_heads(heads: Floats, count: int, dim: int, bits: int, offset: int, out: Words, scales: Floats) -> None:
+    """To quantized rows, between which no dot product can overflow. Bytes are written plus `offset`."""
+    find_scales(heads, count, dim, MAX_BYTE if bits == 8 else MAX_VALUE, float32(MAX_NORM), scales)
+    for row in range(count):
+        inverse = float32(1) / scales[row]
+        integers = out + row * quantized_words(dim)
+        for i in range(0, 2 * pair_count(dim), LANES):
+            words = rounded(load(heads + (row * row_words(dim) + i)), inverse)
+            if bits == 8:
+                store(as_bytes(integers) + i, words + offset)
+            else:
+                store(as_shorts(integers) + i, words)
 
 
 @inline
-def quantize_query(layer: Any, head: Floats, out: Words) -> float:
-    """Write a balanced query as the key tile takes it, and return its scale."""
-    pairs = pair_count(layer.dim)
-    if not (VNNI and layer.bits == 8):
-        quantize_row(head, 2 * pairs, out)
-        return as_floats(out)[pairs]
-    scale = to_bytes(head, layer.dim, 0, out)
-    sums = splat(0.0)
-    for i in range(0, 2 * pairs, LANES):
-        sums += multiply_add(load(head + i), float32(1) / scale, ROUNDER) - ROUNDER
-    out[pairs // 2 + 1] = int32(total(sums)) * UNSIGNED
-    return scale
+def quantize_queries(layer: Any, heads: Floats, count: int, for_winograd: bool, out: Words, scales: Floats) -> None:
+    """As the key tile takes them, with the correction that it needs."""
+    dim, pairs = layer.dim, pair_count(layer.dim)
+    bits = layer.bits if VNNI else 16
+    quantize_heads(heads, count, dim, bits, 0, out, scales)
+    for row in range(count):
+        integers = out + row * quantized_words(dim)
+        if bits == 8:
+            inverse = float32(1) / scales[row]
+            sums = splat(0.0)
+            for i in range(0, 2 * pairs, LANES):
+                sums += multiply_add(load(heads + (row * row_words(dim) + i)), inverse, ROUNDER) - ROUNDER
+            integers[pairs // 2 + 1] = int32(total(sums)) * UNSIGNED
+        elif for_winograd:
+            integers[pairs + 1] = winograd_correction(integers, pairs)

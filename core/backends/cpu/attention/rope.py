@@ -20,6 +20,7 @@ from heddle.core.backends.cpu.attention.kv_cache import (
     KEY_SCALES,
     LENGTH,
     POSITION,
+    QUERY_BLOCK,
     TABLE_START,
     VALUE_SCALES,
     head_words,
@@ -27,13 +28,23 @@ from heddle.core.backends.cpu.attention.kv_cache import (
     panel_set_words,
     tail_words,
 )
-from heddle.core.backends.cpu.attention.quantize import balanced, max_value, rounded, scale_of, to_bytes
+from heddle.core.backends.cpu.attention.quantize import balanced, find_scales, max_value, quantize_heads, rounded
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
-from heddle.core.backends.cpu.form import VNNI
-from heddle.core.backends.cpu.linear import pair_count, quantize_row, row_words
+from heddle.core.backends.cpu.form import SPARE_ADDERS, VNNI
+from heddle.core.backends.cpu.linear import pair_count, quantized_words, row_words
 from heddle.core.backends.cpu.primitives import as_bytes, as_floats, as_ints, as_shorts, as_words
 from heddle.core.backends.cpu.tile import PANEL
-from heddle.core.backends.cpu.vectors import LANES, joined, lane_numbers, load, splat, store, total, where
+from heddle.core.backends.cpu.vectors import (
+    LANES,
+    joined,
+    lane_numbers,
+    load,
+    pair_products,
+    splat,
+    store,
+    total,
+    where,
+)
 from heddle.core.backends.cpu.w8a8 import UNSIGNED
 from heddle.core.plan import PAGE_SIZE
 
@@ -84,47 +95,69 @@ def _page_of(layer: Any, block: Ints) -> Any:
     return as_words(layer.cache) + page * layer.page_words
 
 
+@inline
+def _balance_block(layer: Any, block: Ints, first: Floats, stride: int, factors: Floats, heads: Floats) -> Any:
+    """Returns room for the quantized heads, after the balanced ones."""
+    for token in range(block[LENGTH]):
+        balanced(layer, first + token * stride, layer.dim, factors, heads + token * row_words(layer.dim))
+    return as_words(heads + QUERY_BLOCK * row_words(layer.dim))
+
+
 @routine
-def _store_key(layer: Any, keys: Words, offset: int, key: Floats, factors: Floats, scratch: Floats) -> None:
+def _store_keys(
+    layer: Any, block: Ints, keys: Words, first: Floats, stride: int, factors: Floats, heads: Floats
+) -> None:
     dim, pairs = layer.dim, pair_count(layer.dim)
-    tail = keys + (panel_set_words(dim, layer.bits) + offset)
-    integers = as_words(scratch + row_words(dim))
-    balanced(layer, key, dim, factors, scratch)
-    if layer.bits == 16:
-        quantize_row(scratch, dim, integers)
-        tail[KEY_SCALES], tail[CORRECTIONS] = integers[pairs], integers[pairs + 1]
-    else:
-        as_floats(tail)[KEY_SCALES] = to_bytes(scratch, dim, UNSIGNED if VNNI else 0, integers)
-    if layer.bits == 16 or VNNI:
-        for line in range(pairs * layer.bits // 16):
-            keys[line * PAGE_SIZE + offset] = integers[line]
-    else:
-        for line in range(pairs):
-            as_shorts(keys)[line * PAGE_SIZE + offset] = as_shorts(integers)[line]
+    offset = block[POSITION] % PAGE_SIZE
+    tail = keys + panel_set_words(dim, layer.bits)
+    quantized = _balance_block(layer, block, first, stride, factors, heads)
+    scales = as_floats(tail) + (KEY_SCALES + offset)
+    quantize_heads(heads, block[LENGTH], dim, layer.bits, UNSIGNED if VNNI else 0, quantized, scales)
+    for token in range(block[LENGTH]):
+        integers = quantized + token * quantized_words(dim)
+        if layer.bits == 16 or VNNI:
+            for line in range(pairs * layer.bits // 16):
+                keys[line * PAGE_SIZE + offset + token] = integers[line]
+        else:
+            for line in range(pairs):
+                as_shorts(keys)[line * PAGE_SIZE + offset + token] = as_shorts(integers)[line]
+    if SPARE_ADDERS and layer.bits == 16:  # for the whole half of the page, which is one vector wide
+        half = offset - offset % LANES
+        corrections = splat(0)
+        for at in range(half, pairs * PAGE_SIZE, 4 * PAGE_SIZE):
+            corrections += pair_products(load(keys + at), load(keys + (at + PAGE_SIZE)))
+        store(tail + (CORRECTIONS + half), corrections)
 
 
 @routine
-def _store_value(layer: Any, keys: Words, offset: int, value: Floats, factors: Floats, scratch: Floats) -> None:
-    """After the key, whose scale takes on any NaN: the softmax ignores one in a value's scale, which may be stale."""
+def _store_values(
+    layer: Any, block: Ints, keys: Words, first: Floats, stride: int, factors: Floats, heads: Floats
+) -> None:
+    """After the keys, whose scales take on any NaN: the softmax ignores one in a value's scale, which may be stale."""
     dim, width = layer.dim, 2 * pair_count(layer.dim)
     tail = keys + panel_set_words(dim, layer.bits)
     values = tail + tail_words(layer.bits)
-    balanced(layer, value, dim, factors, scratch)
+    scales = as_floats(tail) + (VALUE_SCALES + block[POSITION] % PAGE_SIZE)
+    quantized = _balance_block(layer, block, first, stride, factors, heads)
     if layer.bits == 16:
-        scale = scale_of(scratch, dim, max_value(layer))
-        for i in range(0, width, LANES):
-            words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + offset // 2 * PANEL + i % PANEL)
-            bits = rounded(load(scratch + i), float32(1) / scale)
-            store(words, joined(load(words), bits) if offset % 2 else bits)
+        find_scales(heads, block[LENGTH], dim, max_value(layer), float32(math.inf), scales)
     else:
-        integers = as_words(scratch + row_words(dim))
-        scale = to_bytes(scratch, dim, 0, integers)
-        for panel in range(0, width, PANEL):
-            line = as_bytes(values) + (panel * PAGE_SIZE + offset // 2 * 2 * PANEL + offset % 2)
-            for i in range(PANEL):
-                line[2 * i] = as_bytes(integers)[panel + i]
-    as_floats(tail)[VALUE_SCALES + offset] = scale
-    as_floats(tail)[KEY_SCALES + offset] += scale * float32(0)
+        quantize_heads(heads, block[LENGTH], dim, 8, 0, quantized, scales)
+    for token in range(block[LENGTH]):
+        offset = (block[POSITION] + token) % PAGE_SIZE
+        as_floats(tail)[KEY_SCALES + offset] += scales[token] * float32(0)
+        if layer.bits == 16:
+            inverse = float32(1) / scales[token]
+            for i in range(0, width, LANES):
+                words = values + (i // PANEL * PAGE_SIZE // 2 * PANEL + offset // 2 * PANEL + i % PANEL)
+                bits = rounded(load(heads + (token * row_words(dim) + i)), inverse)
+                store(words, joined(load(words), bits) if offset % 2 else bits)
+        else:
+            integers = as_bytes(quantized + token * quantized_words(dim))
+            for panel in range(0, width, PANEL):
+                line = as_bytes(values) + (panel * PAGE_SIZE + offset // 2 * 2 * PANEL + offset % 2)
+                for i in range(PANEL):
+                    line[2 * i] = integers[panel + i]
 
 
 @Kernel
@@ -169,11 +202,8 @@ def rotate_and_store(
         balance.squares_to_factors(layer, query_factors)
     keys = _page_of(layer, block) + kv_head * head_words(dim, layer.bits)
     thread_scratch = scratch + thread * scratch_words(dim, dim)
-    for token in range(block[LENGTH]):
-        key = first_key + token * stride
-        offset = (block[POSITION] + token) % PAGE_SIZE
-        _store_key(layer, keys, offset, key, key_factors, thread_scratch)
-        _store_value(layer, keys, offset, key + kv_heads * dim, value_factors, thread_scratch)
+    _store_keys(layer, block, keys, first_key, stride, key_factors, thread_scratch)
+    _store_values(layer, block, keys, first_key + kv_heads * dim, stride, value_factors, thread_scratch)
 
 
 @Kernel
@@ -213,8 +243,7 @@ def rotate_and_store_latent(
         balance.squares_to_factors(layer, query_factors)
     keys = _page_of(layer, block)
     tail = keys + panel_set_words(dim, layer.bits)
-    for token in range(block[LENGTH]):
-        key = kv + (block[FIRST_ROW] + token) * row_words(dim)
-        offset = (block[POSITION] + token) % PAGE_SIZE
-        _store_key(layer, keys, offset, key, key_factors, scratch + thread * scratch_words(dim, rank))
+    thread_scratch = scratch + thread * scratch_words(dim, rank)
+    _store_keys(layer, block, keys, kv + block[FIRST_ROW] * row_words(dim), row_words(dim), key_factors, thread_scratch)
+    for offset in range(block[POSITION] % PAGE_SIZE, block[POSITION] % PAGE_SIZE + block[LENGTH]):
         tail[VALUE_SCALES + offset] = tail[KEY_SCALES + offset]

@@ -88,21 +88,8 @@ _coarse_exp2 = _exp2_by_scaling if FORM.lanes == 16 else _exp2_by_bits
 
 
 @inline
-def weigh(
-    layer: Any,
-    scores: Floats,
-    query_scale: float,
-    value_scales: Floats,
-    begin: int,
-    end: int,
-    visible_begin: int,
-    visible_end: int,
-    state: Floats,
-) -> None:
-    """Replace a row's scores, over the pages from `begin` to `end`, by its weights times the values' scales.
-
-    `state` gets the peak, the mass, and the scale at which those weights keep most bits and no sum can overflow.
-    """
+def mask(scores: Floats, begin: int, end: int, visible_begin: int, visible_end: int) -> float:
+    """Hide what a row may not see of the pages from `begin` to `end`, and return its highest score."""
     for i in range(begin, min(visible_begin, end)):
         scores[i] = -np.inf
     for i in range(visible_end - visible_end % LANES, end, LANES):
@@ -111,7 +98,19 @@ def weigh(
     for i in range(begin, end, PAGE_SIZE):
         peaks = larger(load(scores + i), peaks)
         other_peaks = larger(load(scores + (i + LANES)), other_peaks)
-    peak = largest(larger(peaks, other_peaks))
+    return largest(larger(peaks, other_peaks))
+
+
+@inline
+def weigh(
+    layer: Any, scores: Floats, query_scale: float, value_scales: Floats, begin: int, end: int, state: Floats
+) -> None:
+    """Replace a row's masked scores by its weights times the values' scales.
+
+    `state` has the highest score. It gets the peak, the mass, and the scale at which the weights keep most bits and no
+    sum can overflow.
+    """
+    peak = state[PEAK]
     log2_scale = query_scale * layer.scale * float32(LOG2_E)
     masses = sums = maxima = splat(0.0)
     for i in range(begin, end, LANES):
