@@ -13,7 +13,7 @@ from numba import float32
 
 from heddle.core.backends.cpu.attention.quantize import max_value, rounded, transform
 from heddle.core.backends.cpu.compiler import Floats, inline, routine, shared
-from heddle.core.backends.cpu.form import FORM
+from heddle.core.backends.cpu.form import FEATURES, FORM
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.primitives import I16, I32, as_floats, as_shorts, call, primitive
 from heddle.core.backends.cpu.vectors import (
@@ -84,7 +84,7 @@ def _exp2_by_bits(x: Any) -> Any:
 
 
 # Within 1e-4, which is less than the weights' rounding. Both are exactly 0 at minus infinity.
-_coarse_exp2 = _exp2_by_scaling if FORM.lanes == 16 else _exp2_by_bits
+_coarse_exp2 = _exp2_by_scaling if FORM.lanes == 16 and "+avx512dq" in FEATURES.split(",") else _exp2_by_bits
 
 
 @inline
