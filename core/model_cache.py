@@ -24,19 +24,19 @@ MAX_BYTES = 2**30
 MAX_ENTRIES = 256
 
 _CHECKSUM = ".checksum"
-_LIBRARIES = "gguf", "tokenizers", "torch", "transformers"
+_LIBRARIES = "gguf", "sentencepiece", "tokenizers", "torch", "transformers"
 
 Fill = Callable[[Path], None]  # writes an entry's files into an empty folder
-Stamp = tuple[str, str, int, int]  # a file's name, its resolved path, its size, and the time of its last change
+Stamp = tuple[str, str, int, int, int]  # a file's name, resolved path, size, mtime and ctime
 
 
 def stamps_of(files: Iterable[Path]) -> list[Stamp]:
-    """Of those that exist."""
+    """Of those that exist. Hashing would take too long. A replaced file may keep its mtime, but not its ctime."""
     stamps = []
     for file in files:
         with suppress(OSError):
             status = file.stat()
-            stamps.append((file.name, str(file.resolve()), status.st_size, status.st_mtime_ns))
+            stamps.append((file.name, str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return stamps
 
 
@@ -75,9 +75,9 @@ def store(key: str, fill: Fill) -> None:
             made.mkdir(mode=0o700)
             fill(made)
             (made / _CHECKSUM).write_bytes(_checksum(made))
-            if not _is_whole(folder):  # else another start has made it meanwhile
+            if folder.exists() and not _is_whole(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-                made.rename(folder)
+            made.rename(folder)  # fails if another start has made the entry meanwhile
         with held(folder):
             _evict()
 

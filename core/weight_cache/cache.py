@@ -3,9 +3,7 @@
 import gc
 import hashlib
 import logging
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -18,6 +16,7 @@ import torch
 from heddle.core.config import WorkerConfig
 from heddle.core.errors import size_text
 from heddle.core.machine import free_memory, sources_digest
+from heddle.core.model_cache import stamps_of
 from heddle.core.weight_cache import entry, folder
 from heddle.core.weights.stamps import stamp_of
 
@@ -37,6 +36,8 @@ _NOT_IN_KEY = (
     "memory_share",
     "full_self_check",
 )
+# Heddle may be upgraded while a worker waits for a download. What its old code packs must not pass for the new code's.
+_SOURCES_AT_IMPORT = sources_digest()
 
 log = logging.getLogger("heddle")
 
@@ -114,12 +115,10 @@ class WeightCache:
 
 
 def key_of(config: WorkerConfig, variant: str) -> str:
-    """Hashing the files would take too long. A copy may keep a file's size and its mtime, but not its ctime."""
-    files = stamp_of(msgspec.structs.replace(config, draft=None))
-    stamps = [(Path(path).name, os.path.realpath(path), *stamp, _ctime(path)) for path, stamp in files.items()]
+    """The whole of the model's config counts: a packed recurrent layer holds its state's place in the KV cache."""
+    stamps = stamps_of(map(Path, stamp_of(msgspec.structs.replace(config, draft=None))))
     settings = {name: value for name, value in msgspec.structs.asdict(config).items() if name not in _NOT_IN_KEY}
-    settings["model"] = msgspec.structs.replace(config.model, kv_cache_dtype="auto")  # which changes no weight
-    code = entry.VERSION, sources_digest(), np.__version__, str(torch.__version__), version("gguf")
+    code = entry.VERSION, _SOURCES_AT_IMPORT, sources_digest(), np.__version__, str(torch.__version__), version("gguf")
     digest = hashlib.sha256(repr((code, variant, stamps)).encode())
     digest.update(repr(msgspec.to_builtins(settings, order="deterministic")).encode())
     return digest.hexdigest()[:32]
@@ -128,12 +127,6 @@ def key_of(config: WorkerConfig, variant: str) -> str:
 def _packed(pack: Callable[[Outside], Graph], new_outside: Callable[[], Outside]) -> Packed[Graph, Outside]:
     outside = new_outside()
     return Packed(pack(outside), outside)
-
-
-def _ctime(path: str) -> int | None:
-    with suppress(OSError):
-        return os.stat(path).st_ctime_ns
-    return None
 
 
 def _is_in_memory(path: Path) -> bool:

@@ -100,8 +100,10 @@ def _files_to_link(model: ModelSource) -> list[Path]:
 
 
 def _cache_key(linked: list[Path], tokenizer: Path) -> str:
+    """The folder's links hold the paths as they are given, and a link within those may lead elsewhere later."""
     stamps = model_cache.stamps_of(linked + tokenizer_files(tokenizer))
-    return model_cache.key_of("converted", str(tokenizer.resolve()), stamps)
+    paths = [str(file.absolute()) for file in linked]
+    return model_cache.key_of("converted", str(tokenizer.resolve()), paths, stamps)
 
 
 def _fill(folder: Path, linked: list[Path], tokenizer_path: Path, templates_path: Path) -> None:

@@ -118,6 +118,8 @@ def test_a_key_follows_the_files_the_code_and_the_settings_that_change_the_bytes
     keys.append(cache.key_of(config, "a"))
     monkeypatch.setattr(cache, "sources_digest", lambda: "a later release")
     keys.append(cache.key_of(config, "a"))
+    monkeypatch.setattr(cache, "_SOURCES_AT_IMPORT", "a later release")  # the next worker, which runs its code
+    keys.append(cache.key_of(config, "a"))
     assert len(set(keys)) == len(keys)
 
 

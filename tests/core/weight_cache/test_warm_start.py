@@ -74,3 +74,11 @@ def test_weights_that_were_quantized_at_load_are_kept_apart(tmp_path, monkeypatc
     random_model(tmp_path)
     open_backend(tmp_path, weight_cache=BOUND)
     check_warm_start(monkeypatch, tmp_path, quantize=quantize)
+
+
+def test_recurrent_states_lie_in_their_own_pages_after_a_start_with_another_kv_cache_dtype(tmp_path):
+    MODELS["lfm2"](tmp_path)
+    open_backend(tmp_path, weight_cache=BOUND, kv_cache_dtype="int8")
+    packed, mapped = (open_backend(tmp_path, weight_cache=bound) for bound in (0, BOUND))
+    assert torch.equal(logits_of(packed, (0, 0, TOKENS)), logits_of(mapped, (0, 0, TOKENS)))
+    assert (packed.recorder.cache == mapped.recorder.cache).all()

@@ -1,6 +1,7 @@
 """Whatever becomes of a converted model's folder in the cache, the model starts."""
 
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -31,3 +32,11 @@ def test_a_damaged_folder_is_made_again(convert, name, damage):
 def test_a_cache_that_cannot_be_written_is_done_without(convert, tmp_path):
     (tmp_path / "cache").touch()
     assert (convert() / "tokenizer.json").exists()
+
+
+def test_a_folder_does_not_follow_a_link_by_which_its_model_was_once_named(convert, heddle_toy, tmp_path):
+    (current := tmp_path / "current").symlink_to(heddle_toy)
+    prepared(current, tokenizer=str(heddle_toy))
+    current.unlink()
+    current.symlink_to(shutil.copytree(heddle_toy, tmp_path / "next version"))
+    assert (convert() / "model.safetensors").samefile(heddle_toy / "model.safetensors")
