@@ -167,7 +167,7 @@ def _stored_weights(files: ModelFiles) -> StoredWeights:
     suffixes = [Path(name).suffix[1:] for name in source.weights if not name.endswith(".json")]
     return StoredWeights(
         container=suffixes[0] if suffixes else None,
-        types=gguf.stored_types(weight_files(files.folder)) if files.is_gguf else _stated_types(files.config_folder),
+        types=gguf.stored_types(weight_files(files.folder)) if source.is_gguf else _stated_types(files.config_folder),
         file_bytes=sum(source.weights.values()),
         downloaded=not source.undownloaded,
     )

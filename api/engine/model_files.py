@@ -44,10 +44,6 @@ class ModelFiles:
                 error.args = (str(error).replace(f"{self._scratch.name}/", ""),)
 
     @property
-    def is_gguf(self) -> bool:
-        return self.source.is_gguf
-
-    @property
     def config_folder(self) -> Path:
         """One that has config.json. For GGUF and Meta's files, that is written from the weights."""
         return self.source.folder if conversion.has_config(self.source) else self.folder
@@ -82,7 +78,7 @@ class ModelFiles:
 
     def bits_per_weight(self, model: ModelConfig, keeps_blocks: bool) -> float:
         """Once loaded. A GGUF file's header tells it, and otherwise it is estimated from the files' sizes."""
-        if self.is_gguf:
+        if self.source.is_gguf:
             bits, widened = gguf.survey(weight_files(self.folder), keeps_blocks)
             if widened:
                 self.warnings.append(f"Weights of the type {' and '.join(widened)} are widened to 16 bits")
@@ -105,7 +101,7 @@ class ModelFiles:
                 f"{source.repository.name} is in Meta's format, whose config follows from the weights, and those are "
                 "not downloaded yet."
             )
-        if not self.is_gguf:
+        if not source.is_gguf:
             return source
         folder = scratch / source.repository.name
         for name, size in source.weights.items():

@@ -33,7 +33,7 @@ class Resolved(Struct, frozen=True):
     """A model whose files are all on this machine."""
 
     config: WorkerConfig
-    warnings: list[str]  # that were logged about it
+    warnings: list[str]  # logged as it was resolved, and again at each start from the cache
 
 
 class Candidate(Struct, frozen=True):
@@ -96,16 +96,19 @@ def find_model(
             quantize=settings.quantize,
             random_weights=settings.random_weights,
         )
-        for warning in files.warnings:
-            log.warning(warning)
         _check_quantize(config)
         _check_kv_cache_dtype(config)
         _check_draft_setting(settings, config, cluster)
-        if settings.draft == "self" and config.bytes_per_weight <= 1:
-            log.warning("--draft self is a coarse copy of the model, which is coarse already: using --draft lookup")
-            yield Candidate(with_draft(config, "lookup"), files, None)
-        elif settings.draft in (None, *get_args(DraftKind)):
-            yield Candidate(with_draft(config, cast(DraftKind | None, settings.draft)), files, None)
+        draft_setting = settings.draft
+        if draft_setting == "self" and config.bytes_per_weight <= 1:
+            draft_setting = "lookup"
+            files.warnings.append(
+                "--draft self is a coarse copy of the model, which is coarse already: using --draft lookup"
+            )
+        for warning in files.warnings:
+            log.warning(warning)
+        if draft_setting in (None, *get_args(DraftKind)):
+            yield Candidate(with_draft(config, cast(DraftKind | None, draft_setting)), files, None)
         else:
             draft = _find_draft(settings, model, cluster, stack, may_download)
             yield Candidate(with_draft(config, draft.config), files, draft)

@@ -23,10 +23,10 @@ from heddle.core.weights.stamps import check_unchanged
 from heddle.scheduler.multihost.cluster import Cluster
 
 _FILE = "resolved.msgpack"
-# Those that leave the workers' config as it is, but for `threads`, which is set anew.
-_OTHER_SETTINGS = (
-    *("served_model_name", "extra_model", "threads", "hang_seconds", "temperature", "top_p", "max_tokens"),
-    *("truncate_texts", "chat_template", "allow_request_templates", "plugin", "disable_plugin"),
+# The settings that are no part of a key: `read` sets the first two anew, and the rest are not in the workers' config.
+_NOT_IN_KEY = (
+    *("threads", "weight_cache", "served_model_name", "extra_model", "hang_seconds", "temperature", "top_p"),
+    *("max_tokens", "truncate_texts", "chat_template", "allow_request_templates", "plugin", "disable_plugin"),
 )
 # Meta keeps a tokenizer above the weights, and sentence-transformers keeps its modules below them.
 _DESCRIPTIONS = *hub.DESCRIPTION, "../tokenizer.model*", "*/config.json", "*/*/config.json", "*/*.jinja", "adapter_*"
@@ -41,11 +41,11 @@ class CachedConfig:
         self._companions: list[Path] = []  # the tokenizer, and the adapters' folders
         self._is_located = False
         with suppress(StartError):  # `find_model` reports it, in its place among the other faults
-            self._locate_the_rest()
+            self._locate_draft_and_companions()
         self._stamps = self._read_stamps()
         fields = {name: getattr(settings, name) for name in EngineSettings.__struct_fields__}
         self._conditions = (
-            {name: value for name, value in fields.items() if name not in _OTHER_SETTINGS},
+            {name: value for name, value in fields.items() if name not in _NOT_IN_KEY},
             cluster,
             choose_device(settings, cluster),
             _processor(),
@@ -61,10 +61,12 @@ class CachedConfig:
             resolved = msgspec.msgpack.decode((entry / _FILE).read_bytes(), type=Resolved)
         except OSError:  # another start has just removed it
             return None
-        if not all(self._is_at_hand(config) for config in resolved.config.with_draft_model):
+        if not all(self._has_its_files(config) for config in resolved.config.with_draft_model):
             shutil.rmtree(entry, ignore_errors=True)
             return None
-        return replace(resolved, config=replace(resolved.config, threads=threads_of(self._settings)))
+        settings = self._settings
+        config = replace(resolved.config, threads=threads_of(settings), weight_cache=settings.weight_cache_bytes)
+        return replace(resolved, config=config)
 
     def write(self, resolved: Resolved) -> None:
         """Files may have been downloaded meanwhile. If any has changed, the config may be of either version."""
@@ -79,7 +81,7 @@ class CachedConfig:
     def _key(self, stamps: list[model_cache.Stamp]) -> str:
         return model_cache.key_of("config", self._conditions, stamps)
 
-    def _is_at_hand(self, config: WorkerConfig) -> bool:
+    def _has_its_files(self, config: WorkerConfig) -> bool:
         """A converted model's folder is an entry of its own, which may be gone, or have been made again."""
         folder = Path(config.folder)
         try:
@@ -88,7 +90,7 @@ class CachedConfig:
             return False
         return any(folder == source.folder.absolute() for source in self._sources) or model_cache.use(folder)
 
-    def _locate_the_rest(self) -> None:
+    def _locate_draft_and_companions(self) -> None:
         settings = self._settings
         if settings.draft not in (None, *get_args(DraftKind)):
             self._sources.append(hub.locate(str(settings.draft)))

@@ -7,6 +7,7 @@ import logging
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -27,7 +28,7 @@ log = logging.getLogger("heddle")
 def resolve_afresh(settings: EngineSettings, cluster: Cluster, source: ModelSource) -> Resolved:
     """Downloads the weights only if the model can be served.
 
-    A helper is of no use to a process that has torch already, or that will find no tokenizer in the cache.
+    There is no helper if this process has torch already, or if the cache cannot pass the tokenizer on to it.
     """
     if "torch" in sys.modules or not model_cache.is_writable():
         return _resolve(settings, cluster, source)
@@ -52,7 +53,7 @@ def resolve_afresh(settings: EngineSettings, cluster: Cluster, source: ModelSour
 
 
 def _resolve(settings: EngineSettings, cluster: Cluster, source: ModelSource) -> Resolved:
-    """To describe the model checks its tokenizers, and puts them into the cache."""
+    """`describe_model` is called for its checks, and because it puts the tokenizers into the cache."""
     no_templates = TemplateCatalog({}, {})
     with find_model(settings, cluster, source=source) as candidate:
         plan_for_host(candidate.config, cluster)
@@ -69,15 +70,22 @@ class _Forwarder(QueueHandler):
         connection.send(record)
 
 
+def _result_or_error(settings: EngineSettings, cluster: Cluster, source: ModelSource) -> Resolved | StartError:
+    try:
+        return _resolve(settings, cluster, source)
+    except StartError as error:
+        return error
+
+
 def main() -> None:
     tie_to_parent()
     connection: Any = Connection(int(sys.argv[1]))
     log.addHandler(_Forwarder(connection))
     log.setLevel(logging.INFO)
-    try:
-        connection.send(_resolve(*connection.recv()))
-    except StartError as error:
-        connection.send(error)
+    with suppress(EOFError):
+        request = connection.recv()
+        if not connection.poll():  # else the front has hung up, maybe before this process was tied to it
+            connection.send(_result_or_error(*request))
     os._exit(0)
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from multiprocessing import Pipe
 
 import msgspec
 import psutil
@@ -13,10 +14,13 @@ from gguf_models import VOCAB_SIZE, source_tokenizer
 from transformers import AutoModel
 from writers import write_gguf
 
+from heddle.api.config.fields import Quota
 from heddle.api.config.settings import EngineSettings
 from heddle.api.engine import loading
+from heddle.api.engine.opening import first_start
 from heddle.api.inputs.templates import TemplateCatalog
 from heddle.core.toy import toy_model
+from heddle.core.weights import hub
 from heddle.scheduler.multihost.cluster import Cluster
 from support import fetch, random_model, write_adapter, write_modules
 
@@ -106,7 +110,8 @@ def test_the_library_opens_a_model_with_its_companions_without_torch(folder, hed
 def test_a_change_to_a_file_or_a_setting_is_seen(folder, fresh_reads):
     opened(folder)
     (folder / "server.log").write_text("Not one of the model's files")
-    assert opened(folder, threads=7)[0].worker_config.threads == 7
+    config = opened(folder, threads=7, weight_cache=Quota("1G"))[0].worker_config
+    assert (config.threads, config.weight_cache) == (7, 2**30)
     assert len(fresh_reads) == 1
     assert opened(folder, quantize="int8")[0].worker_config.quantize == "int8"
     edit_json(folder / "config.json", max_position_embeddings=77)
@@ -117,6 +122,32 @@ def test_a_change_to_a_file_or_a_setting_is_seen(folder, fresh_reads):
     assert opened(folder)[0].kind == "embedder"
     edit_json(folder / "1_Pooling/config.json", pooling_mode="max")
     assert opened(folder)[0].worker_config.model.pooler.pooling == "max"
+
+
+def test_a_file_that_is_replaced_by_one_of_its_size_and_time_is_seen(folder):
+    """As in images and archives that give all their files one date."""
+    for context in 77, 88:
+        edit_json(folder / "config.json", max_position_embeddings=context)
+        (folder / "chat_template.jinja").write_text(str(context))
+        for name in "config.json", "chat_template.jinja":
+            os.utime(folder / name, (0, 0))
+        info, tokenizer = opened(folder)
+        assert (info.worker_config.model.context, tokenizer.template_text) == (context, str(context))
+
+
+def test_each_start_gives_the_warnings_of_the_first(folder, caplog):
+    for _ in range(2):
+        opened(folder, draft="self", quantize="int4")
+    assert caplog.text.count("coarse already") == 2
+
+
+def test_a_helper_whose_front_has_gone_during_its_imports_reads_nothing(folder, cache):
+    front, helpers_end = Pipe()
+    front.send((EngineSettings(model=str(folder), device="cpu"), Cluster(), hub.locate(str(folder))))
+    front.close()
+    command = [sys.executable, "-P", "-m", first_start.__name__, str(helpers_end.fileno())]
+    helper = subprocess.run(command, pass_fds=[helpers_end.fileno()], capture_output=True)
+    assert (cache.exists(), helper.stderr) == (False, b"")
 
 
 @pytest.mark.parametrize("damage", [lambda file: os.truncate(file, 10), os.unlink], ids=["cut off", "deleted"])
