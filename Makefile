@@ -17,6 +17,7 @@ quick: lint
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
+# It needs micromamba, and Debian's chromium, nginx and qemu-user.
 test-full: .venv/testing
 	$(BIN)/pytest -m full
 

@@ -3,6 +3,9 @@
 `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can ask for a lesser form than the processor allows.
 """
 
+import platform
+
+import numpy as np
 from llvmlite.binding import get_host_cpu_name
 from msgspec import Struct
 from numba import config
@@ -16,6 +19,17 @@ class Form(Struct, frozen=True):
     sums: int  # registers that a tile may fill with accumulators
     rows: int  # the height of the tallest tile
 
+
+def _arm_features() -> str:
+    """LLVM does not look for ARM's dot products, and would stop at one on a core that it does not know by name."""
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    has_dot_products = "ASIMDDP" in extensions.get("baseline", []) + extensions.get("found", [])
+    return ",".join(filter(None, [get_host_cpu_features(), "+dotprod" if has_dot_products else ""]))
+
+
+IS_ARM = platform.machine() in ("aarch64", "arm64")  # Linux's name, and Apple's
+if IS_ARM and config.CPU_FEATURES is None:
+    config.CPU_FEATURES = _arm_features()  # Numba reads it when the first kernel is defined
 
 FORMS = (
     Form("avx512", ("avx512f", "avx512bw"), lanes=16, sums=24, rows=12),

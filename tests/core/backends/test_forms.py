@@ -7,11 +7,15 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
+from gguf import GGMLQuantizationType
 from llvmlite import ir
 
 from heddle.core.backends.cpu import tile
 from heddle.core.backends.cpu.attention import tiles
+from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
+from heddle.core.backends.cpu.blocks.tile import BlockTile, Operands
 from heddle.core.backends.cpu.form import FEATURES, FORM, FORMS, VNNI
+from heddle.core.weights.formats import ggml
 
 pytestmark = pytest.mark.slow
 
@@ -38,16 +42,40 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tiles.KeyTile, "smlal")])
-def test_the_portable_tile_compiles_to_arms_vector_instructions(kind, instruction):
+def arm_assembly(emit, are_pointers):
+    """Of the function that `emit(builder, rows, *operands)` writes."""
     module = ir.Module()
     number = ir.IntType(64)
-    pointer = ir.IntType(32).as_pointer()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [number, *[pointer, number] * 4]), "tile")
+    operands = [ir.IntType(32).as_pointer() if is_pointer else number for is_pointer in are_pointers]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [number, *operands]), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
-    kind(FORMS[-1], builder, *function.args[1:]).emit(function.args[0])
+    emit(builder, *function.args)
     builder.ret_void()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
-    assert instruction in machine.emit_assembly(llvm.parse_assembly(str(module)))
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+dotprod")
+    return machine.emit_assembly(llvm.parse_assembly(str(module)))
+
+
+@pytest.mark.parametrize(("kind", "instruction"), [(tile.Int16Tile, "smlal"), (tiles.KeyTile, "smlal")])
+def test_the_portable_tile_compiles_to_arms_vector_instructions(kind, instruction):
+    def emit(builder, rows, *operands):
+        kind(FORMS[-1], builder, *operands).emit(rows)
+
+    assert instruction in arm_assembly(emit, [True, False] * 4)
+
+
+def print_byte_tile():
+    encoding = BlockEncoding.of(ggml.TYPES[GGMLQuantizationType.IQ4_XS])
+
+    def emit(builder, rows, *operands):
+        BlockTile(builder, encoding, Operands(*operands), is_fused=True).emit(rows)
+
+    print(arm_assembly(emit, [not name.endswith(("stride", "step", "groups")) for name in Operands._fields]))
+
+
+def test_the_byte_tile_compiles_to_arms_dot_products_and_table_lookups():
+    command = [sys.executable, "-c", "import test_forms; test_forms.print_byte_tile()"]
+    words = subprocess.check_output(command, cwd=HERE, env=os.environ | {"NUMBA_CPU_FEATURES": "+dotprod"}).split()
+    assert b"sdot" in words
+    assert b"tbl" in words

@@ -36,9 +36,8 @@ class BlockEncoding(NamedTuple):
             divisor = math.gcd(*codebook.levels)
             levels = tuple(level // divisor for level in codebook.levels)
             encoding = encoding._replace(levels=levels, level_unit=codebook.unit * divisor / 128)
-        # Only VNNI takes all 8 bits: other x86 would saturate, and ARM's bytes are both signed.
-        is_narrow = encoding.largest < 64
-        return encoding if VNNI or (is_narrow and (FORM.name != "portable" or ARM_DOT_PRODUCTS)) else None
+        is_narrow = encoding.largest < 64  # more would saturate on x86 without VNNI
+        return encoding if VNNI or ARM_DOT_PRODUCTS or (is_narrow and FORM.name != "portable") else None
 
     @property
     def planes(self) -> list[tuple[int, int]]:
@@ -65,6 +64,11 @@ class BlockEncoding(NamedTuple):
         return -min(self.levels) if self.levels else self.scaling.zero_point
 
     @property
+    def is_signed(self) -> bool:
+        """ARM's bytes are both signed, so there the tile itself takes the zero point from codes that fill a byte."""
+        return ARM_DOT_PRODUCTS and self.largest > MAX_INT8
+
+    @property
     def uses_winograd(self) -> bool:
         """It narrows the activations' range by that of a code. K-quants can spare that: ggml gives their activations
         only one scale for each 256."""
@@ -73,7 +77,7 @@ class BlockEncoding(NamedTuple):
     @property
     def row_format(self) -> RowFormat:
         limit = (255 - self.largest) // 2 if self.uses_winograd else MAX_INT8
-        return RowFormat(limit, self.zero_point, self.parts == 2)
+        return RowFormat(limit, 0 if self.is_signed else self.zero_point, self.parts == 2)
 
     @property
     def header_fields(self) -> list[int]:

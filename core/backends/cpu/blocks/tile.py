@@ -143,6 +143,8 @@ class PanelReader:
     def dot(self, total: Any, unsigned: Any, signed: Any) -> Any:
         """Adds the products of each word's bytes to it, or with SUMS_IN_HALVES those of each half to that."""
         builder = self.builder
+        if self.encoding.is_signed:
+            unsigned = self.added(unsigned, _filled(_BYTES, -self.encoding.zero_point))
         factors = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
         if VNNI:
             return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}", _WORDS, total, unsigned, signed)
