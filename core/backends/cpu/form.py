@@ -33,7 +33,7 @@ if IS_ARM and config.CPU_FEATURES is None:
 
 FORMS = (
     Form("avx512", ("avx512f", "avx512bw"), lanes=16, sums=24, rows=12),
-    Form("avx2", ("avx2", "fma"), lanes=8, sums=12, rows=6),
+    Form("avx2", ("avx2", "fma", "f16c"), lanes=8, sums=12, rows=6),
     Form("portable", (), lanes=4, sums=12, rows=6),
 )
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

@@ -20,9 +20,18 @@ from heddle.core.weights.formats import ggml
 pytestmark = pytest.mark.slow
 
 # AVX-512 without VNNI, or Winograd's identity, counts as lesser too.
-FIRST = FORMS.index(FORM) + (0 if FORM.lanes == 16 and VNNI else 1)
-LESSER = [form for form in FORMS[FIRST:] if set(form.needs) <= {*FORM.needs, "avx2", "fma"}]
+LESSER = FORMS[FORMS.index(FORM) + (0 if FORM.lanes == 16 and VNNI else 1) :]
 HERE = Path(__file__).parent
+
+
+def form_in(env):
+    probe = "from heddle.core.backends.cpu.form import FORM; print(FORM.name)"
+    return subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip()
+
+
+def test_avx2_is_not_used_without_the_conversion_from_float16():
+    """A GGUF file's scales need it, and a virtual machine may hide it."""
+    assert form_in(os.environ | {"NUMBA_CPU_FEATURES": "+avx2,+fma,-f16c"}) == "portable"
 
 
 @pytest.mark.parametrize("form", LESSER, ids=lambda form: form.name)
@@ -30,10 +39,8 @@ def test_each_lesser_form_that_this_processor_can_run_keeps_the_promises(form):
     features = [f"+{name}" for name in form.needs]
     if form.name == "avx2" and "+avxvnni" in FEATURES:
         features.append("+avxvnni")
-    features += ["+f16c"] if form.name == "avx2" else []
     env = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ",".join(features)}
-    probe = "from heddle.core.backends.cpu.form import FORM; print(FORM.name)"
-    assert subprocess.check_output([sys.executable, "-c", probe], env=env, text=True).strip() == form.name
+    assert form_in(env) == form.name
     names = "cpu", "cpu_attention", "cpu_routing", "sampling", "accuracy", "grouped", "codebooks", "blocks"
     files = [HERE / f"test_{name}.py" for name in names]
     selection = "not reference and not triton and not rotary and not sharded and not precision"
