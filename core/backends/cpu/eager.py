@@ -67,7 +67,7 @@ class EagerKernels:
     def _record_product(self, matrix: PackedMatrix, is_stack: bool) -> _Call:
         table = self._ops.table = CallTable()
         routes = self._routes_for(len(matrix.words)) if is_stack else None
-        x = self._ops.buffers.take(routes.count if routes else self._count, matrix.inputs)
+        x = self._ops.buffers.take(routes.count if routes else self._count, matrix.row_width)
         out = self._routed.by_choice(x, routes, matrix) if routes else self._ops.product(x, matrix)
         self._products[id(matrix)] = call = _Call(table, _rows_of(x), _rows_of(out), routes)
         return call

@@ -36,7 +36,7 @@ class PackedMatrix(Struct, frozen=True):
 
     words: np.ndarray  # [matrix of the stack, panel, word]
     outputs: int
-    inputs: int
+    inputs: int  # with any padding
     encoding: int  # the number of one of `encodings.py`, or the bits if there are no groups
     group_size: int  # inputs in a quantization group, or 0 if there are no groups
     order: np.ndarray | None  # the input that each column takes, if the groups are shuffled
@@ -50,6 +50,11 @@ class PackedMatrix(Struct, frozen=True):
     @property
     def bits(self) -> int:
         return self.encoding % FLOAT_CODES
+
+    @property
+    def row_width(self) -> int:
+        """Of the rows that it multiplies."""
+        return self.inputs if self.order is None else int(np.count_nonzero(self.order >= 0))
 
     @property
     def activation_bits(self) -> int:
