@@ -81,7 +81,7 @@ class RowOps:
             self.table.add(outliers.add_to_embedding, out.count.rows, 1, *table.outliers, *lookup)
         if table.order is None:
             return out
-        return self._reordered(out, np.argsort(table.order)[np.count_nonzero(table.order < 0) :])
+        return self._reordered(out, np.argsort(table.order)[-table.row_width :])
 
     def gather(self, x: Buffer, sources: np.ndarray, count: RowCount) -> Buffer:
         """Copy the rows that `sources` names."""
@@ -114,8 +114,8 @@ class RowOps:
             self.table.add(linear.multiply, x.count.groups, panels, *arguments, bits)
         if matrix.outliers:
             self._add_float_products(outliers.add_products, matrix.outliers, x, out)
-        if matrix.float_columns:
-            self._add_float_products(columns.add_products, matrix.float_columns[1:], x, out)
+        if apart := matrix.float_columns:
+            self._add_float_products(columns.add_products, (apart.starts, apart.inputs, apart.weights), x, out)
         return out
 
     def activated(self, product: Buffer, matrix: PackedMatrix) -> Buffer:

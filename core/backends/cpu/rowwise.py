@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32
 
-from heddle.core.backends.cpu.blocks.activations import RowFormat, quantize_groups
+from heddle.core.backends.cpu.blocks.activations import LIMIT, RowFormat, quantize_groups
 from heddle.core.backends.cpu.call_table import floats
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel, Words, inline, routine
 from heddle.core.backends.cpu.linear import panel_words, quantize_row, quantized_words, row_words
@@ -42,15 +42,15 @@ class Quantization(NamedTuple):
     offset: int = 0  # added to each int8
     column_scales: int = 0  # the address of a row of factors for each matrix of the stack, or 0 if there are none
     row_matrices: int = 0  # the address of each row's index into that stack
-    groups: RowFormat = RowFormat()  # if the int8 have a scale for each group
+    row_format: RowFormat = RowFormat()  # if the int8 have a scale for each group
 
     def options(self, keeps_floats: bool = True) -> np.ndarray:
-        return np.array([*self[:GROUPS], *self.groups, keeps_floats], np.int64)
+        return np.array([*self[:ROW_FORMAT], *self.row_format, keeps_floats], np.int64)
 
 
 # The fields of `options`: those of `Quantization`, and then whether the floats are kept.
-BITS, OFFSET, COLUMN_SCALES, ROW_MATRICES, GROUPS = range(5)
-KEEPS_FLOATS = GROUPS + len(RowFormat._fields)
+BITS, OFFSET, COLUMN_SCALES, ROW_MATRICES, ROW_FORMAT = range(5)
+KEEPS_FLOATS = ROW_FORMAT + len(RowFormat._fields)
 
 
 @inline
@@ -77,8 +77,8 @@ def _quantize(
         values = thread_scratch
     if options[BITS] == 16:
         quantize_row(values, width, quantized + row * quantized_words(width))
-    elif options[GROUPS]:
-        quantize_groups(values, width, quantized + row * quantized_words(width), options + GROUPS)
+    elif options[ROW_FORMAT + LIMIT]:
+        quantize_groups(values, width, quantized + row * quantized_words(width), options + ROW_FORMAT)
     elif options[BITS] == 8:
         out = quantized + row * quantized_words(half_width(width))
         quantize_bytes(values, width, out, thread_scratch, options[OFFSET])

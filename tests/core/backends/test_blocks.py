@@ -8,6 +8,7 @@ from gguf_blocks import random_blocks
 
 from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
 from heddle.core.backends.cpu.buffers import RowCount
+from heddle.core.backends.cpu.eager import EagerKernels
 from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.backends.cpu.thread_pool import ThreadPool
 from heddle.core.weights.blocks import Blocks
@@ -27,8 +28,8 @@ def blocks_of(data, ggml_type):
 
 
 def random_weights(kind, outputs=37, inputs=None):
-    """A width that ends within a header, if the type allows one."""
-    inputs = inputs or (512 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 256 else 352)
+    """A width that ends within the second unpacked chunk, and within a section if the type allows that."""
+    inputs = inputs or (768 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 256 else 608)
     data, ggml_type, meant = random_blocks(kind, outputs, inputs)
     return blocks_of(data, ggml_type), meant.double()
 
@@ -42,6 +43,10 @@ def multiply(rows, parts, bias=None):
     product = ops.product(x, ops.matrix(parts, bias))
     ops.table.replay(POOL.run)
     return product.tensor().clone()
+
+
+def multiply_by_choice(rows, stack, choices):
+    return EagerKernels(POOL, 10, len(rows)).multiply(rows, stack, choices)
 
 
 def look_up(tokens, weights, **options):
@@ -102,9 +107,9 @@ def test_no_sum_overflows_with_extreme_codes_and_activations(kind, byte):
         assert ((found - rows.double() @ meant.T).abs() <= 1e-5 * meant.abs().sum(1) + 1e-6).all()
 
 
-@pytest.mark.parametrize("kind", [kind for kind in ("Q4_K", "Q6_K") if kind in KINDS])
+@pytest.mark.parametrize("kind", [kind for kind in ("Q4_K", "Q5_K", "Q6_K") if kind in KINDS])
 def test_a_k_quant_errs_less_than_with_one_activation_scale_for_each_256_as_in_ggml(kind):
-    weights, meant = random_weights(kind)
+    weights, meant = random_weights(kind, inputs=512)
     plain = random_rows(64, 512)
     with_outliers = plain.index_fill(1, torch.tensor([7, 300]), 500)
     for rows in plain, with_outliers:
@@ -126,6 +131,23 @@ def test_a_huge_activation_whose_column_is_as_small_costs_its_neighbours_nothing
     assert error(multiply(rows, [blocks_of(data, kind)]), rows.double() @ meant.T) < 0.007
 
 
+@pytest.mark.parametrize("kinds", [("Q5_0",) * 3, ("MXFP4",) * 3, ("Q5_0", "MXFP4", "Q5_0")], ids="-".join)
+def test_each_expert_has_its_own_type_bias_and_small_columns_in_a_ranks_share(kinds):
+    floats, rows, biases = random_rows(3 * 40, 256).flip(1).view(3, 40, 256), random_rows(60, 256), random_rows(3, 40)
+    choices = torch.arange(60) % 3
+    for expert, columns in (0, [60, 255]), (2, [3, 70, 71]):
+        floats[expert][:, columns] /= 16
+        rows[expert::3, columns] *= 16
+    types = [gguf.GGMLQuantizationType[kind] for kind in kinds]
+    stored = [(gguf.quantize(matrix.numpy(), kind), kind) for matrix, kind in zip(floats, types, strict=True)]
+    meant = torch.stack([torch.from_numpy(gguf.dequantize(*each)) for each in stored]).double()
+    stack = RowOps(POOL, 10).matrix([blocks_of(*each)[:, 48:] for each in stored], biases.flatten(), count=3)
+    found = multiply_by_choice(rows[:, 48:], stack, choices)
+    expected = (meant[choices, :, 48:] @ rows[:, 48:, None].double())[..., 0] + biases[choices]
+    assert error(found, expected) < 0.007
+    assert torch.equal(multiply_by_choice(rows[:2, 48:], stack, choices[:2]), found[:2])
+
+
 @each_kind
 def test_the_panels_are_about_as_large_as_the_file(kind):
     weights, _ = random_weights(kind, 64, 2048)
@@ -135,7 +157,7 @@ def test_the_panels_are_about_as_large_as_the_file(kind):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_an_activation_that_is_not_finite_spoils_its_own_row_and_no_other(poison):
     weights, _ = random_weights("Q4_K")
-    rows = random_rows(70, 512)
+    rows = random_rows(70, 768)
     clean = multiply(rows, [weights])
     rows[3, 40] = poison
     rows[4] = 0
@@ -146,7 +168,7 @@ def test_an_activation_that_is_not_finite_spoils_its_own_row_and_no_other(poison
 
 
 def test_a_ranks_share_of_the_inputs_may_be_cut_within_a_block_and_shuffled():
-    weights, meant = random_weights("Q4_K", inputs=768)
+    weights, meant = random_weights("Q4_K")
     rows = random_rows(5, 384)
     for columns in slice(384, 768), torch.arange(384).roll(128):
         assert error(multiply(rows, [weights[:, columns]]), rows.double() @ meant[:, columns].T) < 0.01
@@ -155,11 +177,11 @@ def test_a_ranks_share_of_the_inputs_may_be_cut_within_a_block_and_shuffled():
 
 def test_fused_parts_need_not_fill_whole_panels():
     (one, one_meant), (other, other_meant) = random_weights("Q4_K", 37), random_weights("Q4_K", 11)
-    rows = random_rows(5, 512)
+    rows = random_rows(5, 768)
     assert error(multiply(rows, [one, other]), rows.double() @ torch.cat([one_meant, other_meant]).T) < 0.01
 
 
 def test_int16_keeps_sixteen_bits_of_the_activations():
     weights, meant = random_weights("Q4_K")
-    rows = random_rows(5, 512)
+    rows = random_rows(5, 768)
     assert error(multiply(rows, ready_to_pack([weights], "int16", min_bits=4)), rows.double() @ meant.T) < 6e-4

@@ -39,7 +39,7 @@ MAX_INT8 = 127
 class RowFormat(NamedTuple):
     """What the weights' encoding needs of the records."""
 
-    limit: int = 0  # the largest int8. If it leaves room to add a code, the tile may use Winograd's identity.
+    limit: int = 0  # the largest int8, or 0 for no records. Under MAX_INT8, it leaves room for Winograd's identity.
     zero_point: int = 0
     is_split: bool = False  # each half of the group has a correction
 
@@ -51,16 +51,16 @@ LIMIT, ZERO_POINT, IS_SPLIT = range(3)
 def _correction(values: Any, zero_point: int) -> int:
     if not SUMS_IN_HALVES:
         return -zero_point * word_total(values)
-    both = -zero_point * word_total(where(lane_numbers() << 30 >> 31 > 0, values << 16, values))
+    in_high_half = lane_numbers() << 30 >> 31 > 0  # the third and fourth of every four bytes
+    both = -zero_point * word_total(where(in_high_half, values << 16, values))
     return both + (both & 0x8000) * 2  # gives back what a negative low half has borrowed
 
 
 @inline
-def _winograd_correction(low: Any, high: Any, limit: int, zero_point: int) -> int:
+def _winograd_correction(low: Any, high: Any, limit: int) -> int:
     """`BlockTile` takes (low + w1 + limit)(high + w0 + limit - 128) for low w0 + high w1. This cancels the rest."""
     excess = low * (high + int32(limit - 128)) + high * int32(limit)
-    excess = where(lane_numbers() < 4 * WINOGRAD_STEPS, excess, 0)
-    return ROUNDER_BITS - word_total(excess + (low + high) * int32(zero_point))
+    return ROUNDER_BITS - word_total(where(lane_numbers() < 4 * WINOGRAD_STEPS, excess, 0))
 
 
 @routine
@@ -83,5 +83,5 @@ def quantize_groups(row: Floats, width: int, out: Words, row_format: Ints) -> No
             as_floats(out)[TOTAL] = scale * float32(word_total(low + high))
             out[CORRECTION] = _correction(low + high, zero_point)
             if limit < MAX_INT8:
-                out[SECOND] = _winograd_correction(low, high, limit, zero_point)
+                out[SECOND] = _winograd_correction(low, high, limit)
         out = out + RECORD_WORDS

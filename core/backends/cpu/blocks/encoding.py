@@ -71,7 +71,7 @@ class BlockEncoding(NamedTuple):
     @property
     def uses_winograd(self) -> bool:
         """It narrows the activations' range by that of a code. K-quants can spare that: ggml gives their activations
-        only one scale for each 256."""
+        only one scale for each 256. With VNNI, those that have minimums have no zero point to correct for."""
         return SPARE_ADDERS and VNNI and self.scaling.has_minimums and self.scaling.multiple_bits > 0
 
     @property

@@ -17,7 +17,7 @@ from heddle.core.backends.cpu.blocks.activations import RECORD_WORDS, STEPS, SUM
 from heddle.core.backends.cpu.blocks.encoding import SECTION_GROUPS, BlockEncoding
 from heddle.core.backends.cpu.encodings import looked_up_nibbles
 from heddle.core.backends.cpu.form import ARM_DOT_PRODUCTS, FORM, VNNI
-from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call
+from heddle.core.backends.cpu.primitives import F32, I16, I32, I64, call, emit_prefetch
 from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.backends.cpu.vectors import broadcast
 
@@ -28,6 +28,8 @@ UNPACKED_LINES = BYTES + STEPS
 MAX_ROWS = 6 if FORM.lanes == 16 else 4  # of a tile
 MAX_FUSED_ROWS = 2 * MAX_ROWS  # for more rows than this, it pays to unpack the codes first
 
+_MIN_TILES = 3  # that share an unpacked chunk, since it has more than MAX_FUSED_ROWS
+_MIN_UNPACKED_ROWS = (MAX_FUSED_ROWS + 1) // _MIN_TILES  # of such a tile
 _LANES = FORM.lanes
 _WORDS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(F32, _LANES)
 _SHORTS, _BYTES = ir.VectorType(I16, 2 * _LANES), ir.VectorType(ir.IntType(8), 4 * _LANES)
@@ -155,6 +157,7 @@ class PanelReader:
         return builder.bitcast(builder.add(builder.bitcast(total, _SHORTS), products), _WORDS)
 
     def added(self, *vectors: Any) -> Any:
+        """Byte by byte, wrapping around."""
         builder = self.builder
         return builder.bitcast(builder.add(*(builder.bitcast(each, _BYTES) for each in vectors)), _WORDS)
 
@@ -173,8 +176,7 @@ class PanelReader:
 
     def prefetch(self, pointer: Any, words: range) -> None:
         for offset in (word for word in words if word % _CACHE_LINE_WORDS == 0):
-            line = self.builder.bitcast(self.builder.gep(pointer, [I64(offset)]), ir.IntType(8).as_pointer())
-            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+            emit_prefetch(self.builder, self.builder.gep(pointer, [I64(offset)]))
 
 
 class Operands(NamedTuple):
@@ -211,7 +213,7 @@ class BlockTile(PanelReader):
         builder = self.builder
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
-        for count in range(1 if self.is_fused else (MAX_FUSED_ROWS + 1) // 3, MAX_ROWS + 1):
+        for count in range(1 if self.is_fused else _MIN_UNPACKED_ROWS, MAX_ROWS + 1):
             block = builder.append_basic_block()
             switch.add_case(I64(count), block)
             builder.position_at_end(block)
@@ -235,8 +237,8 @@ class BlockTile(PanelReader):
         starts = [builder.gep(operands.a, [builder.mul(operands.a_stride, I64(row))]) for row in range(rows)]
         with cgutils.for_range(builder, operands.groups) as loop:
             self._ahead = builder.gep(operands.prefetch, [builder.mul(loop.index, operands.prefetch_step)])
-            if not self.is_fused and columns.start == 0:  # there are three tiles at least
-                self.prefetch(self._ahead, range(code_words // 3 + 1))
+            if not self.is_fused and columns.start == 0:
+                self.prefetch(self._ahead, range(code_words // _MIN_TILES + 1))
             self._records = [self.advanced(start, loop.index, RECORD_WORDS) for start in starts]
             self._codes = self.advanced(operands.codes, loop.index, code_words)
             self._unpacked = self.advanced(operands.unpacked, loop.index, UNPACKED_LINES * PANEL)
@@ -304,6 +306,7 @@ class BlockTile(PanelReader):
         return broadcast(self.builder, self.load(kind, record, field), _LANES)
 
     def _joined(self, words: Any) -> Any:
+        """The int32 sums, from what `dot` has given."""
         if not SUMS_IN_HALVES:
             return words
         name = "llvm.x86.avx2.pmadd.wd" if _LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
@@ -315,4 +318,5 @@ class BlockTile(PanelReader):
         return self.builder.asm(ir.FunctionType(_WORDS, [_WORDS]), "", f"={registers},0", [vector], True)
 
     def _escape(self, variable: Any) -> None:
+        """Keeps a variable in memory, by letting empty assembly see its address."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), [variable.type]), "", "X,~{memory}", [variable], True)

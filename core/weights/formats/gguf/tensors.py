@@ -52,7 +52,7 @@ def _weights_by_type(files: list[Path]) -> Counter[GGMLQuantizationType]:
 
 
 def _loaded_bits(ggml_type: GGMLQuantizationType, keeps_blocks: bool) -> float:
-    """Other codes are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
+    """Codes that do not keep their blocks are held in 4 or 8 bits, and the groups' scales and offsets add to that."""
     if not (block_format := ggml.TYPES.get(ggml_type)):
         return 16
     if keeps_blocks and block_format.scaling:
