@@ -39,7 +39,7 @@ WITHOUT_DOT_PRODUCTS = {
     "test_sampling.py": ["very_token", "logprobs_are", "from_nan"],
     "test_scan.py": ["what_the_reference", "no_bit 0-"],
 }
-WITH_DOT_PRODUCTS = {"test_blocks.py": ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "not_finite"]}
+WITH_DOT_PRODUCTS = {"test_blocks.py": ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "not_finite", "each_expert Q5_0-Q5_0"]}
 
 
 @pytest.fixture(scope="module")
