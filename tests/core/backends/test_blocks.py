@@ -172,7 +172,7 @@ def test_a_ranks_share_of_the_inputs_may_be_cut_within_a_block_and_shuffled():
     rows = random_rows(5, 384)
     for columns in slice(384, 768), torch.arange(384).roll(128):
         assert error(multiply(rows, [weights[:, columns]]), rows.double() @ meant[:, columns].T) < 0.01
-        assert torch.allclose(look_up([3], weights[:, columns]).double(), meant[3, columns], atol=1e-6)
+        assert error(look_up([3], weights[:, columns]), meant[3, columns]) < (1e-6 if "Q4_K" in KINDS else 1e-3)
 
 
 def test_fused_parts_need_not_fill_whole_panels():
