@@ -5,6 +5,7 @@ group. Formats with uneven values are `Minifloats`. A GGUF file's `Blocks` are u
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from msgspec import Struct
@@ -48,6 +49,7 @@ class Grouped(Struct, frozen=True):
 
 
 Weight = torch.Tensor | Grouped | Minifloats | Blocks
+Part = TypeVar("Part", bound=Weight)
 
 
 class Layout(Struct, frozen=True):
@@ -117,6 +119,12 @@ def _as_integers(part: Minifloats) -> Grouped:
     return Grouped(codes, spans / 128, -spans, part.groups, 8)
 
 
+def matrices_of(parts: list[Part], count: int) -> list[list[Part]]:
+    """The parts of each matrix of a stack."""
+    size = len(parts) // count
+    return [parts[first : first + size] for first in range(0, len(parts), size)]
+
+
 def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     """Sorts the inputs by group, and pads the groups of which a rank holds only some inputs.
 
@@ -124,9 +132,7 @@ def laid_out(parts: list[Weight], count: int = 1) -> Layout:
     The parts make up a stack of `count` matrices.
     """
     if any(isinstance(part, Blocks) for part in parts):  # the others were balanced as they were read
-        size = len(parts) // count
-        matrices = (parts[first : first + size] for first in range(0, len(parts), size))
-        parts = [part for matrix in matrices for part in with_balanced_groups(unified(matrix))]
+        parts = [part for matrix in matrices_of(parts, count) for part in with_balanced_groups(unified(matrix))]
     parts = unified(parts)
     grouped = [part for part in parts if isinstance(part, Grouped)]
     floats = [part for part in parts if isinstance(part, Minifloats)]

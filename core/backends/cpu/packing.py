@@ -9,13 +9,14 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.core.backends.cpu import grouped, linear, minifloats, outliers, rowwise, w8a8
-from heddle.core.backends.cpu.blocks.columns import FloatColumns, float_columns
+from heddle.core.backends.cpu import float_columns, grouped, linear, minifloats, outliers, rowwise, w8a8
+from heddle.core.backends.cpu.blocks.activations import GROUP
 from heddle.core.backends.cpu.blocks.encoding import BlockEncoding
 from heddle.core.backends.cpu.blocks.packing import BlockLayout, block_layout, pack_blocks
 from heddle.core.backends.cpu.call_table import CallTable
 from heddle.core.backends.cpu.compiler import Kernel
 from heddle.core.backends.cpu.encodings import FLOAT_CODES, number_of
+from heddle.core.backends.cpu.float_columns import FloatColumns
 from heddle.core.backends.cpu.form import SPARE_ADDERS
 from heddle.core.backends.cpu.memory import Arena, padded
 from heddle.core.backends.cpu.outliers import MAX_MATRIX_NOISE, MAX_ROW_NOISE, NOISE, OUTLIER, TYPICAL, Outliers
@@ -24,8 +25,9 @@ from heddle.core.backends.cpu.tile import PANEL
 from heddle.core.config import DRAFT_BITS
 from heddle.core.models.config import Activation
 from heddle.core.weights.balance import QUANTIZED_TOLERANCE, TOLERANCE, bounded_column_scales, column_scales
-from heddle.core.weights.grouped import Grouped, Layout, Weight, dequantized, laid_out
-from heddle.core.weights.minifloats import Minifloats
+from heddle.core.weights.blocks import Blocks
+from heddle.core.weights.grouped import Grouped, Layout, Weight, dequantized, laid_out, matrices_of
+from heddle.core.weights.minifloats import FP8, Minifloats
 
 PACK_ROWS = 8 * PANEL  # rows of weights that are converted to float32 at a time
 REQUANTIZED_GROUP = 64  # inputs in a group of our own formats, whose even and odd inputs each have a scale
@@ -44,8 +46,8 @@ class PackedMatrix(Struct, frozen=True):
     gated: bool
     column_scales: np.ndarray | None  # [matrix of the stack, column]: the weights were divided by these
     outliers: Outliers | None  # weights that are left out of `words`
+    float_columns: FloatColumns | None  # columns whose activations are not quantized
     blocks: BlockEncoding | None = None  # if the panels have a GGUF file's codes, for 8-bit activations
-    float_columns: FloatColumns | None = None  # of those, the ones whose activations are not quantized
 
     @property
     def bits(self) -> int:
@@ -55,6 +57,14 @@ class PackedMatrix(Struct, frozen=True):
     def row_width(self) -> int:
         """Of the rows that it multiplies."""
         return self.inputs if self.order is None else int(np.count_nonzero(self.order >= 0))
+
+    @property
+    def activation_factors(self) -> np.ndarray | None:
+        """[matrix of the stack, column]: what multiplies a row before it is quantized."""
+        if not self.float_columns:
+            return self.column_scales
+        masks = self.float_columns.masks
+        return masks if self.column_scales is None else masks * self.column_scales
 
     @property
     def activation_bits(self) -> int:
@@ -104,26 +114,25 @@ class Packer:
         self, layout: BlockLayout, bias: torch.Tensor | None, activation: Activation | None, count: int
     ) -> PackedMatrix:
         encoding = layout.encoding
-        parts_per_matrix = len(layout.parts) // count
-        matrices = [layout.parts[index * parts_per_matrix :][:parts_per_matrix] for index in range(count)]
+        matrices = matrices_of(layout.parts, count)
         outputs = sum(part.shape[0] for part in matrices[0])
         shape = count, padded(outputs, PANEL) // PANEL, encoding.panel_words(layout.width)
         words = self._arena.zeros(shape, np.uint32)
         for parts, panels in zip(matrices, words, strict=True):
             pack_blocks(parts, layout, panels, self._run)
         _set_bias(words, bias)
-        gated = bool(activation) and parts_per_matrix == 2
+        gated = bool(activation) and len(matrices[0]) == 2
         sizes = outputs, layout.width, encoding.bits, encoding.scaling.group_size
-        return PackedMatrix(
-            words, *sizes, layout.order, activation, gated, None, None, encoding, float_columns(matrices)
-        )
+        whole_blocks: list[Weight] = [Blocks.of(part.data, part.format) for part in layout.parts]
+        apart = float_columns.find(matrices_of(whole_blocks, count), GROUP, activation_bits=8)
+        return PackedMatrix(words, *sizes, layout.order, activation, gated, None, None, apart, encoding)
 
     def _pack_for_widening(
         self, weights: list[Weight], bias: torch.Tensor | None, activation: Activation | None, count: int
     ) -> PackedMatrix:
         layout = Layout(weights) if self._bits == 8 else laid_out(weights, count)
-        parts_per_matrix = len(layout.parts) // count
-        outputs = sum(part.shape[0] for part in layout.parts[:parts_per_matrix])
+        matrices = matrices_of(layout.parts, count)
+        outputs = sum(part.shape[0] for part in matrices[0])
         inputs = layout.parts[0].shape[1]
         bits = 8 if self._bits == 8 else layout.bits
         encoding = number_of(layout.codebook) if layout.codebook else bits
@@ -135,8 +144,7 @@ class Packer:
         zeros = np.zeros if bits > self._bits else self._arena.zeros
         words = zeros((count, padded(outputs, PANEL) // PANEL, panel_words), np.uint32)
         findings = []
-        for index, panels in enumerate(words):
-            parts = layout.parts[index * parts_per_matrix :][:parts_per_matrix]
+        for index, (parts, panels) in enumerate(zip(matrices, words, strict=True)):
             if layout.codebook:
                 findings.append(self._pack_minifloats([part for part in parts if isinstance(part, Minifloats)], panels))
             elif layout.size:
@@ -146,8 +154,10 @@ class Packer:
                 findings.append(self._pack_plain([dequantized(part) for part in parts], inputs, bits, panels))
         _set_bias(words, bias)
         order = None if layout.order is None else layout.order.numpy()
-        gated = bool(activation) and parts_per_matrix == 2
-        left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings)
+        gated = bool(activation) and len(matrices[0]) == 2
+        has_fixed_columns = layout.size and layout.codebook != FP8  # floats' columns are balanced one by one
+        apart = float_columns.find(matrices, layout.size, 16, layout.column_scales) if has_fixed_columns else None
+        left_out = _stacked_scales(findings, inputs), _stacked_outliers(findings), apart
         matrix = PackedMatrix(words, outputs, inputs, encoding, layout.size, order, activation, gated, *left_out)
         noise = math.sqrt(sum(found.squared_noise for found in findings) / (count * outputs))
         if noise > MAX_MATRIX_NOISE and DRAFT_BITS < self._bits < bits:  # a draft's errors only cost time

@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from heddle.core.backends.cpu import grouped, linear, outliers, rowwise, w8a8
-from heddle.core.backends.cpu.blocks import columns
+from heddle.core.backends.cpu import float_columns, grouped, linear, outliers, rowwise, w8a8
 from heddle.core.backends.cpu.blocks.activations import RowFormat
 from heddle.core.backends.cpu.blocks.kernels import SCRATCH_WIDTH, kernels_of
 from heddle.core.backends.cpu.buffers import Buffer, BufferPool, RowCount
@@ -98,8 +97,7 @@ class RowOps:
         if matrix.order is not None:
             x = self._reordered(x, matrix.order)
         bits = matrix.activation_bits
-        factors = matrix.float_columns.masks if matrix.float_columns else matrix.column_scales
-        addresses = self.table.word(factors), self.table.word(x.count.row_matrices)
+        addresses = self.table.word(matrix.activation_factors), self.table.word(x.count.row_matrices)
         self._quantize(x, Quantization(bits, 0, *addresses, matrix.blocks.row_format if matrix.blocks else RowFormat()))
         out = self.buffers.take(x.count, matrix.outputs)
         width = w8a8.half_width(x.width) if matrix.is_w8a8 else x.width
@@ -115,7 +113,7 @@ class RowOps:
         if matrix.outliers:
             self._add_float_products(outliers.add_products, matrix.outliers, x, out)
         if apart := matrix.float_columns:
-            self._add_float_products(columns.add_products, (apart.starts, apart.inputs, apart.weights), x, out)
+            self._add_float_products(float_columns.add_products, (apart.starts, apart.inputs, apart.weights), x, out)
         return out
 
     def activated(self, product: Buffer, matrix: PackedMatrix) -> Buffer:

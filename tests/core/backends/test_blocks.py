@@ -120,15 +120,19 @@ def test_a_k_quant_errs_less_than_with_one_activation_scale_for_each_256_as_in_g
         assert error(multiply(rows, [weights]), exact) < error(ggmls, exact)
 
 
-@pytest.mark.parametrize("factor", [32, 4096])
-def test_a_huge_activation_whose_column_is_as_small_costs_its_neighbours_nothing(factor):
+@pytest.mark.parametrize("factor", [32, 128, 4096])
+@pytest.mark.parametrize("kind", ["Q5_0", "Q8_0", "MXFP4"])
+@pytest.mark.parametrize("quantize", [None, "int16"])
+def test_a_huge_activation_whose_column_is_as_small_costs_its_neighbours_nothing(factor, kind, quantize):
     floats, rows = random_rows(70, 256).flip(1), random_rows(5, 256)
-    floats[:, [5, 40, 41, 200]] /= factor
-    rows[:, [5, 40, 41, 200]] *= factor
-    kind = gguf.GGMLQuantizationType.Q5_0
-    data = gguf.quantize(floats.numpy(), kind)
-    meant = torch.from_numpy(gguf.dequantize(data, kind)).double()
-    assert error(multiply(rows, [blocks_of(data, kind)]), rows.double() @ meant.T) < 0.007
+    for columns in [5, 40, 41, 200], slice(192, 224):  # one of them is in a whole group that is small
+        floats[:, columns] /= factor
+        rows[:, columns] *= factor
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    data = gguf.quantize(floats.numpy(), ggml_type)
+    meant = torch.from_numpy(gguf.dequantize(data, ggml_type)).double()
+    parts = ready_to_pack([blocks_of(data, ggml_type)], quantize, min_bits=4)
+    assert error(multiply(rows, parts), rows.double() @ meant.T) < 0.007
 
 
 @pytest.mark.parametrize("kinds", [("Q5_0",) * 3, ("MXFP4",) * 3, ("Q5_0", "MXFP4", "Q5_0")], ids="-".join)

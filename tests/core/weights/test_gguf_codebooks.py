@@ -13,7 +13,16 @@ from heddle.core.errors import StartError
 from heddle.core.toy import toy_model, toy_tokenizer
 from heddle.core.weights.formats.gguf import open_tensors, survey
 from heddle.core.weights.grouped import dequantized
-from support import TRITON_KL, expected_logits, logits_from_ranks, logits_of, mean_kl, open_backend, prepared
+from support import (
+    TRITON_KL,
+    expected_logits,
+    logits_from_ranks,
+    logits_of,
+    mean_kl,
+    open_backend,
+    prepared,
+    write_adapter,
+)
 
 BYTE_KL = 1e-4  # with activations in 8 bits
 
@@ -54,6 +63,14 @@ def test_values_in_a_finer_type_do_not_widen_the_queries_and_keys(tmp_path, back
     assert f"{1 - sizes['blk.0.attn_v.weight'] / sum(sizes.values()):.0%} in 4 bits" in opened.arithmetic
     count, limit = (len(TOKENS), BYTE_KL) if backend == "cpu" else (5, TRITON_KL)
     assert mean_kl(expected[:count], logits_of(opened, (0, 0, TOKENS[:count]))) <= limit
+
+
+def test_a_lora_adapter_applies_to_queries_keys_and_values_of_three_types(tmp_path):
+    folder, _ = write_llama(tmp_path, "Q4_K", attn_k="Q5_K", attn_v="Q6_K")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="wide.gguf", dtype=torch.float32)
+    adapted = write_adapter(model, tmp_path / "lora", dict(r=4, target_modules="all-linear"))
+    opened = open_backend(folder, threads=1, adapters=[str(tmp_path / "lora")])
+    assert mean_kl(expected_logits(adapted, TOKENS), logits_of(opened, (0, 0, TOKENS), adapters=[0])) <= BYTE_KL
 
 
 @pytest.mark.full

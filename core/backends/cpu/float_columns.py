@@ -1,8 +1,9 @@
-"""Keeps a matrix's smallest columns apart, to be multiplied in float32.
+"""Keeps a quantized matrix's smallest columns apart, to be multiplied in float32.
 
 A checkpoint is free to make a channel's activations a thousand times larger, and its column of weights as much smaller.
-In 8 bits, that activation would leave nothing of the others in its group. Codes cannot be rescaled as `balance.py`
-rescales floats, so the channel is masked out before its row is quantized, and its products are added afterwards.
+In 8 bits, that activation would leave nothing of the others in its group. In 16, it would cost its whole row bits, and
+magnify the rounding of the widened weights. Codes cannot be rescaled as `balance.py` rescales floats, so the channel is
+masked out before its row is quantized, and its products are added afterwards.
 """
 
 from typing import NamedTuple
@@ -10,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from heddle.core.backends.cpu.blocks.activations import GROUP
 from heddle.core.backends.cpu.compiler import Floats, Ints, Kernel
 from heddle.core.backends.cpu.linear import row_words
 from heddle.core.backends.cpu.vectors import LANES, load, multiply_add, store
-from heddle.core.weights.blocks import Blocks
-from heddle.core.weights.grouped import dequantized
+from heddle.core.weights.grouped import Weight, dequantized
 
 SAMPLED_ROWS = 32  # of each part
-SMALLNESS = 8  # a column is kept apart if its group's median column is this many times as large
+# By the activations' bits: a column is kept apart if its group's median column is this many times as large.
+SMALLNESS = {8: 8, 16: 64}
 MAX_COLUMNS = 8  # of one matrix. Each costs about as much as 30 others.
 
 
@@ -31,30 +31,32 @@ class FloatColumns(NamedTuple):
     weights: np.ndarray  # [column, output]
 
 
-def float_columns(matrices: list[list[Blocks]]) -> FloatColumns | None:
-    """Each matrix is given as its parts. An input is a place among the values of a row's blocks."""
-    matrices = [[Blocks.of(part.data, part.format) for part in parts] for parts in matrices]
-    chosen = list(map(_small_columns, matrices))
+def find(
+    matrices: list[list[Weight]], group_size: int, activation_bits: int, column_scales: torch.Tensor | None = None
+) -> FloatColumns | None:
+    """Each matrix is given as its parts, with their columns as in the panels, and divided by any `column_scales`."""
+    chosen = [_small_columns(parts, group_size, SMALLNESS[activation_bits]) for parts in matrices]
     if not any(chosen):
         return None
     outputs = sum(part.shape[0] for part in matrices[0])
     masks = np.ones((len(matrices), row_words(matrices[0][0].shape[1])), np.float32)
     starts = np.cumsum([0, *map(len, chosen)])
     weights = np.zeros((starts[-1], row_words(outputs)), np.float32)
-    for parts, columns, mask, start in zip(matrices, chosen, masks, starts, strict=False):
-        mask[columns] = 0
-        for index, column in enumerate(columns, start):
-            weights[index, :outputs] = torch.cat([dequantized(part[:, column : column + 1])[:, 0] for part in parts])
+    for matrix, (parts, columns) in enumerate(zip(matrices, chosen, strict=True)):
+        masks[matrix, columns] = 0
+        for index, column in enumerate(columns, starts[matrix]):
+            values = torch.cat([dequantized(part[:, column : column + 1])[:, 0] for part in parts])
+            weights[index, :outputs] = values if column_scales is None else values * column_scales[matrix, column]
     return FloatColumns(masks, starts, np.array([column for each in chosen for column in each]), weights)
 
 
-def _small_columns(parts: list[Blocks]) -> list[int]:
+def _small_columns(parts: list[Weight], group_size: int, smallness: int) -> list[int]:
     """The sizes of whole rows do not count, and neither do those of whole groups, which have their own scales."""
     rows = torch.cat([dequantized(part[:: max(1, part.shape[0] // SAMPLED_ROWS), :]) for part in parts]).abs_()
-    sizes = (rows / rows.mean(1, keepdim=True)).nansum(0).view(-1, GROUP)
+    sizes = (rows / rows.mean(1, keepdim=True)).nansum(0).view(-1, group_size)
     shares = (sizes / sizes.median(1, keepdim=True).values).nan_to_num_(1).flatten()
     smallest = shares.topk(MAX_COLUMNS, largest=False)
-    return smallest.indices[smallest.values < 1 / SMALLNESS].tolist() if len(rows) >= SAMPLED_ROWS else []
+    return smallest.indices[smallest.values < 1 / smallness].tolist() if len(rows) >= SAMPLED_ROWS else []
 
 
 @Kernel
