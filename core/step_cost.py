@@ -22,7 +22,7 @@ OWN_DRIFT = 0.005**2  # of each term alone
 
 OUTLIER_DEVIATIONS = 2.5  # a slower step counts as only this slow, since its cores were probably taken away
 MAX_CPU_ERROR = 0.7  # and on a CPU as at most twice as slow as predicted, however uncertain the terms still are
-MAX_OVERESTIMATE = 4  # of the weights' term. Beyond it, the terms came from a disturbed step and start afresh
+MAX_OVERESTIMATE = 4  # the terms start afresh once the weights' term alone is this many times a step's time
 RECENT_SECONDS = 0.05  # over which the machine's present speed is averaged
 MAX_EXTRAPOLATION = 4  # a prediction is trusted for this many times the rows of the largest step so far
 

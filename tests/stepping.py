@@ -46,6 +46,7 @@ class SteppedWorker:
         return self.runner.collect()
 
     def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", continues_turn=False, **sampling):
+        adapter = sampling.pop("adapter", -1)
         self.tokens[task_id] = []
         self.scores[task_id] = []
         task = make_task(
@@ -57,6 +58,7 @@ class SteppedWorker:
             scope=scope,
             caller=caller,
             continues_turn=continues_turn,
+            adapter=adapter,
         )
         self.scheduler.add(task)
         return self

@@ -41,7 +41,7 @@ class Drafter(ABC):
         for proposal in proposals:
             slot = proposal.slot
             start = self._advance(slot, slot.computed + len(proposal.tokens))
-            batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], slot.adapter)
+            batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], self._adapter_of(slot))
             self._advance_state(slot, batch)
             batch.logit_indices.append(len(batch.tokens) - 1)
         self._run_step(batch, proposals, unsent_pages)
@@ -53,6 +53,10 @@ class Drafter(ABC):
     @abstractmethod
     def invalidate(self, pages: list[int]) -> None:
         """Forget what these pages hold, since they are about to be written."""
+
+    @abstractmethod
+    def _adapter_of(self, slot: Slot) -> int:
+        """The LoRA adapter that the draft runs the slot with, or -1."""
 
     @abstractmethod
     def _advance(self, slot: Slot, last: int) -> int:
@@ -86,6 +90,9 @@ class SelfDrafter(Drafter):
 
     def invalidate(self, pages: list[int]) -> None:
         pass
+
+    def _adapter_of(self, slot: Slot) -> int:
+        return slot.adapter
 
     def _advance(self, slot: Slot, last: int) -> int:
         return last
@@ -122,8 +129,9 @@ class SmallModelDrafter(Drafter):
             else:
                 self._missed_savings[slot] = self._missed_savings.get(slot, 0) + saving
                 self._prefill_if_it_pays(slot, prefill)
+        # A draft that seems to save nothing would never catch up, so one token of prefill times it anew.
         if not saving and not prefill.tokens and all(self._lag(slot) > MAX_LAG for slot in slots):
-            self._add_prefill(slots[0], 1, prefill)  # a draft that seems too slow to catch up has to be timed anew
+            self._add_prefill(slots[0], 1, prefill)
         if prefill.tokens:
             self._run_step(prefill, [], unsent_pages)
         return [slot for slot in slots if self._lag(slot) <= MAX_LAG]
@@ -135,6 +143,10 @@ class SmallModelDrafter(Drafter):
 
     def invalidate(self, pages: list[int]) -> None:
         self._full_pages.difference_update(pages)
+
+    def _adapter_of(self, slot: Slot) -> int:
+        """The adapters fit only the target model."""
+        return -1
 
     def _advance(self, slot: Slot, last: int) -> int:
         start = min(self._computed[slot], last)
@@ -161,7 +173,7 @@ class SmallModelDrafter(Drafter):
 
     def _add_prefill(self, slot: Slot, count: int, prefill: Batch) -> None:
         start = self._computed[slot]
-        prefill.add(slot.index, start, slot.tokens[start : start + count], slot.adapter)
+        prefill.add(slot.index, start, slot.tokens[start : start + count], self._adapter_of(slot))
         self._advance_state(slot, prefill)
         self._computed[slot] += count
 

@@ -46,8 +46,8 @@ class Proposal:
         self.acceptance_rates = acceptance_rates  # those that learn from this proposal
         self.start = len(slot.tokens)  # the first draft token's position
         self.tokens: list[int] = []
-        self.token_rates: list[AcceptanceRate] = []  # for each token of a draft, that of its margin
-        self.probability = 1.0  # by those rates, that all its tokens are accepted
+        self.token_rates: list[AcceptanceRate] = []  # the rate for each token's margin; empty for n-gram lookup
+        self.probability = 1.0  # that all the tokens are accepted, by `token_rates`
         self._sampler = slot.sampler
         self.sample_requests: list[SampleRequest] = [self._sampler.next_request()]
 

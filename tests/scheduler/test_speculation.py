@@ -130,6 +130,27 @@ def test_a_draft_of_itself_follows_each_rows_adapter(tmp_path):
     assert mean_kl(expected_logits(adapted, tokens), backend.logits(0, 3)) < 0.02
 
 
+def test_a_draft_model_drafts_as_well_for_an_adapter_that_changes_nothing(tmp_path):
+    model = toy_model()
+    model.save_pretrained(tmp_path / "base")
+    write_adapter(model, tmp_path / "adapter", dict(r=4, lora_alpha=1e-6, target_modules=["v_proj"]))
+    backend = open_backend(tmp_path / "base", adapters=[str(tmp_path / "adapter")], draft=draft_of(tmp_path / "base"))
+    without, adapted = (
+        Timed(backend).worker().add(0, random_tokens(40), 100, adapter=adapter).run() for adapter in (-1, 0)
+    )
+    assert len(adapted.plans) == len(without.plans) < 50
+
+
+def test_an_8_bit_kv_cache_gives_the_same_answer_with_drafts_in_chunks_and_from_the_prefix_cache(heddle_toy):
+    backend = open_backend(heddle_toy, draft="self", kv_cache_dtype="int8")
+    prompt = random_tokens(70)
+    expected = SteppedWorker(ModelRunner(backend), budget=9).add(0, prompt, 60).run().answer(0)
+    worker = Timed(backend).worker()
+    assert [worker.add(0, prompt, 60).run().answer(0) for _ in range(2)] == [expected] * 2
+    assert worker.cached[0] == 64
+    assert len(worker.plans) < 100
+
+
 def test_a_draft_model_does_not_prefill_a_cached_prefix_again(backends):
     timed = Timed(backends["twin"])
     worker = timed.worker().add(0, random_tokens(320), 40).run()
