@@ -167,6 +167,16 @@ def test_one_token_with_one_kv_head_is_a_task_for_every_thread(heads, position):
     assert tasks_of([(0, 1, position, 0, 0, -1)], [0], threads=8, heads=heads).jobs[0] >= 8
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "positions", "count"), [(4, 8000, 64), (8, 8000, 128), (4, 1000, 8), (8, 1000, 16)]
+)
+def test_one_token_on_32_threads_is_a_task_for_each_partition_of_each_kv_head(kv_heads, positions, count):
+    shape = tasks.TaskShape(kv_heads, 4, 128, 128, window=2**40)
+    planned = tasks.Tasks(shape, torch.tensor([0]).numpy(), max_rows=16, threads=32)
+    planned.set([(0, 1, positions - 1, 0, 0, -1)])
+    assert kv_heads * planned.jobs[0] == count
+
+
 def test_sequences_are_bundled_by_their_windows_first_page_and_not_by_a_stale_one():
     blocks = [(0, 1, 70, 0, 0, -1), (1, 1, 71, 3, 0, -1)]
     assert tasks_of(blocks, [1, 5, 6, 2, 5, 7], threads=1, heads=1, window=32).jobs[0] == 1

@@ -37,7 +37,7 @@ FAMILIES = {
     "mistral": {},
     "qwen2": dict(tie_word_embeddings=True),
     "qwen3": {},
-    "gemma3_text": {},
+    "gemma3_text": dict(tie_word_embeddings=False),  # with a tied head, the rescalings flatten its logits
     "phi3": {},
     # Each token takes every expert, or else the error would be the luck of which routes flip.
     "qwen3_moe": dict(num_experts=3, num_experts_per_tok=3, moe_intermediate_size=64),
@@ -151,6 +151,32 @@ def test_an_adapter_may_wake_a_channel_of_the_values_that_is_silent_in_the_model
     with_adapter, without = logits_of(backend, (0, 0, TOKENS), (1, 0, TOKENS), adapters=[0, -1]).chunk(2)
     assert mean_kl(expected_logits(adapted, TOKENS), with_adapter) < 1e-5
     assert mean_kl(expected_logits(model, TOKENS), without) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["cpu", "transformers"])
+def test_a_rare_token_may_wake_a_channel_of_the_values_that_is_all_but_silent_in_the_probe(tmp_path, kind):
+    def silence(model, factor):
+        embeddings = model.model.embed_tokens.weight.data
+        embeddings[:, 5] *= factor
+        embeddings[TOKENS[7], 5] = 3 * embeddings.std()
+        values = model.model.layers[0].self_attn.v_proj.weight.data
+        values[::32] = values[0].norm() * (torch.arange(values.shape[1]) == 5)
+
+    changed(tmp_path, "mistral", [silence], 1e-4)
+    exact, limit = references(tmp_path)
+    assert mean_kl(exact, logits_of(open_backend(tmp_path, kind, quantize="int16"), (0, 0, TOKENS))) < limit
+
+
+@pytest.mark.parametrize(("silent", "large"), [("q_norm", "k_norm"), ("k_norm", "q_norm")])
+def test_a_large_channel_that_meets_only_zeros_takes_no_bits_from_the_others(tmp_path, silent, large):
+    def unbalance(model, factor):
+        for layer in model.model.layers:
+            getattr(layer.self_attn, silent).weight.data[1::16] = 0
+            getattr(layer.self_attn, large).weight.data[1::16] *= factor
+
+    changed(tmp_path, "qwen3", [unbalance], 3000)
+    exact, limit = references(tmp_path)
+    assert mean_kl(exact, logits_of(open_backend(tmp_path), (0, 0, TOKENS))) < limit
 
 
 def test_key_biases_keep_no_file_of_the_checkpoint_mapped(tmp_path):

@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
 from numba import float32
 
 from heddle.core.backends.base import Batch, Span
@@ -22,11 +23,12 @@ from heddle.core.models.config import ModelConfig
 
 # A KV head's rows of factors.
 QUERY, KEY, VALUE, OUTPUT, FACTOR_ROWS = range(5)
-MIN_SQUARES, MAX_SQUARES = 1e-30, 1e30  # a channel whose sum of squares is beyond these keeps a factor of 1
+MIN_SQUARES, MAX_SQUARES = 1e-30, 1e30  # a sum of squares beyond these says nothing of a channel's size
+MAX_BOOST = 64  # a value channel's factor is at most this many times its head's median
 
 
 def probe_tokens(tokenizer_size: int) -> list[int]:
-    """As in a text, frequent tokens have a large share: those are the ones with low ids."""
+    """Ids that are spread geometrically, since a text has mostly frequent tokens, and those have low ids."""
     return [(int(tokenizer_size ** (index / QUERY_BLOCK)) + index) % tokenizer_size for index in range(QUERY_BLOCK)]
 
 
@@ -62,24 +64,57 @@ def clear_squares(layer: Any, factors: Floats) -> None:
         factors[i] = 0
 
 
+@inline
+def _is_known(squares: float) -> bool:
+    return MIN_SQUARES < squares < MAX_SQUARES
+
+
+@inline
+def _key_factor(query: float, key: float, usual: float) -> float:
+    """From sums of squares. Where only one side is silent, the other gets the usual size, lest it drown the rest."""
+    if _is_known(query) and _is_known(key):
+        return math.sqrt(math.sqrt(query) / math.sqrt(key))
+    if _is_known(query) and _is_known(usual):
+        return math.sqrt(query) / math.sqrt(usual)
+    if _is_known(key) and _is_known(usual):
+        return math.sqrt(usual) / math.sqrt(key)
+    return float32(1)
+
+
 @routine
 def squares_to_factors(layer: Any, factors: Floats) -> None:
-    """A query's channel and the key's get the same size, at which their two roundings cost least. Values get 1."""
+    """A query's channel and the key's get the same size, at which their two roundings cost least.
+
+    The channels of the values all get one size.
+    """
     stride = row_words(layer.dim)
     queries, keys = factors + QUERY * stride, factors + KEY * stride
     values, outputs = factors + VALUE * stride, factors + OUTPUT * stride
     is_latent = layer.value_dim < layer.dim
     first = layer.value_dim if is_latent else 0
-    for i in range(first, first + layer.rotary_pairs):  # further on, RoPE turns these two into each other
+    for i in range(first, first + layer.rotary_pairs):  # at later positions, RoPE turns these two into each other
         j = i + layer.rotary_stride
         queries[i] = queries[j] = (queries[i] + queries[j]) / 2
         keys[i] = keys[j] = (keys[i] + keys[j]) / 2
+    usual = float32(0)  # the mean of the balanced channels' sums of squares
     for i in range(layer.dim):
-        is_known = MIN_SQUARES < queries[i] < MAX_SQUARES and MIN_SQUARES < keys[i] < MAX_SQUARES
-        keys[i] = math.sqrt(math.sqrt(queries[i]) / math.sqrt(keys[i])) if is_known else 1
+        if _is_known(queries[i]) and _is_known(keys[i]):
+            usual += math.sqrt(queries[i]) * math.sqrt(keys[i]) / float32(layer.dim)
+    for i in range(layer.dim):
+        keys[i] = _key_factor(queries[i], keys[i], usual)
         queries[i] = float32(1) / keys[i]
         if is_latent:
             values[i] = keys[i]
         else:
-            values[i] = float32(1) / math.sqrt(values[i]) if MIN_SQUARES < values[i] < MAX_SQUARES else 1
+            values[i] = float32(1) / math.sqrt(values[i]) if _is_known(values[i]) else 1
         outputs[i] = float32(1) / values[i]
+
+
+def limit_boosts(factors: np.ndarray) -> None:
+    """A value channel that the probe left almost silent may be large for other tokens, and would drown the rest.
+
+    `factors` is [adapter, KV head, row, channel]. Keys need no limit, since their factors follow only a square root.
+    """
+    values = factors[..., VALUE, :]
+    np.minimum(values, MAX_BOOST * np.median(values, axis=-1, keepdims=True), out=values)
+    factors[..., OUTPUT, :] = 1 / values

@@ -8,7 +8,7 @@ import numpy as np
 
 from heddle.core.backends.base import AttentionLayer
 from heddle.core.backends.cpu.attention import kernel, rope
-from heddle.core.backends.cpu.attention.balance import FACTOR_ROWS
+from heddle.core.backends.cpu.attention.balance import FACTOR_ROWS, limit_boosts
 from heddle.core.backends.cpu.attention.kv_cache import LAYER
 from heddle.core.backends.cpu.attention.tasks import PARTIAL_WORDS, TaskShape
 from heddle.core.backends.cpu.attention.tiles import TILE_KERNELS
@@ -41,6 +41,7 @@ class AttentionOps:
         self._threads = threads
         self._norm_eps = config.norm_eps
         self._bits = config.kv_bits
+        self._layer_configs = config.attention_layers
         self._arena = Arena()
         self._partials = self._arena.zeros((PARTIAL_WORDS,), np.float32)
         self._scratch: dict[int, np.ndarray] = {}
@@ -60,6 +61,10 @@ class AttentionOps:
             yield
         finally:
             self._is_probing[0] = 0
+        for layer, factors in self._factors.items():
+            config = self._layer_configs[layer]
+            if not config.latent:  # MLA's values are its keys
+                limit_boosts(factors[..., : config.head_dim])
 
     def rotate_and_store(self, qkv: Buffer, layer: AttentionLayer) -> Queries:
         arguments = *self._rotation_arguments(layer), qkv.for_update()

@@ -1,4 +1,4 @@
-"""Divides a step's attention into tasks, so that even one token of one KV head keeps every thread busy.
+"""Divides a step's attention into tasks, so that many threads can work on one token of one KV head.
 
 A bundle is a query block, or several short ones whose sequences share pages. A job is some of a bundle's partitions for
 some of the query heads of a KV head, and a task is a job for one KV head. No division changes a bit of the result.

@@ -33,7 +33,7 @@ from heddle.core.backends.cpu.tile import PANEL, ByteTile, Int16Tile
 # Winograd's identity is for jobs of this many tiles. They repay the values' corrections, and have time to prefetch.
 WINOGRAD_TILES = 3
 _WINOGRAD_HEIGHTS = range(FORM.rows - FORM.rows // WINOGRAD_TILES, FORM.rows + 1) if SPARE_ADDERS else range(0)
-# The ways to multiply. With the second, the caller takes both corrections off the values' sums. The third adds up the
+# The ways to multiply. With WINOGRAD, the caller takes both corrections off the values' sums. CORRECTION adds up the
 # values' corrections, in one row.
 PLAIN, WINOGRAD, CORRECTION = range(3)
 
@@ -53,7 +53,7 @@ class KeyTile(Int16Tile):
     """scores = Q @ K for one page, times the keys' scales. The queries' scales are left to the softmax."""
 
     def sweep(self, rows: int, columns: range) -> None:
-        """The scores are the thread's own, and the job says whether to use Winograd's identity."""
+        """Passes over `Int16Tile.sweep`: no other core reads the scores, and the job chooses Winograd's identity."""
         super(Int16Tile, self).sweep(rows, columns)
 
     def begin_at_corrections(self, sums: Any, of_columns: list[Any]) -> None:
@@ -191,7 +191,6 @@ _add_int8 = _adding(_Widening)
 
 @Kernel
 def score_int16(visits: Ints, count: int, dim: int, queries: Words, scores: Floats, prefetched: int, way: int) -> None:
-    """Each visit prefetches `prefetched` words, here and below."""
     _score_int16(visits, count, dim, queries, scores, prefetched, way)
 
 
@@ -211,7 +210,10 @@ def add_int8(visits: Ints, count: int, dim: int, weights: Floats, sums: Words, p
 
 
 class TileKernels(NamedTuple):
-    """Attention calls them through their addresses, so only those of the cache in use are ever compiled."""
+    """Attention calls them through their addresses, so only those of the cache in use are ever compiled.
+
+    In both, each visit prefetches `prefetched` words.
+    """
 
     score: Kernel
     add_values: Kernel

@@ -14,17 +14,10 @@ from heddle.core.backends.cpu.attention.kv_cache import (
     tail_words,
 )
 from heddle.core.backends.cpu.attention.softmax import MAX_PARTITION, partition_size
-from heddle.core.backends.cpu.attention.tasks import (
-    HEADS,
-    MEMBERS,
-)
+from heddle.core.backends.cpu.attention.tasks import HEADS, MEMBERS
 from heddle.core.backends.cpu.compiler import Ints, Words, inline, routine
 from heddle.core.backends.cpu.linear import TILE_ROWS
-from heddle.core.backends.cpu.primitives import (
-    as_ints,
-    as_words,
-    prefetch,
-)
+from heddle.core.backends.cpu.primitives import as_ints, as_words, prefetch
 from heddle.core.backends.cpu.vectors import LANES
 from heddle.core.plan import PAGE_SIZE
 
