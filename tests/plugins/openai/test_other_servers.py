@@ -24,7 +24,7 @@ GENERATING = {
 @pytest.fixture(scope="module")
 def server(heddle_server, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("adapter")
-    write_adapter(toy_model(), adapter, dict(target_modules="all-linear"))
+    write_adapter(toy_model(), adapter, dict(target_modules="all-linear", lora_alpha=64))  # it changes any answer
     return heddle_server("--max-context", "1024", "--lora", f"org/tuned={adapter}", "--extra-model", f"mini={MINILM}")
 
 
