@@ -19,6 +19,8 @@ from heddle.core.backends.cpu.vectors import broadcast
 
 PANEL = 32  # outputs in a panel
 TAIL = 3  # lines after an int16 panel's weights: scales, Winograd corrections and biases
+LINE_WORDS = 16  # in a cache line
+FEW_LINES = 3  # enough prefetches for four pairs, where three or more tiles share a panel's
 WINOGRAD_ROWS = 5  # a tile of fewer rows is bound by memory, and gains nothing from Winograd's identity
 
 
@@ -138,7 +140,7 @@ class Int16Tile(_Tile):
 
     def sweep(self, rows: int, columns: range) -> None:
         if columns.start == 0:  # another core has probably read C last, and the tile's stores would wait for its lines
-            for row, column in itertools.product(range(rows), (0, PANEL // 2)):
+            for row, column in itertools.product(range(rows), range(0, PANEL, LINE_WORDS)):
                 self.prefetch_at(self.c, row, self.c_stride, column, for_writing=True)
         self.winograd = SPARE_ADDERS and rows >= WINOGRAD_ROWS and not self.unsigned
         super().sweep(rows, columns)
@@ -148,11 +150,17 @@ class Int16Tile(_Tile):
             return super().multiply(columns, sums)
         builder = self.builder
         further = self.further_rows()
+        needs_more = builder.icmp_signed(">", self.prefetch_step, I64(FEW_LINES * LINE_WORDS // 4))
         with cgutils.for_range_slice(builder, I64(0), self.pairs, I64(4)) as (first, _):
-            for line in range(3):  # this many rows are not bound by memory
-                self.prefetch_at(self.prefetch, first, self.prefetch_step, line * PANEL // 2)
+            self._prefetch_lines(first, range(FEW_LINES))
+            with builder.if_then(needs_more):  # a line that is left out would stall the tile
+                self._prefetch_lines(first, range(FEW_LINES, 4 * PANEL // LINE_WORDS))
             lines = (self.line(builder.add(first, I64(pair)), columns) for pair in range(4))
             self.winograd_steps(first, 4, lines, further, sums)
+
+    def _prefetch_lines(self, pair: Any, lines: range) -> None:
+        for line in lines:
+            self.prefetch_at(self.prefetch, pair, self.prefetch_step, line * LINE_WORDS)
 
     def prefetch_pair(self, pair: Any, columns: range) -> None:
         """Where the tile takes several passes, each prefetches its share, so that memory is busy throughout."""
