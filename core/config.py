@@ -51,6 +51,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     stored_bits: float = 16  # for each weight of the checkpoint, once loaded
     quantize: Quantize | None = None
     draft: "DraftKind | WorkerConfig | None" = None  # None means "self" if there is memory to spare
+    unpacks_weights: bool = False  # the 10-bit weights are stored in 16 bits, which changes no logit
     memory_kept: int = 0  # bytes left free for the weights of models that load later
     memory_share: float = 1  # this model's share of the rest, where other models need a KV cache too
     random_weights: bool = False
@@ -81,7 +82,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
             return 4
         if self.has_cpu_kernels and self.quantize == "w8a8":
             return 1
-        backend_bits = cpu_bits(self.model, self.quantize) + GROUP_BITS if self.has_cpu_kernels else 16
+        is_packed = self.has_cpu_kernels and not self.unpacks_weights
+        backend_bits = cpu_bits(self.model, self.quantize) + GROUP_BITS if is_packed else 16
         return min(self.stored_bits, backend_bits, _QUANTIZED_BITS.get(self.quantize or "", 16)) / 8
 
 

@@ -24,7 +24,7 @@ CPU_CACHE_SHARE = 0.5
 GPU_CACHE_SHARE = 0.9
 CPU_CACHE_BYTES = 4 * 2**30  # the default size on a CPU, unless one full context needs more
 SNAPSHOTS_PER_CHAT = 4  # of a recurrent state, that the default size leaves room for beside a full context
-SELF_DRAFT_SHARE = 0.3  # of the spare memory, that a draft copy of the model may take unless --draft is set
+SPEED_SHARE = 0.3  # of the spare memory, that a self-draft and unpacked weights may take unless --draft is set
 
 AllMin = Callable[[int], int]  # from this rank's value to the least of all ranks'
 
@@ -59,7 +59,8 @@ def plan_memory(worker_config: WorkerConfig, ranks: int, memory: Memory, all_min
     check_weights_fit(worker_config, ranks, memory.holders, memory.free)
     page_bytes = page_bytes_of(worker_config, ranks, memory.holders)
     if _should_draft_itself(worker_config, ranks, memory, page_bytes, all_min):
-        worker_config = replace(worker_config, draft="self")
+        unpacks = _should_unpack(worker_config, ranks, memory, page_bytes, all_min)
+        worker_config = replace(worker_config, draft="self", unpacks_weights=unpacks)
     spare = memory.free - weight_bytes(worker_config, ranks, memory.holders)
     return MemoryPlan(worker_config, page_bytes, spare, capacity_for(worker_config, page_bytes, spare, all_min))
 
@@ -87,11 +88,24 @@ def _should_draft_itself(
         return False
     if 8 * worker_config.bytes_per_weight <= cpu_bits(worker_config.model, None):
         return False  # a quantized model was chosen to save memory, and is hardly slower than its copy would be
+    allowed = _bytes_for_speed(worker_config, ranks, memory, page_bytes)
+    return bool(all_min(draft_bytes(worker_config, ranks, memory.holders) < allowed))
+
+
+def _should_unpack(worker_config: WorkerConfig, ranks: int, memory: Memory, page_bytes: int, all_min: AllMin) -> bool:
+    """Asked only of a model that drafts for itself: without a draft, wider weights would cost a lone user much."""
+    larger = replace(worker_config, draft="self", unpacks_weights=True)
+    extra = weight_bytes(larger, ranks, memory.holders) - weight_bytes(worker_config, ranks, memory.holders)
+    gains = worker_config.quantize is None and backend_class_of(worker_config).gains_from_unpacking(larger.threads)
+    return bool(all_min(gains and extra < _bytes_for_speed(worker_config, ranks, memory, page_bytes)))
+
+
+def _bytes_for_speed(worker_config: WorkerConfig, ranks: int, memory: Memory, page_bytes: int) -> float:
+    """The memory that a self-draft and unpacked weights may take together."""
     weights_size = weight_bytes(worker_config, ranks, memory.holders)
     cache_size = worker_config.cache_memory or pages_needed(worker_config, worker_config.max_context or 0) * page_bytes
     spare = memory.free - weights_size - worker_config.memory_kept - cache_size
-    allowed = SELF_DRAFT_SHARE * spare * worker_config.memory_share
-    return bool(all_min(draft_bytes(worker_config, ranks, memory.holders) < allowed))
+    return SPEED_SHARE * spare * worker_config.memory_share
 
 
 def capacity_for(worker_config: WorkerConfig, page_bytes: int, spare: int, all_min: AllMin) -> Capacity:

@@ -11,16 +11,19 @@ from transformers import AutoModelForCausalLM
 from heddle.api.config.settings import Settings
 from heddle.api.engine.resolve import resolve_model
 from heddle.core import loader
+from heddle.core.backends.cpu import backend as cpu_backend
+from heddle.core.backends.cpu.form import FORMS
 from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.machine import free_memory, usable_cores
+from heddle.core.memory_plan import Memory, plan_memory
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import toy_model
-from heddle.core.weights.memory import weight_bytes
+from heddle.core.weights.memory import draft_bytes, weight_bytes
 from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
-from support import expected_logits, logits_of, mean_kl, open_backend
+from support import expected_logits, logits_of, mean_kl, open_backend, random_tokens
 
 NORM = "model.norm.weight"
 
@@ -175,3 +178,34 @@ def test_a_model_drafts_for_itself_only_if_memory_is_to_spare(heddle_toy, monkey
     )
     monkeypatch.setattr(loader, "free_memory", lambda: weight_bytes(worker_config, 1, range(1)) + spare)
     assert loader.load(worker_config, ProcessGroup(RankPlacement(), "cpu"), lambda *_: None)[0].draft == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "drafts_to_spare", "settings", "expected"),
+    [
+        ("avx2", 100, {}, True),
+        ("avx2", 5, {}, False),
+        ("avx2", 100, dict(threads=16), False),
+        ("avx2", 100, dict(draft="off"), False),
+        ("avx512", 100, {}, False),
+    ],
+)
+def test_weights_are_unpacked_only_for_a_few_avx2_cores_with_a_self_draft_and_memory_to_spare(
+    heddle_toy, monkeypatch, form, drafts_to_spare, settings, expected
+):
+    config = resolve_model(Settings(model=str(heddle_toy), device="cpu"), Cluster.from_environment(None))
+    config = msgspec.structs.replace(config, **dict(threads=2) | settings)
+    monkeypatch.setattr(cpu_backend, "FORM", next(each for each in FORMS if each.name == form))
+    free = weight_bytes(config, 1, range(1)) + drafts_to_spare * draft_bytes(config, 1, range(1))
+    planned = plan_memory(config, 1, Memory(range(1), free)).worker_config
+    assert (planned.unpacks_weights, planned.draft) == (expected, settings.get("draft", "self"))
+    assert 8 * planned.bytes_per_weight == (16 if expected else 10.5)
+
+
+def test_unpacked_weights_change_no_bit_of_the_model_or_of_its_draft(tmp_path):
+    toy_model(hidden_size=72, intermediate_size=101, mlp_bias=True, tie_word_embeddings=True).save_pretrained(tmp_path)
+    packed, unpacked = (open_backend(tmp_path, draft="self", unpacks_weights=each) for each in (False, True))
+    assert [set(each.recorder.packer.stored) for each in (packed, unpacked)] == [{10}, {16}]
+    for rows, draft in (1, False), (16, False), (50, False), (3, True):
+        span = 0, 0, random_tokens(rows)
+        assert torch.equal(logits_of(packed, span, draft=draft), logits_of(unpacked, span, draft=draft))

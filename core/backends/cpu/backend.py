@@ -31,6 +31,7 @@ from heddle.core.weights.grouped import formats_text
 from heddle.core.weights.source import Weights
 
 LOGIT_ROWS = 64
+MAX_UNPACKED_THREADS = 4  # more AVX2 cores than this multiply 16 rows faster than a desktop's memory feeds them
 
 
 class _LoadedModel(NamedTuple):
@@ -79,6 +80,11 @@ class CpuBackend:
     @staticmethod
     def page_bytes(config: ModelConfig, rank: int, ranks: int) -> int:
         return 4 * layout_of(config, rank, ranks).size
+
+    @staticmethod
+    def gains_from_unpacking(threads: int) -> bool:
+        """AVX2's products fill every vector pipe, so widening 10-bit weights in the tile adds to a batch's time."""
+        return FORM.name == "avx2" and threads <= MAX_UNPACKED_THREADS
 
     def __init__(
         self,
@@ -161,6 +167,7 @@ class CpuBackend:
             return Recorder(config, self._capacity, self._pool, self._group, bits, self._shared_memory)
 
         def pack(recorder: Recorder) -> tuple[Decoder | Encoder, Counter[int]]:
+            recorder.packer.unpacks = worker_config.unpacks_weights
             return model_of(config, self._open_weights(worker_config), recorder, self._group), recorder.packer.stored
 
         graph, recorder = self._weight_cache.load(worker_config, self._variant(bits), pack, new_recorder)

@@ -224,6 +224,13 @@ def requantize(
 
 
 @Kernel
+def unpack(panel: int, thread: int, width: int, panels: Words, encoding: int, group_size: int, out: Words) -> None:
+    """Copy a panel into 16 bits. These are the weights that a tile would widen it to, so no product changes."""
+    source = panels + panel * grouped_words(width, encoding, group_size)
+    _widened(source, width, encoding, group_size, out + panel * panel_words(width))
+
+
+@Kernel
 def add_corrections(
     panel: int, thread: int, width: int, panels: Words, encoding: int, group_size: int, scratch: Words
 ) -> None:

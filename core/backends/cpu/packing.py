@@ -88,6 +88,7 @@ class Packer:
     def __init__(self, pool: ThreadPool, bits: int) -> None:
         """Weights that have more than `bits` are requantized to that, unless they would lose too much. 8 means W8A8."""
         self.stored = Counter[int]()  # how many weights are stored in each number of bits
+        self.unpacks = False  # whether requantized weights are stored in 16 bits again
         self._pool = pool
         self._bits = bits
         self._arena = Arena()
@@ -174,11 +175,16 @@ class Packer:
         count, panels, _ = matrix.words.shape
         group_size = math.gcd(padded(width, PANEL), REQUANTIZED_GROUP)
         scratch = self.scratch(width)
-        words = self._arena.zeros((count, panels, grouped.grouped_words(width, bits, group_size)), np.uint32)
+        zeros = np.zeros if self.unpacks else self._arena.zeros
+        words = zeros((count, panels, grouped.grouped_words(width, bits, group_size)), np.uint32)
         source = width, matrix.words, matrix.encoding, matrix.group_size, scratch
         self._run(grouped.requantize, count * panels, *source, words, bits, group_size)
         self._add_corrections(words, count * panels, width, bits, group_size)
-        return replace(matrix, words=words, encoding=bits, group_size=group_size)
+        if not self.unpacks:
+            return replace(matrix, words=words, encoding=bits, group_size=group_size)
+        unpacked = self._arena.zeros((count, panels, linear.panel_words(width)), np.uint32)
+        self._run(grouped.unpack, count * panels, width, words, bits, group_size, unpacked)
+        return replace(matrix, words=unpacked, encoding=16, group_size=0)
 
     def _pack_grouped(
         self, parts: list[Weight], outputs: int, inputs: int, bits: int, group_size: int, panels: np.ndarray
