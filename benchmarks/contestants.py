@@ -109,7 +109,8 @@ def memory_of(pid: int) -> Memory:
     resident: defaultdict[str, int] = defaultdict(int)
     mapped: defaultdict[str, int] = defaultdict(int)
     for process in process_tree(pid):
-        for region in process.memory_maps():
+        has_ended = process.status() == psutil.STATUS_ZOMBIE
+        for region in [] if has_ended else process.memory_maps():
             anonymous += min(region.anonymous, region.pss)
             resident[region.path] = max(resident[region.path], region.rss - region.anonymous)
             path = Path(region.path)
