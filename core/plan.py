@@ -105,6 +105,37 @@ class PoolingParams(Struct, frozen=True):
     shared: int = 0  # how many of them a decoder puts into the prefix cache
 
 
+class ImageSpan(Struct, frozen=True, array_like=True):
+    """Consecutive image tokens."""
+
+    start: int
+    length: int
+    grid_width: int = 0  # of their rows, for M-RoPE
+    is_two_way: bool = False  # they attend to each other, so one step has to compute them all
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+class PromptImage(Struct, frozen=True):
+    digest: bytes  # of the file
+    data: bytes  # the file, which is decoded only if neither the prefix cache nor the encoder cache has the image
+    spans: list[ImageSpan]  # which take its rows in turn
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def end(self) -> int:
+        return self.spans[-1].end
+
+    @property
+    def rows(self) -> int:
+        return sum(span.length for span in self.spans)
+
+
 class NewSequence(Struct, frozen=True):
     """A sequence that takes over a slot, when it starts or when it resumes after preemption."""
 
@@ -115,6 +146,7 @@ class NewSequence(Struct, frozen=True):
     sampling: SamplingParams
     adapter: int = -1  # the index of its LoRA adapter, or -1 for none
     pooling: PoolingParams | None = None
+    images: list[PromptImage] = []
 
 
 class Chunk(Struct, frozen=True):
@@ -160,3 +192,26 @@ class Runner(Protocol):
 
     def collect(self) -> list[ChunkOutput]:
         """Wait for the oldest step, and return an output for each of its chunks."""
+
+
+class ImageDemand(Struct):
+    """The images that running sequences have yet to prefill, by their digests."""
+
+    missing: dict[bytes, PromptImage] = {}  # to be encoded, in this order
+    held: set[bytes] = set()  # encoded, and not to be evicted
+
+
+class ImageWork(NamedTuple):
+    digest: bytes
+    seconds: float
+    failed: bool = False
+
+
+class ImageSource(Protocol):
+    """The image encoder, as the scheduler sees it."""
+
+    def has(self, image: PromptImage) -> bool:
+        """Whether the image's rows are in the encoder cache. Only `work` changes that."""
+
+    def work(self, demand: ImageDemand, seconds: float, may_wait: bool) -> ImageWork | None:
+        """Go on with the first missing image that has been decoded, for about this long. `may_wait` for one to be."""

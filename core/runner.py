@@ -4,6 +4,7 @@ Prefill chunks and decodes share the batch. They differ only in how many tokens 
 logits: a prefill chunk needs none until the prompt's end, unless the prompt's logprobs were asked for.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from heddle.core.slot import Slot
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.speculative.proposal import Proposal
 from heddle.core.step_cost import StepCost
+from heddle.core.vision.encoder import ImageEncoder
 
 
 class _LogitRow(NamedTuple):
@@ -43,12 +45,17 @@ class ModelRunner:
     """
 
     def __init__(
-        self, backend: Backend, cost: StepCost | None = None, speculation: SpeculationController | None = None
+        self,
+        backend: Backend,
+        cost: StepCost | None = None,
+        speculation: SpeculationController | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         """`cost` learns from every step. With `speculation`, a step has to be collected before the next is launched."""
         self._backend = backend
         self._cost = cost or StepCost()
         self._speculation = speculation
+        self._images = images
         self._slots: dict[int, Slot] = {}
         self._launched: deque[list[ChunkOutput]] = deque()
         self._unread: list[tuple[list[_LogitRow], Callable[[], Sampled]]] = []  # the newest step's sampled tokens
@@ -107,6 +114,8 @@ class ModelRunner:
         start = slot.computed
         slot.add_span(count, batch)
         end = slot.computed
+        if slot.images:
+            self._add_image_rows(slot, start, batch)
         output = ChunkOutput(end)
         predicted = range(max(start + 1, slot.logprobs_from), end + 1)
         batch.logit_indices += range(len(batch.tokens) - len(predicted), len(batch.tokens))
@@ -115,11 +124,25 @@ class ModelRunner:
             slot.tokens.append(-len(rows))  # a placeholder that names its row, until the token is read back
         return output
 
+    def _add_image_rows(self, slot: Slot, start: int, batch: Batch) -> None:
+        """For the image tokens of the slot's span, which is the batch's last."""
+        assert self._images
+        to_row = len(batch.tokens) - slot.computed
+        for image in slot.images:
+            if image.end <= start or image.start >= slot.computed:
+                continue
+            positions = [position for span in image.spans for position in range(span.start, span.end)]
+            own = slice(bisect_left(positions, start), bisect_left(positions, slot.computed))
+            batch.image_rows += self._images.rows_of(image)[own].tobytes()
+            for position in positions[own]:
+                batch.image_indices.append(position + to_row)
+                batch.tokens[position + to_row] = self._images.embedded_token
+
     def _add_verification(self, proposal: Proposal, batch: Batch, rows: list[_LogitRow]) -> ChunkOutput:
         """Add a decode's token and its draft tokens to the batch. A token is sampled after each."""
         slot = proposal.slot
         tokens = [slot.tokens[-1], *proposal.tokens]
-        batch.add(slot.index, slot.computed, tokens, slot.adapter)
+        batch.add(slot.index, slot.computed, tokens, slot.adapter, slot.image_spans)
         batch.logit_indices += range(len(batch.tokens) - len(tokens), len(batch.tokens))
         slot.computed += 1
         slot.advance_state(batch)

@@ -12,6 +12,8 @@ class Slot:
         self.tokens = list(sequence.tokens)
         self.computed = sequence.computed  # positions that the KV cache holds once the launched steps have run
         self.logprobs_from = sequence.logprobs_from
+        self.images = sequence.images
+        self.image_spans = [span for image in sequence.images for span in image.spans]
         self.block_table: list[int] = []  # that of the first group of attention layers
         self.has_state = False
         self.sampler = Sampler(sequence.sampling, sequence.tokens, sequence.prompt_length)
@@ -25,7 +27,7 @@ class Slot:
 
     @property
     def is_decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1
+        return self.computed == len(self.tokens) - 1 and not (self.images and self.computed < self.images[-1].end)
 
     def follow(self, chunk: Chunk, batch: Batch) -> None:
         """Take in the chunk's commands for the cache, and pass them on to the back end."""
@@ -43,7 +45,7 @@ class Slot:
         """Have the batch compute up to `count` more of the known tokens."""
         start = self.computed
         self.computed = min(start + min(count, self.free_positions), len(self.tokens))
-        batch.add(self.index, start, self.tokens[start : self.computed], self.adapter)
+        batch.add(self.index, start, self.tokens[start : self.computed], self.adapter, self.image_spans)
         self.advance_state(batch)
 
     def advance_state(self, batch: Batch) -> None:

@@ -12,14 +12,14 @@ class PrefillBudget:
     """The positions that one step hands out, beyond the one that each running sequence gets."""
 
     def __init__(self, tokens: int) -> None:
-        self._tokens = tokens
+        self.rows_left = tokens
 
     def available(self, position: int = 0) -> int:
         """For a prompt that has been computed up to `position`."""
-        return self._tokens
+        return self.rows_left
 
     def spend(self, tokens: int, position: int) -> None:
-        self._tokens -= tokens
+        self.rows_left -= tokens
 
 
 class TimedPrefillBudget(PrefillBudget):
@@ -38,10 +38,10 @@ class TimedPrefillBudget(PrefillBudget):
             attention = self._attention + self._cost.attention(position, tokens)
             return not self._cost.fits(self._rows + tokens, attention, STEP_SECONDS)
 
-        if not is_too_slow(self._tokens):
-            return self._tokens
-        fitting = bisect.bisect_left(range(1, self._tokens), True, key=is_too_slow)
-        return min(self._tokens, max(fitting, self._guaranteed))
+        if not is_too_slow(self.rows_left):
+            return self.rows_left
+        fitting = bisect.bisect_left(range(1, self.rows_left), True, key=is_too_slow)
+        return min(self.rows_left, max(fitting, self._guaranteed))
 
     def spend(self, tokens: int, position: int) -> None:
         super().spend(tokens, position)

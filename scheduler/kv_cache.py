@@ -160,9 +160,11 @@ class KVCacheManager:
                 self.pool.touch((group, sequence.page_hash(index)))
 
     def _longest_hit(self, sequence: Sequence, pages: int) -> int:
-        """The longest prefix of up to `pages` that the windows and the recurrent layers have."""
+        """The longest prefix of up to `pages` that the windows and the recurrent layers have. It splits no span."""
         while pages:
-            if self.snapshots and not self.snapshots.has(sequence, pages):
+            if span := sequence.two_way_span_around(pages * PAGE_SIZE):
+                pages = span.start // PAGE_SIZE
+            elif self.snapshots and not self.snapshots.has(sequence, pages):
                 pages -= 1
             elif (gap := self._window_gap(sequence, pages)) is not None:
                 pages = gap

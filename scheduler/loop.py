@@ -1,5 +1,6 @@
 """The loop of rank 0's worker, for generation and pooling alike: take commands, run a step, and report its tokens."""
 
+import time
 from typing import NoReturn
 
 from heddle.core.plan import Runner
@@ -21,21 +22,27 @@ class StepLoop:
         reported_stats = self._scheduler.stats
         while True:
             ended = self._apply(channel.receive(wait=not busy), grammars)
+            began = time.perf_counter()
             updates, busy = self.step()
             stats = self._scheduler.stats
             if ended or updates or stats != reported_stats:
                 channel.send(StepOutput(ended + updates, stats))
                 reported_stats = stats
+            if failed := self._scheduler.encode_images(time.perf_counter() - began):
+                channel.send(StepOutput(failed, self._scheduler.stats))
 
     def step(self) -> tuple[list[Update], bool]:
         """Launch a step and collect one. Returns the updates, and whether there was any work."""
-        plan = self._scheduler.plan()
+        scheduler = self._scheduler
+        plan = scheduler.plan()
         if plan:
             self._runner.launch(plan)
-        left_in_flight = 1 if plan and self._runs_ahead else 0
-        if self._scheduler.steps_in_flight > left_in_flight:
-            return self._scheduler.record(self._runner.collect()), True
-        return [], bool(plan)
+        left_in_flight = 1 if plan and self._runs_ahead and not scheduler.awaits_images else 0
+        busy = bool(scheduler.steps_in_flight) or scheduler.awaits_images
+        updates = []
+        while scheduler.steps_in_flight > left_in_flight:
+            updates += scheduler.record(self._runner.collect())
+        return updates, busy
 
     def _apply(self, commands: list[Command], grammars: GrammarGate) -> list[Update]:
         """Hand the commands to the scheduler. Returns the last updates of tasks that were paused or cannot start."""

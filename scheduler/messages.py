@@ -7,18 +7,19 @@ import msgspec
 from msgspec import Struct
 
 from heddle.core.config import RankPlacement, WorkerConfig
-from heddle.core.plan import PoolingParams, SamplingParams, Score
+from heddle.core.plan import PoolingParams, PromptImage, SamplingParams, Score
 from heddle.core.self_check_report import SelfCheckReport
 
 HEADER = 4  # bytes that hold a frame's length
 HEARTBEAT_SECONDS = 0.5
 
-# Why a task has left the worker. "paused" answers a Pause, and the last four are failures:
+# Why a task has left the worker. "paused" answers a Pause, and the last five are failures:
 # - "broken": the model's results were not numbers, or every token was ruled out.
 # - "stuck": its grammar did not compile, or came to a point at which it allows no token.
+# - "unencodable": one of its images failed in the image processor or in the vision tower.
 # - "fatal": the task crashes the worker each time.
 # - "stranded": one of the model's hosts cannot be reached.
-Finish = Literal["paused", "stop", "length", "broken", "stuck", "fatal", "stranded"]
+Finish = Literal["paused", "stop", "length", "broken", "stuck", "unencodable", "fatal", "stranded"]
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -44,6 +45,7 @@ class Task(Struct, frozen=True, tag=True, kw_only=True):
     weight: float = 1  # of the caller's fair share
     streamed: bool = False  # someone is waiting for each token
     continues_turn: bool = False  # the prompt ends in a tool's result, so the user's last turn is further back
+    images: list[PromptImage] = []  # in the prompt's order
 
 
 class Cancel(Struct, frozen=True, tag=True):

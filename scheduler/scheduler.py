@@ -5,6 +5,8 @@ further positions goes to chunked prefill: the least served caller's first, and 
 slots or pages of the KV cache run out, the caller that holds most has its youngest sequence preempted. That waits
 again, and is recomputed later as far as the prefix cache has lost it.
 
+A prefill stops short of an image until that has been encoded, which happens between steps.
+
 A pooling task, for an embedder or a reranker, ends with its prefill. An encoder's is prefilled whole in one step.
 """
 
@@ -18,11 +20,13 @@ from heddle.core.plan import (
     CacheGroups,
     Chunk,
     ChunkOutput,
+    ImageSource,
     Plan,
 )
 from heddle.core.step_cost import StepCost
-from heddle.scheduler.budget import PrefillBudget, TimedPrefillBudget
+from heddle.scheduler.budget import STEP_SECONDS, PrefillBudget, TimedPrefillBudget
 from heddle.scheduler.fairness import FairShares, Share
+from heddle.scheduler.images import ImageGate
 from heddle.scheduler.kv_cache import KVCacheManager, Match
 from heddle.scheduler.messages import Stats, Task, Update
 from heddle.scheduler.sequence import Run, Sequence
@@ -60,6 +64,7 @@ class Scheduler:
         cost: StepCost | None = None,
         speculative: bool = False,
         groups: CacheGroups = FULL_ATTENTION,
+        images: ImageSource | None = None,
     ) -> None:
         """`step_tokens` is a step's prefill budget. With `cost`, that is also cut to a time while someone streams."""
         self._step_tokens = step_tokens
@@ -71,6 +76,7 @@ class Scheduler:
         self._is_encoder = not self._groups
         self._kv_cache = KVCacheManager(pages, groups, step_tokens)
         self._pool = self._kv_cache.pool
+        self._images = ImageGate(images) if images else None
         self._shares = FairShares(pages, slots, groups)
         self._free_slots = list(reversed(range(slots)))
         self._waiting: dict[int, Sequence] = {}
@@ -79,6 +85,7 @@ class Scheduler:
         self._prefilling: set[Run] = set()  # runs that have pages for only a part of their prompts
         self._draining: set[Run] = set()  # runs that have ended, but whose pages a step in flight still writes
         self._awaiting_drain = False  # a run is owed those pages, so it goes ahead of new sequences in the next step
+        self._plan_was_empty = False
         self._preemptions = 0
 
     @property
@@ -88,6 +95,11 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def awaits_images(self) -> bool:
+        """Whether the last plan held a sequence back for an image."""
+        return bool(self._images and self._images.demand.missing)
 
     def add(self, task: Task) -> None:
         """The task has to fit the KV cache by itself, or if it is an encoder's, one step's budget."""
@@ -110,6 +122,8 @@ class Scheduler:
         if first_waiting and len(shares) > 1:
             self._preempt_for(first_waiting)
         step = _Step(self._prefill_budget())
+        if self._images:
+            self._images.begin_step()
         admit_early = not self._awaiting_drain
         self._awaiting_drain = False
         for share in shares:
@@ -119,6 +133,7 @@ class Scheduler:
                 self._admit(share, step)
         while self._waiting and not step.full:
             self._admit(min((share for share in shares if share.waiting), key=Share.priority), step)
+        self._plan_was_empty = not step.plan
         if step.plan:
             self._in_flight.append(step)
         return step.plan
@@ -150,6 +165,28 @@ class Scheduler:
                 self._end(run)
         return updates
 
+    def encode_images(self, step_seconds: float) -> list[Update]:
+        """Give the encoder its turn after a step that took this long. Returns the tasks that it fails.
+
+        It gets about the time that prefill would, and the image's caller is charged as for that prefill.
+        """
+        if not self._images:
+            return []
+        seconds = max(STEP_SECONDS, step_seconds)
+        work = self._images.source.work(self._images.demand, seconds, may_wait=self._plan_was_empty)
+        if not work:
+            return []
+        runs = [
+            run for run in self._running.values() if any(work.digest == each.digest for each in run.sequence.images)
+        ]
+        if runs and self._cost:
+            tokens = self._step_tokens * work.seconds / self._cost.seconds(self._step_tokens, 0)
+            self._shares.of(runs[0].sequence.task).charge(round(tokens))
+        failed = runs if work.failed else []
+        for run in failed:
+            self._end(run)
+        return [Update(run.sequence.task.id, [], [], 0, run.sequence.begun_at, "unencodable") for run in failed]
+
     # Prefill and decode
 
     def _prefill_budget(self) -> PrefillBudget:
@@ -178,11 +215,13 @@ class Scheduler:
         count = run.positions_due
         if not count:
             return True
-        if count > 1:  # a prefill, which is chunked to fit the budget
-            count = min(count, 1 + step.budget.available(run.computed))
-            if snapshots := self._kv_cache.snapshots:
-                start = run.computed + run.in_flight
-                count = snapshots.chunk_end(run, start + count) - start
+        if count > 1 or run.sequence.images:
+            count = self._chunk_length(run, count, step.budget)
+        if not count:  # it waits for an image
+            self._prefilling.add(run)
+            if not run.begun:
+                self._kv_cache.free(run)
+            return True
         chunk = self._allocate_chunk(run, count)
         if not chunk:
             if not run.begun:  # its hit may be evicted meanwhile
@@ -195,6 +234,18 @@ class Scheduler:
         share.charge(count)
         step.add(run, chunk)
         return True
+
+    def _chunk_length(self, run: Run, due: int, budget: PrefillBudget) -> int:
+        """A prefill is chunked to fit the budget, the snapshots and the images."""
+        start = run.computed + run.in_flight
+        end = start + 1
+        if due > 1:
+            end = start + min(due, 1 + budget.available(run.computed))
+            if snapshots := self._kv_cache.snapshots:
+                end = snapshots.chunk_end(run, end)
+        if self._images:
+            end = self._images.chunk_end(run.sequence, start, end, budget)
+        return end - start
 
     def _allocate_chunk(self, run: Run, count: int) -> Chunk | None:
         """Extend the run's tables for `count` more positions. None if it has to wait for pages."""
@@ -255,7 +306,7 @@ class Scheduler:
     def _pages_lacking(self, share: Share) -> int:
         """For the caller's next waiting sequence."""
         watermark = len(self._running) * self._groups // 4  # so that the others' next pages do not preempt it at once
-        if len(share.running) < len(self._running):  # other callers may be in the middle of their prefills
+        if len(share.running) < len(self._running) or self.awaits_images:  # others may be amid their prefills
             watermark += self._pages_to_come()
         return self._kv_cache.pages_needed(share.next_waiting) + watermark - self._pool.free_pages
 

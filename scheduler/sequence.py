@@ -4,7 +4,9 @@ import hashlib
 import time
 from array import array
 
-from heddle.core.plan import PAGE_SIZE, ChunkOutput, NewSequence
+from msgspec.structs import replace
+
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, ImageSpan, NewSequence
 from heddle.scheduler.messages import Finish, Task, Update
 
 MIN_TURN_TOKENS = 256  # that a sequence generates before it gives up its caller's only slot
@@ -17,6 +19,8 @@ class Sequence:
     def __init__(self, task: Task, has_prefix_cache: bool = True) -> None:
         self.task = task
         self.tokens = array("i", task.tokens)
+        # The encoder cache goes by these digests, so scopes share nothing there either.
+        self.images = [replace(each, digest=hashlib.sha256(task.scope + each.digest).digest()) for each in task.images]
         self.max_length = task.prompt_length + task.max_tokens
         self.logprobs_from = task.logprobs_from  # the first position whose logprob has yet to be reported
         self.cached = 0  # prompt tokens that came from the prefix cache
@@ -43,13 +47,25 @@ class Sequence:
         return self.task.streamed and len(self.tokens) > self.task.prompt_length
 
     def page_hash(self, index: int) -> bytes:
-        """A full page's key in the prefix cache. The chain of hashes starts from the LoRA adapter and the scope."""
+        """A full page's key in the prefix cache. The chain of hashes starts from the LoRA adapter and the scope.
+
+        It takes in an image's digest at the page where that image starts.
+        """
         hashes = self._page_hashes
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * PAGE_SIZE
-            hashes.append(hashlib.sha256(parent + self.tokens[start : start + PAGE_SIZE].tobytes()).digest())
+            content = self.tokens[start : start + PAGE_SIZE].tobytes()
+            for image in self.images:
+                if start <= image.start < start + PAGE_SIZE:
+                    content += image.start.to_bytes(4) + image.digest
+            hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]
+
+    def two_way_span_around(self, position: int) -> ImageSpan | None:
+        """The span that would be split if a chunk or a prefix cache hit ended here."""
+        spans = (span for image in self.images if image.start < position < image.end for span in image.spans)
+        return next((span for span in spans if span.is_two_way and span.start < position < span.end), None)
 
     def begin(self, computed: int) -> NewSequence:
         """What the runner needs to start the sequence, or to resume it after preemption."""
@@ -65,6 +81,7 @@ class Sequence:
             task.sampling,
             task.adapter,
             task.pooling,
+            self.images,
         )
 
     def append(self, output: ChunkOutput) -> Update | None:

@@ -20,6 +20,7 @@ from heddle.core.runner import ModelRunner
 from heddle.core.self_check_report import SelfCheckReport
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.step_cost import StepCost
+from heddle.core.vision.encoder import ImageEncoder
 from heddle.core.weights.stamps import check_unchanged
 from heddle.scheduler.channel import Channel
 from heddle.scheduler.grammars import GrammarGate
@@ -33,6 +34,7 @@ def load_and_serve(channel: Channel, command: Load) -> NoReturn:
     worker_config = command.worker_config
     group = ProcessGroup(command.place, worker_config.device)
     backend, capacity, report = _load_model(channel, worker_config, group)
+    images = _load_image_encoder(channel, worker_config, group)
     check_unchanged(worker_config)  # a file may have been written while it was read
     gc.collect()
     trim_heap()
@@ -44,8 +46,10 @@ def load_and_serve(channel: Channel, command: Load) -> NoReturn:
         broadcast.follow(backend, group)
     if group.size > 1:
         backend = broadcast.BroadcastingBackend(backend, group)
-    make_loop = _pooling_loop if worker_config.model.pooler else _generation_loop
-    loop = make_loop(backend, capacity, worker_config)
+    if worker_config.model.pooler:
+        loop = _pooling_loop(backend, capacity, worker_config)
+    else:
+        loop = _generation_loop(backend, capacity, worker_config, images)
     channel.send(Ready(capacity.context, capacity.pages * PAGE_SIZE, backend.arithmetic, backend.draft, report))
     loop.serve(channel, GrammarGate(worker_config, channel.wake))
 
@@ -62,16 +66,29 @@ def _load_model(
     return backend, capacity, None
 
 
-def _generation_loop(backend: Backend, capacity: Capacity, worker_config: WorkerConfig) -> StepLoop:
+def _load_image_encoder(channel: Channel, worker_config: WorkerConfig, group: ProcessGroup) -> ImageEncoder | None:
+    """Rank 0 alone has the vision tower, and sends the others its rows with each batch."""
+    if not (vision := worker_config.model.vision) or group.rank != 0:
+        return None
+    channel.send(Loading("Loading the vision tower", 0))
+    from heddle.core.vision.tower import VisionTower  # it imports transformers, which takes seconds
+
+    return ImageEncoder(VisionTower(worker_config, group.device), vision.embedded_token)
+
+
+def _generation_loop(
+    backend: Backend, capacity: Capacity, worker_config: WorkerConfig, images: ImageEncoder | None
+) -> StepLoop:
     groups = cache_groups(worker_config.model)
     try_one_step(ModelRunner(backend), groups)  # the very first step is slow, so the cost model does not see it
     cost = StepCost(on_gpu=worker_config.device == "cuda", attention_depth=_attention_depth(worker_config.model))
     draft = worker_config.draft
     recurrent_draft = isinstance(draft, WorkerConfig) and bool(draft.model.recurrent_layers)
     speculation = SpeculationController(backend, cost, recurrent_draft) if worker_config.speculates else None
-    runner = ModelRunner(backend, cost, speculation)
+    runner = ModelRunner(backend, cost, speculation, images)
     try_one_step(runner, groups)  # a step of one row tells the cost model how long the weights take to fetch
-    scheduler = Scheduler(capacity.pages, capacity.slots, backend.step_tokens, cost, worker_config.speculates, groups)
+    sizes = capacity.pages, capacity.slots, backend.step_tokens
+    scheduler = Scheduler(*sizes, cost, worker_config.speculates, groups, images)
     return StepLoop(scheduler, runner, backend.runs_ahead)
 
 

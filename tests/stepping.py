@@ -29,14 +29,17 @@ def make_task(task_id, prompt, max_tokens, **fields):
 class SteppedWorker:
     """Stands between the scheduler and the runner, and keeps every plan and each task's results."""
 
-    def __init__(self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False, groups=FULL_ATTENTION):
+    def __init__(
+        self, runner, pages=160, slots=4, budget=512, ahead=False, speculative=False, groups=FULL_ATTENTION, images=None
+    ):
         self.runner = runner
-        self.scheduler = Scheduler(pages, slots, budget, speculative=speculative, groups=groups)
+        self.scheduler = Scheduler(pages, slots, budget, speculative=speculative, groups=groups, images=images)
         self.loop = StepLoop(self.scheduler, self, ahead)
         self.plans = []
         self.tokens = {}
         self.scores = {}
         self.cached = {}
+        self.finishes = {}
 
     def launch(self, plan):
         self.plans.append(plan)
@@ -47,6 +50,7 @@ class SteppedWorker:
 
     def add(self, task_id, prompt, new=1, logprobs_from=None, scope=b"", caller="", continues_turn=False, **sampling):
         adapter = sampling.pop("adapter", -1)
+        images = list(sampling.pop("images", ()))
         self.tokens[task_id] = []
         self.scores[task_id] = []
         task = make_task(
@@ -59,6 +63,7 @@ class SteppedWorker:
             caller=caller,
             continues_turn=continues_turn,
             adapter=adapter,
+            images=images,
         )
         self.scheduler.add(task)
         return self
@@ -66,7 +71,8 @@ class SteppedWorker:
     def run(self, steps=10**6):
         for _ in range(steps):
             updates, busy = self.loop.step()
-            for update in updates:
+            for update in updates + self.scheduler.encode_images(0):
+                self.finishes[update.id] = update.finish
                 self.tokens[update.id] += update.tokens
                 self.scores[update.id] += update.scores
                 self.cached[update.id] = update.cached

@@ -31,6 +31,7 @@ from heddle.core.config import RankPlacement, WorkerConfig
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.toy import TOY_CONFIG, randomized, toy_model
+from heddle.core.vision.hf_config import with_vision
 from heddle.core.weights import hub
 from heddle.core.weights.stamps import stamp_of
 from heddle.scheduler.multihost.cluster import Cluster
@@ -110,10 +111,13 @@ def scattered_tables(groups, positions=1280, slots=4):
     return [groups.fixed_tables(slot, positions, pages) for slot in range(slots)]
 
 
-def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None, kv_cache_dtype="auto", **settings):
+def open_backend(
+    folder, kind="cpu", threads=2, group=None, tokenizer_size=None, kv_cache_dtype="auto", sees=False, **settings
+):
     """A back end with four slots of 1,280 positions."""
     threads = os.cpu_count() if kind == "triton" else threads  # Triton compiles its kernels on them
     config = replace(read_model_config(folder, use_transformers=kind == "transformers"), kv_cache_dtype=kv_cache_dtype)
+    config = with_vision(config, folder) if sees else config
     runs_triton = kind == "triton" or settings.get("device") == "cuda"
     group = group or ProcessGroup(RankPlacement(), TRITON_DEVICE if runs_triton else "cpu")
     fields = dict(model=config, tokenizer_size=tokenizer_size or config.vocab_size, threads=threads, max_running=4)
@@ -123,6 +127,8 @@ def open_backend(folder, kind="cpu", threads=2, group=None, tokenizer_size=None,
     capacity = Capacity(context=1280, slots=4, rows=1280, pages=4 * (groups.pages_kept(1280) + groups.state_pages))
     backend = loader.build(replace(worker_config, stamp=stamp_of(worker_config)), group, capacity)
     backend.allocate_cache(capacity.pages)
+    backend.worker_config = worker_config
+    backend.device = group.device
     backend.groups = groups
     backend.pages = capacity.pages
     backend.tables = scattered_tables(groups)

@@ -48,6 +48,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Positive | None,
         Meta(description="Tokens in a prompt and its answer. By default, what both the model and the cache allow."),
     ] = None
+    max_images: Annotated[
+        int, Meta(ge=0, description="Images in a prompt. 0 serves only the text of a model that sees, in less memory.")
+    ] = 100
     max_running: Annotated[int, Meta(ge=1, le=4096, description="Sequences in a step. Others wait.")] = 256
     cache_memory: Annotated[
         Size | None, Meta(description="The most that the KV cache may take, such as 512MiB or 8G.")

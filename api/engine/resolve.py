@@ -71,11 +71,14 @@ def find_model(
     source = source or hub.locate(str(settings.model), settings.revision)
     from heddle.api.engine.model_files import ModelFiles
     from heddle.core.models.hf_config import read_model_config
+    from heddle.core.vision.hf_config import with_vision
 
     device, backend = choose_device(settings, cluster)
     with ExitStack() as stack:
         files = stack.enter_context(ModelFiles(settings, source, may_download))
         model = read_model_config(files.config_folder, settings.max_context, backend == "transformers")
+        if settings.max_images:
+            model = with_vision(model, files.config_folder)
         _check_pooling_is_known(source, model)
         _check_settings_fit(settings, model, cluster)
         if not settings.random_weights:
@@ -193,7 +196,7 @@ def _find_draft(
     settings: EngineSettings, large: ModelConfig, cluster: Cluster, stack: ExitStack, may_download: bool
 ) -> Candidate:
     draft_settings = EngineSettings(
-        model=settings.draft, device="cpu", draft="off", random_weights=settings.random_weights
+        model=settings.draft, device="cpu", draft="off", max_images=0, random_weights=settings.random_weights
     )
     try:
         draft = stack.enter_context(find_model(draft_settings, cluster, may_download))

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 
 from heddle.core.models.config import Activation, AttentionConfig, MoEConfig, RecurrentConfig, RopeConfig
-from heddle.core.plan import PAGE_SIZE, CacheGroups, Score, TableUpdate, pages_for
+from heddle.core.plan import PAGE_SIZE, CacheGroups, ImageSpan, Score, TableUpdate, pages_for
 from heddle.core.sampling.sampler import SampleRequest
 from heddle.core.weights.grouped import Weight
 
@@ -92,6 +92,12 @@ class Ops(Protocol):
         The rank's shard of the table starts at the id `first`. An id outside the shard gets a row of zeros.
         """
 
+    def take_image_rows(self, x: Rows, part: int) -> Rows:
+        """Where `x` has image tokens, part 0 of `Batch.image_rows` replaces its rows, and a later part is added.
+
+        It may overwrite `x`.
+        """
+
     def norm(self, x: Rows, weight: NormWeight, eps: float, add: Rows | None = None) -> Rows:
         """The norm of `x`, after `add` has been added to that residual stream in place."""
 
@@ -128,7 +134,10 @@ class Ops(Protocol):
         """The same for MLA. `kv` is the latent before its norm, and then the key's rotary part."""
 
     def attend(self, queries: Rows, layer: AttentionLayer, only_logit_rows: bool = False) -> Rows:
-        """Paged attention for every row, or only for the logit rows. It is causal, except in an encoder."""
+        """Paged attention for every row, or only for the logit rows.
+
+        It is causal, except in an encoder and within an image's span if the layer has `two_way_images`.
+        """
 
     def linear_attention(self, qkvz: Rows, steps: Rows, layer: RecurrentLayer) -> Rows:
         """The convolution, the recurrence and the gated norm, which move each span's state as its `StateUpdate` says.
@@ -194,14 +203,21 @@ class Batch(Struct, array_like=True):
     draft: bool = False  # whether the draft runs this batch, and the `logits` and `sample` that follow
     states: dict[int, StateUpdate] = {}  # by slot, where the state does more than follow the span
     copies: list[tuple[int, int]] = []  # pages to copy before the step, from and to
+    image_spans: dict[int, list[ImageSpan]] = {}  # by slot: all those of its sequence, if it has any
+    image_indices: list[int] = []  # the rows of image tokens
+    image_rows: bytes = b""  # the tower's rows for them, which `images.py` reads
 
     def state_update(self, span: Span) -> StateUpdate:
         return self.states.get(span.slot) or StateUpdate(span.start, span.start + span.length)
 
-    def add(self, slot: int, start: int, tokens: list[int], adapter: int) -> None:
+    def add(
+        self, slot: int, start: int, tokens: list[int], adapter: int, images: list[ImageSpan] | None = None
+    ) -> None:
         self.tokens += tokens
         self.adapters += [adapter] * len(tokens)
         self.spans.append(Span(slot, start, len(tokens)))
+        if images:
+            self.image_spans[slot] = images
 
 
 class Backend(Protocol):

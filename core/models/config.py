@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from heddle.core.vision.families import AnyImageLayout
+
 
 class ClampedSwiGLU(Struct, frozen=True):
     """gate * sigmoid(alpha * gate) * (up + 1), with the gate cut off above `limit`, and `up` at plus or minus that."""
@@ -30,6 +32,7 @@ class RopeConfig(Struct, frozen=True):
     frequencies: tuple[float, ...] = ()  # radians per position, for each pair
     attention_factor: float = 1.0  # multiplies the cosines and sines
     gap: int = 0  # values that lie between the pairs' first halves and their second halves
+    axes: tuple[int, ...] = ()  # in M-RoPE, each pair turns with the time (0), the height (1) or the width (2)
 
     @property
     def stride(self) -> int:
@@ -75,6 +78,7 @@ class AttentionConfig(Struct, frozen=True, kw_only=True, tag="attention"):
     query_scaling: QueryScaling | None = None
     kv_layer: int | None = None  # it has only queries, and reads this earlier layer's keys and values
     latent: LatentConfig | None = None
+    two_way_images: bool = False  # an image's tokens also attend to the later ones of their span
 
     @property
     def value_dim(self) -> int:
@@ -209,6 +213,16 @@ class PoolerConfig(Struct, frozen=True, kw_only=True):
     positions: tuple[int, int] = (0, 0)  # the first token's row of the position embeddings, and their number of rows
 
 
+class VisionConfig(Struct, frozen=True, kw_only=True):
+    """How a model takes images. Its vision tower makes a row for each image token, in place of that one's embedding."""
+
+    layout: AnyImageLayout
+    image_token: int
+    embedded_token: int  # what an image token counts as in the tables of embeddings
+    deepstack_layers: int  # the tower makes more rows, which are added to the outputs of this many first layers
+    parameters: int  # the tower's
+
+
 class OwnCache(Struct, frozen=True):
     """The size of transformers' own cache of a sequence, in float32."""
 
@@ -241,6 +255,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     logit_cap: float | None = None  # the logits are cap * tanh(logits / cap)
     is_encoder: bool = False  # attention is bidirectional, and nothing stays in the KV cache between steps
     pooler: PoolerConfig | None = None  # set for embedders and rerankers
+    vision: VisionConfig | None = None  # set for models that are served with images
     transformers: TransformersConfig | None = None  # set for models on the transformers back end
     kv_cache_dtype: KVCacheDtype = "auto"
     # These two depart from the layout that `cache_layout.py` would choose.

@@ -67,6 +67,8 @@ class Decoder:
     """A family whose layers are wired otherwise overrides `load_layers` and `hidden`."""
 
     def __init__(self, context: LoadContext) -> None:
+        self._ops = context.ops
+        self._vision = context.config.vision
         self.embed_tokens, self.lm_head = _load_embedding_and_head(context)
         self.load_layers(context)
         self.norm = RMSNorm(context, "model.norm")
@@ -74,12 +76,18 @@ class Decoder:
     def load_layers(self, context: LoadContext) -> None:
         self._layers = [DecoderLayer(context, index) for index in range(len(context.config.layers))]
 
+    def embeddings(self) -> Rows:
+        rows = self.embed_tokens()
+        return self._ops.take_image_rows(rows, 0) if self._vision else rows
+
     def hidden(self) -> Rows:
         """Runs the step's tokens through every layer, and returns the hidden states of the rows that need logits."""
-        residual = self.embed_tokens()
+        residual = self.embeddings()
         x = None
-        for layer in self._layers:
+        for count, layer in enumerate(self._layers, 1):
             residual, x = layer(residual, x)
+            if self._vision and count <= self._vision.deepstack_layers:
+                residual = self._ops.take_image_rows(residual, count)
         return self.norm(residual, add=x)
 
     def logits(self, hidden: Rows) -> Rows:

@@ -41,7 +41,9 @@ class Drafter(ABC):
         for proposal in proposals:
             slot = proposal.slot
             start = self._advance(slot, slot.computed + len(proposal.tokens))
-            batch.add(slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], self._adapter_of(slot))
+            batch.add(
+                slot.index, start, proposal.tokens[-1:] or slot.tokens[start:], self._adapter_of(slot), slot.image_spans
+            )
             self._advance_state(slot, batch)
             batch.logit_indices.append(len(batch.tokens) - 1)
         self._run_step(batch, proposals, unsent_pages)
@@ -173,7 +175,7 @@ class SmallModelDrafter(Drafter):
 
     def _add_prefill(self, slot: Slot, count: int, prefill: Batch) -> None:
         start = self._computed[slot]
-        prefill.add(slot.index, start, slot.tokens[start : start + count], self._adapter_of(slot))
+        prefill.add(slot.index, start, slot.tokens[start : start + count], self._adapter_of(slot), slot.image_spans)
         self._advance_state(slot, prefill)
         self._computed[slot] += count
 

@@ -5,12 +5,16 @@ from heddle.core.distributed.sharding import local_config
 from heddle.core.errors import StartError, size_text
 from heddle.core.models.config import ModelConfig
 
+IMAGE_BYTES = 2**30  # for the encoder cache, and for the pixels and activations of images that are being encoded
+
 
 def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:
     """The memory for the weights of the ranks in `holders`, with those of a draft model that was asked for."""
     size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
     if sizes := worker_config.model.transformers:
         size += int(sizes.float_parameters * (worker_config.float_bytes - worker_config.bytes_per_weight))
+    if (vision := worker_config.model.vision) and 0 in holders:
+        size += 2 * vision.parameters + IMAGE_BYTES
     if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
         size += draft_bytes(worker_config, ranks, holders)
     return size

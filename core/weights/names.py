@@ -10,14 +10,14 @@ from heddle.core.weights.transforms import RenameRules, read_once, renamed, take
 
 _TOWERS = (
     *("vision_tower", "vision_model", "vision_embedder", "visual", "audio_tower"),
-    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio", "connector"),
 )
 _DECODER_RULES: RenameRules = {
     r"rotary_emb\.inv_freq$": None,  # RoPE's frequencies follow from the config
     r"^language_model\.": "",
     # Early releases of transformers 5 saved Qwen3.5 with this prefix three times, and with its tower under it.
-    r"^model\.(language_model\.)+": "model.",
-    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # only the text model is served
+    r"^model\.(language_model\.|text_model\.)+": "model.",
+    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,  # transformers loads a tower
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a checkpoint with no LM head, such as an embedder's
     r"^(model\.)?mtp\.": None,  # the head for multi-token prediction
 }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from heddle.core.backends.base import AttentionLayer, Batch, Capacity, Experts, MatrixStacks, RecurrentWeights
+from heddle.core.backends.cpu import rowwise
 from heddle.core.backends.cpu.attention.kv_cache import layout_of
 from heddle.core.backends.cpu.attention.ops import AttentionOps, Queries
 from heddle.core.backends.cpu.batch_layout import BatchLayout
@@ -14,7 +15,6 @@ from heddle.core.backends.cpu.recurrent import PackedRecurrence, RecurrentOps
 from heddle.core.backends.cpu.routed_ops import RoutedOps
 from heddle.core.backends.cpu.row_ops import RowOps
 from heddle.core.backends.cpu.thread_pool import ThreadPool
-from heddle.core.cache_layout import cache_groups
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import ModelConfig, RecurrentConfig
 
@@ -35,7 +35,7 @@ class Recorder(RowOps):
         super().__init__(pool, bits)
         self._page_layout = layout_of(config, group.rank, group.size)
         self._group = group
-        self.layout = BatchLayout(capacity, cache_groups(config), pool.threads, config.is_encoder)
+        self.layout = BatchLayout(capacity, config, pool.threads)
         self._attention = AttentionOps(self, self.layout, self._page_layout, pool.threads, config)
         self.probing = self._attention.probing
         self._recurrent = RecurrentOps(
@@ -84,6 +84,14 @@ class Recorder(RowOps):
     def embed(self, table: PackedMatrix, first: int, scale: float = 1.0, by_position: bool = False) -> Buffer:
         ids = self.layout.position_ids if by_position else self.layout.tokens
         return self.look_up(table, ids, self.layout.token_count, first, scale)
+
+    def take_image_rows(self, x: Buffer, part: int) -> Buffer:
+        layout = self.layout
+        source = layout.image_rows[:, part], layout.image_rows[0].size
+        self.table.add(
+            rowwise.take_rows, layout.image_count, 1, layout.image_indices, *source, part, x.width, x.for_update()
+        )
+        return x
 
     def linear(self, x: Buffer, matrix: PackedMatrix, adapters: MatrixStacks | None = None) -> Buffer:
         out = self.product(x, matrix)

@@ -215,6 +215,16 @@ def add(
 
 
 @Kernel
+def take_rows(
+    index: int, thread: int, rows: Ints, source: Floats, stride: int, adds: int, width: int, x: Floats
+) -> None:
+    """Replaces the row of `x` that `rows` names, or adds to it. The source's rows are `stride` apart."""
+    out = x + rows[index] * row_words(width)
+    for i in range(width):
+        out[i] = source[index * stride + i] + (out[i] if adds else float32(0))
+
+
+@Kernel
 def multiply(
     row: int,
     thread: int,

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional
 
+from heddle.core.backends import images
 from heddle.core.backends.base import Span
 from heddle.core.backends.reference.cache import PagedCache
 from heddle.core.models.config import AttentionConfig
@@ -30,26 +31,30 @@ class PagedAttention:
         sides = 1 if config.latent else 2
         tables, pages = self._cache.keys_and_values(layer, sides * config.kv_heads * config.head_dim)
         spans = self._cache.batch.spans
-        queries_by_span = queries.transpose(0, 1).split([span.length for span in spans], 1)
+        lengths = [span.length for span in spans]
+        queries_by_span = queries.transpose(0, 1).split(lengths, 1)
+        two_way_ends = torch.from_numpy(images.two_way_ends(self._cache.batch) * config.two_way_images).split(lengths)
         outputs = []
-        for span, span_queries in zip(spans, queries_by_span, strict=True):
+        for span, span_queries, ends in zip(spans, queries_by_span, two_way_ends, strict=True):
             end = span.start + span.length
             first = max(0, span.start + 1 - (config.window or end)) // PAGE_SIZE * PAGE_SIZE
             own_pages = tables[span.slot, first // PAGE_SIZE : pages_for(end)].to(pages.device)
             context = pages[own_pages].flatten(0, 1)[: end - first].unflatten(1, (sides, config.kv_heads, -1))
             keys = context[:, 0].transpose(0, 1)
             values = context[:, -1, :, -config.value_dim :].transpose(0, 1)
-            visible = self._visible(span, config.window, pages.device)[:, first:]
+            visible = self._visible(span, config.window, ends.to(pages.device))[:, first:]
             outputs.append(_attention(span_queries, keys, values, visible, config.scale, sinks, config.soft_cap))
         return torch.cat(outputs, 1).transpose(0, 1)
 
-    def _visible(self, span: Span, window: int | None, device: torch.device) -> torch.Tensor:
+    def _visible(self, span: Span, window: int | None, two_way_ends: torch.Tensor) -> torch.Tensor:
         """The attention mask, [query, key]."""
         end = span.start + span.length
+        device = two_way_ends.device
         visible = torch.ones(span.length, end, dtype=torch.bool, device=device)
         if not self._causal:
             return visible
-        return visible.tril(span.start).triu(span.start + 1 - (window or end))
+        visible = visible.tril(span.start) | (torch.arange(end, device=device) < two_way_ends[:, None])
+        return visible.triu(span.start + 1 - (window or end))
 
 
 def _attention(

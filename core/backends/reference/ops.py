@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from heddle.core.backends import images
 from heddle.core.backends.base import (
     AttentionLayer,
     Capacity,
@@ -86,6 +87,13 @@ class ReferenceOps:
         rows = torch.tensor(batch.position_ids if by_position else batch.tokens, device=self._device) - first
         in_shard = (rows >= 0) & (rows < table.weights.shape[1])
         return torch.where(in_shard[:, None], table.weights[0, rows * in_shard], 0) * scale
+
+    def take_image_rows(self, x: torch.Tensor, part: int) -> torch.Tensor:
+        batch = self.cache.batch
+        if indices := batch.image_indices:
+            rows = torch.tensor(images.image_rows(batch, x.shape[1])[:, part], device=self._device)
+            x[indices] = x[indices] + rows if part else rows
+        return x
 
     def norm(
         self, x: torch.Tensor, weight: FloatNormWeight, eps: float, add: torch.Tensor | None = None
@@ -203,8 +211,11 @@ class ReferenceOps:
         return rows
 
     def _rotated(self, heads: torch.Tensor, rope: RopeConfig) -> torch.Tensor:
-        cos, sin = self._rope_tables[rope][self.cache.positions, None].unbind(2)
         pairs = len(rope.frequencies)
+        positions = self.cache.positions[:, None].expand(-1, pairs)
+        if rope.axes:
+            positions = torch.from_numpy(images.rotary_positions(self.cache.batch)[:, rope.axes]).to(self._device)
+        cos, sin = self._rope_tables[rope].gather(0, positions[:, None].expand(-1, 2, -1))[:, None].unbind(2)
         low, gap, high, rest = heads.tensor_split([pairs, rope.stride, rope.stride + pairs], 2)
         return torch.cat([low * cos - high * sin, gap, high * cos + low * sin, rest], 2)
 

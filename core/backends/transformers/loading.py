@@ -181,14 +181,14 @@ def load_model(
 
 
 def _expert_stacks(kind: Any, hf_config: HFConfig) -> ExpertStacks:
-    for module in _meta_model(kind, hf_config, torch.float32).modules():
+    for module in meta_model(kind, hf_config, torch.float32).modules():
         if _is_experts(module) and isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
             transposed = _has_inputs_first(module, hf_config.get_text_config())
             return ExpertStacks(transposed, joins=transposed and getattr(module, "is_concatenated", True))
     return ExpertStacks(transposed=False, joins=False)
 
 
-def _meta_model(kind: Any, hf_config: HFConfig, dtype: torch.dtype) -> Model:
+def meta_model(kind: Any, hf_config: HFConfig, dtype: torch.dtype) -> Model:
     with torch.device("meta"):
         return kind._from_config(_config_for(kind, hf_config), dtype=dtype)
 
@@ -212,7 +212,7 @@ def model_without_checkpoint(
 ) -> Model:
     """The parameters that are not packed get transformers' initial values, or beyond `max_floats` one value for all."""
     dtype, device = products.kernels.dtype, products.kernels.device
-    model = _meta_model(kind, hf_config, dtype)
+    model = meta_model(kind, hf_config, dtype)
     places = [(module, *each) for module in model.modules() for each in module.named_parameters("", False, False)]
     later = []
     made: dict[torch.Tensor, torch.Tensor] = {}  # tied parameters stay tied

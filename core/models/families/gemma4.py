@@ -181,7 +181,6 @@ class _Layer:
 class Gemma4Decoder(Decoder):
     def load_layers(self, context: LoadContext) -> None:
         config = context.config
-        self._ops = context.ops
         self._keeps_embeddings = bool(config.layer_embedding_width)
         norm = None
         if width := config.layer_embedding_width:
@@ -190,7 +189,7 @@ class Gemma4Decoder(Decoder):
         self.layers = [_Layer(context, index, norm) for index in range(len(config.layers))]
 
     def hidden(self) -> Rows:
-        residual = self.embed_tokens()
+        residual = self.embeddings()
         embeddings = self._ops.add(residual, None) if self._keeps_embeddings else None
         for each in self.layers:
             residual, embeddings = each(residual, embeddings)

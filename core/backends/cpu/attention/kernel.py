@@ -185,8 +185,7 @@ def _weigh(
                 store(value_scales + (offset + i), where(each * 0.0 == 0.0, each, 0.0))
         token, head = divmod(part[SKIPPED], job[HEADS])
         for row in range(part[PART_LOW], part[PART_HIGH]):
-            own_end = context_end(block, token) - start
-            visible = own_end - layer.window, min(end, own_end)
+            visible = block[POSITION] + token + 1 - layer.window - start, min(end, context_end(block, token) - start)
             state = softmax.state_of(sums + row * stride, dim)
             state[PEAK] = softmax.mask(scores + row * SCORE_STRIDE, begin, end, *visible)
             token, head = (token, head + 1) if head + 1 < job[HEADS] else (token + 1, 0)

@@ -26,8 +26,8 @@ MEMORY_PAGE_WORDS = 1024
 QUERY_BLOCK = 16
 
 # A query block's fields: its first row in the batch, its length, its first position, where its slot's block table
-# starts, for an encoder the length of its text, and its LoRA adapter or -1.
-FIRST_ROW, LENGTH, POSITION, TABLE_START, TEXT_LENGTH, ADAPTER, BLOCK_WORDS = range(7)
+# starts, the end of the text or image that it attends to in both directions or 0, and its LoRA adapter or -1.
+FIRST_ROW, LENGTH, POSITION, TABLE_START, TWO_WAY_END, ADAPTER, BLOCK_WORDS = range(7)
 QueryBlock = tuple[int, int, int, int, int, int]
 
 # The offsets of the tail's lines. Only 16-bit keys have Winograd corrections.

@@ -98,7 +98,8 @@ class AttentionOps:
             self._angles[config] = np.zeros((layout.token_count.max_rows, 2 * pairs), np.float32)
         if pairs and self._ops.table.first_use(config):
             arguments = floats(*config.frequencies), pairs, floats(config.attention_factor), self._angles[config]
-            self._ops.table.add(rope.rotations, layout.block_count, 1, layout.blocks, *arguments)
+            mrope = bool(config.axes), np.array(config.axes, np.int64), layout.rotary_positions
+            self._ops.table.add(rope.rotations, layout.block_count, 1, layout.blocks, *mrope, *arguments)
         return self._constants(layer), layout.blocks, self._angles[config], self._scratch_for(layer.config)
 
     def _scratch_for(self, config: AttentionConfig) -> np.ndarray:
@@ -147,4 +148,5 @@ class AttentionOps:
 
 def _task_shape(config: AttentionConfig) -> TaskShape:
     queries_per_kv = config.heads // config.kv_heads
-    return TaskShape(config.kv_heads, queries_per_kv, config.head_dim, config.value_dim, config.window or NO_WINDOW)
+    window = config.window or NO_WINDOW
+    return TaskShape(config.kv_heads, queries_per_kv, config.head_dim, config.value_dim, window, config.two_way_images)

@@ -51,14 +51,24 @@ from heddle.core.plan import PAGE_SIZE
 
 @Kernel
 def rotations(
-    index: int, thread: int, blocks: Ints, frequencies: Floats, pairs: int, factor: Floats, angles: Floats
+    index: int,
+    thread: int,
+    blocks: Ints,
+    is_mrope: int,
+    axes: Ints,
+    positions: Ints,
+    frequencies: Floats,
+    pairs: int,
+    factor: Floats,
+    angles: Floats,
 ) -> None:
-    """For each row of a query block, the cosines and then the sines."""
+    """For each row of a query block, the cosines and then the sines. M-RoPE has `positions` [row, axis]."""
     block = blocks + index * BLOCK_WORDS
     for token in range(block[LENGTH]):
         row = angles + (block[FIRST_ROW] + token) * 2 * pairs
         for pair in range(pairs):
-            angle = float32(block[POSITION] + token) * frequencies[pair]
+            position = positions[3 * (block[FIRST_ROW] + token) + axes[pair]] if is_mrope else block[POSITION] + token
+            angle = float32(position) * frequencies[pair]
             row[pair] = math.cos(angle) * factor[0]
             row[pairs + pair] = math.sin(angle) * factor[0]
 

@@ -43,6 +43,7 @@ class TaskShape(NamedTuple):
     dim: int
     value_dim: int
     window: int
+    two_way_images: bool = False
 
 
 class _Bundle(NamedTuple):
@@ -92,8 +93,8 @@ class Tasks:
         count = 0
         for sharing in by_first_page.values():
             for index, (block, begin) in enumerate(sharing):
-                _, length, position, _, text_length, _ = block
-                end = max(text_length, position + length)
+                _, length, position, _, two_way_end, _ = block
+                end = max(two_way_end, position + length)
                 if index and bundles[-1].tokens + length <= max_tokens:
                     first, others, tokens, _, others_end = bundles[-1]
                     bundles[-1] = _Bundle(first, [*others, block], tokens + length, begin, max(end, others_end))

@@ -8,7 +8,7 @@ from heddle.core.backends.cpu.attention.kv_cache import (
     LENGTH,
     POSITION,
     TABLE_START,
-    TEXT_LENGTH,
+    TWO_WAY_END,
     head_words,
     panel_set_words,
     tail_words,
@@ -35,7 +35,7 @@ PLAN_WORDS = 2 * TILE_ROWS * (PART_WORDS + MAX_PARTITION // PAGE_SIZE * VISIT_WO
 @inline
 def context_end(block: Ints, token: int) -> int:
     """The end of the positions that a token attends to."""
-    return max(block[TEXT_LENGTH], block[POSITION] + token + 1)
+    return max(block[TWO_WAY_END], block[POSITION] + token + 1)
 
 
 @inline

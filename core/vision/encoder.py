@@ -1,0 +1,103 @@
+"""Encodes images between a worker's steps, a slice of time at once, and keeps their rows in the encoder cache."""
+
+import logging
+import time
+from collections import OrderedDict
+from concurrent import futures
+from typing import TYPE_CHECKING
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from heddle.core.errors import one_line
+from heddle.core.plan import ImageDemand, ImageWork, PromptImage
+
+if TYPE_CHECKING:
+    from heddle.core.vision.tower import VisionTower
+
+CACHE_BYTES = 2**28  # of rows. Those that sequences are about to read may exceed it
+MAX_ENCODINGS = 4  # under way at once, since each holds its pixels and its activations
+
+log = logging.getLogger("heddle")
+
+
+class _Encoding:
+    """A thread decodes the image, and then the tower runs in a greenlet of the worker's own thread."""
+
+    def __init__(self, image: PromptImage, tower: "VisionTower", threads: futures.Executor) -> None:
+        self.image = image
+        self.inputs = threads.submit(tower.preprocess, image.data)
+        self._tower = tower
+        self._greenlet = greenlet(tower.encode)
+
+    def advance(self, seconds: float) -> np.ndarray | None:
+        """The image's rows, if it gets to the end."""
+        deadline = time.perf_counter() + seconds
+        with self._tower.running():
+            rows = self._greenlet.switch(self.inputs.result(), _pause)
+            while rows is None and time.perf_counter() < deadline:
+                rows = self._greenlet.switch()
+        if rows is not None and len(rows) != self.image.rows:
+            raise ValueError(f"the tower made {len(rows)} rows for {self.image.rows} image tokens")
+        return rows
+
+
+def _pause() -> None:
+    worker = getcurrent().parent
+    assert worker is not None
+    worker.switch(None)
+
+
+class ImageEncoder:
+    def __init__(self, tower: "VisionTower", embedded_token: int, cache_bytes: int = CACHE_BYTES) -> None:
+        self.embedded_token = embedded_token
+        self._tower = tower
+        self._cache_bytes = cache_bytes
+        self._threads = futures.ThreadPoolExecutor(2, "images")
+        self._encodings: dict[bytes, _Encoding] = {}
+        self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, least recently used first
+
+    def has(self, image: PromptImage) -> bool:
+        return image.digest in self._cache
+
+    def rows_of(self, image: PromptImage) -> np.ndarray:
+        self._cache.move_to_end(image.digest)
+        return self._cache[image.digest]
+
+    def work(self, demand: ImageDemand, seconds: float, may_wait: bool) -> ImageWork | None:
+        self._follow(demand)
+        encodings = [self._encodings[digest] for digest in demand.missing if digest in self._encodings]
+        if may_wait:
+            futures.wait([each.inputs for each in encodings], seconds, futures.FIRST_COMPLETED)
+        encoding = next((each for each in encodings if each.inputs.done()), None)
+        if not encoding:
+            return None
+        digest = encoding.image.digest
+        began = time.perf_counter()
+        try:
+            rows = encoding.advance(seconds)
+        except Exception as error:  # of Pillow or of transformers, or for want of memory
+            log.error("An image cannot be encoded: %s: %s", type(error).__name__, one_line(error)[:300])
+            del self._encodings[digest]
+            return ImageWork(digest, time.perf_counter() - began, failed=True)
+        if rows is not None:
+            del self._encodings[digest]
+            self._cache[digest] = rows
+            self._evict(kept={*demand.held, digest})
+        return ImageWork(digest, time.perf_counter() - began)
+
+    def _follow(self, demand: ImageDemand) -> None:
+        """Drop the encodings that nobody waits for, and begin others."""
+        for digest in self._encodings.keys() - demand.missing.keys():
+            self._encodings.pop(digest).inputs.cancel()
+        if sum(self._cache[digest].nbytes for digest in demand.held) > self._cache_bytes:
+            return  # prefill has to catch up first
+        for digest, image in demand.missing.items():
+            if digest not in self._encodings and len(self._encodings) < MAX_ENCODINGS:
+                self._encodings[digest] = _Encoding(image, self._tower, self._threads)
+
+    def _evict(self, kept: set[bytes]) -> None:
+        size = sum(rows.nbytes for rows in self._cache.values())
+        for digest in [digest for digest in self._cache if digest not in kept]:
+            if size > self._cache_bytes:
+                size -= self._cache.pop(digest).nbytes

@@ -1,0 +1,53 @@
+"""What a family of vision-language models states about itself. The front reads this too, so it imports no torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+HFConfig = Any  # transformers' config of the whole model
+Processor = Any  # its image processor
+Inputs = dict[str, Any]  # the tensors that the processor makes of one image
+TwoWayLayers = Literal["none", "sliding", "all"]
+
+
+class Expansion(Struct, frozen=True):
+    """What takes the place of an image's placeholder in a prompt."""
+
+    text: str  # with an image token for each row of the tower's
+    rows: int
+    grid_width: int = 0  # of those rows, for M-RoPE
+
+
+class ImageLayout(Struct, frozen=True):
+    """The image processor's arithmetic on sizes, by which the front counts tokens without torch or any pixels."""
+
+    @property
+    def placeholder(self) -> str:
+        """The control token that a chat template writes for an image."""
+        raise NotImplementedError
+
+    @property
+    def markup(self) -> str:
+        """All that a chat template writes for an image."""
+        return self.placeholder
+
+    def expand(self, width: int, height: int) -> Expansion:
+        raise NotImplementedError
+
+
+def image_features(model: Any, inputs: Inputs) -> Sequence[Any]:
+    """As most of transformers' models give them."""
+    return [model.get_image_features(**inputs, return_dict=True).pooler_output[0]]
+
+
+class VisionFamily(Struct, frozen=True, kw_only=True):
+    layout: Callable[[HFConfig, Processor], Any]  # an ImageLayout
+    # Runs the tower. It returns the rows that replace the tokens' embeddings, and then those of each DeepStack layer.
+    encode: Callable[[Any, Inputs], Sequence[Any]] = image_features
+    # The parts of an image that attention keeps apart. They are encoded one by one, which takes less memory.
+    tiles: Callable[[Inputs], list[Inputs]] = lambda inputs: [inputs]
+    deepstack_layers: Callable[[HFConfig], int] = lambda hf_config: 0
+    embedded_token: Callable[[HFConfig], int] = lambda hf_config: 0
+    two_way_layers: Callable[[HFConfig], TwoWayLayers] = lambda hf_config: "none"
+    rope_axes: Callable[[HFConfig, int], tuple[int, ...]] = lambda hf_config, pairs: ()
