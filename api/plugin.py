@@ -32,7 +32,7 @@ from heddle.api.formats.tagged import TaggedArguments
 from heddle.api.http.call import Call, Model
 from heddle.api.http.encoding import lazily, to_json
 from heddle.api.http.routes import EVENTS, Route, Stream
-from heddle.api.inputs.content import Content, TextPart, unseen
+from heddle.api.inputs.content import Content, ImagePart, Part, TextPart, unseen
 from heddle.api.inputs.templates import Template, Vocabulary
 from heddle.api.inputs.tools import ToolFormat
 from heddle.api.outputs.blocks import Block, Blocks
@@ -59,11 +59,13 @@ __all__ = [
     "GemmaArguments",
     "Generation",
     "Histogram",
+    "ImagePart",
     "Job",
     "Kind",
     "Message",
     "Model",
     "Options",
+    "Part",
     "Prompt",
     "PythonArguments",
     "Record",

@@ -66,6 +66,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         return self.worker_config.model.vocab_size
 
     @property
+    def sees_images(self) -> bool:
+        return self.worker_config.model.vision is not None
+
+    @property
     def vector_width(self) -> int | None:
         pooler = self.worker_config.model.pooler
         return pooler.width if pooler else None

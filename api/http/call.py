@@ -65,6 +65,7 @@ class Model:
         self.context = served.base.context
         self.created = served.base.created
         self.thinks = served.template_traits.thinks
+        self.sees_images = served.info.sees_images
         self.chat_template = served.template_text
         self._served = served
         self._call = call
