@@ -6,8 +6,8 @@ from typing import Any, Literal, NoReturn
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Message, TextPart, ToolCall, to_json
-from heddle.plugins.agents.results import result_parts
+from heddle.api.plugin import ApiError, ImagePart, Message, Part, TextPart, ToolCall, to_json
+from heddle.plugins.agents.results import has_content, parts_of, result_parts
 from heddle.plugins.anthropic.tools import Toolbox, ToolDefinition
 
 Role = Literal["user", "assistant", "system"]
@@ -16,6 +16,7 @@ Role = Literal["user", "assistant", "system"]
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
 _SILENT = ("redacted_thinking", "fallback")  # they hold nothing that a model could read
+_RESULTS = ("tool_result", "tool_listing")  # how their types end
 
 
 class ChangedTool(Struct, frozen=True):
@@ -42,7 +43,7 @@ class Content(Struct, frozen=True, gc=False):
     content: Any = None
     is_error: bool | None = None
     status: str | None = None
-    # Of a document or a search result.
+    # Of an image, a document or a search result.
     title: str | None = None
     context: str | None = None
     source: Any = None
@@ -52,6 +53,9 @@ class Content(Struct, frozen=True, gc=False):
     tool_changes: list[ToolChange] | None = None
     mcp_server_name: str | None = None
     tools: list[ToolDefinition] | None = None
+
+
+Placed = tuple[Content, str]  # a block, and its place in the request
 
 
 class TurnConfig(Struct, frozen=True):
@@ -67,10 +71,12 @@ class Turn(Struct, frozen=True, gc=False):
 
 def system_messages(system: str | list[Content] | None) -> list[Message]:
     """Each block that has text becomes a paragraph."""
-    parts: list[TextPart] = []
-    for block in _blocks(system):
-        for part in _own_parts(block, "system"):
-            if text := _BILLING.sub("", part.text):
+    parts: list[Part] = []
+    for block, place in _blocks(system, "system"):
+        for part in _own_parts(block, place):
+            if isinstance(part, ImagePart):
+                parts.append(part)
+            elif text := _BILLING.sub("", part.text):
                 parts += [_EMPTY_LINE, TextPart(text)] if parts else [TextPart(text)]
     return [Message("system", parts)] if parts else []
 
@@ -83,16 +89,16 @@ def read_turns(turns: list[Turn], toolbox: Toolbox) -> list[Message]:
         place = f"messages[{index}].content"
         if turn.content is None and turn.role != "system":
             raise ApiError(f"Invalid {place}: this field is required.", param=place)
-        blocks = _blocks(turn.content)
-        for block in blocks:
+        blocks = _blocks(turn.content, place)
+        for block, _ in blocks:
             _change_tools(block, toolbox)
-        if summaries := [at for at, block in enumerate(blocks) if block.type == "compaction" and block.content]:
-            summary, *blocks = blocks[summaries[-1] :]  # it stands for all that came before it
-            messages = [Message("user", result_parts(summary.content))]
+        if summaries := [at for at, (block, _) in enumerate(blocks) if block.type == "compaction" and block.content]:
+            (summary, summary_place), *blocks = blocks[summaries[-1] :]  # it stands for all that came before it
+            messages = [Message("user", result_parts(summary.content, f"{summary_place}.content"))]
             if not blocks:
                 continue
         if turn.clear_at != "next_user_message" or index > last_user:
-            messages += _turn_messages(turn.role, blocks, place)
+            messages += _turn_messages(turn.role, blocks)
     if messages and _is_empty_answer(messages[-1]):  # there is nothing to continue
         messages.pop()
     return _merge_user_messages(messages)
@@ -112,32 +118,32 @@ def _change_tools(block: Content, toolbox: Toolbox) -> None:
                 toolbox.switch(name, True)
 
 
-def _turn_messages(role: Role, blocks: list[Content], place: str) -> list[Message]:
+def _turn_messages(role: Role, blocks: list[Placed]) -> list[Message]:
     """Each tool result becomes a message of its own. A server tool's stands in the middle of an assistant's turn."""
     if role != "assistant":
-        blocks = sorted(blocks, key=lambda block: block.type != "tool_result")  # templates want them after the calls
+        blocks = sorted(blocks, key=lambda each: each[0].type != "tool_result")  # templates want them after the calls
     # Claude Code puts a PDF that a tool has read beside the tool's result.
-    from_agent = role == "assistant" or any(block.type == "tool_result" for block in blocks)
+    from_agent = role == "assistant" or any(block.type == "tool_result" for block, _ in blocks)
     messages: list[Message] = []
-    for is_result, run in itertools.groupby(blocks, lambda block: block.type.endswith(("tool_result", "tool_listing"))):
+    for is_result, run in itertools.groupby(blocks, lambda each: each[0].type.endswith(_RESULTS)):
         if is_result:
-            messages += [message for block in run for message in _result_messages(block)]
+            messages += [message for block, place in run for message in _result_messages(block, place)]
         else:
-            messages += _spoken_messages(role, list(run), from_agent, place)
+            messages += _spoken_messages(role, list(run), from_agent)
     return messages if messages or role == "system" else [Message(role, [_EMPTY_LINE])]
 
 
-def _spoken_messages(role: Role, blocks: list[Content], from_agent: bool, place: str) -> list[Message]:
-    parts: list[TextPart] = []
+def _spoken_messages(role: Role, blocks: list[Placed], from_agent: bool) -> list[Message]:
+    parts: list[Part] = []
     thoughts = []
     calls = []
-    for block in blocks:
+    for block, place in blocks:
         if block.type.endswith("tool_use"):
             calls.append(ToolCall(block.id or "", block.name or "", to_json(block.input or {}).decode()))
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type not in (*_SILENT, "compaction", "tool_addition", "tool_removal"):
-            parts += _readable_parts(block) if from_agent else _own_parts(block, place)
+            parts += _readable_parts(block, place) if from_agent else _own_parts(block, place)
     reasoning = "\n".join(filter(None, thoughts))
     if role == "assistant":
         return [Message(role, parts or [_EMPTY_LINE], reasoning=reasoning, tool_calls=calls)]
@@ -145,37 +151,38 @@ def _spoken_messages(role: Role, blocks: list[Content], from_agent: bool, place:
     return [*messages, Message("assistant", "", tool_calls=calls)] if calls else messages
 
 
-def _result_messages(block: Content) -> list[Message]:
+def _result_messages(block: Content, place: str) -> list[Message]:
     if block.type == "mcp_tool_listing":
         call = ToolCall(block.mcp_server_name or "", "mcp_list_tools", "{}")
         names = ", ".join(tool.name for tool in block.tools or ())
         return [Message("assistant", "", tool_calls=[call]), Message("tool", names, tool_call_id=call.id)]
-    parts = result_parts(block.content) or [_EMPTY_LINE]
+    parts = result_parts(block.content, f"{place}.content") or [_EMPTY_LINE]
     if block.is_error or block.status == "failed":
-        parts[0] = TextPart(f"Error: {parts[0].text}")
+        first = parts[0]
+        parts[:1] = [TextPart(f"Error: {first.text}")] if isinstance(first, TextPart) else [TextPart("Error:"), first]
     return [Message("tool", parts, tool_call_id=block.tool_use_id)]
 
 
-def _readable_parts(block: Content) -> list[TextPart]:
-    return [TextPart(block.text or "")] if block.type == "text" else result_parts(structs.asdict(block))
+def _readable_parts(block: Content, place: str) -> list[Part]:
+    return [TextPart(block.text or "")] if block.type == "text" else result_parts(structs.asdict(block), place)
 
 
-def _own_parts(block: Content, place: str) -> list[TextPart]:
-    """A person's own image is refused, since the answer would be about something that the model has not seen."""
+def _own_parts(block: Content, place: str) -> list[Part]:
+    """A person's own PDF or stored file is refused, since the answer would be about what the model has not seen."""
 
     def refuse(medium: str = "") -> NoReturn:
-        problem = f"this server takes text here, and got a block of type {block.type!r:.50}"
-        raise ApiError(f"Invalid {place}: {problem}{' that is not all text' if medium else ''}.", param=place)
+        problem = f"this server takes text, and images as base64 or a URL, and got a block of type {block.type!r:.50}"
+        raise ApiError(f"Invalid {place}: {problem}{' that holds something else' if medium else ''}.", param=place)
 
-    if block.type in ("document", "search_result"):
-        return result_parts(structs.asdict(block), refuse)
+    if block.type in ("image", "document", "search_result"):
+        return result_parts(structs.asdict(block), place, refuse)
     if block.type in ("container_upload", "tool_reference") or (block.type == "text" and block.text is not None):
-        return _readable_parts(block)
+        return _readable_parts(block, place)
     refuse()
 
 
 def _is_empty_answer(message: Message) -> bool:
-    return message.role == "assistant" and not (message.text or message.reasoning or message.tool_calls)
+    return message.role == "assistant" and not (has_content(message) or message.reasoning or message.tool_calls)
 
 
 def _merge_user_messages(messages: list[Message]) -> list[Message]:
@@ -183,11 +190,13 @@ def _merge_user_messages(messages: list[Message]) -> list[Message]:
     merged: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message.role):
         if role == "user":
-            merged.append(Message("user", [TextPart(message.text) for message in run]))
+            merged.append(Message("user", [part for message in run for part in parts_of(message)]))
         else:
             merged += run
     return merged
 
 
-def _blocks(content: str | list[Content] | None) -> list[Content]:
-    return [Content("text", content)] if isinstance(content, str) else content or []
+def _blocks(content: str | list[Content] | None, place: str) -> list[Placed]:
+    if isinstance(content, str):
+        return [(Content("text", content), place)]
+    return [(block, f"{place}[{index}]") for index, block in enumerate(content or ())]

@@ -105,7 +105,8 @@ async def version(call: Call[None]) -> Version:
 
 def _capabilities(model: Model) -> list[str]:
     if model.kind == "generator":
-        return ["completion", "tools", "thinking"] if model.thinks else ["completion", "tools"]
+        has = {"completion": True, "tools": True, "thinking": model.thinks, "vision": model.sees_images}
+        return [capability for capability in has if has[capability]]
     return ["embedding"] if model.kind == "embedder" else []
 
 

@@ -4,14 +4,14 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from heddle.api.plugin import ApiError, Chat, Content, Job, Message, Prompt, Shape, TextPart, unseen
+from heddle.api.plugin import ApiError, Chat, Content, ImagePart, Job, Message, Prompt, Shape, TextPart
 from heddle.plugins.openai.calls import EarlierCall
 from heddle.plugins.openai.common import TopLogprobs
 from heddle.plugins.openai.messages import is_agents, read_messages, role_of
 from heddle.plugins.openai.sampling import Sampling
 from heddle.plugins.openai.shapes import ANY_OBJECT, only_shape
 from heddle.plugins.openai.tools import ToolEntry, tools_of
-from heddle.plugins.openai.unsupported import Unsupported, refuse_unsupported, unsupported
+from heddle.plugins.openai.unsupported import Unsupported, refuse_unsupported
 
 
 class OllamaOptions(Sampling, frozen=True, kw_only=True):
@@ -63,7 +63,7 @@ class OllamaMessage(Struct, frozen=True):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: list[str] | None = None  # base64
     tool_calls: list[EarlierCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -71,16 +71,8 @@ class OllamaMessage(Struct, frozen=True):
     def message(self, place: str, follows_result: bool) -> Message:
         role = role_of(self.role.lower(), place)
         calls = [earlier.call(place) for earlier in self.tool_calls or ()]
-        content = self._content(is_agents(role, follows_result))
+        content = _content(self.content, self.images, f"{place}.images", is_agents(role, follows_result))
         return Message(role, content, self.tool_name, self.thinking or "", calls, self.tool_call_id)
-
-    def _content(self, from_agent: bool) -> Content:
-        if not self.images:
-            return self.content or ""
-        if not from_agent:
-            raise unsupported("images")
-        text = [TextPart(self.content)] if self.content else []
-        return text + [unseen("An image")] * len(self.images)
 
 
 class OllamaChat(OllamaRequest, frozen=True, kw_only=True):
@@ -92,7 +84,7 @@ class OllamaChat(OllamaRequest, frozen=True, kw_only=True):
             return None
         messages = read_messages(self.messages)
         last = messages[-1]
-        continued = last.role == "assistant" and bool(last.text) and not last.tool_calls
+        continued = last.role == "assistant" and bool(last.content) and not last.tool_calls
         return Chat(messages, open_reply=not continued, continue_last=continued, tools=tools_of(self.tools))
 
 
@@ -100,19 +92,28 @@ class OllamaGenerate(OllamaRequest, frozen=True, kw_only=True):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None
+    images: list[str] | None = None  # base64
 
     context: Unsupported = None
-    images: Unsupported = None
     suffix: Unsupported = None
     template: Unsupported = None
 
     def prompt_or_none(self) -> Prompt | None:
         refuse_unsupported(self)
-        if not self.prompt:
+        if not (self.prompt or self.images):
             return None
-        if self.raw and self.system:
-            raise ApiError("Invalid system: a raw prompt has no template, and so no place for it.", param="system")
+        if self.raw and (self.system or self.images):
+            field = "system" if self.system else "images"
+            raise ApiError(f"Invalid {field}: a raw prompt has no template, and so no place for that.", param=field)
         if self.raw:
             return self.prompt
         system = [Message("system", self.system)] if self.system else []
-        return Chat([*system, Message("user", self.prompt)])
+        return Chat([*system, Message("user", _content(self.prompt, self.images, "images", from_agent=False))])
+
+
+def _content(text: str | None, images: list[str] | None, place: str, from_agent: bool) -> Content:
+    """The images go before the text, as in Ollama."""
+    if not images:
+        return text or ""
+    parts = [ImagePart(image, f"{place}[{index}]", from_agent) for index, image in enumerate(images)]
+    return [*parts, TextPart(text)] if text else [*parts]

@@ -7,7 +7,7 @@ from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
 
-from heddle.api.plugin import ApiError, Message, TextPart, unseen
+from heddle.api.plugin import ApiError, ImagePart, Message, Part, TextPart, unseen
 from heddle.plugins.openai.calls import EarlierCall, EarlierInvocation
 from heddle.plugins.openai.tools import ToolEntry
 
@@ -50,14 +50,25 @@ class File(Struct, frozen=True):
         return f"{self.filename}\n{text}" if self.filename else text
 
 
-class Part(Struct, frozen=True):
+class ImageUrl(Struct, frozen=True):
+    url: str | None = None
+    detail: str | None = None  # it changes nothing, since the model's own processor sizes the image
+
+
+class ContentPart(Struct, frozen=True):
     type: str
     text: str | None = None
     refusal: str | None = None
-    thinking: "str | list[Part] | None" = None
+    thinking: "str | list[ContentPart] | None" = None
     reasoning: str | None = None
     name: str | None = None  # of a tool_reference
     file: File | None = None
+    image_url: ImageUrl | str | None = None
+
+    def image_source(self) -> str | None:
+        if self.type not in ("image_url", "input_image"):
+            return None
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
 
     def readable_text(self) -> str | None:
         match self.type:
@@ -79,7 +90,7 @@ class Part(Struct, frozen=True):
 
 class ChatMessage(Struct, frozen=True):
     role: str
-    content: str | list[str | Part] | None = None
+    content: str | list[str | ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -103,21 +114,23 @@ class ChatMessage(Struct, frozen=True):
             earlier = [EarlierCall(self.function_call)]
         return Message(
             role,
-            parts[0].text if len(parts) == 1 else parts or "",
+            parts[0].text if len(parts) == 1 and isinstance(parts[0], TextPart) else parts or "",
             self.name,
             reasoning=self.reasoning_content or self.reasoning or "\n".join(filter(None, thoughts)),
             tool_calls=[call.call(place) for call in earlier],
             tool_call_id=self.tool_call_id,
         )
 
-    def _parts_and_thoughts(self, role: str, from_agent: bool, place: str) -> tuple[list[TextPart], list[str]]:
+    def _parts_and_thoughts(self, role: str, from_agent: bool, place: str) -> tuple[list[Part], list[str]]:
         if not isinstance(self.content, list):
             return [TextPart(self.content)] if self.content else [], []
-        parts = []
+        parts: list[Part] = []
         thoughts = []
-        for part in self.content:
+        for index, part in enumerate(self.content):
             if isinstance(part, str):
                 parts.append(TextPart(part))
+            elif (source := part.image_source()) is not None:
+                parts.append(ImagePart(source, f"{place}.content[{index}]", from_agent))
             elif role == "assistant" and part.type in _REASONING_PARTS:
                 thoughts.append(part.reasoning_text())
             elif not (self.tool_calls and part.type in _CALL_PARTS):
@@ -144,12 +157,12 @@ def is_agents(role: str, follows_result: bool) -> bool:
     return follows_result or role in ("tool", "assistant")
 
 
-def _text_part(part: Part, from_agent: bool, place: str) -> TextPart:
+def _text_part(part: ContentPart, from_agent: bool, place: str) -> TextPart:
     """A person can leave out what the model cannot read, but an agent sends its history again as it is."""
     text = part.readable_text()
     if text is not None:
         return TextPart(text)
     if from_agent and part.type != "text":
         return unseen(next((what for word, what in _MEDIA.items() if word in part.type), "Other content"))
-    problem = f"this model reads only text and files of plain text, and a part of type {part.type!r:.50} has none"
+    problem = f"a part needs text, an image_url or a file of plain text, and one of type {part.type!r:.50} has none"
     raise ApiError(f"Invalid {place}.content: {problem}.", param=f"{place}.content")

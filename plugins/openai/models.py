@@ -8,10 +8,15 @@ from msgspec import Struct
 from heddle.api.plugin import Call, Model
 
 
+class Architecture(Struct):
+    input_modalities: list[Literal["text", "image"]]
+
+
 class ModelCard(Struct, kw_only=True):
     id: str
     created: int
     max_model_len: int  # the context length, under the name that vLLM's clients read
+    architecture: Architecture  # as OpenRouter's clients read it
     object: Literal["model"] = "model"
     owned_by: str = "heddle"
     # Anthropic's fields.
@@ -37,6 +42,7 @@ def _card(model: Model) -> ModelCard:
         id=model.name,
         created=model.created,
         max_model_len=model.context,
+        architecture=Architecture(["text", "image"] if model.sees_images else ["text"]),
         display_name=model.name,
         created_at=datetime.fromtimestamp(model.created, UTC),
         max_input_tokens=model.context,

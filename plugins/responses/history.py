@@ -3,11 +3,11 @@
 import itertools
 from typing import Annotated, Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, to_builtins
 
-from heddle.api.plugin import ApiError, Message, TextPart, ToolCall, to_json, unseen
-from heddle.plugins.agents.results import result_parts
-from heddle.plugins.openai.messages import File
+from heddle.api.plugin import ApiError, ImagePart, Message, Part, TextPart, ToolCall, to_json, unseen
+from heddle.plugins.agents.results import has_content, image_source, parts_of, result_parts
+from heddle.plugins.openai.messages import File, ImageUrl
 from heddle.plugins.openai.shapes import ResponseFormat
 from heddle.plugins.openai.unsupported import Unsupported, one_of
 from heddle.plugins.responses.tools import OfferedTool, ToolUpdate, client_tools, full_name
@@ -16,6 +16,7 @@ STATELESS = "this server stores nothing, so send the whole conversation as input
 _EMPTY_LINE = TextPart("")  # the engine puts each part on a line of its own
 # Hosted tools' items that hold both the call and its result.
 _ANSWERED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
+_RESULTS = ("output", "outputs", "result", "results")
 _ARGUMENTS = ("action", "actions", "operation", "queries", "code", "revised_prompt", "start_seconds", "end_seconds")
 
 
@@ -44,6 +45,8 @@ class InputPart(Struct, frozen=True, gc=False):
     refusal: str | None = None
     file_data: str | None = None
     filename: str | None = None
+    image_url: ImageUrl | str | None = None
+    detail: str | None = None  # it changes nothing, as in a chat
     encrypted_content: str | None = None  # Codex's name for a call's argument, which no model here has encrypted
 
 
@@ -74,6 +77,7 @@ class InputItem(Struct, frozen=True, gc=False):
     outputs: Any = None
     result: Any = None
     results: Any = None
+    output_format: Any = None
     error: Any = None
     status: Any = None
     approval_request_id: str | None = None
@@ -108,19 +112,20 @@ def read_items(instructions: str | None, items: list[InputItem], keeps_old_reaso
 
 
 def _messages(item: InputItem, place: str, follows_result: bool) -> list[Message]:
+    content_place = f"{place}.content"
     match item.type:
         case "message" | None if item.role == "assistant":
-            return [Message("assistant", _parts(item.content))]
+            return [Message("assistant", _parts(item.content, content_place))]
         case "message" | None if item.role == "user" and follows_result:  # where some agents put a tool's images
-            return [Message("user", _parts(item.content))]
+            return [Message("user", _parts(item.content, content_place))]
         case "message" | None if item.role in ("user", "system", "developer"):
-            return [Message("user" if item.role == "user" else "system", _own_parts(item.content, f"{place}.content"))]
+            return [Message("user" if item.role == "user" else "system", _own_parts(item.content, content_place))]
         case "message" | None:
             problem = f"a message's role is system, developer, user or assistant, got {item.role!r:.50}"
         case "agent_message":  # from another of Codex's agents
-            return [Message("user", _parts(item.content))]
+            return [Message("user", _parts(item.content, content_place))]
         case "reasoning":
-            reasoning = Message("assistant", _parts(item.content or item.summary))
+            reasoning = Message("assistant", _parts(item.content or item.summary, content_place))
             return [Message("assistant", "", reasoning=reasoning.text)]
         case "additional_tools" | "configuration_update":
             return []
@@ -131,14 +136,14 @@ def _messages(item: InputItem, place: str, follows_result: bool) -> list[Message
         case "reasoning_deadline":
             return [Message("system", f"The deadline for reasoning is {item.deadline}.")]
         case "mcp_approval_response":
-            parts = result_parts({"approved": bool(item.approve), "reason": item.reason})
+            parts = result_parts({"approved": bool(item.approve), "reason": item.reason}, place)
             return [Message("tool", parts, tool_call_id=item.approval_request_id)]
         case kind if kind in (*_ANSWERED_CALLS, "mcp_list_tools"):
-            return [_call(item), _result(item)]
+            return [_call(item), _result(item, place)]
         case str(kind) if kind.endswith("_call") or kind in ("program", "mcp_approval_request"):
             return [_call(item)]
         case str(kind) if kind.endswith("_output"):
-            return [_result(item)]
+            return [_result(item, place)]
         case "item_reference":
             problem = STATELESS
         case "compaction_trigger":
@@ -158,36 +163,42 @@ def _call(item: InputItem) -> Message:
     return Message("assistant", "", tool_calls=[ToolCall(item.call_id or item.id or "", name, text)])
 
 
-def _result(item: InputItem) -> Message:
+def _result(item: InputItem, place: str) -> Message:
+    parts: list[Part]
     if item.type == "image_generation_call" and item.result:
-        parts = [unseen("An image")]
+        has_pixels = isinstance(item.result, str) and item.output_format != "svg"
+        parts = [ImagePart(item.result, f"{place}.result", is_result=True) if has_pixels else unseen("An image")]
     elif item.tools is not None:
         parts = [TextPart(f"Tools: {', '.join(tool.full_name for tool in client_tools(item.listed_tools)) or 'none'}")]
     else:
-        parts = result_parts([item.output, item.outputs, item.result, item.results, {"error": item.error}])
+        parts = [part for key in _RESULTS for part in result_parts(getattr(item, key), f"{place}.{key}")]
+        parts += result_parts({"error": item.error}, place)
     if item.status == "failed" or not parts:
-        parts = result_parts({"status": item.status}) + parts
+        parts = result_parts({"status": item.status}, place) + parts
     call_id = item.call_id or item.id
     return Message("tool", parts, name=None if call_id else item.name, tool_call_id=call_id)
 
 
-def _parts(content: str | list[InputPart] | None) -> list[TextPart]:
+def _parts(content: str | list[InputPart] | None, place: str) -> list[Part]:
     """Of a message that an agent may have written, in which nothing is refused."""
     if not isinstance(content, list):
         return [TextPart(content or "")]
-    return result_parts([structs.asdict(part) if (text := _text(part)) is None else text for part in content])
+    return result_parts([to_builtins(part) if (text := _text(part)) is None else text for part in content], place)
 
 
-def _own_parts(content: str | list[InputPart] | None, place: str) -> list[TextPart]:
-    """A person's own image is refused, since the answer would be about something that the model has not seen."""
+def _own_parts(content: str | list[InputPart] | None, place: str) -> list[Part]:
+    """A person's own PDF or stored file is refused, since the answer would be about what the model has not seen."""
     if not isinstance(content, list):
         return [TextPart(content or "")]
-    parts = []
-    for part in content:
-        if (text := _text(part)) is None:
-            problem = f"this server takes only text parts, with their text, and got {part.type!r:.50}"
-            raise ApiError(f"Invalid {place}: {problem}.", param=place)
-        parts.append(TextPart(text))
+    parts: list[Part] = []
+    for index, part in enumerate(content):
+        if (text := _text(part)) is not None:
+            parts.append(TextPart(text))
+        elif (source := image_source(to_builtins(part))) is not None:
+            parts.append(ImagePart(source, f"{place}[{index}]"))
+        else:
+            problem = f"a part needs text, an image_url or a file of plain text, and one of type {part.type!r:.50}"
+            raise ApiError(f"Invalid {place}: {problem} has none.", param=place)
     return parts
 
 
@@ -209,13 +220,12 @@ def _merge_turns(messages: list[Message]) -> list[Message]:
 
 
 def _one_turn(messages: list[Message]) -> Message:
-    """Each message that has text becomes a paragraph."""
-    parts: list[TextPart] = []
-    for message in messages:
-        if text := message.text:
-            if parts:
-                parts.append(_EMPTY_LINE)
-            parts.append(TextPart(text))
+    """Each message that has content becomes a paragraph."""
+    parts: list[Part] = []
+    for message in filter(has_content, messages):
+        if parts:
+            parts.append(_EMPTY_LINE)
+        parts += parts_of(message)
     reasoning = "".join(message.reasoning for message in messages)
     calls = [call for message in messages for call in message.tool_calls]
     return Message(messages[0].role, parts, reasoning=reasoning, tool_calls=calls)

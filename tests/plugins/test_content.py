@@ -48,7 +48,7 @@ def test_each_text_part_is_a_line(translate, content, text):
 @pytest.mark.parametrize("translate", [from_openai, from_anthropic, from_responses])
 @pytest.mark.parametrize("part", [{"type": "image"}, {"type": "text"}])
 def test_a_part_without_text_is_refused_by_its_place(translate, part):
-    with pytest.raises(ApiError, match=rf"\[1\]\.content: .*'{part['type']}'"):
+    with pytest.raises(ApiError, match=rf"\[1\]\.content(\[1\])?: .*'{part['type']}'"):
         translate([message("user", "a"), message("user", [*parts("b"), part])])
 
 

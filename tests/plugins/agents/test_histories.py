@@ -22,7 +22,7 @@ from heddle.plugins.responses.request import ResponsesRequest
 
 USER = {"role": "user", "content": "Hi"}
 NOTE = "omitted: this model reads only text.]"
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file-1"}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
 # In the examples each string is its field's name in brackets. The model has to see these, and never the next.
 READABLE = {"text", "thinking", "content", "refusal", "stdout", "stderr", "logs", "snippet", "diff", "commands"}
@@ -131,8 +131,8 @@ def test_every_block_of_anthropics_sdk_is_taken_back(kind):
     for block in BLOCKS[kind]:
         chat = messages_chat(USER, turn("assistant", block), USER)
         check_shown(block, chat)
-        if kind == "image" or (kind == "document" and NOTE in repr(chat)):
-            with pytest.raises(ApiError, match=rf"messages\[0\]\.content: .*'{kind}'"):
+        if kind in ("image", "document") and NOTE in repr(chat):
+            with pytest.raises(ApiError, match=rf"messages\[0\]\.content\[0\]: .*'{kind}'"):
                 messages_chat(turn("user", block))
         elif kind != "thinking":
             check_shown(block, messages_chat(turn("user", block)))
@@ -142,7 +142,9 @@ def test_every_block_of_anthropics_sdk_is_taken_back(kind):
 def test_every_item_of_openais_sdk_is_taken_back(kind):
     for item in ITEMS[kind]:
         is_a_persons = kind == "message" and item["role"] != "assistant"
-        has_media = any(f'"input_{medium}' in json.dumps(item) for medium in ("image", "file", "audio", "video"))
+        sent = json.dumps(item)
+        has_media = any(f'"input_{medium}' in sent for medium in ("file", "audio", "video"))
+        has_media |= '"input_image"' in sent and "<image_url>" not in sent
         if kind in ("item_reference", "compaction_trigger") or (is_a_persons and has_media):
             with pytest.raises((ApiError, msgspec.ValidationError), match=r"input\[1\]"):
                 responses_chat(USER, item)
@@ -155,7 +157,7 @@ def test_every_tool_of_openais_sdk_is_offered_or_left_out():
     assert offered == {"function", "custom", "namespace", "tool_search"}
 
 
-@pytest.mark.parametrize(("block", "what"), [(IMAGE, "An image"), (PDF, "A document")])
+@pytest.mark.parametrize(("block", "what"), [(STORED_IMAGE, "An image"), (PDF, "A document")])
 def test_media_in_anthropics_tool_result_become_a_note(block, what):
     chat = messages_chat(turn("user", result({"type": "text", "text": "Read."}, block)))
     assert texts(chat) == [("tool", f"Read.\n[{what} {NOTE}")]
@@ -165,19 +167,19 @@ def test_media_that_an_agent_puts_after_a_tools_result_become_a_note():
     chat = messages_chat(turn("user", result({"type": "text", "text": "Read."}), PDF))
     assert texts(chat) == [("tool", "Read."), ("user", f"[A document {NOTE}")]
     output = {"type": "function_call_output", "call_id": "1", "output": "Read."}
-    chat = responses_chat(output, turn("user", {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}))
+    chat = responses_chat(output, turn("user", {"type": "input_image", "file_id": "file-1"}))
     assert texts(chat) == [("tool", "Read."), ("user", f"[An image {NOTE}")]
 
 
 @pytest.mark.parametrize(
     ("output", "text"),
     [
-        ([{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}], f"[An image {NOTE}"),
-        ({"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}, f"[An image {NOTE}"),
+        ([{"type": "input_image", "file_id": "file-1"}], f"[An image {NOTE}"),
+        ({"type": "computer_screenshot", "file_id": "file-1"}, f"[An image {NOTE}"),
         ([{"type": "input_file", "file_data": base64.b64encode(b"%PDF-1.4").decode()}], f"[A file {NOTE}"),
         ([{"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,SGk="}], "a.txt\nHi"),
         ([{"stdout": "a\nb", "outcome": {"type": "timeout"}}], "stdout: a\nb\noutcome:\ntype: timeout"),
-        ({"price": 9, "image_url": "data:image/png;base64,AAAA"}, f"price: 9\n[An image {NOTE}"),
+        ({"price": 9, "image_url": "https://shop.invalid/a.png"}, f"price: 9\n[An image {NOTE}"),
         ("", ""),
     ],
 )

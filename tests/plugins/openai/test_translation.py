@@ -16,7 +16,6 @@ from heddle.plugins.openai.chat import ChatRequest, chat_job
 from heddle.plugins.openai.completions import CompletionRequest, completion_job
 
 USER = [{"role": "user", "content": "Hi"}]
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 # The values with which each server's own clients ask for nothing.
 LLAMA_CPP_DEFAULTS = dict(
@@ -173,7 +172,7 @@ def test_a_file_of_plain_text_is_read(data):
 @pytest.mark.parametrize(
     ("part", "what"),
     [
-        (IMAGE, "An image"),
+        ({"type": "image_file", "image_file": {"file_id": "file-1"}}, "An image"),
         ({"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}, "Audio"),
         ({"type": "file", "file": {"file_id": "file-1"}}, "A file"),
         *((file_part(data), "A file") for data in (encoded(b"%PDF-1.4"), encoded(b"\xff\xd8"), "é", "A")),
@@ -183,15 +182,6 @@ def test_media_is_a_note_in_a_tools_result_and_a_400_in_a_users_message(part, wh
     assert history({"role": "tool", "content": ["Done.", part]})[0].text == f"Done.\n{unseen(what).text}"
     with pytest.raises(ApiError, match=rf"messages\[0\].content.*{part['type']}"):
         history({"role": "user", "content": [part]})
-
-
-def test_an_image_that_an_agent_puts_after_a_tools_result_is_a_note():
-    result, answer = {"role": "tool", "content": "See file 1."}, {"role": "assistant", "content": "Done."}
-    for translate, image in [(from_chat, {"content": [IMAGE]}), (from_ollama, {"images": ["AAAA"]})]:
-        [chat] = translate(messages=[result, {"role": "user"} | image]).prompts
-        assert chat.messages[-1].text == unseen("An image").text
-        with pytest.raises(ApiError, match="image"):
-            translate(messages=[result, answer, {"role": "user"} | image])
 
 
 def test_a_custom_tool_has_its_grammar_and_can_be_chosen():
@@ -217,12 +207,10 @@ def test_a_custom_calls_input_is_text_wherever_it_is_cut_off():
         assert (call.custom.input == text) == (end >= len(arguments) - 2)
 
 
-def test_ollama_takes_roles_in_any_case_and_an_image_from_a_tool():
-    messages = [{"role": "User", "content": "Hi"}, {"role": "TOOL", "images": ["AAAA"]}]
+def test_ollama_takes_roles_in_any_case():
+    messages = [{"role": "User", "content": "Hi"}, {"role": "TOOL", "content": "Done."}]
     [chat] = from_ollama(messages=messages).prompts
-    assert [(each.role, each.text) for each in chat.messages] == [("user", "Hi"), ("tool", unseen("An image").text)]
-    with pytest.raises(ApiError, match="images"):
-        from_ollama(messages=[USER[0] | {"images": ["AAAA"]}])
+    assert [(each.role, each.text) for each in chat.messages] == [("user", "Hi"), ("tool", "Done.")]
 
 
 def test_ollama_takes_a_tool_as_its_go_client_writes_one_without_parameters():
