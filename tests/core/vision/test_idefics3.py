@@ -37,5 +37,4 @@ def test_smolvlm_matches_transformers_as_closely_as_text_does(tmp_path, is_cut):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     tokens, expected = asked(model, transformers.AutoProcessor.from_pretrained(folder, backend="pil"), [drawn("HONEY")])
     found = Seeing(folder).prompt_logits(tokens, [drawn("HONEY")])
-    print(mean_kl(expected, found), mean_kl(expected[-12:], found[-12:]))
     assert mean_kl(expected, found) < 3e-4
