@@ -99,3 +99,4 @@ def _chat_rows(chat: "ChatFormat") -> Rows:
     taught = "" if chat.has_native_tools else ", taught in the prompt since the template has no format"
     yield "Tool calls", chat.tool_format + taught if chat.tool_format else "no format"
     yield "Reasoning", " ... ".join(chat.reasoning_markers) if chat.reasoning_markers else "none"
+    yield "Images", chat.images

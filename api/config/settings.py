@@ -51,6 +51,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_images: Annotated[
         int, Meta(ge=0, description="Images in a prompt. 0 serves only the text of a model that sees, in less memory.")
     ] = 100
+    image_host: Annotated[
+        list[Annotated[str, Meta(pattern=r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?$")]],
+        Meta(description="HOST or HOST:PORT, from which a request's image URLs may be fetched. By default, none."),
+    ] = []
     max_running: Annotated[int, Meta(ge=1, le=4096, description="Sequences in a step. Others wait.")] = 256
     cache_memory: Annotated[
         Size | None, Meta(description="The most that the KV cache may take, such as 512MiB or 8G.")

@@ -16,7 +16,7 @@ from heddle.api.engine.model import LoadedModel, ServedModel
 from heddle.api.engine.pooling import Pooling, PreparedPooling
 from heddle.api.engine.preparation import PreparedRequest
 from heddle.api.engine.registry import ModelRegistry
-from heddle.api.engine.types import Caller, Job, PoolingJob, Prompt
+from heddle.api.engine.types import Caller, Job, PoolingJob, Prompt, has_images
 from heddle.api.engine.validation import Request
 from heddle.api.errors import ApiError, shutting_down
 from heddle.api.inputs.prompt_encoder import Encoding
@@ -81,6 +81,8 @@ class AsyncEngine:
         """A generator's vector for a prompt, read from its checkpoint, and the number of the prompt's tokens."""
         from heddle.core.input_embedding import mean_embedding  # imports torch, which the command line does not need
 
+        if has_images(prompt):
+            raise ApiError("Invalid messages: a prompt with images has no embedding.", param="messages")
         tokens = (await model.prompts.tokenize(prompt, caller.name, Encoding())).tokens
         self._check_open(model)
         config = model.info.worker_config

@@ -1,10 +1,8 @@
 """A job that has been submitted: its tasks, and the deltas that wait for its reader."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from heddle.api.engine.metrics import RequestTimer
@@ -40,9 +38,6 @@ class Generation:
         self._ended = asyncio.Event()
         self._has_reader = False
         self._paused = False
-        # Callers share nothing in the prefix cache, and nor do salts.
-        salted_caller = msgspec.json.encode([request.caller.name, request.options.cache_salt or ""])
-        self._scope = hashlib.sha256(salted_caller).digest()
         tasks = [task for prompt in prepared.prompts for task in self._add_choices(prompt)]
         self._unfinished = set(self._processors)
         self._client.submit(self, tasks)
@@ -150,6 +145,7 @@ class Generation:
         tokens = prepared.prompt.tokens.tobytes()
         length = len(prepared.prompt.tokens)
         sampling = replace(request.sampling, grammar=prepared.grammar, thinking_budget=prepared.thinking_budget)
+        images = [image.for_task for image in prepared.prompt.images]
         return [
             Task(
                 id=next(self._client.task_ids),
@@ -158,12 +154,13 @@ class Generation:
                 max_tokens=prepared.max_tokens,
                 logprobs_from=1 if first_scores_prompt and choice == 0 else length,
                 sampling=replace(sampling, choice=choice),
-                scope=self._scope,
+                scope=request.scope,
                 adapter=request.model.adapter,
                 caller=request.caller.name,
                 weight=request.caller.weight,
                 streamed=request.job.streamed,
                 continues_turn=prepared.continues_turn,
+                images=images,
             )
             for choice in range(request.best_of)
         ]

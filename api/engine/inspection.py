@@ -66,6 +66,8 @@ class ChatFormat(Struct, frozen=True, kw_only=True):
     tool_format: str | None
     has_native_tools: bool  # otherwise the format is taught in the prompt
     reasoning_markers: tuple[str, str] | None
+    sees_images: bool
+    images: str  # which it takes, or why none
 
 
 class Inspection(Struct, kw_only=True):
@@ -197,6 +199,8 @@ def _chat_format(settings: EngineSettings, opened: OpenedModel) -> ChatFormat:
         tool_format=traits.tool_format_name,
         has_native_tools=traits.native_tool_format is not None,
         reasoning_markers=(reasoning.start, reasoning.end) if reasoning else None,
+        sees_images=info.sees_images,
+        images=info.image_policy.text,
     )
 
 

@@ -45,6 +45,7 @@ async def load_model(info: ModelInfo, tokenizer: Tokenizer, supervisor: Supervis
     if info.kind == "generator":
         log.info("Context: %d tokens; the cache holds %d", ready.context, ready.cache_tokens)
         log.info("Tool calls: %s", info.template_traits.tool_format_name or "no format")
+        log.info("Images: %s", info.image_policy.text)
     else:
         log.info("Context: %d tokens, as %s", ready.context, "an embedder" if info.kind == "embedder" else "a reranker")
     return LoadedModel(info, tokenizer, EngineClient(supervisor), ready)

@@ -11,6 +11,8 @@ from heddle.api.engine.metrics import Figures, Totals
 from heddle.api.engine.types import Kind, Options
 from heddle.api.errors import ApiError, shutting_down
 from heddle.api.formats.traits import TemplateTraits
+from heddle.api.inputs.images.reader import ImagePolicy, ImageReader
+from heddle.api.inputs.images.spans import ImageTokens
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.pooling.texts import TextTokenizer
 from heddle.api.inputs.prompt_encoder import PromptEncoder
@@ -55,6 +57,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     template_traits: TemplateTraits
     end_of_turn: int | str | None  # that template's marker: a token where the model has one, or else text
     allow_request_templates: bool
+    image_policy: ImagePolicy
     adapters: list["OpenedModel"] = []  # the model as each adapter's own tokenizer, template and defaults make it
 
     @property
@@ -89,6 +92,8 @@ class LoadedModel:
         self.grammars = GrammarCompiler()
         self._cache_pages = ready.cache_tokens // PAGE_SIZE
         self._lanes = TokenizerLanes()
+        vision = info.worker_config.model.vision
+        self.images = ImageReader(vision.layout if vision else None, info.image_policy)
         self._request_templates = RequestTemplates(info.worker_config.folder) if info.allow_request_templates else None
         self.prompts = self._prompt_tokenizer(info, tokenizer)
         self.adapter_prompts = [self._prompt_tokenizer(*adapter) for adapter in info.adapters]
@@ -101,8 +106,9 @@ class LoadedModel:
             template=info.template,
             traits=info.template_traits,
             request_templates=self._request_templates,
+            image_tokens=ImageTokens.of(info.worker_config.model),
         )
-        return PromptTokenizer(encoder, self._lanes)
+        return PromptTokenizer(encoder, self._lanes, self.images)
 
     @functools.cached_property
     def texts(self) -> TextTokenizer:
@@ -145,6 +151,7 @@ class LoadedModel:
         self.client.abort_all(shutting_down())
         self.grammars.close()
         self._lanes.close()
+        self.images.close()
         if self._request_templates:
             self._request_templates.close()
 

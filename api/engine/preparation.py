@@ -7,6 +7,7 @@ from heddle.api.engine.types import Chat, Prompt
 from heddle.api.engine.validation import Request, check_size
 from heddle.api.errors import ApiError
 from heddle.api.formats.answer_plan import chat_format, thinking_budget
+from heddle.api.inputs.images.reader import check_image_bytes
 from heddle.api.inputs.prompt_encoder import Encoding, TokenizedPrompt
 from heddle.api.outputs.answer_format import AnswerFormat
 from heddle.api.structured.compiler import Written
@@ -35,13 +36,14 @@ class PreparedRequest(Struct, frozen=True):
 
 
 async def prepare(request: Request) -> PreparedRequest:
-    """The limits are checked prompt by prompt, so that a job beyond them is refused early."""
+    """The limits are checked prompt by prompt, so that a job beyond them is refused early. Decoding comes last."""
     prepared = []
     totals = _Totals(request)
     for prompt in request.job.prompts:
         tokenized = await _tokenize(request, prompt)
         max_tokens = _max_tokens(request, len(tokenized.tokens))
         totals.add_tokens(len(tokenized.tokens), max_tokens)
+        totals.add_images(tokenized)
         answer_format = _answer_format(request, prompt, tokenized.tokens[-PROMPT_END:].tolist(), max_tokens)
         budget = thinking_budget(answer_format)
         grammar = Grammar("", answer_format.marker_tokens) if budget else None
@@ -52,6 +54,8 @@ async def prepare(request: Request) -> PreparedRequest:
             totals.add_grammar(grammar)
         continues_turn = isinstance(prompt, Chat) and prompt.messages[-1].role == "tool"
         prepared.append(PreparedPrompt(tokenized, max_tokens, answer_format, grammar, budget, continues_turn))
+    files = [image.file for each in prepared for image in each.prompt.images]
+    await request.model.base.images.check(files, request.caller.name)
     return PreparedRequest(request, prepared)
 
 
@@ -59,7 +63,7 @@ class _Totals:
     def __init__(self, request: Request) -> None:
         self._job = request.job
         self._best_of = request.best_of
-        self._prompt_tokens = self._reported_tokens = self._grammar_characters = 0
+        self._prompt_tokens = self._reported_tokens = self._grammar_characters = self._image_bytes = 0
 
     def add_tokens(self, prompt_length: int, max_tokens: int) -> None:
         self._prompt_tokens += self._best_of * prompt_length
@@ -68,6 +72,10 @@ class _Totals:
         if self._job.logprobs is not None and self._reported_tokens:
             logprobs = self._reported_tokens * (1 + self._job.logprobs)
             check_size("logprobs", "logprobs, given max_tokens", logprobs, MAX_LOGPROBS)
+
+    def add_images(self, prompt: TokenizedPrompt) -> None:
+        self._image_bytes += self._best_of * sum(len(image.file.data) for image in prompt.images)
+        check_image_bytes(self._image_bytes)
 
     def add_grammar(self, grammar: Grammar) -> None:
         self._grammar_characters += self._best_of * len(grammar.lark)
@@ -82,7 +90,7 @@ async def _tokenize(request: Request, prompt: Prompt) -> TokenizedPrompt:
         skip_special=request.options.skips_special_tokens,
         keep_last=request.job.truncate_prompt_tokens,
     )
-    return await request.model.prompts.tokenize(prompt, request.caller.name, encoding)
+    return await request.model.prompts.tokenize(prompt, request.caller.name, encoding, request.scope)
 
 
 def _max_tokens(request: Request, prompt_length: int) -> int:

@@ -1,5 +1,6 @@
 """The engine's types: who asks, the job that every dialect translates into, and the deltas that come back."""
 
+import hashlib
 import itertools
 from array import array
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from heddle.api.inputs.content import Content, flatten
+from heddle.api.inputs.content import Content, ImagePart, flatten, images_in
 
 MAX_N = 128
 
@@ -37,6 +38,11 @@ class Caller(Struct, frozen=True):
         self.name.encode()
         if not self.weight > 0:
             raise ValueError(f"A caller's weight has to be above 0, got {self.weight}")
+
+
+def scope_of(caller: str, cache_salt: str | None) -> bytes:
+    """Callers share nothing in any cache, and nor do salts."""
+    return hashlib.sha256(msgspec.json.encode([caller, cache_salt or ""])).digest()
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -180,10 +186,29 @@ class Job(Struct, frozen=True):
 
 
 def flattened(prompt: _Prompt) -> _Prompt:
-    """The prompt with each message's content as one string, which is how hooks and templates get it."""
+    """The prompt as hooks and templates get it: the content of each message without images is one string."""
     if not isinstance(prompt, Chat) or all(isinstance(message.content, str) for message in prompt.messages):
         return prompt
-    return replace(prompt, messages=[replace(message, content=message.text) for message in prompt.messages])
+    messages = [each if images_in(each.content) else replace(each, content=each.text) for each in prompt.messages]
+    return replace(prompt, messages=messages)
+
+
+def has_images(prompt: Prompt) -> bool:
+    return isinstance(prompt, Chat) and any(images_in(message.content) for message in prompt.messages)
+
+
+def without_image_data(prompt: Prompt) -> Prompt:
+    """For a record. Each image keeps its place."""
+    if not isinstance(prompt, Chat) or not has_images(prompt):
+        return prompt
+
+    def emptied(message: Message) -> Message:
+        if isinstance(message.content, str):
+            return message
+        parts = [replace(part, source="") if isinstance(part, ImagePart) else part for part in message.content]
+        return replace(message, content=parts)
+
+    return replace(prompt, messages=list(map(emptied, prompt.messages)))
 
 
 class PoolingJob(Struct, frozen=True):

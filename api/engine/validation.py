@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from heddle.api.engine.model import LoadedModel, ModelInfo, ServedModel
-from heddle.api.engine.types import Caller, Chat, Job, Options, PoolingJob, checked, merged
+from heddle.api.engine.types import Caller, Chat, Job, Options, PoolingJob, checked, merged, scope_of
 from heddle.api.errors import ApiError, invalid
 from heddle.api.inputs.prompt_encoder import check_token_ids
 from heddle.core.plan import MAX_TOP_LOGPROBS, SamplingParams
@@ -26,6 +26,7 @@ class Request(Struct, frozen=True, kw_only=True):
     caller: Caller
     options: Options  # with the defaults filled in
     sampling: SamplingParams
+    scope: bytes  # of its entries in the caches
     n: int  # choices in the answer, for each prompt
     best_of: int  # choices that are generated for each prompt
 
@@ -45,7 +46,10 @@ def validate(model: ServedModel, job: Job, caller: Caller) -> Request:
     # To rank its choices, best_of needs their logprobs even if the job asks for none.
     logprobs = 0 if job.logprobs is None and best_of > n else job.logprobs
     sampling = _sampling_params(options, logprobs, model)
-    return Request(model=model, job=job, caller=caller, options=options, sampling=sampling, n=n, best_of=best_of)
+    scope = scope_of(caller.name, options.cache_salt)
+    return Request(
+        model=model, job=job, caller=caller, options=options, sampling=sampling, scope=scope, n=n, best_of=best_of
+    )
 
 
 def validate_pooling(model: LoadedModel, job: PoolingJob) -> None:

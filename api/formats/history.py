@@ -21,12 +21,13 @@ ReasoningPlace = Literal["reasoning_content", "thinking", "reasoning", "content"
 
 
 class MessageStyle(Struct, frozen=True, kw_only=True):
-    """How a Jinja template wants an assistant's message."""
+    """How a Jinja template wants its messages."""
 
     reasoning_place: ReasoningPlace = "reasoning_content"
     arguments_as_text: bool = False
     keeps_ids: bool = False  # they are already as the model writes them
     holds_results: bool = False  # those of its calls, as `tool_responses`, and the text that follows them
+    needs_parts: bool = False  # it reads no content that is a string, as with some models that see
 
 
 class StyledChat(Chat, frozen=True):
@@ -189,8 +190,8 @@ def as_plain_text(chat: Chat, tool_format: ToolFormat) -> Chat:
     # Many templates insist that the roles alternate.
     for group in grouped(chat.messages, lambda before, after: before.role == "tool" and after.role in ("tool", "user")):
         if group[0].role == "tool":
-            results = [result_as_user(message, names) for message in group if message.role == "tool"]
-            results[-1] = replace(results[-1], content=results[-1].text + _AFTER_RESULTS)
+            *earlier, last = (message for message in group if message.role == "tool")
+            results = [*(result_as_user(each, names) for each in earlier), result_as_user(last, names, _AFTER_RESULTS)]
             messages.append(merged([*results, *group[len(results) :]], "\n"))
         else:
             messages.append(calls_as_text(group[0], tool_format, "\n"))

@@ -15,7 +15,20 @@ from heddle.api.engine.generation import Generation
 from heddle.api.engine.metrics import Figures
 from heddle.api.engine.model import ServedModel
 from heddle.api.engine.pooling import Pooling
-from heddle.api.engine.types import Caller, Chat, Embedded, Job, Kind, Options, PoolingJob, Prompt, Text, flattened
+from heddle.api.engine.types import (
+    Caller,
+    Chat,
+    Embedded,
+    Job,
+    Kind,
+    Options,
+    PoolingJob,
+    Prompt,
+    Text,
+    flattened,
+    has_images,
+    without_image_data,
+)
 from heddle.api.engine.validation import MAX_CHOICES, check_size, validate_pooling
 from heddle.api.errors import ApiError, cancelled
 from heddle.api.extensions.records import Record, outcome_of
@@ -53,6 +66,7 @@ class _Activity(Struct):
     generations: list[Generation] = []
     poolings: list[Pooling] = []
     pooled_tokens: int = 0
+    has_images: bool = False
 
 
 class Model:
@@ -128,6 +142,7 @@ class Model:
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
+        self._activity.has_images |= has_images(prompt)
         return await self._served.prompts.count(prompt, self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
@@ -139,8 +154,9 @@ class Model:
     async def _admit(self, job: Job) -> Job:
         self._activity.model_name = self.name
         prompts = await self._call.offload(lambda: [flattened(prompt) for prompt in job.prompts])
+        self._activity.has_images |= any(map(has_images, prompts))
         job = await self._server.admit(self._call, replace(job, prompts=prompts))
-        self._activity.prompts += job.prompts
+        self._activity.prompts += await self._call.offload(lambda: list(map(without_image_data, job.prompts)))
         return job
 
     async def _admit_texts(self, texts: Sequence[Text]) -> list[Text]:
@@ -237,7 +253,7 @@ class Call(Generic[Body]):
             queue_seconds=min(waits, default=None),
             first_token_seconds=min(first_tokens, default=None),
             seconds=time.monotonic() - activity.arrived,
-            body=getattr(self, "body", None),
+            body=None if activity.has_images else getattr(self, "body", None),
             prompts=activity.prompts,
             answers=[text for generation in activity.generations for text in generation.texts],
         )

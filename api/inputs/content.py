@@ -1,6 +1,12 @@
 """A message's content: a list of parts, which is flattened here and nowhere else."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
 from msgspec import Struct
+
+T = TypeVar("T")
 
 
 class TextPart(Struct, frozen=True):
@@ -19,13 +25,24 @@ Part = TextPart | ImagePart
 Content = str | list[Part]  # a string is short for one text part
 
 
-def unseen(what: str) -> TextPart:
+def unseen(what: str, why: str = "this model reads only text") -> TextPart:
     """Stands for an image or a file in a tool's result. An agent resends that in every turn, so it is not refused."""
-    return TextPart(f"[{what} omitted: this model reads only text.]")
+    return TextPart(f"[{what} omitted: {why}.]")
+
+
+def images_in(content: Content) -> list[ImagePart]:
+    return [] if isinstance(content, str) else [part for part in content if isinstance(part, ImagePart)]
 
 
 def flatten(content: Content) -> str:
-    """The text that a chat template is given."""
-    return (
-        content if isinstance(content, str) else "\n".join(part.text for part in content if isinstance(part, TextPart))
-    )
+    """The text, without any images."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text for part in content if isinstance(part, TextPart))
+
+
+def joined_parts(parts: list[TextPart | T]) -> Iterator[str | T]:
+    """Each run of texts becomes one. Nothing is put between a text and an image."""
+    for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, TextPart)):
+        run: list[Any] = list(group)
+        yield from [flatten(run)] if is_text else run

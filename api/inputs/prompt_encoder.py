@@ -3,7 +3,7 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -12,13 +12,17 @@ from msgspec.structs import replace
 from heddle.api.engine.types import Chat, Prompt, flattened
 from heddle.api.errors import TOO_LONG, ApiError, ContextLengthError
 from heddle.api.formats.traits import TemplateTraits
+from heddle.api.inputs.images.reader import ImageFile
+from heddle.api.inputs.images.spans import ImageTokens, PlacedImage
 from heddle.api.inputs.json_values import TOO_MANY, has_too_many_values
 from heddle.api.inputs.request_templates import RequestTemplates
-from heddle.api.inputs.templates import Template, render
+from heddle.api.inputs.templates import RenderedChat, Template, render
 from heddle.api.inputs.truncation import last_tokens, newest_turns
+from heddle.api.inputs.turns import image_marks
 from heddle.core.errors import TemplateError
 from heddle.core.tokenization.bounded import TooManyCharacters, TooManyTokens, encode_bounded, max_characters
 from heddle.core.tokenization.detokenizer import Detokenizer
+from heddle.core.vision.families.base import ImageLayout
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
@@ -33,6 +37,7 @@ class TokenizedPrompt(Struct, frozen=True):
     tokens: "array[int]"  # int32, since a job may have millions
     text: str = ""  # only for `echo`, as are the offsets
     offsets: list[int] = []  # where each token starts in the text
+    images: list[PlacedImage] = []
 
 
 class Encoding(Struct, frozen=True, kw_only=True):
@@ -63,30 +68,32 @@ class PromptEncoder(Struct, frozen=True, kw_only=True):
     template: Template | None  # None for the model's own
     traits: TemplateTraits
     request_templates: RequestTemplates | None
+    image_tokens: ImageTokens | None = None  # of a model that sees
 
-    def encode(self, prompt: Prompt, encoding: Encoding) -> TokenizedPrompt:
-        """For the model to run."""
+    def encode(self, prompt: Prompt, encoding: Encoding, files: Sequence[ImageFile] = ()) -> TokenizedPrompt:
+        """For the model to run. `files` are the images that a chat's marks stand for."""
         limit = self.context - encoding.reserved
         roomy_limit = limit - self.context // ANSWER_SHARE
-        if isinstance(prompt, Chat) and prompt.truncate and not self._fits(prompt, roomy_limit):
-            prompt = newest_turns(prompt, lambda chat: self._fits(chat, roomy_limit))
-        if encoding.keep_last is None:
-            tokens = whole = self._tokens(prompt, limit, encoding.bare)
-        else:
-            whole = self.count(prompt, encoding.bare)
+        if isinstance(prompt, Chat) and prompt.truncate and not self._fits(prompt, files, roomy_limit):
+            prompt = newest_turns(prompt, lambda chat: self._fits(chat, files, roomy_limit))
+        is_cut = encoding.keep_last is not None
+        whole = self._rendered(prompt, files, max(self.context, MAX_COUNTED) if is_cut else limit, encoding.bare)
+        tokens = whole.tokens
+        images = self._placed(tokens, [files[index] for index in whole.images])
+        if encoding.keep_last is not None:
             length = roomy_limit if encoding.keep_last < 0 else min(encoding.keep_last, limit)
-            tokens = last_tokens(whole, length, self.tokenizer.start_token)
+            tokens, images = self._last_tokens(tokens, images, length)
         if not encoding.echo:
-            return TokenizedPrompt(array("i", tokens))
-        if isinstance(prompt, str) and len(tokens) == len(whole):
+            return TokenizedPrompt(array("i", tokens), images=images)
+        if isinstance(prompt, str) and len(tokens) == len(whole.tokens):
             return TokenizedPrompt(array("i", tokens), prompt, self.tokenizer.offsets_in(prompt, encoding.bare))
         pieces = list(map(Detokenizer(self.tokenizer, encoding.skip_special).add, tokens))
         offsets = list(itertools.accumulate(map(len, pieces), initial=0))
-        return TokenizedPrompt(array("i", tokens), "".join(pieces), offsets)
+        return TokenizedPrompt(array("i", tokens), "".join(pieces), offsets, images)
 
-    def count(self, prompt: Prompt, bare: bool) -> list[int]:
+    def count(self, prompt: Prompt, bare: bool, files: Sequence[ImageFile] = ()) -> list[int]:
         """The tokens also beyond the context, since clients count them to learn how much to cut."""
-        return self._tokens(prompt, max(self.context, MAX_COUNTED), bare)
+        return self._rendered(prompt, files, max(self.context, MAX_COUNTED), bare).tokens
 
     def decode(self, tokens: list[int]) -> str:
         if len(tokens) > max(self.context, MAX_COUNTED):
@@ -95,42 +102,70 @@ class PromptEncoder(Struct, frozen=True, kw_only=True):
         detokenizer = Detokenizer(self.tokenizer, skip_special=False)
         return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
-    def _fits(self, chat: Chat, limit: int) -> bool:
+    @property
+    def _layout(self) -> ImageLayout | None:
+        return self.image_tokens.layout if self.image_tokens else None
+
+    def _placed(self, tokens: list[int], files: list[ImageFile]) -> list[PlacedImage]:
+        return self.image_tokens.placed(tokens, files) if self.image_tokens and files else []
+
+    def _last_tokens(
+        self, whole: list[int], images: list[PlacedImage], length: int
+    ) -> tuple[list[int], list[PlacedImage]]:
+        extents = [self.image_tokens.extent(image, self.tokenizer) for image in images] if self.image_tokens else []
+        tokens = last_tokens(whole, length, self.tokenizer.start_token, extents)
+        if not tokens:
+            problem = f"the prompt ends in an image, which has more than {length} tokens and cannot be cut"
+            raise ApiError(f"Invalid truncate_prompt_tokens: {problem}.", param="truncate_prompt_tokens")
+        kept = [image.file for image in images if image.spans[0].start >= len(whole) - len(tokens)]
+        return tokens, self._placed(tokens, kept)
+
+    def _fits(self, chat: Chat, files: Sequence[ImageFile], limit: int) -> bool:
         try:
-            self._tokens(chat, limit)
+            self._rendered(chat, files, limit)
         except ApiError as error:
             if error.code != TOO_LONG:
                 raise
             return False
         return True
 
-    def _tokens(self, prompt: Prompt, limit: int, bare: bool = False) -> list[int]:
+    def _rendered(self, prompt: Prompt, files: Sequence[ImageFile], limit: int, bare: bool = False) -> RenderedChat:
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if not (prompt.messages if isinstance(prompt, Chat) else prompt):
             raise ApiError(f"Invalid {field}: it is empty.", param=field)
         try:
-            tokens = prompt if isinstance(prompt, list) else self._unchecked_tokens(prompt, limit, bare, field)
+            rendered = self._unchecked(prompt, files, limit, bare, field)
         except TooManyTokens as error:
             raise self._too_long(error.at_least, field, exact=False) from None
         except TooManyCharacters as error:
             raise ApiError(f"Invalid {field}: the prompt has {error}.", param=field, code=TOO_LONG) from None
-        if len(tokens) > limit:
-            raise self._too_long(len(tokens), field)
-        if not tokens:
+        if len(rendered.tokens) > limit:
+            raise self._too_long(len(rendered.tokens), field)
+        if not rendered.tokens:
             raise ApiError(f"Invalid {field}: it has no tokens.", param=field)
-        check_token_ids(tokens, self.vocab_size, field)
-        return tokens
+        check_token_ids(rendered.tokens, self.vocab_size, field)
+        return rendered
 
-    def _unchecked_tokens(self, prompt: str | Chat, limit: int, bare: bool, field: str) -> list[int]:
+    def _unchecked(
+        self, prompt: Prompt, files: Sequence[ImageFile], limit: int, bare: bool, field: str
+    ) -> RenderedChat:
+        if isinstance(prompt, list):
+            return RenderedChat(prompt)
         check_reads_text(self.tokenizer, field)
         if isinstance(prompt, str):
-            return encode_bounded(functools.partial(self.tokenizer.encode, bare=bare), prompt, limit)
+            return RenderedChat(encode_bounded(functools.partial(self.tokenizer.encode, bare=bare), prompt, limit))
+        images = [mark.index for mark in image_marks(prompt)]
+        if (rows := sum(files[index].expansion.rows for index in images)) > limit:
+            raise TooManyTokens(rows)
         chat = self.traits.adapt(self._bounded(flattened(prompt), limit))
         try:
-            return self._apply_request_template(chat) if chat.template else self._apply_template(chat, limit)
+            rendered = self._apply_request_template(chat) if chat.template else self._apply_template(chat, limit)
+            if sorted(rendered.images) != images:
+                raise TemplateError("it has no place for some of the chat's images")
         except TemplateError as error:
             param = "chat_template" if chat.template else field
             raise ApiError(f"The chat template refused this request: {error}.", param=param) from None
+        return rendered
 
     def _bounded(self, chat: Chat, limit: int) -> Chat:
         """Rendering copies a text several times, so what cannot fit is refused before. Reasoning may yet be dropped."""
@@ -153,16 +188,16 @@ class PromptEncoder(Struct, frozen=True, kw_only=True):
             return chat
         return replace(chat, messages=[replace(each, reasoning=each.reasoning[: most + 1]) for each in chat.messages])
 
-    def _apply_request_template(self, chat: Chat) -> list[int]:
+    def _apply_request_template(self, chat: Chat) -> RenderedChat:
         if not self.request_templates:
             message = "A request's chat_template runs only if the server has --allow-request-templates."
             raise ApiError(message, param="chat_template")
-        return self.request_templates.render(chat)
+        return self.request_templates.render(chat, self._layout)
 
-    def _apply_template(self, chat: Chat, limit: int) -> list[int]:
+    def _apply_template(self, chat: Chat, limit: int) -> RenderedChat:
         if not self.template and not self.tokenizer.has_template:
             raise ApiError("This model has no chat template: start the server with --chat-template.")
-        return render(self.template, chat, self.tokenizer, limit)
+        return render(self.template, chat, self.tokenizer, limit, self._layout)
 
     def _too_long(self, tokens: int, field: str, exact: bool = True) -> ContextLengthError:
         message = (

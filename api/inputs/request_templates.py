@@ -7,11 +7,13 @@ import msgspec
 
 from heddle.api.engine.types import Chat, Message
 from heddle.api.inputs.fair_thread import FairThread
-from heddle.api.inputs.templates import Template, render
+from heddle.api.inputs.templates import RenderedChat, Template, render
 from heddle.api.inputs.turns import MarkedMessage
 from heddle.api.structured import sandbox
 from heddle.core.errors import TemplateError
 from heddle.core.tokenization.tokenizer import Tokenizer
+from heddle.core.vision.families import AnyImageLayout
+from heddle.core.vision.families.base import ImageLayout
 
 
 class _MarkedChat(Chat, frozen=True):
@@ -26,11 +28,11 @@ class RequestTemplates:
         self._sandbox = sandbox.Sandbox(__name__, folder)
         self._sandbox.start()  # now, since it takes a while to read the tokenizer
 
-    def render(self, chat: Chat) -> list[int]:
-        reply = self._sandbox.ask(msgspec.json.encode(chat))
+    def render(self, chat: Chat, layout: ImageLayout | None) -> RenderedChat:
+        reply = self._sandbox.ask(msgspec.json.encode((chat, layout)))
         if not reply:
             raise TemplateError(sandbox.OVERRUN)
-        result = msgspec.json.decode(reply, type=list[int] | str)
+        result = msgspec.json.decode(reply, type=RenderedChat | str)
         if isinstance(result, str):
             raise TemplateError(result)
         return result
@@ -42,9 +44,9 @@ class RequestTemplates:
 
 def main() -> None:
     def work(line: bytes) -> bytes:
-        chat = msgspec.json.decode(line, type=_MarkedChat)
+        chat, layout = msgspec.json.decode(line, type=tuple[_MarkedChat, AnyImageLayout | None])
         try:
-            return msgspec.json.encode(render(Template(chat.template or ""), chat, tokenizer))
+            return msgspec.json.encode(render(Template(chat.template or ""), chat, tokenizer, layout=layout))
         except TemplateError as error:
             return msgspec.json.encode(str(error))
 

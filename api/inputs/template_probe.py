@@ -37,7 +37,8 @@ class _Renderer(Struct, frozen=True):
         """Empty if the template refuses the chat."""
         with suppress(Exception):  # a plugin's function may raise anything at a role that it has never met
             if self.template or self.tokenizer.has_template:
-                return self.tokenizer.spell(render_unchanged(self.template, styled(chat, self.style), self.tokenizer))
+                rendered = render_unchanged(self.template, styled(chat, self.style), self.tokenizer)
+                return self.tokenizer.spell(rendered.tokens)
         return ""
 
     def with_style(self, **fields: object) -> "_Renderer":
@@ -51,7 +52,7 @@ class _Native(Struct, frozen=True):
 
 
 def probe_template(template: Template | None, tokenizer: "Tokenizer", formats: dict[str, ToolFormat]) -> TemplateTraits:
-    rendered = _Renderer(template, tokenizer)
+    rendered = _with_form_of_content(_Renderer(template, tokenizer))
     source = template.render if template else tokenizer.template_text
     jinja = source if isinstance(source, str) else ""
     reasoning = _reasoning_format(rendered(Chat([_QUESTION])) + jinja, tokenizer)
@@ -87,6 +88,12 @@ def probe_template(template: Template | None, tokenizer: "Tokenizer", formats: d
         marker_tokens=frozenset(token for token in tokenizer.special if tokenizer.spell([token]) in " ".join(markup)),
         end_tokens=frozenset(token for token in end_tokens if token is not None),
     )
+
+
+def _with_form_of_content(rendered: _Renderer) -> _Renderer:
+    chat = Chat([_QUESTION])
+    with_parts = rendered.with_style(needs_parts=True)
+    return with_parts if _QUESTION.text not in rendered(chat) and _QUESTION.text in with_parts(chat) else rendered
 
 
 def _reasoning_format(template_text: str, tokenizer: "Tokenizer") -> ReasoningFormat | None:

@@ -13,12 +13,14 @@ from heddle.api.engine.types import Chat, Message, Tool, ToolCall
 from heddle.api.formats.arguments import to_json
 from heddle.api.formats.history import MessageStyle, StyledChat
 from heddle.api.formats.listing import listable
+from heddle.api.inputs.images.rendering import control_texts, render_with_images
 from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in
 from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
-from heddle.api.inputs.turns import GREETING, rearrangements, reasoning_of, text_of
+from heddle.api.inputs.turns import GREETING, image_marks, rearrangements, reasoning_of, text_of
 from heddle.core.errors import StartError, TemplateError, one_line, suggestion
 from heddle.core.tokenization.bounded import LONG_TEXT, encode_bounded
 from heddle.core.tokenization.markup import MarkedText
+from heddle.core.vision.families.base import ImageLayout
 
 if TYPE_CHECKING:
     from heddle.core.tokenization.tokenizer import Tokenizer
@@ -42,6 +44,11 @@ class Template(Struct, frozen=True):
     add_bos: bool = False  # start Jinja's text with what the tokenizer puts before a raw prompt
 
 
+class RenderedChat(Struct, frozen=True):
+    tokens: list[int]
+    images: list[int] = []  # their indices, in the order of the tokens
+
+
 class TemplateCatalog(Struct, frozen=True):
     """What the plugins offer, by name."""
 
@@ -61,20 +68,26 @@ class TemplateCatalog(Struct, frozen=True):
             raise StartError(f"--chat-template {name} cannot be read: {one_line(error)}.") from None
 
 
-def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None = None) -> list[int]:
+def render(
+    template: Template | None,
+    chat: Chat,
+    tokenizer: "Tokenizer",
+    max_tokens: int | None = None,
+    layout: ImageLayout | None = None,
+) -> RenderedChat:
     """None stands for the model's own template. Only a chat that the template refuses is rearranged or simplified.
 
-    A chat that is far beyond `max_tokens` raises TooManyTokens.
+    A chat that is far beyond `max_tokens` raises TooManyTokens. One with images needs their `layout`.
     """
     try:
-        return render_unchanged(template, chat, tokenizer, max_tokens)
+        return render_unchanged(template, chat, tokenizer, max_tokens, layout)
     except TemplateError as error:
         refusal = error
 
     def takes(tools: list[Tool]) -> bool:
         sample = replace(chat, messages=[GREETING], tools=tools, open_reply=True, continue_last=False)
         with suppress(TemplateError):
-            return bool(render_unchanged(template, sample, tokenizer, max_tokens))
+            return bool(render_unchanged(template, sample, tokenizer, max_tokens).tokens)
         return False
 
     simplified = []
@@ -83,29 +96,37 @@ def render(template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_to
         simplified = [chat]
     for rearranged in itertools.chain(simplified, rearrangements(chat)):
         try:
-            return render_unchanged(template, rearranged, tokenizer, max_tokens)
+            return render_unchanged(template, rearranged, tokenizer, max_tokens, layout)
         except TemplateError as error:
             refusal = error  # the last names what no rearranging can mend
     raise refusal
 
 
 def render_unchanged(
-    template: Template | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None = None
-) -> list[int]:
+    template: Template | None,
+    chat: Chat,
+    tokenizer: "Tokenizer",
+    max_tokens: int | None = None,
+    layout: ImageLayout | None = None,
+) -> RenderedChat:
     text = template.render if template else None
     if callable(text):
+        if image_marks(chat):
+            raise TemplateError("it is a function, and only a Jinja template can place images")
         if sum(len(message.text) for message in chat.messages) > LONG_TEXT:  # it encodes piece by piece
             encode_bounded(tokenizer.encode_plain, "\n".join(message.text for message in chat.messages), max_tokens)
-        return text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token))
+        return RenderedChat(text(chat, Vocabulary(tokenizer.encode_plain, tokenizer.start_token, tokenizer.end_token)))
     try:
-        tokens = _encode(text, chat, tokenizer, max_tokens)
+        rendered = _encode(text, chat, tokenizer, max_tokens, layout)
     except TemplateError:
         if not _prefills_reasoning(chat):
             raise
         # Templates cut the reasoning out of a message or respace it, and then transformers cannot continue it.
         earlier = replace(chat, messages=chat.messages[:-1], open_reply=True, continue_last=False)
-        tokens = _encode(text, earlier, tokenizer, max_tokens, prefill=text_of(chat.messages[-1]))
-    return tokenizer.encode("") + tokens if template and template.add_bos else tokens
+        rendered = _encode(text, earlier, tokenizer, max_tokens, layout, prefill=text_of(chat.messages[-1]))
+    if template and template.add_bos:
+        return replace(rendered, tokens=tokenizer.encode("") + rendered.tokens)
+    return rendered
 
 
 def _prefills_reasoning(chat: Chat) -> bool:
@@ -116,28 +137,43 @@ def _prefills_reasoning(chat: Chat) -> bool:
 
 
 def _encode(
-    jinja: str | None, chat: Chat, tokenizer: "Tokenizer", max_tokens: int | None, prefill: MarkedText | None = None
-) -> list[int]:
+    jinja: str | None,
+    chat: Chat,
+    tokenizer: "Tokenizer",
+    max_tokens: int | None,
+    layout: ImageLayout | None,
+    prefill: MarkedText | None = None,
+) -> RenderedChat:
     names = chat.called_names
     style = chat.style if isinstance(chat, StyledChat) else MessageStyle()
     switches = dict(enable_thinking=chat.wants_thinking, thinking=chat.wants_thinking, reasoning_effort=chat.effort)
+
+    def text_for(messages: list[dict[str, Any]]) -> str:
+        messages = _with_results_held(messages) if style.holds_results else messages
+        return tokenizer.render_chat(
+            list(map(_with_text_as_part, messages)) if style.needs_parts else messages,
+            {name: value for name, value in switches.items() if value is not None} | chat.variables,
+            open_reply=chat.open_reply,
+            continue_last=chat.continue_last,
+            template=jinja,
+            tools=[tool_for_template(tool) for tool in chat.tools] or None,
+            markers=REASONING_MARKERS + (control_texts(layout) if layout else ()),
+            prefill=prefill,
+        )
+
     messages = [_for_jinja(message, names, style) for message in chat.messages]
-    return tokenizer.encode_chat(
-        _with_results_held(messages) if style.holds_results else messages,
-        {name: value for name, value in switches.items() if value is not None} | chat.variables,
-        open_reply=chat.open_reply,
-        continue_last=chat.continue_last,
-        template=jinja,
-        tools=[tool_for_template(tool) for tool in chat.tools] or None,
-        markers=REASONING_MARKERS,
-        prefill=prefill,
-        max_tokens=max_tokens,
-    )
+    text, images = render_with_images(text_for, messages, layout.placeholder) if layout else (text_for(messages), [])
+    return RenderedChat(tokenizer.encode_rendered(text, max_tokens), images)
+
+
+def _with_text_as_part(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    return message if isinstance(content, list) else message | {"content": [{"type": "text", "text": content}]}
 
 
 def _with_results_held(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """As Gemma 4's first templates want them: one message has calls, their results, and the text that ends the turn."""
-    held = messages[:1]
+    held = [dict(message) for message in messages[:1]]
     for message in messages[1:]:
         last = held[-1]
         is_answer = message["role"] == "assistant" and "tool_calls" not in message
@@ -147,7 +183,7 @@ def _with_results_held(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif is_answer and "tool_responses" in last and not last["content"].text:
             last["content"] = message["content"]
         else:
-            held.append(message)
+            held.append(dict(message))
     return held
 
 

@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from heddle.api.engine.types import Chat, Prompt
+from heddle.api.engine.types import Chat, Prompt, has_images, scope_of
 from heddle.api.errors import ApiError
+from heddle.api.inputs.images.reader import ImageFile, ImageReader
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.prompt_encoder import Encoding, PromptEncoder, TokenizedPrompt
 
@@ -14,18 +15,29 @@ T = TypeVar("T")
 
 
 class PromptTokenizer:
-    def __init__(self, encoder: PromptEncoder, lanes: TokenizerLanes) -> None:
+    def __init__(self, encoder: PromptEncoder, lanes: TokenizerLanes, images: ImageReader) -> None:
         self._encoder = encoder
         self._lanes = lanes
+        self._images = images
 
-    async def tokenize(self, prompt: Prompt, caller: str, encoding: Encoding) -> TokenizedPrompt:
-        return await self._run(prompt, caller, lambda encoder: encoder.encode(prompt, encoding))
+    async def tokenize(self, prompt: Prompt, caller: str, encoding: Encoding, scope: bytes = b"") -> TokenizedPrompt:
+        """Of its images only the headers are read, so the `ImageReader` has yet to check them."""
+        prompt, files = await self._with_files(prompt, caller, scope)
+        return await self._run(prompt, caller, lambda encoder: encoder.encode(prompt, encoding, files))
 
     async def count(self, prompt: Prompt, caller: str, bare: bool) -> list[int]:
-        return await self._run(prompt, caller, lambda encoder: encoder.count(prompt, bare))
+        prompt, files = await self._with_files(prompt, caller, scope_of(caller, None))
+        tokens = await self._run(prompt, caller, lambda encoder: encoder.count(prompt, bare, files))
+        await self._images.check(files, caller)
+        return tokens
 
     async def detokenize(self, tokens: list[int], caller: str) -> str:
         return await self._run(tokens, caller, lambda encoder: encoder.decode(tokens))
+
+    async def _with_files(self, prompt: Prompt, caller: str, scope: bytes) -> tuple[Prompt, list[ImageFile]]:
+        if isinstance(prompt, Chat) and has_images(prompt):
+            return await self._images.open(prompt, caller, scope)
+        return prompt, []
 
     async def _run(self, prompt: Prompt, caller: str, work: Callable[[PromptEncoder], T]) -> T:
         encoder = self._encoder

@@ -1,19 +1,20 @@
 """Cuts prompts and texts whose requests ask for that."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat
 
 
-def last_tokens(tokens: list[int], count: int, bos: int | None) -> list[int]:
-    """A BOS stays in front, since a model that expects one goes astray without it."""
+def last_tokens(tokens: list[int], count: int, bos: int | None, images: Iterable[range] = ()) -> list[int]:
+    """A BOS stays in front, since a model that expects one goes astray without it. An image goes whole, or stays so."""
     if len(tokens) <= count:
         return tokens
     head = tokens[:1] if tokens[0] == bos and count > 1 else []
-    return head + tokens[len(head) - count :]
+    cut = len(tokens) + len(head) - count
+    return head + tokens[next((image.stop for image in images if image.start < cut < image.stop), cut) :]
 
 
 def newest_turns(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from heddle.api.engine.types import Chat, Message
 from heddle.api.inputs.reasoning import with_reasoning_markup
-from heddle.core.tokenization.markup import MarkedText, Piece
+from heddle.core.tokenization.markup import ImageMark, MarkedText, Piece
 
 GREETING = Message("user", "Hello.")  # goes before a chat that the assistant opens
 
@@ -26,6 +26,11 @@ def text_of(message: Message) -> MarkedText:
     if isinstance(message, MarkedMessage) and message.pieces:
         return MarkedText(message.pieces)
     return with_reasoning_markup(message.text) if message.role == "assistant" else MarkedText.plain(message.text)
+
+
+def image_marks(chat: Chat) -> list[ImageMark]:
+    marked = (message for message in chat.messages if isinstance(message, MarkedMessage))
+    return [mark for message in marked for mark in text_of(message).images]
 
 
 def with_text(message: Message, text: MarkedText) -> Message:
@@ -63,9 +68,10 @@ def merged(messages: list[Message], separator: str = "\n\n") -> Message:
     return with_text(first, MarkedText.joined(separator, map(text_of, messages)))
 
 
-def result_as_user(result: Message, tool_names: dict[str, str]) -> Message:
+def result_as_user(result: Message, tool_names: dict[str, str], ending: str = "") -> Message:
     name = result.name or tool_names.get(result.tool_call_id or "", "The tool")
-    return Message("user", f"{name} returned: {result.text}")
+    pieces = [Piece(f"{name} returned: "), *text_of(result).pieces, Piece(ending)]
+    return with_text(Message("user", ""), MarkedText(pieces))
 
 
 def system_as_user(messages: list[Message], start: int) -> list[Message]:

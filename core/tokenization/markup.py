@@ -11,9 +11,15 @@ AS_TEXT_START = "\U000f0000"
 AS_TEXT_END = "\U000f0001"
 
 
+class ImageMark(Struct, frozen=True, gc=False):
+    index: int  # among the chat's images, as the request has them
+    expansion: str  # takes the place of the placeholder, once the template has been rendered
+
+
 class Piece(Struct, frozen=True, gc=False):
     text: str
     is_markup: bool = False
+    image: ImageMark | None = None  # for which this markup stands
 
 
 class MarkedText(Struct, frozen=True):
@@ -32,6 +38,10 @@ class MarkedText(Struct, frozen=True):
     @property
     def text(self) -> str:
         return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def images(self) -> list[ImageMark]:
+        return [piece.image for piece in self.pieces if piece.image]
 
 
 def guarded(value: Any, controls: re.Pattern[str]) -> Any:

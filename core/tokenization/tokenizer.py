@@ -4,6 +4,8 @@ import copy
 import functools
 import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -95,22 +97,31 @@ class Tokenizer:
         messages: list[dict[str, Any]],
         variables: dict[str, Any],
         *,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> list[int]:
+        return self.encode_rendered(self.render_chat(messages, variables, **options), max_tokens)
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        *,
         open_reply: bool,
         continue_last: bool,
         template: str | None = None,
         tools: list[dict[str, Any]] | None = None,
         markers: tuple[str, ...] = (),
         prefill: MarkedText | None = None,
-        max_tokens: int | None = None,
-    ) -> list[int]:
-        """A control token that any value or key spells stays text, except in the markup of a MarkedText.
+    ) -> str:
+        """A control token that any value or key spells is marked to stay text, except in the markup of a MarkedText.
 
         Control tokens are the special tokens, and the added ones that the template, the markup or `markers` hold.
-        A `prefill` follows all that the template writes. A text far beyond `max_tokens` raises TooManyTokens.
+        A `prefill` follows all that the template writes.
         """
         if reserved := sorted(rendering.RESERVED_VARIABLES & variables.keys()):
             raise TemplateError(f"chat_template_kwargs may not set {reserved[0]!r}")
-        try:
+        with _template_errors():
             markup = frozenset(markers) | _markup_in(messages)
             template = rendering.choose_template(self._settings.templates, template, tools is not None)
             controls = self._control_pattern(template, markup)
@@ -118,13 +129,12 @@ class Tokenizer:
             text = rendering.render_chat(
                 template, guarded(messages, controls), variables, guarded(tools, controls), open_reply, continue_last
             )
-            if prefill:
-                text = _without_opening(text, prefill) + guarded(prefill, controls)
-            return encode_bounded(self._encode_guarded, text, max_tokens)
-        except (TooManyTokens, TooManyCharacters):
-            raise
-        except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateError(one_line(error)[:500]) from None
+            return _without_opening(text, prefill) + guarded(prefill, controls) if prefill else text
+
+    def encode_rendered(self, chat: str, max_tokens: int | None = None) -> list[int]:
+        """What `render_chat` gave. A text far beyond `max_tokens` raises TooManyTokens."""
+        with _template_errors():
+            return encode_bounded(self._encode_guarded, chat, max_tokens)
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
@@ -209,8 +219,20 @@ class Tokenizer:
         return self._backend.decode(tokens, skip_special_tokens=False)
 
 
+@contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TooManyTokens, TooManyCharacters):
+        raise
+    except Exception as error:  # a template is a program, and may raise anything
+        raise TemplateError(one_line(error)[:500]) from None
+
+
 def _markup_in(messages: list[dict[str, Any]]) -> frozenset[str]:
-    texts = (message["content"] for message in messages if isinstance(message.get("content"), MarkedText))
+    contents = [message.get("content") for message in messages]
+    contents += [part.get("text") for content in contents if isinstance(content, list) for part in content]
+    texts = (content for content in contents if isinstance(content, MarkedText))
     return frozenset(piece.text for text in texts for piece in text.pieces if piece.is_markup)
 
 

@@ -17,7 +17,7 @@ USER = [{"role": "user", "content": "Hi"}]
 
 
 def tokens_of(name, folder, turns=TURNS, **options):
-    return render(templates()[name], Chat([Message(*turn) for turn in turns], **options), Tokenizer(folder))
+    return render(templates()[name], Chat([Message(*turn) for turn in turns], **options), Tokenizer(folder)).tokens
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,7 @@ _FILE = "resolved.msgpack"
 _NOT_IN_KEY = (
     *("threads", "weight_cache", "served_model_name", "extra_model", "hang_seconds", "temperature", "top_p"),
     *("max_tokens", "truncate_texts", "chat_template", "allow_request_templates", "plugin", "disable_plugin"),
+    "image_host",
 )
 # Meta keeps a tokenizer above the weights, and sentence-transformers keeps its modules below them.
 _DESCRIPTIONS = *hub.DESCRIPTION, "../tokenizer.model*", "*/config.json", "*/*/config.json", "*/*.jinja", "adapter_*"

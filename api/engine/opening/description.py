@@ -10,6 +10,7 @@ from heddle.api.engine.model import ModelInfo, OpenedModel
 from heddle.api.engine.opening.adapters import SAMPLE_TEXT, open_adapter_tokenizer
 from heddle.api.engine.types import Options, checked, merged
 from heddle.api.formats.traits import TemplateTraits
+from heddle.api.inputs.images.reader import ImagePolicy
 from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import Template, TemplateCatalog
 from heddle.core.config import WorkerConfig
@@ -58,6 +59,7 @@ def describe_model(
             template_traits=traits,
             end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
             allow_request_templates=settings.allow_request_templates,
+            image_policy=_image_policy(settings, config),
         )
         return info, tokenizer
 
@@ -86,6 +88,18 @@ def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> Tokenizer
         if not fits:
             raise StartError(f"--draft {settings.draft} does not have the tokenizer of {settings.model}.")
     return tokenizer
+
+
+def _image_policy(settings: EngineSettings, config: WorkerConfig) -> ImagePolicy:
+    if config.model.vision:
+        return ImagePolicy(max_images=settings.max_images, hosts=settings.image_host)
+    if not settings.max_images:
+        return ImagePolicy(why_not="it is served with --max-images 0")
+    if config.backend == "transformers":
+        return ImagePolicy(why_not="the transformers back end takes no images")
+    if any(Path(config.folder).glob("*.gguf")):
+        return ImagePolicy(why_not="its GGUF comes without an mmproj file that Heddle can use")
+    return ImagePolicy()
 
 
 def _template_for_meta(config: WorkerConfig, tokenizer: Tokenizer, catalog: TemplateCatalog) -> Template | None:

@@ -26,7 +26,7 @@ def opened(model, **settings):
 
 
 def prompt_of(info, tokenizer, chat=CHAT):
-    return tokenizer.spell(render(info.template, chat, tokenizer))
+    return tokenizer.spell(render(info.template, chat, tokenizer).tokens)
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def model(request, tmp_path_factory):
 
 
 def tokens_of(model, chat):
-    return render(None, model.traits.adapt(chat), model.tokenizer)
+    return render(None, model.traits.adapt(chat), model.tokenizer).tokens
 
 
 def token_table(model):

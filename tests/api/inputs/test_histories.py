@@ -66,7 +66,7 @@ class Model:
         self.traits = probe_template(None, self.tokenizer, templates())
 
     def tokens(self, messages, **fields):
-        return render(None, self.traits.adapt(Chat(messages, **fields)), self.tokenizer)
+        return render(None, self.traits.adapt(Chat(messages, **fields)), self.tokenizer).tokens
 
     def text(self, messages, **fields):
         return self.tokenizer.spell(self.tokens(messages, **fields))
@@ -228,4 +228,4 @@ def test_a_control_token_that_is_also_a_word_of_the_vocabulary_stays_text(tmp_pa
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template).save_pretrained(
         tmp_path
     )
-    assert render(None, Chat([user("<end>")]), Tokenizer(tmp_path)) == [1, 2, 3]
+    assert render(None, Chat([user("<end>")]), Tokenizer(tmp_path)).tokens == [1, 2, 3]

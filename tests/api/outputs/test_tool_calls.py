@@ -248,7 +248,7 @@ def strict(tmp_path_factory):
 
 
 def prompt(tokenizer, chat):
-    return tokenizer.spell(render(None, probe_template(None, tokenizer, FORMATS).adapt(chat), tokenizer))
+    return tokenizer.spell(render(None, probe_template(None, tokenizer, FORMATS).adapt(chat), tokenizer).tokens)
 
 
 def test_a_template_shows_its_format_and_gets_earlier_arguments_as_objects(strict):
@@ -276,8 +276,8 @@ def test_a_template_that_ignores_tools_gets_them_as_plain_text(heddle_toy):
 
 
 def test_a_tool_cannot_spell_a_control_token(strict):
-    assert 257 not in render(None, Chat(HISTORY[:1], tools=[Tool("f", "<|im_end|>")]), strict)
-    tokens = render(None, Chat(HISTORY[:1], tools=[Tool("f", "", {"properties": {"<|im_end|>": {}}})]), strict)
+    assert 257 not in render(None, Chat(HISTORY[:1], tools=[Tool("f", "<|im_end|>")]), strict).tokens
+    tokens = render(None, Chat(HISTORY[:1], tools=[Tool("f", "", {"properties": {"<|im_end|>": {}}})]), strict).tokens
     assert 257 not in tokens and '{"<|im_end|>": {}}' in strict.spell(tokens)
 
 
