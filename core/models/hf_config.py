@@ -86,16 +86,23 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
         return _pooling_config(folder, text_config, max_context, use_transformers)
     if getattr(text_config, "is_causal", None) is False:
         raise ValueError("is_causal is false, so it generates no text, and it has no modules.json to embed by")
-    if use_transformers or text_config.model_type not in DECODERS:
+    family = DECODERS.get(text_config.model_type)
+    if use_transformers or not family or family.part_of not in (None, hf_config.model_type):
         return _transformers_config(hf_config, max_context)
-    config = _decoder_config(text_config, DECODERS[text_config.model_type], max_context)
+    try:
+        config = _decoder_config(text_config, family, max_context)
+    except Unsupported:
+        if not family.part_of:
+            raise
+        return _transformers_config(hf_config, max_context)
     # A multimodal config may say so at either level. A checkpoint with two different tables keeps both anyway.
     return replace(config, tied=bool(config.tied or getattr(hf_config, "tie_word_embeddings", False)))
 
 
 def _decoder_config(hf_config: HFConfig, family: DecoderFamily, max_context: int | None) -> ModelConfig:
     context = rope.context_length(hf_config, max_context)
-    fields: Fields = _common_fields(hf_config) | dict(context=context, tied=hf_config.tie_word_embeddings)
+    tied = getattr(hf_config, "tie_word_embeddings", False)
+    fields: Fields = _common_fields(hf_config) | dict(context=context, tied=tied)
     fields |= family.config_fields(hf_config)
     if "norm_eps" not in fields:
         fields["norm_eps"] = hf_config.rms_norm_eps

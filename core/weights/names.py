@@ -1,17 +1,21 @@
 """Renames a checkpoint's tensors to the names that the decoder and the encoder load."""
 
+import functools
 import re
 
 from heddle.core.models.config import ModelConfig, MoEConfig
 from heddle.core.models.families import DECODERS, ENCODERS
 from heddle.core.models.families.base import DecoderFamily
 from heddle.core.weights.files import Tensors
+from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.transforms import RenameRules, read_once, renamed, take_matrix, take_rows
 
-_TOWERS = (
-    *("vision_tower", "vision_model", "vision_embedder", "visual", "audio_tower"),
-    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio", "connector"),
+_VISION_MODULES = (
+    *("vision_tower", "vision_model", "vision_embedder", "visual"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "connector"),
 )
+_TOWERS = *_VISION_MODULES, "audio_tower", "embed_audio"
+TOWER_TENSOR = re.compile(rf"(^|\.)({'|'.join(_VISION_MODULES)})\.")  # or one of its projector
 _DECODER_RULES: RenameRules = {
     r"rotary_emb\.inv_freq$": None,  # RoPE's frequencies follow from the config
     r"^language_model\.": "",
@@ -23,6 +27,7 @@ _DECODER_RULES: RenameRules = {
 }
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.((?:gate_up|gate|up|down)_proj)(\.weight|[._]bias)?")
 _FUSED_EXPERT = re.compile(r"\.experts\.\d+\.gate_up_proj\.(weight|bias)$")
+_EXPERT_WEIGHT = re.compile(r"\.experts\.\d+\.(gate_up|down)_proj\.weight$")
 _ENCODER_RULES: RenameRules = {
     r"\.position_ids$": None,
     r"^(cls|lm_head|vocab_\w+)\.": None,  # heads for pretraining
@@ -43,6 +48,8 @@ def standardized(tensors: Tensors, config: ModelConfig) -> Tensors:
         tensors = renamed(tensors, {rf"^model\.layers\.({'|'.join(map(str, extra))})\.": None})
     if moe := next((layer.moe for layer in config.layers if layer.moe), None):
         _unstack_experts(tensors, moe, family)
+        if family.transposed_experts is None:
+            _turn_experts(tensors, moe, config.hidden)
         _split_gates(tensors, moe, family)
     family.split_tensors(tensors, config)
     return tensors
@@ -54,9 +61,20 @@ def _unstack_experts(tensors: Tensors, moe: MoEConfig, family: DecoderFamily) ->
         stack = read_once(tensors.pop(match[0]), moe.count)
         experts, module, suffix = match.groups("")
         kind = "bias" if suffix.endswith("bias") else "weight"
-        transposed = family.transposed_experts and kind == "weight"
+        transposed = bool(family.transposed_experts) and kind == "weight"
         for index in range(moe.count):
             tensors[f"{experts}.{index}.{module}.{kind}"] = take_matrix(stack, index, moe.count, transposed)
+
+
+def _turn_experts(tensors: Tensors, moe: MoEConfig, hidden: int) -> None:
+    """Transposes the matrices whose shapes call for it. A quantized one cannot be turned, and is dequantized."""
+
+    def turned(inputs: int, weight: Weight) -> Weight:
+        return weight if weight.shape[-1] == inputs else dequantized(weight).T
+
+    for name, tensor in tensors.items():
+        if match := _EXPERT_WEIGHT.search(name):
+            tensors[name] = tensor.then(functools.partial(turned, moe.expert.width if match[1] == "down" else hidden))
 
 
 def _split_gates(tensors: Tensors, moe: MoEConfig, family: DecoderFamily) -> None:

@@ -16,6 +16,7 @@ from heddle.core.models.families import (
     qwen2,
     qwen3,
     qwen3_moe,
+    qwen3_vl,
 )
 from heddle.core.models.families.base import DecoderFamily, EncoderFamily
 from heddle.core.models.families.deepseek import deepseek_v3, glm4_moe, glm4_moe_lite
@@ -30,6 +31,9 @@ DECODERS: dict[str, DecoderFamily] = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen2_5_vl_text": qwen2.VL_FAMILY,
+    "qwen3_vl_text": qwen3_vl.FAMILY,
+    "qwen3_vl_moe_text": qwen3_vl.MOE_FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "gemma4_text": gemma4.FAMILY,
     "gemma4_unified_text": gemma4.FAMILY,

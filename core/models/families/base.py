@@ -82,9 +82,13 @@ class DecoderFamily(Struct, frozen=True, kw_only=True):
     # These two turn a published checkpoint, or a LoRA adapter for it, into the tensors that the layers load.
     tensor_names: RenameRules = {}
     split_tensors: Callable[[Tensors, ModelConfig], None] = lambda tensors, config: None
-    transposed_experts: bool = False  # a tensor that stacks the experts is [expert, inputs, outputs]
+    # A tensor that stacks the experts is [expert, inputs, outputs]. With None, its shape tells whether it is.
+    transposed_experts: bool | None = False
     interleaved_gates: bool = False  # the rows of an expert's `gate_up_proj` alternate between the two
     decoder: type[Decoder] = Decoder
+    # The one multimodal type whose text model this is. Within another, or with an option that the kernels lack, it runs
+    # through transformers.
+    part_of: str | None = None
 
 
 class EncoderFamily(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
+"""Qwen2, Qwen2.5 and Qwen2.5-VL's text model: Llama with biases on the queries, keys and values."""
 
 from heddle.core.models.config import LayerConfig
 from heddle.core.models.families.base import ConfigReader, DecoderFamily
@@ -9,3 +9,4 @@ def layer(read: ConfigReader, index: int) -> LayerConfig:
 
 
 FAMILY = DecoderFamily(layer=layer)
+VL_FAMILY = DecoderFamily(layer=layer, part_of="qwen2_5_vl")

@@ -6,12 +6,16 @@ from heddle.core.models.families.base import ConfigReader, DecoderFamily
 
 
 def layer(read: ConfigReader, index: int) -> LayerConfig:
+    return sparse_layer(read, index, read.hf.norm_topk_prob)
+
+
+def sparse_layer(read: ConfigReader, index: int, normalized: bool) -> LayerConfig:
     hf = read.hf
     dense = qwen3.layer(read, index)
     if (index + 1) % hf.decoder_sparse_step or index in hf.mlp_only_layers:
         return dense
     expert = read.mlp(hf.moe_intermediate_size)
-    moe = MoEConfig(count=hf.num_experts, top_k=hf.num_experts_per_tok, expert=expert, normalized=hf.norm_topk_prob)
+    moe = MoEConfig(count=hf.num_experts, top_k=hf.num_experts_per_tok, expert=expert, normalized=normalized)
     return LayerConfig(dense.mixer, moe=moe)
 
 
