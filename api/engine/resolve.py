@@ -48,8 +48,15 @@ class Candidate(Struct, frozen=True):
         return self.files.warnings + (self.draft.warnings if self.draft else [])
 
     def downloaded(self) -> WorkerConfig:
+        from heddle.api.engine.vision import with_downloaded_files
+
+        has_new_weights = bool(self.files.source.undownloaded)
         folder = self.files.download().absolute()  # a library's user may change directory
         config = replace(self.config, folder=str(folder), adapters=list(map(str, self.files.adapters)))
+        logged = len(self.files.warnings)
+        config = with_downloaded_files(config, self.files, has_new_weights)
+        for warning in self.files.warnings[logged:]:
+            log.warning(warning)
         if self.draft:  # both models stay as `with_draft` has laid them out
             laid_out = cast(WorkerConfig, config.draft).model
             config = replace(config, draft=replace(self.draft.downloaded(), model=laid_out))
@@ -70,15 +77,13 @@ def find_model(
     """Downloads no weights, unless it `may_download` them and nothing else describes the model."""
     source = source or hub.locate(str(settings.model), settings.revision)
     from heddle.api.engine.model_files import ModelFiles
+    from heddle.api.engine.vision import with_images
     from heddle.core.models.hf_config import read_model_config
-    from heddle.core.vision.hf_config import with_vision
 
     device, backend = choose_device(settings, cluster)
     with ExitStack() as stack:
         files = stack.enter_context(ModelFiles(settings, source, may_download))
         model = read_model_config(files.config_folder, settings.max_context, backend == "transformers")
-        if settings.max_images:
-            model = with_vision(model, files.config_folder)
         _check_pooling_is_known(source, model)
         _check_settings_fit(settings, model, cluster)
         if not settings.random_weights:
@@ -102,6 +107,8 @@ def find_model(
         _check_quantize(config)
         _check_kv_cache_dtype(config)
         _check_draft_setting(settings, config, cluster)
+        if settings.max_images:
+            config = with_images(config, files)
         draft_setting = settings.draft
         if draft_setting == "self" and config.bytes_per_weight <= 1:
             draft_setting = "lookup"

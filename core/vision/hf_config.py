@@ -4,34 +4,47 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from heddle.core.errors import StartError, one_line
 from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig, VisionConfig
-from heddle.core.models.hf_config import errors_about, read_hf_config
+from heddle.core.models.hf_config import read_hf_config
 from heddle.core.vision.families import VISION_FAMILIES
 from heddle.core.vision.families.base import HFConfig, VisionFamily
 
-_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
-
 
 def with_vision(config: ModelConfig, folder: Path) -> ModelConfig:
-    """The config is unchanged unless the folder describes a tower of a known family, and an image processor."""
+    """It is unchanged unless the folder describes a tower of a known family. A StartError says why one is no use."""
     hf_config = read_hf_config(folder)
     family = VISION_FAMILIES.get(hf_config.model_type)
-    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
-    if not family or not has_processor or not hf_config.vision_config or config.transformers or config.pooler:
+    if not family or not hf_config.vision_config or config.transformers or config.pooler:
         return config
-    from heddle.core.vision import loading  # it takes a second to import
-
-    with errors_about(folder / "config.json"):
-        vision = VisionConfig(
-            layout=family.layout(hf_config, loading.load_processor(folder)),
-            image_token=hf_config.image_token_id,
-            embedded_token=family.embedded_token(hf_config),
-            deepstack_layers=family.deepstack_layers(hf_config),
-            parameters=loading.count_parameters(hf_config),
-        )
+    try:
+        vision = _vision_config(family, hf_config, folder)
         if vision.deepstack_layers >= len(config.layers):
             raise ValueError("its deepstack_visual_indexes are as many as its layers")
+        if not 0 <= vision.image_token < config.vocab_size:
+            raise ValueError(f"its image token {vision.image_token} is not in its vocabulary")
         return replace(config, vision=vision, layers=[_seeing(layer, family, hf_config) for layer in config.layers])
+    except Exception as error:  # transformers raises errors of many kinds
+        raise StartError(f"{folder / 'config.json'} cannot be served with images: {one_line(error)[:400]}.") from None
+
+
+def without_vision(config: ModelConfig) -> ModelConfig:
+    return replace(config, vision=None, layers=[_with_attention(layer, (), False) for layer in config.layers])
+
+
+def _vision_config(family: VisionFamily, hf_config: HFConfig, folder: Path) -> VisionConfig:
+    from heddle.core.vision import loading  # it takes a second to import
+
+    processor = loading.load_processor(folder)
+    layout = family.layout(hf_config, processor)
+    loading.try_processor(processor)
+    return VisionConfig(
+        layout=layout,
+        image_token=hf_config.image_token_id,
+        embedded_token=family.embedded_token(hf_config),
+        deepstack_layers=family.deepstack_layers(hf_config),
+        parameters=loading.count_parameters(hf_config),
+    )
 
 
 def _seeing(layer: LayerConfig, family: VisionFamily, hf_config: HFConfig) -> LayerConfig:
@@ -39,5 +52,10 @@ def _seeing(layer: LayerConfig, family: VisionFamily, hf_config: HFConfig) -> La
     if not isinstance(mixer := layer.mixer, AttentionConfig):
         return layer
     two_way = family.two_way_layers(hf_config) in ("all", "sliding" if mixer.window else None)
-    rope = replace(mixer.rope, axes=family.rope_axes(hf_config, len(mixer.rope.frequencies)))
-    return replace(layer, mixer=replace(mixer, rope=rope, two_way_images=two_way))
+    return _with_attention(layer, family.rope_axes(hf_config, len(mixer.rope.frequencies)), two_way)
+
+
+def _with_attention(layer: LayerConfig, axes: tuple[int, ...], two_way: bool) -> LayerConfig:
+    if not isinstance(mixer := layer.mixer, AttentionConfig):
+        return layer
+    return replace(layer, mixer=replace(mixer, rope=replace(mixer.rope, axes=axes), two_way_images=two_way))

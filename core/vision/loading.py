@@ -7,19 +7,60 @@ from pathlib import Path
 
 import torch
 import transformers
+from PIL import Image
 from torch import nn
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from heddle.core.backends.transformers import loading
 from heddle.core.backends.transformers.products import SharedProducts
 from heddle.core.config import WorkerConfig
+from heddle.core.errors import StartError
+from heddle.core.models.hf_config import read_hf_config
+from heddle.core.vision.families import VISION_FAMILIES
 from heddle.core.vision.families.base import HFConfig, Processor
+from heddle.core.weights.checkpoint import Checkpoint
 
 _OTHER_MODULES = "language_model", "text_model", "lm_head", "audio_tower", "embed_audio"
 
 
 def load_processor(folder: Path) -> Processor:
-    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    hf_config = read_hf_config(folder)
+    family = VISION_FAMILIES[hf_config.model_type]
+    kind = getattr(transformers, f"{family.processors[0]}ImageProcessorPil")
+    try:
+        fields, _ = kind.get_image_processor_dict(folder)
+    except OSError:
+        raise ValueError("no preprocessor_config.json or processor_config.json describes an image processor") from None
+    stated = fields.get("image_processor_type")
+    if stated and stated.partition("ImageProcessor")[0] not in family.processors:
+        raise ValueError(f"its image processor is {stated}, which is not this family's")
+    return kind.from_dict(fields | family.processor_options(hf_config))
+
+
+def try_processor(processor: Processor) -> None:
+    """Some settings fail only once there is an image."""
+    processor(images=Image.new("RGB", (48, 32)), return_tensors="pt")
+
+
+def check_checkpoint(folder: Path) -> None:
+    """Raises a StartError unless the weights have each tensor of the tower, in a form that it can be loaded from."""
+    checkpoint = Checkpoint.as_stored(folder)
+    with _only_vision(read_hf_config(folder)) as (kind, config):
+        model = loading.meta_model(kind, config, torch.float32)
+    expected = model.state_dict()
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    stored = {rename_source_key(name, renamings, [], model.base_model_prefix, expected)[0]: name for name in checkpoint}
+    stored |= {name: name for name in checkpoint}
+    for name, tensor in expected.items():
+        if name not in stored:
+            raise StartError(f"The checkpoint in {folder} lacks the vision tower's tensor {name}.")
+        weight = checkpoint.peek(stored[name])
+        if weight.shape != tensor.shape:
+            shapes = f"has the shape {tuple(weight.shape)}, but the model's config implies {tuple(tensor.shape)}"
+            raise StartError(f"{stored[name]} in {folder} {shapes}.")
+        if isinstance(weight, torch.Tensor) and weight.element_size() == 1:
+            raise StartError(f"{stored[name]} in {folder} is {weight.dtype}, and has no scales that are served.")
 
 
 def load_tower(worker_config: WorkerConfig, hf_config: HFConfig, products: SharedProducts) -> loading.Model:
@@ -46,5 +87,5 @@ def _only_vision(hf_config: HFConfig) -> Iterator[tuple[type, HFConfig]]:
 
     config = copy.deepcopy(hf_config)
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    with nn.modules.module.register_module_module_registration_hook(without_others):
+    with nn.modules.module.register_module_module_registration_hook(without_others):  # type: ignore[arg-type]
         yield transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config

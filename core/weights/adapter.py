@@ -89,6 +89,12 @@ class LoraAdapter:
         self._checkpoint.finish()
 
 
+def changes_tower(folder: Path) -> bool:
+    """PEFT starts each B at zero, where training on text alone leaves those of a vision tower and its projector."""
+    tensors = _open_adapter(folder).items()
+    return any(names.TOWER_TENSOR.search(name) and "lora_A" not in name and each.read().any() for name, each in tensors)
+
+
 def _open_adapter(folder: Path) -> Tensors:
     file = folder / "adapter_model.safetensors"
     if not file.exists() and file.with_suffix(".bin").exists():

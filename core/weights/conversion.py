@@ -20,6 +20,7 @@ _CONFIG_PATTERNS = (
     "config*.json",
     "[gqs]*_config.json",  # generation_config.json, quantize_config.json and sentence_bert_config.json
     "hf_quant_config.json",
+    "pr*ocessor_config.json",  # either may describe the image processor
     "modules.json",
     "?_*",  # the folders of sentence-transformers' modules, such as 1_Pooling
 )

@@ -41,6 +41,8 @@ def check_weights_fit(worker_config: WorkerConfig, ranks: int, holders: range, f
 
 
 def too_large(worker_config: WorkerConfig, need: str, free: int) -> StartError:
+    if worker_config.model.vision:
+        need += " with its vision tower, which --max-images 0 leaves out"
     if worker_config.device == "cuda":
         advice = "spread it over more GPUs with --ranks, use --quantize, serve a smaller model, or use --device cpu"
         return StartError(f"{need}, but only {size_text(free)} is free on the GPU: {advice}.")

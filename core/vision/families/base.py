@@ -32,8 +32,20 @@ class ImageLayout(Struct, frozen=True):
         """All that a chat template writes for an image."""
         return self.placeholder
 
+    @property
+    def longest_span(self) -> int:
+        """The most image tokens in a row. Only a family with two-way attention has to say."""
+        raise NotImplementedError
+
     def expand(self, width: int, height: int) -> Expansion:
         raise NotImplementedError
+
+
+def require(settings: Any, **values: Any) -> None:
+    """Raises ValueError unless a config or a processor has these values. An unset option counts as false."""
+    for name, value in values.items():
+        if ((found := getattr(settings, name, None)) or False) != value:
+            raise ValueError(f"{name} is {found!r}, where {value!r} is needed")
 
 
 def image_features(model: Any, inputs: Inputs) -> Sequence[Any]:
@@ -43,6 +55,9 @@ def image_features(model: Any, inputs: Inputs) -> Sequence[Any]:
 
 class VisionFamily(Struct, frozen=True, kw_only=True):
     layout: Callable[[HFConfig, Processor], Any]  # an ImageLayout
+    # What checkpoints call the image processor, before "ImageProcessor". The first one's version for Pillow is used.
+    processors: tuple[str, ...]
+    processor_options: Callable[[HFConfig], dict[str, Any]] = lambda hf_config: {}  # these replace its file's
     # Runs the tower. It returns the rows that replace the tokens' embeddings, and then those of each DeepStack layer.
     encode: Callable[[Any, Inputs], Sequence[Any]] = image_features
     # The parts of an image that attention keeps apart. They are encoded one by one, which takes less memory.

@@ -49,6 +49,8 @@ def _scaled(width: int, height: int, longest: int) -> tuple[int, int]:
 
 def layout(hf_config: HFConfig, processor: Processor) -> TiledLayout:
     vision = hf_config.vision_config
+    if processor.max_image_size["longest_edge"] % (vision.patch_size * hf_config.scale_factor):
+        raise ValueError("max_image_size is not a whole number of tokens wide")
     return TiledLayout(
         longest_edge=processor.size["longest_edge"] if processor.do_resize else None,
         tile_edge=processor.max_image_size["longest_edge"] if processor.do_image_splitting else None,
@@ -61,4 +63,4 @@ def tiles(inputs: Inputs) -> list[Inputs]:
     return [{"pixel_values": tile} for tile in inputs["pixel_values"].split(1, dim=1)]
 
 
-FAMILY = VisionFamily(layout=layout, tiles=tiles)
+FAMILY = VisionFamily(layout=layout, processors=("Idefics3", "SmolVLM"), tiles=tiles)
