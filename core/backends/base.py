@@ -205,7 +205,7 @@ class Batch(Struct, array_like=True):
     copies: list[tuple[int, int]] = []  # pages to copy before the step, from and to
     image_spans: dict[int, list[ImageSpan]] = {}  # by slot: all those of its sequence, if it has any
     image_indices: list[int] = []  # the rows of image tokens
-    image_rows: bytes = b""  # the tower's rows for them, which `images.py` reads
+    image_rows: bytearray = bytearray()  # the tower's rows for them, which `images.py` reads
 
     def state_update(self, span: Span) -> StateUpdate:
         return self.states.get(span.slot) or StateUpdate(span.start, span.start + span.length)
