@@ -11,6 +11,7 @@ class Shape(NamedTuple):
     storage: str | None = None  # "fp8" for the projections, "mxfp4" for the experts, "nvfp4" or "iq4" for most
     quantize: str | None = None
     lora: bool = False
+    sees: bool = False  # with M-RoPE, and one layer of DeepStack
 
 
 def config(model_type, hidden, mlp, heads, kv_heads, vocab_size, layers=2, **fields):
@@ -55,11 +56,14 @@ NEMOTRON = dict(
 )
 SHAPES = {
     "llama-3.1-8b": Shape(config("llama", 4096, 14336, 32, 8, 128256, layers=1, attention_bias=True)),
-    "qwen3.5-0.8b": Shape(config("qwen3_5_text", 1024, 3584, 8, 2, 248320, **QWEN, linear_num_value_heads=16)),
+    "qwen3.5-0.8b": Shape(
+        config("qwen3_5_text", 1024, 3584, 8, 2, 248320, **QWEN, linear_num_value_heads=16), sees=True
+    ),
     "qwen3.5-27b": Shape(config("qwen3_5_text", 5120, 17408, 24, 4, 248320, **QWEN, linear_num_value_heads=48)),
     "qwen3.5-35b-a3b": Shape(
         config("qwen3_5_moe_text", 2048, 512, 16, 2, 248320, **QWEN, **QWEN_EXPERTS, linear_num_value_heads=32)
     ),
+    "qwen3-vl-8b": Shape(config("qwen3", 4096, 12288, 32, 8, 151936), sees=True),
     "gemma-4-e2b": Shape(config("gemma4_text", 1536, 6144, 8, 1, 262144, layers=4, **GEMMA_SMALL)),
     "gemma-4-26b-a4b": Shape(
         config("gemma4_text", 2816, 2112, 16, 8, 262144, **GEMMA_LARGE, **GEMMA_EXPERTS, num_global_key_value_heads=2)

@@ -22,9 +22,10 @@ from heddle.core.backends.cuda.kv_cache import PAGE_SIZE
 
 WARP_LANES = 16  # a lane is one query head of one token
 PARTITION = tl.constexpr(256)
-# A task's fields. It attends from BEGIN to END. FIRST_PARTIAL is -1 unless it is split. Only encoders have TEXT_LENGTH.
+# A task's fields. It attends from BEGIN to END. FIRST_PARTIAL is -1 unless it is split. TWO_WAY_END is the end of the
+# encoder's text or of the image that its tokens attend to in both directions, or 0.
 TASK_WORDS = tl.constexpr(8)
-FIRST_ROW, ROWS, POSITION, TABLE_START, BEGIN, END, FIRST_PARTIAL, TEXT_LENGTH = map(tl.constexpr, range(8))
+FIRST_ROW, ROWS, POSITION, TABLE_START, BEGIN, END, FIRST_PARTIAL, TWO_WAY_END = map(tl.constexpr, range(8))
 # A merge's fields are its row, its first partial, the stride between its partials, and their number.
 MERGE_WORDS = tl.constexpr(4)
 # `counts` holds where the tasks begin, where those of prefill end, where all end, and the number of merges. A task of
@@ -122,7 +123,8 @@ def attend(
         begin = tl.load(task + BEGIN)
         end = tl.load(task + END)
         first_partial = tl.load(task + FIRST_PARTIAL)
-        context_end = tl.maximum(position + token + 1, tl.load(task + TEXT_LENGTH))[:, None]
+        causal_end = (position + token + 1)[:, None]
+        context_end = tl.maximum(causal_end, tl.load(task + TWO_WAY_END))
         window_start = 0
         if WINDOW:
             window_start = tl.maximum(position + 1 - WINDOW, 0) // PAGE_SIZE * PAGE_SIZE
@@ -158,7 +160,7 @@ def attend(
                     values = tl.load(key_pointers + PAGE_SIZE * DIM, written & (column < DIM), 0.0)
                     scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 visible = (
-                    (key_position[None, :] < context_end) & (key_position[None, :] >= context_end - WINDOW)
+                    (key_position[None, :] < context_end) & (key_position[None, :] >= causal_end - WINDOW)
                     if WINDOW
                     else key_position[None, :] < context_end
                 )

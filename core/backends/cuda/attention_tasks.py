@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     resident_tasks: int  # as many as the GPU holds at once
     partial_floats: int
     window: int  # or 0
+    two_way_images: bool
 
     @classmethod
     def of(cls, config: AttentionConfig, sm_count: int) -> "Tiling":
@@ -41,6 +42,7 @@ class Tiling(NamedTuple):
             resident_tasks=cdiv(2 * sm_count, head_blocks),
             partial_floats=config.heads * (padded_dim(config.value_dim) + PARTIAL_EXTRA.value),
             window=config.window or 0,
+            two_way_images=config.two_way_images,
         )
 
     @property
@@ -55,6 +57,7 @@ class StepRows(NamedTuple):
     index_in_span: np.ndarray
     span_length: np.ndarray
     table_start: np.ndarray  # of its slot, in any group's block tables
+    image_end: np.ndarray  # the position at which its image ends, or 0. Only two-way attention reads it
 
 
 def padded_dim(dim: int) -> int:
@@ -65,14 +68,19 @@ def padded_dim(dim: int) -> int:
 def plan_attention(tiling: Tiling, step: StepRows, causal: bool) -> tuple[np.ndarray, np.ndarray]:
     """The tasks and the merges, as `attention.py` lays them out.
 
-    A run of tokens is one task, or is split into a task for each partition that it sees.
+    A run of tokens is one task, or is split into a task for each partition that it sees. It begins with its span, at a
+    multiple of `task_tokens`, or at the edge of an image that has two-way attention.
     """
-    # A run begins with its span, or at a multiple of `task_tokens`.
-    row = np.flatnonzero((step.index_in_span == 0) | (step.position % tiling.task_tokens == 0))
+    begins_run = (step.index_in_span == 0) | (step.position % tiling.task_tokens == 0)
+    two_way_ends = np.zeros_like(step.position) if causal else step.span_length
+    if tiling.two_way_images:
+        two_way_ends = step.image_end
+        begins_run[1:] |= two_way_ends[1:] != two_way_ends[:-1]
+    row = np.flatnonzero(begins_run)
     rows = np.diff(row, append=len(step.position))
     position = step.position[row]
-    text_length = np.zeros_like(row) if causal else step.span_length[row]
-    end = np.maximum(position + rows, text_length)
+    two_way_end = two_way_ends[row]
+    end = np.maximum(position + rows, two_way_end)
     first_seen = np.maximum(position + 1 - tiling.window, 0) if tiling.window else np.zeros_like(row)
     first_partition = first_seen // PARTITION.value
     partitions = -(-end // PARTITION.value) - first_partition
@@ -91,7 +99,7 @@ def plan_attention(tiling: Tiling, step: StepRows, causal: bool) -> tuple[np.nda
     stop = np.where(split[run], np.minimum(begin + PARTITION.value, end[run]), end[run])
     partial = np.where(split[run], first_partial[run] + partition * rows[run], -1)
     table_start = step.table_start[row]
-    tasks = np.stack([row[run], rows[run], position[run], table_start[run], begin, stop, partial, text_length[run]], 1)
+    tasks = np.stack([row[run], rows[run], position[run], table_start[run], begin, stop, partial, two_way_end[run]], 1)
     # Prefill goes before decode, and of each the short tasks go last, to fill gaps.
     tasks = tasks[np.lexsort([begin - stop, rows[run] == 1])]
 

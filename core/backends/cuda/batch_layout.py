@@ -1,4 +1,4 @@
-"""Writes a batch into the GPU buffer that the captured kernels read, with one copy for each step."""
+"""Writes a batch into the GPU buffers that the captured kernels read: one copy a step, and one more for images."""
 
 import math
 from typing import Generic, NamedTuple, TypeVar
@@ -6,11 +6,14 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from heddle.core.backends import images
 from heddle.core.backends.base import Batch, BlockTables, Capacity
 from heddle.core.backends.cuda.attention import MERGE_WORDS, TASK_WORDS
 from heddle.core.backends.cuda.attention_tasks import StepRows, Tiling, numbered, plan_attention
 from heddle.core.backends.cuda.gpu import Gpu
-from heddle.core.plan import PAGE_SIZE, CacheGroups
+from heddle.core.cache_layout import cache_groups
+from heddle.core.models.config import ModelConfig
+from heddle.core.plan import PAGE_SIZE
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
@@ -25,6 +28,8 @@ class Fields(NamedTuple, Generic[Array]):
     position_ids: Array
     adapters: Array
     logit_adapters: Array
+    image_row_indices: Array  # into `image_rows`, and -1 for a row of text. It is empty unless the model sees
+    rotary_positions: Array  # [row, axis], and empty without M-RoPE
     pages: Array  # [group, row], and -1 for a row of padding
     counts: Array  # [tiling, count]
     merges: Array  # [tiling, merge, word]
@@ -32,15 +37,20 @@ class Fields(NamedTuple, Generic[Array]):
 
 
 class BatchLayout:
-    def __init__(self, gpu: Gpu, capacity: Capacity, groups: CacheGroups, tilings: list[Tiling], causal: bool) -> None:
+    def __init__(self, gpu: Gpu, capacity: Capacity, config: ModelConfig, tilings: list[Tiling]) -> None:
+        groups = cache_groups(config)
+        has_mrope = any(layer.rope.axes for layer in config.attention_layers.values())
         self._gpu = gpu
         self.tilings = tilings
-        self._causal = causal
+        self._causal = not config.is_encoder
+        self._has_two_way_images = any(tiling.two_way_images for tiling in tilings)
         self._tables = BlockTables(capacity, groups)
         self.block_tables = torch.zeros(self._tables.pages.shape, dtype=torch.int32, device=gpu.device)
         rows = -(-capacity.rows // 4) * 4  # kernels are compiled for addresses that are multiples of 16
         shapes = [
             *[(rows,)] * 7,
+            (rows if config.vision else 0,),
+            (rows if has_mrope else 0, 3),
             (len(groups.windows), rows),
             (len(tilings), 4),
             (len(tilings), rows, MERGE_WORDS.value),
@@ -51,6 +61,8 @@ class BatchLayout:
         self._host_fields = _fields_of(self._host, shapes)
         self.fields = _fields_of(self._device, shapes)
         self.sampled = torch.zeros_like(self.fields.tokens)  # the token of each logit row of the last step
+        parts = 1 + config.vision.deepstack_layers if config.vision else 0
+        self.image_rows = gpu.empty(capacity.rows, parts, config.hidden, dtype=torch.float32)
 
     def counts_of(self, tiling: Tiling) -> torch.Tensor:
         return self.fields.counts[self.tilings.index(tiling)]
@@ -65,8 +77,10 @@ class BatchLayout:
         slot = slots[span]
         position = starts[span] + index_in_span
         self._write_rows(batch, slot, position)
+        self._write_images(batch)
         table_start = slot * self._tables.pages.shape[2]
-        task_count = self._write_tasks(StepRows(position, index_in_span, lengths[span], table_start))
+        image_end = images.two_way_ends(batch) if self._has_two_way_images else np.zeros_like(position)
+        task_count = self._write_tasks(StepRows(position, index_in_span, lengths[span], table_start, image_end))
         used = len(self._host) - self._host_fields.tasks[task_count:].size
         self._gpu.upload(self._host[:used], self._device[:used])
 
@@ -90,6 +104,16 @@ class BatchLayout:
         if batch.adapters:
             fields.adapters[:rows] = batch.adapters
             fields.logit_adapters[:logit_rows] = fields.adapters[batch.logit_indices]
+
+    def _write_images(self, batch: Batch) -> None:
+        """A row of padding keeps older rotary positions, which also lie within the RoPE table."""
+        fields = self._host_fields
+        fields.image_row_indices[:] = -1
+        if count := len(batch.image_indices):
+            fields.image_row_indices[batch.image_indices] = np.arange(count)
+            self._gpu.upload(images.image_rows(batch, self.image_rows.shape[2]), self.image_rows[:count])
+        if len(fields.rotary_positions):
+            fields.rotary_positions[: len(batch.tokens)] = images.rotary_positions(batch)
 
     def _write_tasks(self, step: StepRows) -> int:
         """Returns the number of tasks, over all tilings."""

@@ -65,8 +65,13 @@ def _paired_columns(pair: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr) ->
 
 @triton.jit
 def _cos_and_sin(
-    rope: tl.tensor, position: tl.tensor, pair: tl.tensor, PAIRS: tl.constexpr
+    rope: tl.tensor, axes: tl.tensor, positions: tl.tensor, row: tl.tensor, pair: tl.tensor, PAIRS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """In M-RoPE, `positions` is [row, axis] and `axes` has each pair's. Otherwise `axes` is None."""
+    if axes is None:
+        position = tl.load(positions + row)
+    else:
+        position = tl.load(positions + row * 3 + tl.load(axes + pair, pair < PAIRS, 0))
     angles = rope + position * 2 * PAIRS + pair
     return tl.load(angles, pair < PAIRS, 1.0), tl.load(angles + PAIRS, pair < PAIRS, 0.0)
 
@@ -83,6 +88,8 @@ def _scaled(queries: tl.tensor, position: tl.tensor, QUERY_SCALING: tl.constexpr
 def rotate_and_store(
     qkv: tl.tensor,
     rope: tl.tensor,
+    axes: tl.tensor,
+    rotary_positions: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
@@ -115,7 +122,7 @@ def rotate_and_store(
     inside = (pair < DIM // 2) & (head < tl.where(page >= 0, HEADS + 2 * KV_HEADS, 0))
     rotates = head < HEADS + KV_HEADS
     first, second = _paired_columns(pair, STRIDE, DIM)
-    cos, sin = _cos_and_sin(rope, position, pair, PAIRS)
+    cos, sin = _cos_and_sin(rope, axes, rotary_positions, row, pair, PAIRS)
     wait_for_previous(PDL)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
     low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)
@@ -147,6 +154,8 @@ def rotate_and_store_latent(
     latent_queries: tl.tensor,
     kv: tl.tensor,
     rope: tl.tensor,
+    axes: tl.tensor,
+    rotary_positions: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
@@ -177,7 +186,7 @@ def rotate_and_store_latent(
     position = tl.load(positions + row)
     page = tl.load(pages + row).to(tl.int64)
     first, second = _paired_columns(pair, STRIDE, ROTARY_DIM)
-    cos, sin = _cos_and_sin(rope, position, pair, PAIRS)
+    cos, sin = _cos_and_sin(rope, axes, rotary_positions, row, pair, PAIRS)
     in_rotary = pair < ROTARY_DIM // 2
     in_latent = column < DIM
     wait_for_previous(PDL)

@@ -26,7 +26,6 @@ from heddle.core.backends.cuda.kv_cache import KVCache, layout_of
 from heddle.core.backends.cuda.matrix import Matrix, upload
 from heddle.core.backends.cuda.paged_attention import PagedAttention
 from heddle.core.backends.cuda.recurrent import RecurrentOps
-from heddle.core.cache_layout import cache_groups
 from heddle.core.distributed.group import ProcessGroup
 from heddle.core.distributed.sharding import local_config
 from heddle.core.models.config import Activation, ModelConfig, RecurrentConfig
@@ -61,7 +60,7 @@ class TritonOps:
         self._gpu = gpu
         self._group = group
         self.graphs = Graphs()
-        self.layout = BatchLayout(gpu, capacity, cache_groups(config), tilings, causal=not config.is_encoder)
+        self.layout = BatchLayout(gpu, capacity, config, tilings)
         self.cache = KVCache(gpu, layout_of(config, group.rank, group.size, gpu.dtype))
         self.stored = Counter[int]()  # how many weights are stored in each number of bits
         self._attention = PagedAttention(gpu, self.layout, self.cache, capacity.context, config.norm_eps)
@@ -106,6 +105,12 @@ class TritonOps:
     def embed(self, table: Matrix, first: int, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
         tokens = self.layout.fields.position_ids if by_position else self.layout.fields.tokens
         return look_up(self._gpu, table, tokens[: self._rows], self.layout.sampled, first, scale)
+
+    def take_image_rows(self, x: torch.Tensor, part: int) -> torch.Tensor:
+        source = self.layout.image_rows[:, part]
+        indices = self.layout.fields.image_row_indices
+        self._launch_elementwise(rowwise.take_rows, x, indices, source, source.stride(0), part > 0)
+        return x
 
     def norm(
         self, x: torch.Tensor, weight: FloatNormWeight, eps: float, add: torch.Tensor | None = None

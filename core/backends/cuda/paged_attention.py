@@ -1,8 +1,10 @@
 """Launches attention's kernels for each layer's own heads, window and block tables."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 
@@ -25,7 +27,9 @@ class PagedAttention:
         self._layout = layout
         self._cache = cache
         self._norm_eps = norm_eps
-        self._rope_tables = RopeTables(context, gpu.device)  # filled by the warm-up, so before any graph is captured
+        # The warm-up fills these two, so before any graph is captured.
+        self._rope_tables = RopeTables(context, gpu.device)
+        self._uploaded_axes = functools.cache(lambda axes: gpu.upload(np.array(axes, np.int32)))
         floats = max((tiling.max_partials * tiling.partial_floats for tiling in layout.tilings), default=0)
         self._partials = gpu.empty(floats, dtype=torch.float32)
 
@@ -102,10 +106,12 @@ class PagedAttention:
         )
         return out
 
-    def _row_places(self, layer: AttentionLayer) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The layer's RoPE table, and each row's position and page."""
+    def _row_places(self, layer: AttentionLayer) -> tuple[torch.Tensor | None, ...]:
+        """The layer's RoPE table and M-RoPE's axes, and each row's rotary position, position in the cache and page."""
         fields = self._layout.fields
-        return self._rope_tables[layer.config.rope], fields.positions, fields.pages[self._cache.group_of(layer.layer)]
+        rope = layer.config.rope
+        rotary = (self._uploaded_axes(rope.axes), fields.rotary_positions) if rope.axes else (None, fields.positions)
+        return self._rope_tables[rope], *rotary, fields.positions, fields.pages[self._cache.group_of(layer.layer)]
 
     def _launch_tasks(
         self,

@@ -40,6 +40,29 @@ def embed(
 
 
 @triton.jit
+def take_rows(
+    x: tl.tensor,
+    indices: tl.tensor,
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    ADDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Replaces each row of `x` with the row of `source` that its index names, or adds that. -1 leaves it as it is."""
+    launch_dependents(PDL)
+    index = tl.load(indices + tl.program_id(0))
+    wait_for_previous(PDL)
+    if index >= 0:
+        offsets, inside = _block_of_row(WIDTH, BLOCK)
+        values = tl.load(source + index * source_stride + (offsets - tl.program_id(0) * WIDTH), inside, 0.0)
+        if ADDS:
+            values += tl.load(x + offsets, inside, 0.0)
+        tl.store(x + offsets, values, inside)
+
+
+@triton.jit
 def norm(
     x: tl.tensor,
     addend: tl.tensor,

@@ -21,6 +21,7 @@ from pathlib import Path
 import torch
 import triton
 from gpu_shapes import SHAPES
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from heddle.core.backends import cuda
@@ -30,6 +31,7 @@ from heddle.core.backends.cuda.eager import EagerKernels
 from heddle.core.backends.cuda.matrix import Matrix
 from heddle.core.config import RankPlacement
 from heddle.core.distributed.group import ProcessGroup
+from heddle.core.models.config import AttentionConfig, VisionConfig
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.weights.minifloats import FP8, IQ4, MX_BLOCK, MXFP4, NV_BLOCK, NVFP4, Minifloats
 from heddle.core.weights.random import RandomWeights
@@ -89,11 +91,23 @@ class UnwrittenAdapter:
         pass
 
 
+def with_images(config):
+    def with_mrope(layer):
+        if not isinstance(layer.mixer, AttentionConfig):
+            return layer
+        axes = tuple(pair % 3 for pair in range(len(layer.mixer.rope.frequencies)))
+        return replace(layer, mixer=replace(layer.mixer, rope=replace(layer.mixer.rope, axes=axes)))
+
+    vision = VisionConfig(layout=None, image_token=0, embedded_token=0, deepstack_layers=1, parameters=0)
+    return replace(config, vision=vision, layers=[*map(with_mrope, config.layers)])
+
+
 def compile_model(name, rows=MAX_ROWS):
     shape = SHAPES[name]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape.config))
         config = read_model_config(Path(folder))
+    config = with_images(config) if shape.sees else config
     adapters = [UnwrittenAdapter()] if shape.lora else []
     weights = Weights(UnwrittenWeights(shape.storage), shape.quantize, adapters)
     capacity = Capacity(1024, 256, int(rows), 1)

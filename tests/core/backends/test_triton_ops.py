@@ -26,8 +26,9 @@ from heddle.core.models.config import (
     MoEConfig,
     QueryScaling,
     RopeConfig,
+    VisionConfig,
 )
-from heddle.core.plan import PAGE_SIZE
+from heddle.core.plan import PAGE_SIZE, ImageSpan
 from support import TRITON_DEVICE, scattered_tables
 
 pytestmark = pytest.mark.triton
@@ -59,8 +60,9 @@ MIXERS = {
 class BothBackEnds:
     """Runs a function of `Ops` on both back ends. Triton's rows are followed by rows of padding, which are NaN."""
 
-    def __init__(self, mixers=(PLAIN,), rows=8, spare_pages=0):
-        config = ModelConfig(layers=[LayerConfig(each) for each in mixers], hidden=64, vocab_size=64, context=CONTEXT)
+    def __init__(self, mixers=(PLAIN,), rows=8, spare_pages=0, hidden=64, vision=None):
+        layers = [LayerConfig(each) for each in mixers]
+        config = ModelConfig(layers=layers, hidden=hidden, vocab_size=64, context=CONTEXT, vision=vision)
         groups = cache_groups(config)
         capacity = Capacity(CONTEXT, SLOTS, rows, SLOTS * groups.pages_kept(CONTEXT))
         self.rows = rows
@@ -151,8 +153,41 @@ def test_attention_reads_only_live_pages_and_gives_the_same_bits_split_or_whole(
         assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("rows", [16, pytest.param(64, marks=pytest.mark.full)])
+def test_images_have_their_own_positions_and_attend_both_ways_with_the_same_bits_in_any_batch(rows, monkeypatch):
+    """The first image lies in two partitions, is longer than the window, and is followed at once by another."""
+    mrope = replace(rope(6), axes=(0, 1, 2, 1, 2, 2))
+    causal = heads(2, 1, 16, rope=mrope)
+    mixers = [causal, replace(causal, two_way_images=True), replace(causal, two_way_images=True, window=4)]
+    both = BothBackEnds(mixers, rows)
+    image_spans = {1: [ImageSpan(9, 12, 4), ImageSpan(253, 6, 3), ImageSpan(259, 2, 1)], 2: [ImageSpan(0, 40, 5)]}
+    spans = [Span(2, 70, 1), Span(1, 252, 10), Span(0, 0, 2)]
+    fill_caches(both, mixers, spans)
+    for index, config in enumerate(mixers):
+        vectors, [qkv] = attention_inputs(both, config, 13)
+        run = partial(attend, config, index, vectors)
+        monkeypatch.setattr(attention_tasks, "MAX_PARTIALS", MAX_PARTIALS)
+        both.prepare(spans, image_spans=image_spans)
+        together = both.check(run, qkv, roundings=3)
+        monkeypatch.setattr(attention_tasks, "MAX_PARTIALS", 0)
+        both.prepare([Span(1, 253, 6)], image_spans=image_spans)
+        assert torch.equal(both.check(run, qkv[2:8], roundings=3), together[2:8])
+
+
+def test_image_rows_replace_or_add_to_their_own_rows_and_only_in_their_own_step():
+    vision = VisionConfig(layout=None, image_token=0, embedded_token=0, deepstack_layers=2, parameters=0)
+    both = BothBackEnds(hidden=1100, vision=vision)
+    x = both.random(5, 1100)
+    with_image = dict(image_indices=[1, 2, 4], image_rows=bytearray(both.random(3, 3, 1100).numpy().tobytes()))
+    for fields in with_image, {}:
+        both.prepare([Span(0, 0, 5)], **fields)
+        for part in range(3):
+            found = both.check(lambda ops, x, part=part: ops.take_image_rows(x, part), x, roundings=0)
+            assert (found != x).any(1).nonzero().flatten().tolist() == fields.get("image_indices", [])
+
+
 def test_no_task_is_made_for_a_partition_behind_the_window():
-    step = StepRows(*np.array([[100_000], [0], [1], [0]]))
+    step = StepRows(*np.array([[100_000], [0], [1], [0], [0]]))
     tasks, merges = plan_attention(Tiling.of(replace(PLAIN, window=300), 132), step, causal=True)
     assert sorted(tasks[:, [attention.BEGIN.value, attention.END.value]].tolist()) == [
         [99_584, 99_840],
