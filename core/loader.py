@@ -18,7 +18,7 @@ from heddle.core.memory_plan import Memory, backend_class_of, capacity_for, plan
 from heddle.core.weight_cache.cache import WeightCache
 from heddle.core.weights.adapter import LoraAdapter
 from heddle.core.weights.checkpoint import Checkpoint
-from heddle.core.weights.memory import too_large
+from heddle.core.weights.memory import too_large, tower_bytes
 from heddle.core.weights.random import RandomWeights
 from heddle.core.weights.source import Source, Weights
 from heddle.core.weights.stamps import check_unchanged
@@ -38,7 +38,8 @@ def load(worker_config: WorkerConfig, group: ProcessGroup, on_progress: OnProgre
     try:
         backend = build(worker_config, group, capacity, on_progress)
         if backend.profiles_memory:  # only now is it known what the largest step takes
-            spare = min(plan.spare, _free_bytes(worker_config) - CUDA_GRAPH_RESERVE)
+            yet_to_come = CUDA_GRAPH_RESERVE + tower_bytes(worker_config.model, memory.holders)
+            spare = min(plan.spare, _free_bytes(worker_config) - yet_to_come)
             capacity = capacity_for(worker_config, plan.page_bytes, spare, group.all_min)
         backend.allocate_cache(capacity.pages)
     except torch.OutOfMemoryError:
@@ -68,7 +69,7 @@ def build(
     if worker_config.backend == "transformers":
         return backend_class(worker_config, capacity, threads, group, on_weights)
     is_whole = first_layers is None
-    built = replace(worker_config, model=replace(worker_config.model, layers=worker_config.model.layers[:first_layers]))
+    built = with_first_layers(worker_config, first_layers)
 
     def open_weights(config: WorkerConfig) -> Weights:
         """The model's own are read by the config of all its layers."""
@@ -79,6 +80,14 @@ def build(
     on_write = functools.partial(on_progress, "Keeping the packed weights")
     cache = WeightCache(worker_config.weight_cache if is_whole else 0, threads, on_weights, on_write)
     return backend_class(built, open_weights, cache, capacity, threads, group)
+
+
+def with_first_layers(worker_config: WorkerConfig, count: int | None) -> WorkerConfig:
+    """DeepStack has to end before the last layer, whose output has only the logit rows."""
+    layers = worker_config.model.layers[:count]
+    if vision := worker_config.model.vision:
+        vision = replace(vision, deepstack_layers=min(vision.deepstack_layers, len(layers) - 1))
+    return replace(worker_config, model=replace(worker_config.model, layers=layers, vision=vision))
 
 
 def release_memory() -> None:

@@ -7,24 +7,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from torch.nn import functional
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 from heddle.core.backends.base import Matrix
 from heddle.core.backends.transformers.products import Kernels, SharedProducts
 from heddle.core.config import WorkerConfig
+from heddle.core.errors import StartError, one_line
 from heddle.core.models.hf_config import read_hf_config
 from heddle.core.vision import loading, pixels
 from heddle.core.vision.families import VISION_FAMILIES
 from heddle.core.vision.families.base import Inputs
 
+if TYPE_CHECKING:
+    from heddle.core.backends.cuda.eager import EagerKernels
+
 PIECE_ROWS = 1024  # of a matmul
 PIECE_SCORES = 2**24  # of attention
+GPU_PIECE_SCORES = 2**28  # fewer would leave most of a GPU idle, and its fused kernels store none
 _ATTENTION = "heddle_tower"
 
 _pause: ContextVar[Callable[[], None]] = ContextVar("pause")  # each greenlet has its own
@@ -34,7 +40,7 @@ class _PausingProducts(SharedProducts):
     def multiply(self, x: torch.Tensor, matrix: Matrix, choices: torch.Tensor | None = None) -> torch.Tensor:
         pieces = []
         for rows in x.split(PIECE_ROWS):
-            pieces.append(self.kernels.multiply(rows, matrix, None))
+            pieces.append(self.kernels.multiply(rows, matrix, None).to(x.dtype))
             _pause.get()()
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
@@ -45,7 +51,7 @@ def _attention(
     """The heads are [image, head, row, dim], and the result is [image, row, head, dim]."""
     images, heads, rows, _ = query.shape
     out = query.new_empty(images, rows, heads, value.shape[-1])
-    step = max(1, PIECE_SCORES // (images * heads * rows))
+    step = max(1, (GPU_PIECE_SCORES if query.is_cuda else PIECE_SCORES) // (images * heads * rows))
     for piece in (slice(first, first + step) for first in range(0, rows, step)):
         mask = None if attention_mask is None else attention_mask.expand(-1, -1, rows, -1)[:, :, piece]
         out[:, piece] = functional.scaled_dot_product_attention(
@@ -66,11 +72,25 @@ class VisionTower:
         self._family = VISION_FAMILIES[hf_config.model_type]
         self._processor = loading.load_processor(folder)
         self._threads = worker_config.threads  # the host's other ranks sleep meanwhile
-        self._kernels = _kernels_for(device, self._threads)
+        runs_triton = device.type == "cuda" or worker_config.backend == "triton"
+        self._kernels = _triton_kernels(device) if runs_triton else _cpu_kernels(self._threads)
         self._model = loading.load_tower(worker_config, hf_config, _PausingProducts(self._kernels))
         for module in self._model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config._attn_implementation = _ATTENTION
+        if runs_triton:
+            self._warm_up(worker_config.model.vocab_size)
+
+    def _warm_up(self, vocab_size: int) -> None:
+        """So that no stream waits while Triton compiles a kernel, or while CUDA loads a library."""
+        cast("EagerKernels", self._kernels).compile(self._threads, vocab_size)
+        inputs = dict(self._processor(images=Image.new("RGB", (32, 32)), return_tensors="pt"))
+        try:
+            with self.running():
+                self.encode(inputs, lambda: None)
+        except RuntimeError as error:
+            failure = f"The vision tower fails on the GPU ({one_line(error)[:200]})"
+            raise StartError(f"{failure}: use --max-images 0, or --device cpu.") from error
 
     def preprocess(self, data: bytes) -> Inputs:
         """Decodes a file, and runs the image processor. Any thread may call it."""
@@ -105,13 +125,15 @@ class VisionTower:
         return torch.cat(rows).float().cpu().numpy()
 
 
-def _kernels_for(device: torch.device, threads: int) -> Kernels:
-    """A tower is bound by arithmetic, so it keeps 16 bits."""
-    if device.type == "cuda":
-        from heddle.core.backends.cuda import eager as cuda_eager
-        from heddle.core.backends.cuda.gpu import Gpu
+def _triton_kernels(device: torch.device) -> Kernels:
+    from heddle.core.backends.cuda import eager
+    from heddle.core.backends.cuda.gpu import Gpu
 
-        return cuda_eager.EagerKernels(Gpu(device))
+    return eager.EagerKernels(Gpu(device))
+
+
+def _cpu_kernels(threads: int) -> Kernels:
+    """A tower is bound by arithmetic, so it keeps 16 bits."""
     from heddle.core.backends.cpu import eager
     from heddle.core.backends.cpu.thread_pool import ThreadPool
 

@@ -13,11 +13,15 @@ def weight_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int
     size = int(_parameters(worker_config.model, ranks, holders) * worker_config.bytes_per_weight)
     if sizes := worker_config.model.transformers:
         size += int(sizes.float_parameters * (worker_config.float_bytes - worker_config.bytes_per_weight))
-    if (vision := worker_config.model.vision) and 0 in holders:
-        size += 2 * vision.parameters + IMAGE_BYTES
+    size += tower_bytes(worker_config.model, holders)
     if worker_config.draft == "self" or isinstance(worker_config.draft, WorkerConfig):
         size += draft_bytes(worker_config, ranks, holders)
     return size
+
+
+def tower_bytes(config: ModelConfig, holders: range) -> int:
+    """The memory for the vision tower and its work, which are rank 0's."""
+    return 2 * config.vision.parameters + IMAGE_BYTES if config.vision and 0 in holders else 0
 
 
 def draft_bytes(worker_config: WorkerConfig, ranks: int, holders: range) -> int:

@@ -20,6 +20,7 @@ MAX_ROUTED_ROWS = 4096  # a stack's matrices divide them
 
 class EagerKernels:
     def __init__(self, gpu: Gpu) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile the model's attention anew for each length
         self._gpu = gpu
         self._launches = 0
         self._kinds: dict[object, Matrix] = {}  # one of the matrices that need the same compiled kernels

@@ -36,7 +36,6 @@ class CudaTransformersBackend(TransformersBackend):
         on_progress: Callable[[float], None],
     ) -> None:
         torch.set_num_threads(1)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles attention anew for each length of context
         self._gpu = Gpu(group.device)
         kernels = EagerKernels(self._gpu)
         super().__init__(worker_config, capacity, kernels, on_progress)
