@@ -16,7 +16,7 @@ from heddle.core.distributed.group import ProcessGroup
 from heddle.core.errors import StartError
 from heddle.core.memory_plan import Memory
 from heddle.core.models.config import AttentionConfig, LayerConfig, ModelConfig
-from heddle.core.plan import SamplingParams
+from heddle.core.plan import ImageSpan, SamplingParams
 from heddle.core.sampling.sampler import Sampler
 from heddle.core.self_check_report import Comparison, SelfCheckReport, StepTime
 from heddle.core.weights.memory import check_weights_fit, weight_bytes
@@ -25,6 +25,7 @@ MIN_STARTUP_LAYERS = 2  # compared at each start on a GPU
 # The test prompt is also prefilled in these chunks. Their lengths reach each kind of matrix tile, and the last ones lie
 # beyond the first partition of attention's keys.
 CHUNK_BOUNDS = (0, 1, 2, 15, 40, 100, 210, 598, 599, 600)
+IMAGE = ImageSpan(start=220, length=96, grid_width=12)  # within one chunk, and in two partitions
 NEIGHBOUR_TOKENS = 3  # of another sequence, in the batch of each chunk
 REFERENCE_MEMORY_SHARE = 0.7  # of the free memory, for the reference's float32 weights
 TIMED_CONTEXT = 64
@@ -85,16 +86,12 @@ def startup_layers(config: ModelConfig) -> int:
     return min(len(config.layers), max(MIN_STARTUP_LAYERS, 1 + max(first_layers.values())))
 
 
-def _with_layers(worker_config: WorkerConfig, layers: int) -> WorkerConfig:
-    return replace(worker_config, model=replace(worker_config.model, layers=worker_config.model.layers[:layers]))
-
-
 def _reference_layers(worker_config: WorkerConfig, group: ProcessGroup, memory: Memory) -> int:
     """How many layers the reference back end has room for on every rank, and at least up to the first mixer."""
     reference = replace(worker_config, backend="reference")
 
     def fits(layers: int) -> bool:
-        size = weight_bytes(_with_layers(reference, layers), group.size, memory.holders)
+        size = weight_bytes(loader.with_first_layers(reference, layers), group.size, memory.holders)
         return size < REFERENCE_MEMORY_SHARE * memory.free
 
     layers = worker_config.model.layers
@@ -110,7 +107,10 @@ def _decode_step_bytes(worker_config: WorkerConfig) -> int:
 
 
 class _TestPrompt:
-    """A random prompt in slot 0, which shares each batch with a few tokens of another sequence in slot 1."""
+    """A random prompt in slot 0, which shares each batch with a few tokens of another sequence in slot 1.
+
+    For a model that sees, random rows stand for an image's.
+    """
 
     def __init__(self, worker_config: WorkerConfig) -> None:
         config = worker_config.model
@@ -125,6 +125,7 @@ class _TestPrompt:
         pages = reversed(range(page_count))
         self._block_tables = groups.fixed_tables(0, length, pages) + groups.fixed_tables(1, NEIGHBOUR_TOKENS, pages)
         self._adapter = len(worker_config.adapters) - 1  # the last LoRA adapter, or -1 for none
+        self._image_rows = _random_image_rows(config)
 
     def logits_at_once(self, backend: Backend) -> torch.Tensor:
         return self._prefill(backend, 0, len(self._tokens), neighbours=1)
@@ -143,13 +144,18 @@ class _TestPrompt:
             adapters=[-1] * neighbours + [self._adapter] * (stop - start),
             position_ids=[*range(neighbours), *range(start, stop)],
         )
+        if self._image_rows:
+            batch.image_spans = {0: [IMAGE]}
+            if start <= IMAGE.start < stop:
+                batch.image_indices = [neighbours + position - start for position in range(IMAGE.start, IMAGE.end)]
+                batch.image_rows = self._image_rows
         backend.forward(batch)
         return backend.logits(0, len(rows)).to("cpu", copy=True)
 
 
 def compare(worker_config: WorkerConfig, group: ProcessGroup, layers: int) -> Comparison:
     """Runs the model's first `layers` on the reference back end, and then on its own."""
-    shortened = _with_layers(worker_config, layers)
+    shortened = loader.with_first_layers(worker_config, layers)
     prompt = _TestPrompt(shortened)
     reference = replace(worker_config, backend="reference")
     expected = _centred(prompt.logits_at_once(_open_backend(reference, group, prompt.capacity, layers)))
@@ -252,6 +258,12 @@ def _median_seconds(work: Callable[[], object], group: ProcessGroup) -> float:
         torch.get_device_module(group.device).synchronize()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def _random_image_rows(config: ModelConfig) -> bytearray:
+    parts = 1 + config.vision.deepstack_layers if config.vision else 0
+    rows = torch.randn(IMAGE.length, parts, config.hidden, generator=torch.Generator().manual_seed(0))
+    return bytearray(rows.numpy().tobytes())
 
 
 def _random_tokens(worker_config: WorkerConfig, count: int) -> list[int]:
