@@ -159,7 +159,7 @@ def in_chunks(backend, tokens, starts):
     return torch.cat(logits)
 
 
-def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **settings):
+def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, script="rank.py", **settings):
     """For each model, its logits from one prefill, and from a chunked prefill beside another sequence."""
     with (
         socket.create_server(("127.0.0.1", 0)) as store,
@@ -173,7 +173,7 @@ def logits_from_ranks(folders, tokens, ranks, kind="cpu", shared=True, **setting
         ]
         processes = [
             subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("rank.py"), msgspec.json.encode(place)],
+                [sys.executable, Path(__file__).with_name(script), msgspec.json.encode(place)],
                 pass_fds=[store.fileno(), memory.fileno()],
                 cwd=work,
             )

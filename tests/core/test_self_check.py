@@ -4,8 +4,10 @@ import pytest
 from family_models import FAMILY_MODELS
 from hybrid_models import HYBRIDS
 from msgspec.structs import replace
+from vision_models import VISION_MODELS
 
 from heddle.core import self_check
+from heddle.core.backends import images
 from heddle.core.backends.reference.backend import ReferenceBackend
 from heddle.core.cache_layout import cache_groups
 from heddle.core.config import RankPlacement, WorkerConfig
@@ -13,6 +15,7 @@ from heddle.core.distributed.group import ProcessGroup
 from heddle.core.models.config import PoolerConfig
 from heddle.core.models.hf_config import read_model_config
 from heddle.core.weights.stamps import stamp_of
+from support import TRITON_DEVICE, open_backend
 
 MODELS = FAMILY_MODELS | HYBRIDS
 
@@ -31,6 +34,25 @@ def test_a_start_compares_the_first_layers_that_have_every_kind_of_mixer_and_exp
     config = worker_config_of(name, tmp_path)
     assert self_check.startup_layers(config.model) == layers
     assert self_check.compare(config, ProcessGroup(RankPlacement()), layers).error < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "function"), [("qwen3_vl", "rotary_positions"), ("gemma3", "two_way_ends")])
+def test_the_first_layers_of_a_model_that_sees_are_compared_on_an_image(tmp_path, monkeypatch, name, function, kind):
+    VISION_MODELS[name](tmp_path)
+    config = replace(open_backend(tmp_path, "reference", sees=True).worker_config, backend=kind)
+    config = replace(config, stamp=stamp_of(config))
+    group = ProcessGroup(RankPlacement(), TRITON_DEVICE if kind == "triton" else "cpu")
+    right = self_check.compare(config, group, 2)
+    assert (right.matches, right.invariant) == (True, True)
+    batches = recorded_batches(monkeypatch)
+    original = getattr(images, function)
+    # Only the reference then has the image's positions or attention.
+    monkeypatch.setattr(
+        images, function, lambda batch: original(batch if batch is batches[0] else replace(batch, image_spans={}))
+    )
+    assert self_check.compare(config, group, 2).error > 3 * right.error
 
 
 def test_a_decoder_that_embeds_is_compared_in_chunks(tmp_path, monkeypatch):

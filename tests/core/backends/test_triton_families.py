@@ -7,11 +7,10 @@ import pytest
 import torch
 from family_models import FAMILY_MODELS, WINDOW
 from hybrid_models import HYBRIDS
+from triton_cases import DELTA_NETS, INTERPRETED, cases, limit_of, typical_kl
 
 from heddle.core.backends.cuda.gpu import Gpu
 from support import (
-    TRITON_DEVICE,
-    TRITON_KL,
     expected_logits,
     logits_from_ranks,
     logits_of,
@@ -23,26 +22,8 @@ from support import (
 
 pytestmark = pytest.mark.triton
 
-INTERPRETED = TRITON_DEVICE == "cpu"
 # A state would carry a route that rounding has changed on to all later tokens, so a hybrid's tokens take every expert.
 MODELS = FAMILY_MODELS | {name: functools.partial(write, num_experts_per_tok=6) for name, write in HYBRIDS.items()}
-DELTA_NETS = "qwen3_5", "qwen3_5_moe", "qwen3_next"
-
-
-def limit_of(family):
-    """Gated DeltaNet's first tokens magnify the rounding to 16 bits, as much in transformers as here."""
-    return (30 if family in DELTA_NETS else 3) * TRITON_KL
-
-
-def cases(values, default=()):
-    return [
-        pytest.param(each, marks=pytest.mark.full if INTERPRETED and each not in default else ()) for each in values
-    ]
-
-
-def typical_kl(expected, actual):
-    """The 90th percentile over the tokens, since rounding routes a few of them to another expert."""
-    return sorted(map(mean_kl, expected, actual))[len(actual) * 9 // 10]
 
 
 @pytest.mark.parametrize("family", cases(MODELS, default=["gemma4_small", "gpt_oss", "deepseek_v3", "qwen3_5"]))
