@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from heddle.api.http.body import MAX_BODY
+from heddle.api.http.body import MAX_BODY, MAX_TEXT
 from heddle.api.inputs.json_values import HEAVY, MAX_VALUES, count_values
 
 Body = dict[str, Any]
 Case = tuple[str, str, Callable[[], Body]]  # the route, the shape's name, and what makes the body
 
-ROOM = MAX_BODY - 4096  # bytes for a body's one large part
+ROOM = MAX_TEXT - 4096  # bytes for a body's one large part
 SENTENCE = "The quick brown fox, aged 12, jumps over the lazy dog. "
 BRIEF = {"max_tokens": 1, "max_new_tokens": 1, "options": {"num_predict": 1}, "temperature": 0}
 QUESTION = {"role": "user", "content": "Why?"}
@@ -25,6 +25,7 @@ TEXTS: dict[str, Callable[[], str]] = {
     "digits": lambda: "7" * ROOM,
     "spaces": lambda: " " * ROOM,
     "one word": lambda: "a" * ROOM,
+    "one word as long as images may be": lambda: "a" * (MAX_BODY - 4096),
     "escapes": lambda: '\n"' * (ROOM // 4),
     "an emoji at the end": lambda: SENTENCE * (ROOM // len(SENTENCE) - 1) + "🙂",
     "control tokens": lambda: "<|im_end|>" * (ROOM // 10),

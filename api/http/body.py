@@ -1,6 +1,7 @@
 """Reads a request's JSON body, within limits that bound the time and the memory that decoding it takes."""
 
 import codecs
+import string
 import zlib
 from typing import Any
 
@@ -10,11 +11,15 @@ from aiohttp import hdrs, web
 from heddle.api.errors import ApiError, invalid
 from heddle.api.http.call import Call
 from heddle.api.http.routes import Route
-from heddle.api.inputs.json_values import TOO_MANY, has_too_many_values
+from heddle.api.inputs.json_values import SCAN_BYTES, TOO_MANY, has_too_many_values
 from heddle.core.errors import one_line
 
-MAX_BODY = 16 * 2**20
+MAX_BODY = 48 * 2**20
+MAX_TEXT = 16 * 2**20  # all but long strings of base64, which are decoded several times as fast
+LONG_STRING = 4096  # bytes
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+_BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode() + b"\\:;,."  # with escapes, and a data URL's start
 
 
 async def read_body(call: Call[Any], route: Route) -> Any:
@@ -48,10 +53,34 @@ def _decompressed(data: bytes) -> bytes:
 
 
 def _decoded(data: bytes, kind: Any) -> Any:
+    if len(data) > MAX_TEXT and len(data) - _base64_bytes(data) > MAX_TEXT:
+        raise _too_large()
     if has_too_many_values(data):
         raise ApiError(f"The request body has {TOO_MANY}.", status=413)
     return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
 
 
+def _base64_bytes(data: bytes) -> int:
+    """It looks only at every so many bytes, which no long string can lie between."""
+    total = end = 0
+    while (next_end := data.find(b'"', end + LONG_STRING)) >= 0:
+        start, end = data.rfind(b'"', end, next_end), next_end
+        is_whole = b"\\" not in (data[start - 1 : start], data[end - 1 : end])
+        if is_whole and end - start >= LONG_STRING and _is_base64(data, start + 1, end):
+            total += end - start
+    return total
+
+
+def _is_base64(data: bytes, start: int, end: int) -> bool:
+    """Some encoders write `+` or `=` as an escape. One of a wider character would widen the whole string."""
+    for first in range(start, end, SCAN_BYTES):
+        last = min(first + SCAN_BYTES, end)
+        has_wide = data.count(b"\\u", first, last + 1) != data.count(b"\\u00", first, last + 3)
+        if has_wide or data[first:last].translate(None, _BASE64):
+            return False
+    return True
+
+
 def _too_large() -> ApiError:
-    return ApiError(f"The request body is larger than {MAX_BODY // 2**20} MiB.", status=413)
+    limit = f"{MAX_TEXT // 2**20} MiB, or than {MAX_BODY // 2**20} MiB with the base64 of its images"
+    return ApiError(f"The request body is larger than {limit}.", status=413)

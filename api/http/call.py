@@ -66,7 +66,10 @@ class _Activity(Struct):
     generations: list[Generation] = []
     poolings: list[Pooling] = []
     pooled_tokens: int = 0
-    has_images: bool = False
+    has_images: bool | None = None  # None until a prompt has been seen
+
+    def note_images(self, prompts: list[Prompt]) -> None:
+        self.has_images = self.has_images or any(map(has_images, prompts))
 
 
 class Model:
@@ -142,7 +145,7 @@ class Model:
 
     async def tokenize(self, prompt: Prompt, bare: bool = False) -> list[int]:
         """With `bare`, a text gets no BOS."""
-        self._activity.has_images |= has_images(prompt)
+        await self._call.offload(self._activity.note_images, [prompt])
         return await self._served.prompts.count(prompt, self._call.caller, bare)
 
     async def detokenize(self, tokens: list[int]) -> str:
@@ -154,7 +157,7 @@ class Model:
     async def _admit(self, job: Job) -> Job:
         self._activity.model_name = self.name
         prompts = await self._call.offload(lambda: [flattened(prompt) for prompt in job.prompts])
-        self._activity.has_images |= any(map(has_images, prompts))
+        await self._call.offload(self._activity.note_images, prompts)
         job = await self._server.admit(self._call, replace(job, prompts=prompts))
         self._activity.prompts += await self._call.offload(lambda: list(map(without_image_data, job.prompts)))
         return job
@@ -236,6 +239,7 @@ class Call(Generic[Body]):
         timers = [generation.timer for generation in activity.generations]
         waits = [timer.queue_seconds for timer in timers if timer.queue_seconds is not None]
         first_tokens = [timer.first_token_at - activity.arrived for timer in timers if timer.first_token_at]
+        may_have_images = status >= 400 if activity.has_images is None else activity.has_images
         return Record(
             id=self.id,
             time=self._wall_time,
@@ -253,7 +257,7 @@ class Call(Generic[Body]):
             queue_seconds=min(waits, default=None),
             first_token_seconds=min(first_tokens, default=None),
             seconds=time.monotonic() - activity.arrived,
-            body=None if activity.has_images else getattr(self, "body", None),
+            body=None if may_have_images else getattr(self, "body", None),
             prompts=activity.prompts,
             answers=[text for generation in activity.generations for text in generation.texts],
         )

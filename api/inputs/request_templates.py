@@ -16,10 +16,14 @@ from heddle.core.vision.families import AnyImageLayout
 from heddle.core.vision.families.base import ImageLayout
 
 
+class _FlatMessage(MarkedMessage, frozen=True):
+    content: str
+
+
 class _MarkedChat(Chat, frozen=True):
     """A chat as the helper reads it, with the markup of its messages."""
 
-    messages: list[MarkedMessage]  # type: ignore[assignment]
+    messages: list[_FlatMessage]  # type: ignore[assignment]
 
 
 class RequestTemplates:

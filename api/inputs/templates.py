@@ -18,7 +18,7 @@ from heddle.api.inputs.reasoning import REASONING_MARKERS, reasoning_format_in
 from heddle.api.inputs.tools import ToolFormat, arguments_of, short_id, tool_for_template
 from heddle.api.inputs.turns import GREETING, image_marks, rearrangements, reasoning_of, text_of
 from heddle.core.errors import StartError, TemplateError, one_line, suggestion
-from heddle.core.tokenization.bounded import LONG_TEXT, encode_bounded
+from heddle.core.tokenization.bounded import CHARACTERS_PER_TOKEN, LONG_TEXT, encode_bounded
 from heddle.core.tokenization.markup import MarkedText
 from heddle.core.vision.families.base import ImageLayout
 
@@ -163,6 +163,8 @@ def _encode(
 
     messages = [_for_jinja(message, names, style) for message in chat.messages]
     text, images = render_with_images(text_for, messages, layout.placeholder) if layout else (text_for(messages), [])
+    if images and max_tokens:  # an image token may have more characters than a text's tokens are allowed
+        max_tokens += sum(len(mark.expansion) for mark in image_marks(chat)) // CHARACTERS_PER_TOKEN
     return RenderedChat(tokenizer.encode_rendered(text, max_tokens), images)
 
 

@@ -124,6 +124,7 @@ def test_the_text_names_the_state_the_formats_and_where_the_template_is_from(ins
     assert rows["And for each sequence"].endswith("of state")
     assert (rows["Chat template"], rows["Reasoning"]) == ("from --chat-template", "<think> ... </think>")
     assert "taught in the prompt" in rows["Tool calls"]
+    assert rows["Images"] == "none, since this model reads only text"
 
 
 @pytest.mark.parametrize("backend", ["triton", "transformers"])

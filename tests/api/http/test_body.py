@@ -51,6 +51,23 @@ def test_a_body_of_too_many_values_is_refused_but_their_punctuation_in_a_text_is
 
 
 @pytest.mark.parametrize(
+    ("unit", "ending", "mebibytes", "status"),
+    [
+        (b"AAAA", b"", 47, 200),
+        (b"A" * 76 + rb"\n\/\u002B", b"", 17, 200),
+        (b"Some prose. ", b"", 17, 413),
+        (b"AAAA", "🙂".encode(), 17, 413),
+        (b"AAAA", rb"\ud83d\ude42", 17, 413),
+        (b"AAAA", rb"\"\u20ac", 17, 413),
+    ],
+    ids=["base64", "with escapes", "prose", "an emoji", "an escaped emoji", "after a quote"],
+)
+def test_only_base64_may_take_a_body_beyond_16_mib(url, unit, ending, mebibytes, status):
+    text = b'"data:image/png;base64,' + unit * (mebibytes * 2**18 // len(unit)) + ending + b'"'
+    assert fetch(url, PROMPT[:-1] + b', "metadata": [' + b", ".join([text] * 4) + b"]}")[0] == status
+
+
+@pytest.mark.parametrize(
     ("encoding", "data", "status"),
     [
         ("gzip", gzip.compress(PROMPT), 200),
@@ -58,6 +75,7 @@ def test_a_body_of_too_many_values_is_refused_but_their_punctuation_in_a_text_is
         ("identity", PROMPT, 200),
         ("gzip", PROMPT, 400),
         ("gzip", gzip.compress(PROMPT + b" " * 2**24), 413),
+        ("gzip", gzip.compress(PROMPT[:-1] + b', "user": "' + b"A" * 48 * 2**20 + b'"}', 1), 413),
         ("zstd", PROMPT, 415),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,

@@ -11,6 +11,7 @@ from fronts import Front
 from msgspec.structs import replace
 from PIL import Image
 from seeing import file_of, noise, prompt_images
+from vision_models import VISION_MODELS
 
 from heddle.api.inputs.images import reader
 from heddle.api.plugin import Chat, ContextLengthError, ImagePart, Message, Options, TextPart
@@ -58,7 +59,8 @@ def their_tokens(processor, turns):
     text = processor.tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, tokenize=False
     )
-    return list(processor(text=[text], images=[pictures], add_special_tokens=False)["input_ids"][0]), pictures
+    inputs = processor(text=[text], images=[pictures], add_special_tokens=False, padding=False)
+    return list(inputs["input_ids"][0]), pictures
 
 
 def check_against(processor, front):
@@ -77,6 +79,22 @@ def header_of(width, height):
 
 def test_the_tokens_are_those_of_smolvlms_processor(idefics3, front):
     check_against(idefics3[1], front)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma3", "gemma4_large", "mistral3"])
+def test_the_tokens_are_those_of_each_familys_processor(tmp_path, family):
+    processor = VISION_MODELS[family](tmp_path).processor
+    check_against(processor, Front(tmp_path))
+
+
+def test_image_tokens_may_fill_the_context_however_long_their_names_are(tmp_path, monkeypatch):
+    processor = VISION_MODELS["gemma3"](tmp_path).processor
+    turns = [("user", [SQUARE] * 30)]
+    expected, _ = their_tokens(processor, turns)
+    front = Front(tmp_path, context=len(expected) + 1)
+    for name in "LONG_TEXT", "MIN_CHARACTERS":
+        monkeypatch.setattr(f"heddle.core.tokenization.bounded.{name}", 64)
+    assert front.prompt(chat_of(turns)).tokens.tolist() == expected
 
 
 def test_a_template_that_reads_only_parts_gets_every_text_as_one(idefics3, front, tmp_path):
@@ -222,6 +240,13 @@ def test_a_model_that_does_not_see_says_why_and_notes_a_tools_image(heddle_toy, 
     assert error.param == PLACE and reason in error.message
     result = [TextPart("Done."), ImagePart("not even base64", is_result=True), TextPart("Next?")]
     assert "Done.\n[An image omitted: this model reads only text.]\nNext?" in front.text(result)
+
+
+def test_an_echo_has_an_offset_for_each_image_token(front):
+    prompt = front.prompt([ImagePart(FILE), TextPart("Why?")], echo=True, options=Options(skip_special_tokens=False))
+    [image] = prompt.images
+    assert prompt.text == front.tokenizer.spell(prompt.tokens)
+    assert prompt.text[prompt.offsets[image.spans[0].start] :].startswith("<image>" * 4 + "<fake")
 
 
 def test_a_rotated_photo_has_the_tokens_of_its_upright_size(front):
