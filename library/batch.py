@@ -17,6 +17,7 @@ from heddle.api.engine.preparation import PreparedRequest
 from heddle.api.engine.types import Caller, Job
 from heddle.api.errors import ApiError, cancelled
 from heddle.errors import HeddleError, as_heddle_error, cause_of
+from heddle.images import has_images
 from heddle.jobs import Prompts, Texts
 from heddle.progress import Progress
 from heddle.results import Result, result_of
@@ -46,7 +47,10 @@ async def generate_all(engine: AsyncEngine, prompts: Prompts, progress: Progress
     async def prepare(index: int) -> PreparedRequest:
         progress.checked = max(progress.checked, index + 1)
         with _naming_the_prompt(prompts, index):
-            return await engine.prepare(engine.validate(model, prompts.job_of(prompts.items[index]), CALLER))
+            item = prompts.items[index]
+            # Reading a file or writing a PNG would hold up the streams of other calls.
+            job = await asyncio.to_thread(prompts.job_of, item) if has_images(item) else prompts.job_of(item)
+            return await engine.prepare(engine.validate(model, job, CALLER))
 
     # Twice as many as fit a step, so that the scheduler never waits for the next prompt.
     window = -(-2 * model.base.info.worker_config.max_running // prompts.choices)

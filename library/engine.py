@@ -103,7 +103,9 @@ class Engine:
     async def achat(self, messages: ChatInput, *, stream: Literal[True], **fields: Any) -> Stream: ...
     async def achat(self, messages: Any, *, stream: bool = False, progress: bool = True, **fields: Any) -> Any:
         listed = jobs.for_chat(messages, fields)
-        return self._stream(listed) if stream else await self._generate_async(listed, progress)
+        if stream:  # in a thread, since it reads the chats' images
+            return await asyncio.to_thread(self._stream, listed)
+        return await self._generate_async(listed, progress)
 
     async def aembed(self, texts: PromptInput, *, progress: bool = True, **fields: Any) -> np.ndarray:
         return await self._pool_async(jobs.for_embed(texts, fields), progress)

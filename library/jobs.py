@@ -17,6 +17,7 @@ from heddle.api.engine.types import Job, Options, PoolingJob, Text
 from heddle.api.errors import ApiError, invalid
 from heddle.core.errors import one_line, suggestion
 from heddle.errors import translated_errors
+from heddle.images import with_images_as_data
 from heddle.plugins.embeddings import EmbeddingRequest, RerankRequest
 from heddle.plugins.openai.chat import ChatRequest, chat_job
 from heddle.plugins.openai.completions import CompletionRequest, completion_job
@@ -78,7 +79,8 @@ def for_chat(messages: Any, fields: dict[str, Any]) -> Prompts:
         job = chat_job(request, Options())  # so that a mistake in the fields shows even with no chats
 
     def job_of(chat: Any) -> Job:
-        return chat_job(replace(request, messages=_decode(chat, list[ChatMessage], "messages")), Options())
+        decoded = _decode(with_images_as_data(chat), list[ChatMessage], "messages")
+        return chat_job(replace(request, messages=decoded), Options())
 
     items, is_list = _one_or_many(messages, part=Mapping)
     return Prompts(items, is_list, request.model, _choices(job), _pydantic_class(fields), job_of)

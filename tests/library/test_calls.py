@@ -1,6 +1,7 @@
 """Lists, streams, threads and event loops, on a toy model."""
 
 import asyncio
+import io
 import json
 import pickle
 import signal
@@ -12,6 +13,8 @@ import numpy as np
 import pydantic
 import pytest
 import torch
+from PIL import Image
+from seeing import file_of, noise
 
 from heddle import HeddleError, progress
 from support import eventually
@@ -223,3 +226,17 @@ def test_ctrl_c_cancels_a_list_that_shows_its_progress_and_the_engine_works_on(e
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     assert ids(asyncio.run(engine.agenerate(PROMPTS, progress=False, **SAME))) == expected
     assert shown == []
+
+
+def test_an_image_that_cannot_be_read_is_named(engine, tmp_path):
+    cut_off = Image.open(io.BytesIO(file_of(noise(12, 8))[:100]))
+    for part, cause in [
+        (tmp_path / "none.png", "there is no file at .*none.png"),
+        ({"type": "image", "image": str(tmp_path)}, "there is no file at"),
+        ({"type": "image", "image": 7}, "expected a Pillow image, a path, bytes or a URL, got int"),
+        (cut_off, "truncated"),
+        (noise(1, 1), "reads only text"),
+    ]:
+        with pytest.raises(HeddleError, match=rf"Prompt 1: Invalid messages\[0\].content\[1\]: .*{cause}") as caught:
+            engine.chat([CHAT, [{"role": "user", "content": ["What?", part]}]])
+        assert (caught.value.index, caught.value.param) == (1, "messages[0].content[1]")
