@@ -197,14 +197,33 @@ def test_each_client_raises_its_own_errors(gpt, claude, llama):
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
         claude.messages.create(model=SMOL, messages=[{"role": "user", "content": "a " * 2000}], max_tokens=1)
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "invalid_request_error")
-    with pytest.raises(anthropic.BadRequestError, match="image"):
-        claude.messages.create(model=SMOL, messages=[{"role": "user", "content": [{"type": "image"}]}], max_tokens=1)
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         claude.with_options(api_key="wrong").messages.count_tokens(model=SMOL, messages=USER)
     with pytest.raises(ollama.ResponseError, match=f"{SMOL}.*404"):
         llama.chat("llama3", USER)
     with pytest.raises(ollama.ResponseError, match=r"mirostat.*400"):
         llama.chat(SMOL, USER, options={"mirostat": 2})
+
+
+def test_a_model_of_text_refuses_a_persons_image_and_notes_a_tools(server, gpt, claude, llama):
+    assert gpt.models.retrieve(SMOL).architecture == {"input_modalities": ["text"]}
+    assert "vision" not in llama.show(SMOL).capabilities
+    url = "data:image/png;base64,AAAA"
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    part = {"type": "image_url", "image_url": {"url": url}}
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\].content\[0\]: .*only text"):
+        gpt.chat.completions.create(model=SMOL, messages=[{"role": "user", "content": [part]}])
+    with pytest.raises(openai.BadRequestError, match=r"input\[0\].content\[0\]: .*only text"):
+        gpt.responses.create(
+            model=SMOL, input=[{"role": "user", "content": [{"type": "input_image", "image_url": url}]}]
+        )
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\]: .*only text"):
+        claude.messages.create(model=SMOL, messages=[{"role": "user", "content": [block]}], max_tokens=1)
+    with pytest.raises(ollama.ResponseError, match=r"images\[0\]: .*only text.*400"):
+        llama.generate(SMOL, "What is this?", images=["AAAA"])
+    history = [*USER, {"role": "tool", "content": [part]}, {"role": "user", "content": [part]}]
+    prompt = post(server, "/detokenize", post(server, "/tokenize", {"messages": history})[1])[1]["prompt"]
+    assert prompt.count("[An image omitted: this model reads only text.]") == 2
 
 
 def test_tokenize_equals_transformers_also_beyond_the_context(server, smol_folder):
