@@ -12,6 +12,7 @@ import msgspec
 from click import Option
 
 from heddle.perf.loadgen.dialects import DIALECTS, Json
+from heddle.perf.loadgen.pictures import LONGEST_SIDE, Size
 from heddle.perf.loadgen.workloads import WORKLOADS, Span
 
 
@@ -54,6 +55,13 @@ def _span(text: str) -> Span:
     return least, most
 
 
+def _size(text: str) -> Size:
+    width, height = map(_count, text.split("x"))
+    if max(width, height) > LONGEST_SIDE:
+        raise ValueError
+    return width, height
+
+
 def _target(text: str) -> Path:
     path = Path(text)
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
@@ -65,8 +73,10 @@ POSITIVE = Parsed("number", positive, "a number above 0")
 COUNTS = Parsed("n,...", _count, "a whole number above 0, or a list such as 1,4,16", several=True)
 RATES = Parsed("rate,...", positive, "a number above 0, or a list such as 0.5,1,2", several=True)
 SPANS = Parsed("n,...", _span, "a size such as 100, a range such as 50-220, or a list such as 100,8000", several=True)
+SIZES = Parsed("WxH,...", _size, f"a size such as 640x480, with sides up to {LONGEST_SIDE}, or a list", several=True)
 OBJECT = Parsed("json", msgspec.json.Decoder(Json).decode, """a JSON object, such as '{"n": 2}'""")
 TARGET = Parsed("file", _target, "a file in a folder that exists and can be written to")
+NAMES = click.Choice(list(WORKLOADS))
 SOURCE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 SERVER = [
@@ -77,7 +87,7 @@ SERVER = [
     Option(["--timeout"], type=POSITIVE, help="Seconds for one request. [default: 600]"),
 ]
 LOAD = [
-    Option(["-w", "--workload", "names"], type=click.Choice(list(WORKLOADS)), multiple=True, help="By default, all."),
+    Option(["-w", "--workload", "names"], type=NAMES, multiple=True, help="By default, all but images."),
     Option(["--prompts"], type=SOURCE, help="A JSONL file of your own, in place of a workload."),
     Option(["--clients"], type=COUNTS, help="Instead of the workload's own number. A list is a sweep."),
     Option(["--rate", "rates"], type=RATES, help="Poisson arrivals a second, in place of clients. A list is a sweep."),
@@ -86,6 +96,7 @@ LOAD = [
     Option(["--prompt-tokens"], type=SPANS, help="A size, a range such as 50-220, or a list of those."),
     Option(["--new-tokens"], type=SPANS, help="Likewise."),
     Option(["--shared-tokens"], type=click.IntRange(0), help="Of a cached prefix before each prompt."),
+    Option(["--image-size", "image_sizes"], type=SIZES, help="Of the pictures of -w images. [default: 1024x768]"),
     Option(["--turns"], type=click.IntRange(1), help="Make each request a chat, whose turns carry the answers so far."),
     Option(["--seed"], type=int, help="Of the prompts' text. By default a new one, so that no cache has seen them."),
     Option(["--token-ids"], is_flag=True, help="Send prompts as token ids, for a model with no tokenizer."),

@@ -14,6 +14,7 @@ from yarl import URL
 
 from heddle.perf.loadgen.client import Server
 from heddle.perf.loadgen.dialects import DIALECTS
+from heddle.perf.loadgen.pictures import Size
 from heddle.perf.loadgen.prompt_file import PromptFile
 from heddle.perf.loadgen.race import Plan
 from heddle.perf.loadgen.workloads import WORKLOADS, Prose, Source, Span, Workload
@@ -34,6 +35,7 @@ class LoadOptions(Struct, frozen=True):
     prompt_tokens: list[Span] | None
     new_tokens: list[Span] | None
     shared_tokens: int | None
+    image_sizes: list[Size] | None
     turns: int | None
     seed: int | None
     token_ids: bool
@@ -63,7 +65,7 @@ def server_for(name: str | None, address: str, flags: dict[str, Any], load: Load
     """`flags` has the fields of a Server that the user gave."""
     url, dialect_of_route = _split_url(address)
     file = plan.source if isinstance(plan.source, PromptFile) else None
-    default_dialect = "chat" if file and file.first_chat else "completions"
+    default_dialect = "chat" if plan.image_size or (file and file.first_chat) else "completions"
     chosen = flags.get("dialect") or dialect_of_route or default_dialect
     dialect = DIALECTS[chosen]
     server = replace(Server(name or url, url, chosen, dialect.streams), **flags)
@@ -75,6 +77,9 @@ def server_for(name: str | None, address: str, flags: dict[str, Any], load: Load
         raise UsageError(f"--max-first-token and --max-per-token need a stream, and {server.name} is not streamed.")
     if load.token_ids and chosen != "completions":
         raise UsageError(f"--token-ids needs the completions dialect, not {chosen}.")
+    if plan.image_size and not dialect.takes_images:
+        able = ", ".join(name for name, each in DIALECTS.items() if each.takes_images)
+        raise UsageError(f"The {chosen} dialect cannot carry images. Give --dialect one of {able}.")
     if file and file.first_chat and not dialect.is_chat:
         raise UsageError(f"{file.path}, line {file.first_chat}: {chosen} takes no messages. Try --dialect chat.")
     return server
@@ -107,6 +112,13 @@ def _refuse_conflicts(load: LoadOptions) -> None:
         raise UsageError("--seconds goes with --rate, in place of --requests.")
     if load.token_ids and (load.turns or 1) > 1:
         raise UsageError("--turns cannot go with --token-ids, since answers come as text.")
+    has_images = any(WORKLOADS[name].image_size for name in load.names)
+    if load.image_sizes and not has_images:
+        raise UsageError("--image-size goes with -w images.")
+    if has_images and load.token_ids:
+        raise UsageError("-w images cannot go with --token-ids, since a picture is part of a message.")
+    if has_images and load.shared_tokens:
+        raise UsageError("-w images cannot go with --shared-tokens, since each prompt starts with a new picture.")
 
 
 def _read_prompts(path: Path, seed: int) -> PromptFile:
@@ -117,33 +129,39 @@ def _read_prompts(path: Path, seed: int) -> PromptFile:
 
 
 def _standard_workloads(load: LoadOptions) -> list[Workload]:
-    """Those that are named. Otherwise all of them, or only `chat` if a size or a rate is given."""
+    """Those that are named. Otherwise all that are only text, or only `chat` if a size or a rate is given."""
     if load.names:
         return [WORKLOADS[name] for name in load.names]
     if load.prompt_tokens or load.new_tokens or load.shared_tokens or load.turns or load.rates:
         return [WORKLOADS["chat"]]
-    return list(WORKLOADS.values())
+    return [workload for workload in WORKLOADS.values() if not workload.image_size]
 
 
 def _size_sweep(base: Workload, load: LoadOptions) -> Iterator[Workload]:
-    """The workload at each pair of a prompt length and an output length."""
-    for prompt, new in itertools.product(load.prompt_tokens or (None,), load.new_tokens or (None,)):
+    """The workload at each combination of a picture's size, a prompt length and an output length."""
+    images = load.image_sizes if base.image_size else None
+    sweeps = itertools.product(images or (None,), load.prompt_tokens or (None,), load.new_tokens or (None,))
+    for image, prompt, new in sweeps:
         yield replace(
             base,
             prompt_tokens=prompt or base.prompt_tokens,
             new_tokens=new or base.new_tokens,
             shared_tokens=base.shared_tokens if load.shared_tokens is None else load.shared_tokens,
+            image_size=image or base.image_size,
             turns=load.turns or 1,
-            sizes=_sizes_in_words(load, prompt, new),
+            sizes=_sizes_in_words(load, image, prompt, new),
         )
 
 
-def _sizes_in_words(load: LoadOptions, prompt: Span | None, new: Span | None) -> str:
+def _sizes_in_words(load: LoadOptions, image: Size | None, prompt: Span | None, new: Span | None) -> str:
     def spelled(span: Span) -> str:
         least, most = span
         return str(least) if least == most else f"{least}-{most}"
 
     words = []
+    if image:
+        width, height = image
+        words.append(f"{width}x{height}")
     if load.shared_tokens is not None:
         words.append(f"{load.shared_tokens} shared")
     if prompt:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.perf.loadgen.dialects import DIALECTS, Json, Reply, as_messages
+from heddle.perf.loadgen.dialects import DIALECTS, Json, Reply, openai_messages
 from heddle.perf.loadgen.workloads import Prompt, Request
 
 HINTS = {401: "give its key with --api-key", 404: "check the URL, --model and --dialect"}
@@ -123,7 +123,7 @@ class Client:
         """The server's `/tokenize`, if it has one, gives the counts that the reply lacked."""
         if timing.prompt_tokens is None:
             prompt = timing.prompt
-            asked: Json = {"messages": as_messages(prompt)} if self.dialect.is_chat else {"prompt": prompt}
+            asked: Json = {"messages": openai_messages(prompt)} if self.dialect.is_chat else {"prompt": prompt}
             timing = replace(timing, prompt_tokens=await self._count(**asked))
         if timing.new_tokens is None and timing.is_all_text:
             counts = [await self._count(prompt=answer, add_special_tokens=False) for answer in timing.answers]

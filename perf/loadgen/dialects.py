@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from heddle.perf.loadgen.pictures import MEDIA_TYPE
 from heddle.perf.loadgen.workloads import Message, Prompt, Request
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
@@ -50,6 +51,7 @@ class Dialect(Struct, frozen=True):
     body: Callable[[Request, bool], Json]  # makes a request's body, given whether it streams
     read: Callable[[Json, Reply], None]  # adds one event, or a whole answer, to the reply
     is_chat: bool
+    takes_images: bool = False
     streams: bool = True
     echoes: bool = False  # each answer starts with the prompt
     headers: dict[str, str] = {}
@@ -64,6 +66,25 @@ class Dialect(Struct, frozen=True):
 
 def as_messages(prompt: Any) -> list[Message]:
     return [Message("user", prompt)] if isinstance(prompt, str) else prompt
+
+
+def openai_messages(prompt: Prompt) -> list[Json]:
+    return _with_parts(as_messages(prompt), lambda data: {"type": "image_url", "image_url": {"url": _data_url(data)}})
+
+
+def _with_parts(messages: list[Message], image_part: Callable[[str], Json], text_type: str = "text") -> list[Json]:
+    """A message with images has a list of parts as its content. Any other keeps its string."""
+
+    def content(message: Message) -> str | list[Json]:
+        if not message.images:
+            return message.content
+        return [*map(image_part, message.images), {"type": text_type, "text": message.content}]
+
+    return [{"role": message.role, "content": content(message)} for message in messages]
+
+
+def _data_url(data: str) -> str:
+    return f"data:{MEDIA_TYPE};base64,{data}"
 
 
 def _split_system(prompt: Prompt) -> tuple[str | None, list[Message]]:
@@ -85,7 +106,7 @@ def _completions(request: Request, stream: bool) -> Json:
 
 
 def _chat(request: Request, stream: bool) -> Json:
-    return _openai(request, stream) | {"messages": as_messages(request.prompt)}
+    return _openai(request, stream) | {"messages": openai_messages(request.prompt)}
 
 
 def _read_openai(event: Json, reply: Reply) -> None:
@@ -101,8 +122,13 @@ def _read_openai(event: Json, reply: Reply) -> None:
         reply.count(usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
 
 
+def _responses_image(data: str) -> Json:
+    return {"type": "input_image", "image_url": _data_url(data), "detail": "auto"}
+
+
 def _responses(request: Request, stream: bool) -> Json:
-    return _common(request, stream, "max_output_tokens") | {"input": as_messages(request.prompt)}
+    messages = _with_parts(as_messages(request.prompt), _responses_image, "input_text")
+    return _common(request, stream, "max_output_tokens") | {"input": messages}
 
 
 def _read_responses(event: Json, reply: Reply) -> None:
@@ -120,9 +146,13 @@ def _read_responses(event: Json, reply: Reply) -> None:
         reply.count(usage.get("input_tokens"), usage.get("output_tokens"), cached)
 
 
+def _anthropic_image(data: str) -> Json:
+    return {"type": "image", "source": {"type": "base64", "media_type": MEDIA_TYPE, "data": data}}
+
+
 def _anthropic(request: Request, stream: bool) -> Json:
     system, messages = _split_system(request.prompt)
-    return _common(request, stream) | {"system": system, "messages": messages}
+    return _common(request, stream) | {"system": system, "messages": _with_parts(messages, _anthropic_image)}
 
 
 def _read_anthropic(event: Json, reply: Reply) -> None:
@@ -190,19 +220,20 @@ def _read_field(name: str) -> Callable[[Json, Reply], None]:
 
 DIALECTS = {
     "completions": Dialect("/v1/completions", _completions, _read_openai, is_chat=False),
-    "chat": Dialect("/v1/chat/completions", _chat, _read_openai, is_chat=True),
-    "responses": Dialect("/v1/responses", _responses, _read_responses, is_chat=True),
+    "chat": Dialect("/v1/chat/completions", _chat, _read_openai, is_chat=True, takes_images=True),
+    "responses": Dialect("/v1/responses", _responses, _read_responses, is_chat=True, takes_images=True),
     "anthropic": Dialect(
         "/v1/messages",
         _anthropic,
         _read_anthropic,
         is_chat=True,
+        takes_images=True,
         headers={"anthropic-version": "2023-06-01"},
         key_header="x-api-key",
     ),
     "ollama-generate": Dialect("/api/generate", _ollama_generate, _read_ollama, is_chat=False),
-    "ollama-chat": Dialect("/api/chat", _ollama_chat, _read_ollama, is_chat=True),
-    "llama2-flask": Dialect("/chat/completions", _chat, _read_openai, is_chat=True),
+    "ollama-chat": Dialect("/api/chat", _ollama_chat, _read_ollama, is_chat=True, takes_images=True),
+    "llama2-flask": Dialect("/chat/completions", _chat, _read_openai, is_chat=True, takes_images=True),
     "vllm-demo": Dialect("/generate", _vllm_demo, _read_vllm_demo, is_chat=False, echoes=True),
     "wizardlm": Dialect("/api", _wizardlm, _read_field("ASSISTANT"), is_chat=True, streams=False),
     "learn-langchain": Dialect("/prompt", _learn_langchain, _read_field("response"), is_chat=False, streams=False),

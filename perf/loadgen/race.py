@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from heddle.perf.loadgen import load
 from heddle.perf.loadgen.client import Client, Failure, Server
 from heddle.perf.loadgen.pausing import Pauser
+from heddle.perf.loadgen.pictures import Size
 from heddle.perf.loadgen.progress import progress
 from heddle.perf.loadgen.workloads import Prompt, Prose, Request, Source, Workload
 from heddle.perf.reports.results import Limits, Result, sum_up
@@ -23,6 +24,11 @@ class Plan(Struct, frozen=True):
     limits: Limits
     seed: int
     rounds: int = 1
+
+    @property
+    def image_size(self) -> Size | None:
+        """That of the first workload with pictures."""
+        return next((workload.image_size for workload in self.workloads if workload.image_size), None)
 
 
 class Unmeasurable(Exception):
@@ -43,6 +49,8 @@ async def prepare(servers: list[Server], plan: Plan) -> list[Server]:
                     # The difference leaves out the tokens that a chat template adds.
                     plan.prose.tokens_per_word = (sample - one_word) / (SAMPLE_WORDS - 1)
                     needs_sizing = False
+            if plan.image_size:
+                await _check_sight(client, plan.prose.illustrated_sample(plan.image_size), one_word)
             ready.append(client.server)
     return ready
 
@@ -82,6 +90,16 @@ async def _connected(server: Server) -> AsyncIterator[Client]:
             yield client
     except Failure as failure:
         raise Unmeasurable(f"Cannot measure {server.name}: {failure}.") from None
+
+
+async def _check_sight(client: Client, prompt: Prompt, text_tokens: int | None) -> None:
+    """Warms the vision encoder up. Without its picture, the prompt has `text_tokens`."""
+    try:
+        tokens = await _warm_up(client, prompt)
+    except Failure as failure:
+        raise Failure(failure.cause, f"it answers text, but not a request with an image: {failure}") from None
+    if tokens and tokens == text_tokens:
+        raise Failure("bad reply", f"it ignores images: a prompt has {tokens} tokens, with one or without")
 
 
 async def _warm_up(client: Client, prompt: Prompt, max_tokens: int = 2) -> int | None:

@@ -1,4 +1,4 @@
-"""The four standard workloads, and their prompts."""
+"""The standard workloads, and their prompts."""
 
 import random
 import zlib
@@ -8,12 +8,19 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from heddle.perf.loadgen.pictures import Size, picture
+
 Span = tuple[int, int]  # the least and the most tokens
 
+QUESTION = "What does this picture show?"
 
-class Message(Struct, frozen=True):
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """As JSON, it is in Ollama's form."""
+
     role: str
     content: str
+    images: list[str] = []  # files in base64, which come before the text
 
 
 Prompt = str | list[int] | list[Message]
@@ -27,6 +34,7 @@ class Workload(Struct, frozen=True):
     new_tokens: Span
     shared_tokens: int = 0  # a prefix of every prompt, sent once beforehand to fill the prefix cache
     counts_prompt: bool = False  # throughput counts prompt tokens, and not new ones
+    image_size: Size | None = None  # of the new picture in each request, or in a chat's first turn
     turns: int = 1
     rate: float | None = None  # arrivals a second in an open loop, which ignores `clients`
     sizes: str = ""  # for the results' title: any sizes that the user has set
@@ -45,6 +53,7 @@ WORKLOADS = {
         Workload("chat", clients=16, requests=48, prompt_tokens=(50, 220), new_tokens=(48, 144)),
         Workload("prefill", clients=1, requests=4, prompt_tokens=(1000, 1000), new_tokens=(1, 1), counts_prompt=True),
         Workload("agent", clients=16, requests=64, prompt_tokens=(16, 48), new_tokens=(32, 64), shared_tokens=1000),
+        Workload("images", clients=1, requests=4, prompt_tokens=(16, 16), new_tokens=(32, 32), image_size=(1024, 768)),
     )
 }
 
@@ -79,22 +88,32 @@ class Prose:
         random.Random(f"sample {self._seed}").shuffle(chosen)
         return self._prompt(" ".join(chosen))
 
+    def illustrated_sample(self, size: Size) -> Prompt:
+        """The sample of one word, after a picture that no measured request has."""
+        return [Message("user", str(self.sample(1)), [picture(random.Random(f"sample {self._seed}"), size)])]
+
     def requests(self, workload: Workload, step: int = 0) -> tuple[Prompt, list[Request]]:
-        """The seed and the step change the text, but never the sizes."""
+        """The seed and the step change the text and the pictures, but never the sizes."""
         size_rng = random.Random(workload.name)
         text_rng = random.Random(f"{workload.name} {self._seed} {step}")
 
-        def passage(tokens: int) -> str:
-            return self._passage(text_rng, max(1, round(tokens / self.tokens_per_word)))
+        def passage(tokens: int, less_words: int = 0) -> str:
+            return self._passage(text_rng, max(1, round(tokens / self.tokens_per_word) - less_words))
 
-        def turn(prefix: str = "") -> Request:
-            prompt = self._prompt(prefix + passage(size_rng.randint(*workload.prompt_tokens)))
+        def turn(prefix: str = "", image_size: Size | None = None) -> Request:
+            tokens = size_rng.randint(*workload.prompt_tokens)
+            prompt: Prompt
+            if image_size:
+                text = f"{passage(tokens, len(QUESTION.split()))}\n{QUESTION}"
+                prompt = [Message("user", text, [picture(text_rng, image_size)])]
+            else:
+                prompt = self._prompt(prefix + passage(tokens))
             return Request(prompt, size_rng.randint(*workload.new_tokens), seed=text_rng.getrandbits(31))
 
         shared = passage(workload.shared_tokens) + "\n" if workload.shared_tokens else ""
         requests = []
         for _ in range(workload.requests):
-            first = turn(shared)
+            first = turn(shared, workload.image_size)
             later = [turn() for _ in range(workload.turns - 1)]
             requests.append(replace(first, later=later))
         return self._prompt(shared), requests

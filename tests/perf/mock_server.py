@@ -1,4 +1,4 @@
-"""`mock_server.py` serves /v1/completions with fixed delays, and prints its URL. A word is a token.
+"""`mock_server.py` serves OpenAI's two routes with fixed delays, and prints its URL. A word or an image is a token.
 
 A request's `mock` field, from --extra, sets the delays in seconds and the quirks. Some last words make a request fail.
 """
@@ -15,10 +15,19 @@ from aiohttp import web
 seen = []
 
 
+def chat_words(messages, is_blind):
+    words = []
+    for message in messages:
+        content = message["content"]
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            words += part.get("text", "" if is_blind else "image").split()
+    return words
+
+
 async def complete(request):
     body = await request.json()
     quirks = body.get("mock", {})
-    words = body["prompt"].split()
+    words = body["prompt"].split() if "prompt" in body else chat_words(body["messages"], quirks.get("blind"))
     seen.append(body)
     awaited = quirks.get("until", {}) if body.get("seed") else {}  # a request that only warms up has the seed 0
     while any(psutil.Process(int(pid)).status() != state for pid, state in awaited.items()):
@@ -78,6 +87,7 @@ async def page(_request):
 app = web.Application()
 app.add_routes([web.post("/v1/completions", complete), web.get("/seen", take_seen), web.get("/health", page)])
 app.add_routes([web.post("/counting/v1/completions", complete), web.post("/counting/tokenize", tokenize)])
+app.add_routes([web.post("/v1/chat/completions", complete)])
 app.add_routes([web.route("*", "/site/{rest:.*}", page)])
 listener = socket.create_server(("127.0.0.1", 0))
 print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)

@@ -32,7 +32,7 @@ def logged(log, route, tokens, count):
 
 
 @pytest.mark.parametrize("mode", ["--stream", "--no-stream"])
-def test_all_four_workloads_run_at_their_stated_sizes(bench, server, mode):
+def test_the_four_default_workloads_run_at_their_stated_sizes(bench, server, mode):
     solo, chat, prefill, agent = results = bench.json(f"{server.url}/v1/", mode, "--seed", "1")
     assert [(r["workload"], r["clients"], r["requests"]) for r in results] == [
         ("solo", 1, 3),
@@ -103,6 +103,13 @@ def test_a_file_with_messages_goes_to_chat_and_a_system_message_to_each_chat_dia
     expected = len("@system\nBe brief.@\n@user\nHello@\n@assistant\n")  # ChatML, with a token for each byte
     for flags in [(), *(("--dialect", name) for name, dialect in DIALECTS.items() if dialect.is_chat)]:
         assert bench.json(server.url, "--prompts", file, *flags)[0]["prompt_tokens"] == expected
+
+
+def test_a_server_that_refuses_images_is_a_clear_error_before_any_load(bench, server):
+    result = bench(server.url, "-w", "solo", "-w", "images", "--json", status=1)
+    assert "it answers text, but not a request with an image" in result.stderr
+    assert "answered 400" in result.stderr
+    assert not result.stdout
 
 
 def test_a_model_that_is_not_served_is_a_clear_error(bench, server):

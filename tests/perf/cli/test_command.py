@@ -22,6 +22,13 @@ import pytest
         ("--dialect=wizardlm --stream", "has no streams"),
         ("--dialect=chat --token-ids", "needs the completions dialect"),
         ("--turns=2 --token-ids", "answers come as text"),
+        ("-w images --dialect=completions", "cannot carry images. Give --dialect one of chat, responses,"),
+        ("-w images --dialect=wizardlm", "cannot carry images"),
+        ("-w images --token-ids", "part of a message"),
+        ("-w images --shared-tokens=9", "starts with a new picture"),
+        ("-w images --image-size=640", "such as 640x480"),
+        ("-w images --image-size=9000x1", "sides up to 8192"),
+        ("--image-size=640x480", "goes with -w images"),
     ],
 )
 def test_a_bad_option_is_refused_with_its_reason(bench, mock, flags, complaint):
