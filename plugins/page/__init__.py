@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from heddle.api.plugin import Call, Kind, Model, Route, hookimpl
 
-SCRIPTS = ("answer", "chat", "dom", "live", "markdown", "server")
+SCRIPTS = ("answer", "chat", "dom", "images", "live", "markdown", "server")
 # For each path: the file, and its content type.
 FILES = {
     "/": ("index.html", "text/html"),

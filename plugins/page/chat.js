@@ -2,21 +2,24 @@
 
 import { Answer } from "./answer.js";
 import { element } from "./dom.js";
+import { MEDIA_TYPES, Tray, contentOf, gallery, onFiles } from "./images.js";
 import { showState } from "./live.js";
 import { chunks, getJson, request } from "./server.js";
 
 const POLL_MILLISECONDS = 1000;
 const REFUSED_MILLISECONDS = 5000; // a refused key is tried less often, since each refusal is a line in the server's log
-const [model, turns, notice, composer, message, send, settings, key, system, seed, toggle, clear] =
-  "model turns notice composer message send settings key system seed toggle clear"
+const [model, turns, notice, composer, message, send, settings, key, system, seed, toggle, clear, attach, chooser] =
+  "model turns notice composer message send settings key system seed toggle clear attach chooser"
     .split(" ")
     .map((id) => document.getElementById(id));
+const tray = new Tray(document.getElementById("tray"), message);
 
 let history = [];
+let seeing = null; // the names of the models that take images, or null if the server has to be asked
 let answering = null; // the AbortController of the answer under way
 let refusal = null; // the key that a poll last had refused, and when to try it again
 let serverProblem = null; // what the last poll found
-let questionProblem = null; // why the last question failed
+let questionProblem = null; // why the last question failed, or its images were refused
 
 function openSettings(open) {
   toggle.setAttribute("aria-expanded", open);
@@ -27,11 +30,49 @@ function showProblems() {
   if (notice.textContent !== text) notice.textContent = text; // a screen reader speaks each change
 }
 
-function showModels(states) {
+function showQuestionProblem(problem) {
+  questionProblem = problem;
+  showProblems();
+}
+
+// The list is fetched only when it may have changed, since each request for it is a line in the server's log.
+async function showModels(states, offered) {
   const names = states.filter((state) => state.kind === "generator").map((state) => state.name);
-  if (JSON.stringify(names) === JSON.stringify([...model.options].map((option) => option.value))) return;
+  const isSame = JSON.stringify(names) === JSON.stringify([...model.options].map((option) => option.value));
+  if (isSame && seeing) return;
+  const { data: cards } = await getJson("v1/models", offered);
+  const takesImages = (card) => card.architecture?.input_modalities.includes("image");
+  seeing = new Set(cards.filter(takesImages).map((card) => card.id));
   const chosen = model.value;
-  model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  if (!isSame) model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  showAttach();
+}
+
+function showAttach() {
+  attach.hidden = !seeing?.has(model.value);
+}
+
+// While the models are unknown, the server is left to refuse an image.
+function isTextOnly() {
+  return seeing && !seeing.has(model.value);
+}
+
+async function addImages(files) {
+  if (isTextOnly()) return showQuestionProblem(`${model.value} does not take images.`);
+  showQuestionProblem(null);
+  message.focus();
+  const refusals = await tray.add(files);
+  if (refusals.length) showQuestionProblem(refusals.join("\n"));
+  turns.scrollTop = turns.scrollHeight; // the thumbnails would cover the chat's end
+}
+
+// Why the chosen model cannot be asked, if it cannot.
+function sightProblem() {
+  if (!isTextOnly()) return null;
+  if (history.some((turn) => Array.isArray(turn.content))) {
+    return `${model.value} does not take images, and this chat has some. Choose another model, or start a new chat.`;
+  }
+  return tray.isEmpty ? null : `${model.value} does not take images. Choose another model, or remove them.`;
 }
 
 async function poll() {
@@ -41,13 +82,14 @@ async function poll() {
   try {
     const states = await getJson("page/state", offered);
     refusal = null;
-    showModels(states);
+    await showModels(states, offered);
     const { not_ready: down = [] } = await getJson("health", offered);
     const shown = states.find((state) => state.name === model.value) ?? states[0];
     showState(down.includes(shown.name) ? null : shown);
     if (down.length) problem = `The engine is down for ${down.join(", ")}.`;
   } catch (error) {
     showState(null);
+    seeing = null; // the server may come back with other settings
     problem = error.message;
     if (error.status === 401) {
       if (!refusal) openSettings(true);
@@ -72,11 +114,11 @@ function body(question) {
   return seed.value.trim() ? `${json.slice(0, -1)},"seed":${BigInt(seed.value)}}` : json;
 }
 
-async function ask(content) {
-  const question = { role: "user", content };
+async function ask(text, images) {
+  const question = { role: "user", content: contentOf(text, images) };
   const answer = new Answer(turns);
   const chat = history; // "New chat" may replace the history while the answer is under way
-  const asked = element("article", [content], { className: "user" });
+  const asked = element("article", images.length ? [gallery(images), text] : [text], { className: "user" });
   const notes = [];
   let began = 0;
   turns.append(asked, answer.node);
@@ -99,7 +141,9 @@ async function ask(content) {
       // The question goes back into the box to be sent again, before anything that has been typed since.
       asked.remove();
       answer.node.remove();
-      if (chat === history) message.value = [content, message.value].filter(Boolean).join("\n\n");
+      if (chat !== history) return;
+      message.value = [text, message.value].filter(Boolean).join("\n\n");
+      tray.putBack(images);
       return;
     }
   }
@@ -121,18 +165,20 @@ send.addEventListener("click", (event) => {
 composer.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (answering) return answering.abort();
-  const content = message.value;
-  if (!content.trim()) return;
+  // A question waits for files that are being read, and stays if one is refused.
+  if (!(await tray.allRead()) || answering) return;
+  const text = message.value;
+  if (!text.trim() && tray.isEmpty) return;
+  showQuestionProblem(sightProblem());
+  if (questionProblem) return;
   openSettings(!settings.checkValidity());
   if (!settings.reportValidity()) return;
   answering = new AbortController();
   message.value = "";
   send.textContent = "Stop";
-  questionProblem = null;
   if (refusal) refusal.until = 0;
-  showProblems();
   try {
-    await ask(content);
+    await ask(text, tray.take());
   } finally {
     answering = null;
     send.textContent = "Send";
@@ -153,9 +199,21 @@ clear.addEventListener("click", () => {
   answering?.abort();
   history = [];
   turns.replaceChildren();
-  questionProblem = null;
-  showProblems();
+  showQuestionProblem(null);
   message.focus();
+});
+
+model.addEventListener("change", () => {
+  showAttach();
+  showQuestionProblem(null);
+});
+
+onFiles(addImages);
+chooser.accept = MEDIA_TYPES.join();
+attach.addEventListener("click", () => chooser.click());
+chooser.addEventListener("change", () => {
+  addImages([...chooser.files]);
+  chooser.value = ""; // or choosing the same file again would be no change
 });
 
 toggle.addEventListener("click", () => openSettings(toggle.getAttribute("aria-expanded") !== "true"));

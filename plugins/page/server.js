@@ -24,6 +24,10 @@ export async function request(path, key, options = {}) {
     throw failure(key ? "The server does not know this API key." : "This server needs an API key.", 401);
   }
   const body = await response.json().catch(() => null);
+  if (response.status === 413) {
+    const reason = body?.error?.message ?? "The request is too large for the server's proxy.";
+    throw failure(`${reason} Send less text, or fewer or smaller images, or start a new chat.`, 413);
+  }
   throw failure(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
 }
 

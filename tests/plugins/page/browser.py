@@ -1,8 +1,9 @@
 """`browser.py URL KEY CHECK FOLDER PID...` runs one check of the web page in Chromium, and leaves a screenshot there.
 
-The checks of a server that hangs pause the processes with those ids.
+The checks of a server that hangs pause the processes with those ids. Those of images find their files in FOLDER.
 """
 
+import base64
 import json
 import os
 import random
@@ -11,6 +12,7 @@ import shutil
 import signal
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -124,6 +126,10 @@ LITERAL = [
 ]
 TRICKY = [f"![picture]({URL}/leak)", f'[a]({URL}/"onmouseover="window.broken=1)', "```\n</code></pre><b>\n```"]
 HUGE = [">" * 5000, "- " * 5000 + "a", "*a " * 10_000, "[" * 20_000, "`a" * 5000, "a|b\n" + "-" * 20_000, "W" * 5000]
+COPY_IMAGE = """async (bytes) => {
+    const image = new Blob([new Uint8Array(bytes)], { type: "image/png" });
+    await navigator.clipboard.write([new ClipboardItem({ [image.type]: image })]);
+}"""
 
 
 def enter(page):
@@ -149,6 +155,36 @@ def answer_with(page, text):
 def feed(page, **delta):
     page.wait_for_function("() => window.feed")
     page.evaluate("event => feed(event)", {"choices": [{"delta": delta}]})
+
+
+def drop(page, *names):
+    """As from a file manager. The browser itself opens files that the page does not take."""
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": [f"{FOLDER}/{name}" for name in names], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 30, "y": 25, "data": data})
+
+
+def expect_thumbnails(page, *names):
+    thumbnails = page.get_by_role("list", name="Images to send").get_by_role("img")
+    expect(thumbnails).to_have_count(len(names))
+    shown = [each.get_attribute("alt") for each in thumbnails.all()]
+    assert shown == list(names), shown
+
+
+def image_part(kind):
+    data = base64.b64encode(Path(FOLDER, f"noise.{kind}").read_bytes()).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}
+
+
+def answered(page, text):
+    """Asks the real server, and returns the messages that were sent."""
+    count = page.locator("article.assistant").count()
+    page.get_by_label("Max tokens").fill("4")
+    with page.expect_request(CHAT) as sent:
+        say(page, text)
+    expect(page.locator("article.assistant small").nth(count)).to_contain_text(re.compile(r"\d token"))
+    return sent.value.post_data_json["messages"]
 
 
 @contextmanager
@@ -369,6 +405,101 @@ def phone(page):
     assert max(page.evaluate(r"getComputedStyle(document.body).backgroundColor.match(/\d+/g).map(Number)")) < 50
     page.get_by_role("button", name="Settings").click()
     expect(page.get_by_label("Temperature")).to_be_visible()
+
+
+def images(page):
+    enter(page)
+    markup = "<img src=leak onerror=window.broken=1>.txt"  # the name of a GIF
+    shutil.copy(f"{FOLDER}/noise.gif", f"{FOLDER}/{markup}")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").press("Enter")
+    chooser.value.set_files([f"{FOLDER}/{name}" for name in ("noise.jpeg", markup, "noise.png")])
+    drop(page, "noise.webp", "noise.bmp")
+    expect_thumbnails(page, "noise.jpeg", markup, "noise.png", "noise.webp", "noise.bmp")
+    for key in ["Shift+Tab"] * 3 + ["Enter"]:
+        page.keyboard.press(key)
+    expect(page.get_by_role("button", name="Remove noise.webp")).to_be_focused()
+    parts = [*map(image_part, ["jpeg", "gif", "webp", "bmp"]), {"type": "text", "text": "What are these?"}]
+    first = {"role": "user", "content": parts}
+    assert answered(page, "What are these?") == [first]
+    expect_thumbnails(page)
+    expect(page.locator("article.user")).to_have_text("What are these?")
+    assert page.eval_on_selector_all("article img", "all => all.map(e => e.naturalWidth)") == [80, 120, 100, 140]
+
+    page.evaluate(COPY_IMAGE, list(Path(FOLDER, "noise.png").read_bytes()))
+    page.get_by_label("Message").press("Control+V")
+    expect_thumbnails(page, "image.png")
+    earlier, _, pasted = answered(page, "")
+    assert earlier == first
+    assert [part["type"] for part in pasted["content"]] == ["image_url"]
+    expect(page.locator("article img").last).to_have_js_property("naturalWidth", 60)
+    assert answered(page, "And now?")[::2] == [first, pasted, {"role": "user", "content": "And now?"}]
+    assert page.evaluate("[Object.keys(sessionStorage), localStorage.length, window.broken]") == [["key"], 0, None]
+
+    names = [f"noise.{kind}" for kind in ("png", "jpeg", "webp", "gif", "bmp")]
+    drop(page, *names)
+    expect_thumbnails(page, *names)
+    page.screenshot(path=f"{FOLDER}/images-wide.png")
+    page.set_viewport_size({"width": 360, "height": 700})
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("[document.documentElement.scrollWidth, turns.scrollWidth]") == [360, 360]
+
+
+def refused_images(page):
+    enter(page)
+    alert = page.get_by_role("alert")
+    Path(FOLDER, "<b>notes.png").write_text("Only text")
+    Path(FOLDER, "cut.png").write_bytes(Path(FOLDER, "noise.png").read_bytes()[:20])
+    Path(FOLDER, "folder").mkdir()
+    drop(page, "<b>notes.png", "noise.png", "cut.png", "folder")
+    expect(alert).to_have_text(
+        "<b>notes.png is not a JPEG, PNG, WebP, GIF or BMP image. "
+        "cut.png cannot be read as an image. folder cannot be read as an image."
+    )
+    expect_thumbnails(page, "noise.png")
+
+    page.get_by_label("Model").select_option("text")
+    expect(page.get_by_role("button", name="Add image")).to_be_hidden()
+    drop(page, "noise.gif")
+    expect(alert).to_have_text("text does not take images.")
+    say(page, "Look")
+    expect(alert).to_have_text("text does not take images. Choose another model, or remove them.")
+    expect(page.get_by_label("Message")).to_have_value("Look")
+    expect_thumbnails(page, "noise.png")
+
+    page.get_by_label("Model").select_option("toy")
+    answered(page, "Look")
+    page.get_by_label("Model").select_option("text")
+    say(page, "Again")
+    expect(alert).to_contain_text("this chat has some")
+    page.get_by_role("button", name="New chat").click()
+    assert answered(page, "Again") == [{"role": "user", "content": "Again"}]
+    assert [each.url for each in page.context.pages] == [f"{URL}/"]
+
+
+def lost_images(page):
+    enter(page)
+    box = page.get_by_label("Message")
+    box.fill("Too large")
+    drop(page, "large.png")
+    page.keyboard.press("Enter")  # while the file is being read
+    expect(page.get_by_role("alert")).to_contain_text("larger than 16 MiB. Send less text, or fewer or smaller images")
+    expect(box).to_have_value("Too large")
+    page.get_by_role("button", name="Remove large.png").click()
+    expect(box).to_be_focused()
+
+    held = []
+    page.route(CHAT, lambda route: held.append(route), times=1)
+    drop(page, "noise.png")
+    with page.expect_request(CHAT):
+        say(page, "Stopped")
+    drop(page, "noise.gif")
+    expect_thumbnails(page, "noise.gif")
+    box.press("Escape")
+    expect_thumbnails(page, "noise.png", "noise.gif")
+    expect(page.locator("article")).to_have_count(0)
+    [question] = answered(page, "Again")
+    assert question["content"][:2] == [image_part("png"), image_part("gif")]
 
 
 with sync_playwright() as playwright:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from seeing import file_of, noise, toy_idefics3
 
 from heddle.core.toy import toy_tokenizer, write_toy
 from support import eventually, fetch, send
@@ -63,13 +64,21 @@ def proxy(server, tmp_path_factory):
             process.terminate()
 
 
+@pytest.fixture(scope="module")
+def seeing_server(heddle_server, heddle_toy, tmp_path_factory):
+    """Its model `toy` sees, and `text` does not."""
+    folder = tmp_path_factory.mktemp("seeing")
+    toy_idefics3(folder)
+    flags = "--api-key=k", "--served-model-name=toy", "--threads=1", f"--extra-model=text={heddle_toy}"
+    return heddle_server(*flags, model=folder)
+
+
 @pytest.fixture
-def browse(server, environment, tmp_path):
+def browse(environment, tmp_path):
     assert shutil.which("chromium"), "Install chromium."
     python = environment("playwright", "playwright") / "python"
 
-    def run(url, check):
-        pids = [server.process.pid, *(worker.pid for worker in psutil.Process(server.process.pid).children())]
+    def run(url, check, pids=()):
         script = Path(__file__).with_name("browser.py")
         subprocess.run([python, script, url, "k", check, tmp_path, *map(str, pids)], check=True)
 
@@ -77,8 +86,17 @@ def browse(server, environment, tmp_path):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_page_works_in_chromium(browse, proxy, check):
-    browse(proxy, check)
+def test_the_page_works_in_chromium(browse, server, proxy, check):
+    workers = psutil.Process(server.process.pid).children()
+    browse(proxy, check, [server.process.pid, *(worker.pid for worker in workers)])
+
+
+@pytest.mark.parametrize("check", ["images", "refused_images", "lost_images"])
+def test_the_page_takes_images_in_chromium(browse, seeing_server, tmp_path, check):
+    for seed, kind in enumerate(["png", "jpeg", "webp", "gif", "bmp"]):
+        (tmp_path / f"noise.{kind}").write_bytes(file_of(noise(60 + 20 * seed, 60, seed), kind))
+    (tmp_path / "large.png").write_bytes(file_of(noise(2200, 2200), compress_level=0))
+    browse(seeing_server.url, check)
 
 
 def test_an_answer_is_copied_over_plain_http_from_another_host(browse, proxy):
