@@ -21,9 +21,8 @@ class Front:
     def __init__(self, folder, context=4096, **settings):
         settings = EngineSettings(model=str(folder), device="cpu", draft="off", **settings)
         with resolve.find_model(settings, Cluster()) as candidate:
-            self.info, self.tokenizer = describe_model(
-                settings, candidate.config, chosen_template(settings, CATALOG), CATALOG
-            )
+            config = candidate.downloaded()
+        self.info, self.tokenizer = describe_model(settings, config, chosen_template(settings, CATALOG), CATALOG)
         self.model = ServedModel("toy", LoadedModel(self.info, self.tokenizer, None, Ready(context, context, "")))
 
     def prompt(self, chat, caller="", options=None, **fields):

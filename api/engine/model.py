@@ -11,7 +11,8 @@ from heddle.api.engine.metrics import Figures, Totals
 from heddle.api.engine.types import Kind, Options
 from heddle.api.errors import ApiError, shutting_down
 from heddle.api.formats.traits import TemplateTraits
-from heddle.api.inputs.images.reader import ImagePolicy, ImageReader
+from heddle.api.inputs.images.policy import ImagePolicy
+from heddle.api.inputs.images.reader import ImageReader
 from heddle.api.inputs.images.spans import ImageTokens
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.pooling.texts import TextTokenizer
@@ -70,7 +71,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def sees_images(self) -> bool:
-        return self.worker_config.model.vision is not None
+        return self.image_policy.layout is not None
 
     @property
     def vector_width(self) -> int | None:
@@ -92,8 +93,7 @@ class LoadedModel:
         self.grammars = GrammarCompiler()
         self._cache_pages = ready.cache_tokens // PAGE_SIZE
         self._lanes = TokenizerLanes()
-        vision = info.worker_config.model.vision
-        self.images = ImageReader(vision.layout if vision else None, info.image_policy)
+        self.images = ImageReader()
         self._request_templates = RequestTemplates(info.worker_config.folder) if info.allow_request_templates else None
         self.prompts = self._prompt_tokenizer(info, tokenizer)
         self.adapter_prompts = [self._prompt_tokenizer(*adapter) for adapter in info.adapters]
@@ -108,7 +108,7 @@ class LoadedModel:
             request_templates=self._request_templates,
             image_tokens=ImageTokens.of(info.worker_config.model),
         )
-        return PromptTokenizer(encoder, self._lanes, self.images)
+        return PromptTokenizer(encoder, self._lanes, self.images, info.image_policy)
 
     @functools.cached_property
     def texts(self) -> TextTokenizer:

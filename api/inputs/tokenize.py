@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Prompt, has_images, scope_of
 from heddle.api.errors import ApiError
+from heddle.api.inputs.images.policy import ImagePolicy
 from heddle.api.inputs.images.reader import ImageFile, ImageReader
 from heddle.api.inputs.lanes import TokenizerLanes
 from heddle.api.inputs.prompt_encoder import Encoding, PromptEncoder, TokenizedPrompt
@@ -15,10 +16,11 @@ T = TypeVar("T")
 
 
 class PromptTokenizer:
-    def __init__(self, encoder: PromptEncoder, lanes: TokenizerLanes, images: ImageReader) -> None:
+    def __init__(self, encoder: PromptEncoder, lanes: TokenizerLanes, images: ImageReader, policy: ImagePolicy) -> None:
         self._encoder = encoder
         self._lanes = lanes
         self._images = images
+        self._policy = policy
 
     async def tokenize(self, prompt: Prompt, caller: str, encoding: Encoding, scope: bytes = b"") -> TokenizedPrompt:
         """Of its images only the headers are read, so the `ImageReader` has yet to check them."""
@@ -36,7 +38,7 @@ class PromptTokenizer:
 
     async def _with_files(self, prompt: Prompt, caller: str, scope: bytes) -> tuple[Prompt, list[ImageFile]]:
         if isinstance(prompt, Chat) and has_images(prompt):
-            return await self._images.open(prompt, caller, scope)
+            return await self._images.open(prompt, self._policy, caller, scope)
         return prompt, []
 
     async def _run(self, prompt: Prompt, caller: str, work: Callable[[PromptEncoder], T]) -> T:

@@ -10,7 +10,7 @@ from heddle.api.engine.model import ModelInfo, OpenedModel
 from heddle.api.engine.opening.adapters import SAMPLE_TEXT, open_adapter_tokenizer
 from heddle.api.engine.types import Options, checked, merged
 from heddle.api.formats.traits import TemplateTraits
-from heddle.api.inputs.images.reader import ImagePolicy
+from heddle.api.inputs.images.policy import ImagePolicy
 from heddle.api.inputs.template_probe import probe_template
 from heddle.api.inputs.templates import Template, TemplateCatalog
 from heddle.core.config import WorkerConfig
@@ -40,7 +40,9 @@ def describe_model(
     tokenizer = _open_tokenizer(settings, config)
     config = replace(config, tokenizer_size=min(tokenizer.size, config.model.vocab_size))
 
-    def describe(folder: str, tokenizer: Tokenizer, base: ModelInfo | None = None) -> OpenedModel:
+    def describe(
+        folder: str, tokenizer: Tokenizer, base: ModelInfo | None = None, adapter: int | None = None
+    ) -> OpenedModel:
         """The model, or with a `base` one of its adapters. --chat-template overrides the templates of both."""
         chosen = template or _template_for_meta(config, tokenizer, catalog)
         end_tokens, suppressed, defaults = _read_generation_config(folder, settings, base)
@@ -59,14 +61,14 @@ def describe_model(
             template_traits=traits,
             end_of_turn=_end_of_turn(chosen, tokenizer, vocab_size),
             allow_request_templates=settings.allow_request_templates,
-            image_policy=_image_policy(settings, config),
+            image_policy=_image_policy(settings, config, adapter),
         )
         return info, tokenizer
 
     info, _ = describe(config.folder, tokenizer)
     adapters = [
-        describe(folder, open_adapter_tokenizer(Path(folder), Path(config.folder), tokenizer), info)
-        for folder in config.adapters
+        describe(folder, open_adapter_tokenizer(Path(folder), Path(config.folder), tokenizer), info, index)
+        for index, folder in enumerate(config.adapters)
     ]
     return replace(info, adapters=adapters), tokenizer
 
@@ -90,9 +92,11 @@ def _open_tokenizer(settings: EngineSettings, config: WorkerConfig) -> Tokenizer
     return tokenizer
 
 
-def _image_policy(settings: EngineSettings, config: WorkerConfig) -> ImagePolicy:
-    if config.model.vision:
-        return ImagePolicy(max_images=settings.max_images, hosts=settings.image_host)
+def _image_policy(settings: EngineSettings, config: WorkerConfig, adapter: int | None) -> ImagePolicy:
+    if vision := config.model.vision:
+        if adapter in vision.tower_adapters:
+            return ImagePolicy(why_not="it is a LoRA adapter that would change the vision tower")
+        return ImagePolicy(layout=vision.layout, max_images=settings.max_images, hosts=settings.image_host)
     if not settings.max_images:
         return ImagePolicy(why_not="it is served with --max-images 0")
     if config.backend == "transformers":

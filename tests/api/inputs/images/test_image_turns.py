@@ -7,7 +7,8 @@ import pytest
 from seeing import file_of, noise
 from template_models import OWN_TEMPLATES, TemplateModel
 
-from heddle.api.inputs.images.reader import ImagePolicy, ImageReader
+from heddle.api.inputs.images.policy import ImagePolicy
+from heddle.api.inputs.images.reader import ImageReader
 from heddle.api.inputs.images.spans import ImageTokens
 from heddle.api.inputs.prompt_encoder import Encoding, PromptEncoder
 from heddle.api.plugin import ApiError, Chat, ImagePart, Message, TextPart, Tool, ToolCall
@@ -43,8 +44,8 @@ def shown(width):
 def prompt_of(folder, template, chat):
     """The text, and the width of each of the task's images."""
     model = TemplateModel(folder, f"{template}{{# {MARKUP} #}}")
-    reader = ImageReader(RowLayout(), ImagePolicy(max_images=9))
-    chat, files = asyncio.run(reader.open(chat, "", b""))
+    reader = ImageReader()
+    chat, files = asyncio.run(reader.open(chat, ImagePolicy(layout=RowLayout(), max_images=9), "", b""))
     reader.close()
     image_tokens = ImageTokens(RowLayout(), model.tokenizer.control_token("<|pad|>"), False)
     fields = dict(vocab_size=model.tokenizer.size, context=9999, template=None, request_templates=None)

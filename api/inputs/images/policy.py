@@ -1,0 +1,72 @@
+"""Which of a chat's images a served model is shown, and what becomes of the others."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from heddle.api.engine.types import Chat, Message
+from heddle.api.errors import ApiError
+from heddle.api.inputs.content import ImagePart, TextPart, images_in, joined_parts, unseen
+from heddle.api.inputs.turns import with_text
+from heddle.core.tokenization.markup import MarkedText, Piece
+from heddle.core.vision.families.base import ImageLayout
+
+_ROLES = "user", "tool"  # of the messages that may hold images
+
+
+class ImagePolicy(Struct, frozen=True, kw_only=True):
+    layout: ImageLayout | None = None  # None if it takes no images
+    max_images: int = 0  # in one prompt
+    hosts: list[str] = []  # that may be fetched from
+    why_not: str = ""  # it takes none, where more is known than that it is a model of text
+
+    @property
+    def text(self) -> str:
+        """For the log and `heddle inspect`."""
+        if not self.layout:
+            return f"none, since {self.why_not or 'this model reads only text'}"
+        urls = f", and URLs of {', '.join(self.hosts)}" if self.hosts else ""
+        return f"up to {self.max_images:,} in a prompt, as data{urls}"
+
+    def shown_parts(self, chat: Chat) -> list[ImagePart]:
+        """Of the other images, any but a tool's is refused."""
+        shown = []
+        for message in chat.messages:
+            parts = images_in(message.content)
+            if self._shows(message):
+                shown += parts
+            elif refused := next((part for part in parts if not part.is_result), None):
+                raise refusal(refused.place, self._why_not_shown(message))
+        if len(shown) > self.max_images:
+            problem = f"a prompt may have {self.max_images:,} images (--max-images), and this has {len(shown):,}"
+            raise refusal(shown[self.max_images].place, problem)
+        return shown
+
+    def marked(self, chat: Chat, pieces: Iterator[Piece | TextPart]) -> Chat:
+        """The chat without its ImageParts. `pieces` has a mark or a note for each of the `shown_parts`."""
+        note = unseen("An image", "this message cannot hold one") if self.layout else unseen("An image")
+        messages = []
+        for message in chat.messages:
+            if not isinstance(message.content, str):
+                parts = [
+                    part if isinstance(part, TextPart) else next(pieces) if self._shows(message) else note
+                    for part in message.content
+                ]
+                text = MarkedText([Piece(each) if isinstance(each, str) else each for each in joined_parts(parts)])
+                message = with_text(message, text) if text.images else replace(message, content=text.text)
+            messages.append(message)
+        return replace(chat, messages=messages)
+
+    def _shows(self, message: Message) -> bool:
+        return self.layout is not None and message.role in _ROLES
+
+    def _why_not_shown(self, message: Message) -> str:
+        if self.layout:
+            return f"only a user's message or a tool's result may hold an image, and this has the role {message.role}"
+        reason = f", since {self.why_not}" if self.why_not else ""
+        return f"it is an image, and this model reads only text{reason}"
+
+
+def refusal(place: str, problem: str) -> ApiError:
+    return ApiError(f"Invalid {place}: {problem}.", param=place)
