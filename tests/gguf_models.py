@@ -102,10 +102,12 @@ def source_model(name, **changes):
 
 @functools.cache
 def source_tokenizer():
-    """The toy's, with a few merges: llama.cpp takes no vocabulary without one."""
-    toy = toy_tokenizer()
+    return with_merges(toy_tokenizer(), [["a", letter] for letter in "bcdefg"])
+
+
+def with_merges(toy, merges):
+    """llama.cpp takes no vocabulary without one."""
     description = json.loads(toy.backend_tokenizer.to_str())
-    merges = [["a", letter] for letter in "bcdefg"]
     description["model"]["merges"] = merges
     description["model"]["vocab"] |= {token["content"]: token["id"] for token in description["added_tokens"]}
     description["model"]["vocab"] |= {"".join(pair): len(toy) + index for index, pair in enumerate(merges)}

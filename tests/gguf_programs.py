@@ -41,18 +41,18 @@ def _serving(command, port, **options):
 def llama_server(programs, file, *flags):
     """Yields its URL. Its attention is in float32."""
     port = _free_port()
-    command = [programs / "llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "--offline", *flags]
-    command += ["-c", "256", "-t", "1", "-np", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    command = [programs / "llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    command += ["-c", "256", "-t", "1", "-np", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", *flags]
     with _serving(command, port) as url:
         eventually(lambda: fetch(f"{url}/health")[0] == 200)
         yield url
 
 
-def llama_cpps_logprobs(programs, file, tokens):
-    """Of the ten likeliest tokens after `tokens`."""
-    with llama_server(programs, file) as url:
+def llama_cpps_logprobs(programs, file, prompt, *flags):
+    """Of the ten likeliest tokens after `prompt`."""
+    with llama_server(programs, file, *flags) as url:
         # It reports nothing if the token that it samples is only a part of a character.
-        request = {"prompt": tokens, "n_predict": 1, "n_probs": 10, "logit_bias": [[65, 100]]}
+        request = {"prompt": prompt, "n_predict": 1, "n_probs": 10, "logit_bias": [[65, 100]]}
         body = fetch(f"{url}/completion", request)[1]
     return {each["id"]: each["logprob"] for each in body["completion_probabilities"][0]["top_logprobs"]}
 

@@ -19,6 +19,7 @@ from heddle.scheduler.supervision.supervisor import Supervisor
 FLAGS = (
     "revision",
     "tokenizer",
+    "mmproj",
     "quantize",
     "lora",
     "max_context",

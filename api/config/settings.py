@@ -25,6 +25,14 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         str | None,
         Meta(description="A tokenizer.model, a folder or a hub id. By default, the model's own.", extra={"file": True}),
     ] = None
+    mmproj: Annotated[
+        str | None,
+        Meta(
+            description="The file with a GGUF model's vision tower: a path, or a name in the model's folder or "
+            "repository. By default, the model's own there.",
+            extra={"file": True},
+        ),
+    ] = None
     quantize: Annotated[
         Quantize | None,
         Meta(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -18,6 +19,7 @@ from heddle.api.inputs.templates import TemplateCatalog
 from heddle.core.config import WorkerConfig
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.weights import hub
+from heddle.core.weights.files import MMPROJ
 from heddle.scheduler.messages import Ready
 from heddle.scheduler.multihost.cluster import Cluster
 from heddle.scheduler.supervision.supervisor import Supervisor
@@ -37,6 +39,8 @@ def open_model(settings: EngineSettings, cluster: Cluster, catalog: TemplateCata
     else:
         resolved = resolve_afresh(settings, cluster, source)
         cached.write(resolved)
+    if resolved.config.model.vision and (mmproj := Path(resolved.config.folder, MMPROJ)).is_symlink():
+        log.info("Vision tower: %s", mmproj.readlink())
     return describe_model(settings, resolved.config, template, catalog)
 
 

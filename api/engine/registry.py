@@ -25,7 +25,10 @@ from heddle.scheduler.spawning import SpawnedWorker
 from heddle.scheduler.supervision.supervisor import Supervisor
 
 # These describe the first model, so an extra model keeps their defaults.
-FIRST_MODELS_SETTINGS = "revision", "tokenizer", "quantize", "max_context", "cache_memory", "chat_template", "ranks"
+FIRST_MODELS_SETTINGS = (
+    *("revision", "tokenizer", "mmproj", "quantize"),
+    *("max_context", "cache_memory", "chat_template", "ranks"),
+)
 
 log = logging.getLogger("heddle")
 

@@ -34,6 +34,7 @@ class Resolved(Struct, frozen=True):
 
     config: WorkerConfig
     warnings: list[str]  # logged as it was resolved, and again at each start from the cache
+    is_provisional: bool = False  # the hub failed to give a file that the model can do without, so it is not cached
 
 
 class Candidate(Struct, frozen=True):

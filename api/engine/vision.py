@@ -51,7 +51,7 @@ def with_downloaded_files(config: WorkerConfig, files: ModelFiles, has_new_weigh
 
 
 def _text_only(config: WorkerConfig, files: ModelFiles, error: StartError) -> WorkerConfig:
-    files.warnings.append(f"Only text is served. {error}")
+    files.serve_only_text(error)
     return replace(config, model=without_vision(config.model))
 
 

@@ -87,7 +87,8 @@ def _model_config(folder: Path, hf_config: HFConfig, max_context: int | None, us
     if getattr(text_config, "is_causal", None) is False:
         raise ValueError("is_causal is false, so it generates no text, and it has no modules.json to embed by")
     family = DECODERS.get(text_config.model_type)
-    if use_transformers or not family or family.part_of not in (None, hf_config.model_type):
+    is_bare = hf_config is text_config  # as from a GGUF file
+    if use_transformers or not family or not (is_bare or family.part_of in (None, hf_config.model_type)):
         return _transformers_config(hf_config, max_context)
     try:
         config = _decoder_config(text_config, family, max_context)

@@ -20,6 +20,7 @@ _PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # Phi-3's other special tok
 # With these pre-tokenizers a BOS is the default.
 _LIKE_LLAMA_3 = "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "tekken"
 _WHOLE_WORDS = *_LIKE_LLAMA_3, "glm4", "kimi-k2"  # a word that is a token is not merged from its bytes
+_GEMMA_3_IMAGE = "<image_soft_token>"
 # The converter takes the special flag off these, so that llama.cpp prints them.
 _GEMMA_4_SPECIAL = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
@@ -33,6 +34,8 @@ def read_gguf_tokenizer(file: Path) -> Any:
     tokens = fields["tokens"]
     while re.fullmatch(r"\[PAD\d+\]", tokens[-1]):  # these only stand for the LM head's spare rows
         tokens.pop()
+    if architecture == "gemma3":
+        _restore_gemma_3_image_token(tokens, fields.get("token_type") or [])
     pre_tokenizer = ollama.pre_tokenizer(architecture, fields.get("pre_tokenizer_type", "default"))
     kind = "gemma4" if pre_tokenizer == "gemma4" else fields["tokenizer_type"]
     if kind == "gpt2":
@@ -54,6 +57,14 @@ def read_gguf_tokenizer(file: Path) -> Any:
     _add_tokens(tokenizer, architecture, tokens, fields.get("token_type") or [])
     settings["chat_template"] = read_chat_templates(file)
     return wrapped(tokenizer, {name: value for name, value in settings.items() if name != "pad_token"})
+
+
+def _restore_gemma_3_image_token(tokens: list[str], token_types: list[int]) -> None:
+    """Most files end just before it, and have no embedding for it. It needs none, so an unused token gives its id."""
+    unused = [token for token, text in enumerate(tokens[: len(token_types)]) if text.startswith("<unused")]
+    if unused and _GEMMA_3_IMAGE not in tokens:
+        tokens[unused[-1]] = _GEMMA_3_IMAGE
+        token_types[unused[-1]] = _CONTROL
 
 
 def _set_pre_tokenizer(tokenizer: Any, name: str, file: Path) -> None:

@@ -43,12 +43,17 @@ def try_processor(processor: Processor) -> None:
     processor(images=Image.new("RGB", (48, 32)), return_tensors="pt")
 
 
-def check_checkpoint(folder: Path) -> None:
-    """Raises a StartError unless the weights have each tensor of the tower, in a form that it can be loaded from."""
+def check_checkpoint(folder: Path, only_tower: bool = False) -> None:
+    """Raises a StartError unless the weights have each tensor of the tower, in a form that it can be loaded from.
+
+    With `only_tower`, they may have no other.
+    """
     checkpoint = Checkpoint.as_stored(folder)
     with _only_vision(read_hf_config(folder)) as (kind, config):
         model = loading.meta_model(kind, config, torch.float32)
     expected = model.state_dict()
+    if only_tower and (unused := [name for name in checkpoint if name not in expected]):
+        raise StartError(f"The vision tower has no place for {unused[0]} in {folder}.")
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     stored = {rename_source_key(name, renamings, [], model.base_model_prefix, expected)[0]: name for name in checkpoint}
     stored |= {name: name for name in checkpoint}

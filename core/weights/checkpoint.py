@@ -9,9 +9,10 @@ import torch
 from heddle.core.errors import StartError, one_line
 from heddle.core.models.config import ModelConfig
 from heddle.core.weights import names
-from heddle.core.weights.files import Tensors, read_json, weight_files
+from heddle.core.weights.files import MMPROJ, Tensors, read_json, weight_files
 from heddle.core.weights.formats import gguf, meta, packed
 from heddle.core.weights.formats.containers import open_tensors
+from heddle.core.weights.formats.gguf import mmproj
 from heddle.core.weights.grouped import Weight, dequantized
 from heddle.core.weights.source import Axis, full_shape, shard_slice
 
@@ -53,7 +54,10 @@ class Checkpoint:
 
     @classmethod
     def as_stored(cls, folder: Path, **options: Any) -> "Checkpoint":
-        """Under the files' own names, for transformers to load."""
+        """Under the files' own names, for transformers to load. Of a GGUF model, that is only its vision tower."""
+        if (folder / MMPROJ).is_symlink():
+            file = (folder / MMPROJ).readlink()
+            return cls(mmproj.open_tensors(file), str(file), **options)
         files = _files_in(folder)
         check_transformers_loads(files[0])
         return cls(_open_transformers_files(folder, files), f"The checkpoint in {files[0].parent}", **options)

@@ -4,6 +4,7 @@ Such folders are small, and are kept in the user's cache under a hash of what th
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from heddle.core import model_cache
 from heddle.core.errors import StartError
 from heddle.core.tokenization.chat_templates import read_chat_templates
 from heddle.core.tokenization.files import TEKKEN_FILE, VOCABULARY_FILES, template_files, tokenizer_files
-from heddle.core.weights.files import read_optional_json, weight_files
+from heddle.core.weights.files import MMPROJ, read_optional_json, weight_files
 from heddle.core.weights.hub import ModelSource
 
 # The imports within functions bring torch or transformers, which a folder that is in the cache does without.
@@ -46,6 +47,25 @@ def folder_for(model: ModelSource, tokenizer: Path | None, scratch: Path | None 
         return scratch
     key = _cache_key(linked if model.is_gguf else linked + template_files(model.folder), tokenizer)
     return model_cache.folder_of(key, lambda folder: _fill(folder, linked, tokenizer, templates))
+
+
+def with_mmproj(text_folder: Path, file: Path, scratch: Path | None = None) -> Path:
+    """Like a GGUF model's `text_folder`, but with the vision tower in `file`. `scratch` is as for `folder_for`."""
+    file = file.absolute()
+
+    def fill(folder: Path) -> None:
+        from heddle.core.weights.formats.gguf import mmproj
+
+        contents = mmproj.json_files(file, text_folder)
+        shutil.copytree(text_folder, folder, symlinks=True, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+        (folder / MMPROJ).symlink_to(file)
+        _write_json(folder, contents)
+
+    if scratch:
+        fill(scratch)
+        return scratch
+    key = model_cache.key_of("mmproj", str(text_folder), str(file), model_cache.stamps_of([file]))
+    return model_cache.folder_of(key, fill)
 
 
 def adapter_tokenizer_folder(adapter: Path, model_folder: Path) -> Path:
@@ -136,7 +156,11 @@ def _write_configs(folder: Path, files: list[Path], tokenizer_path: Path) -> Any
         contents = {"config.json": meta.config_of(files, len(tokenizer)), "generation_config.json": {}}
     generation = contents["generation_config.json"]
     generation["eos_token_id"] = sorted({*generation.get("eos_token_id", ()), *end_tokens(tokenizer)})
+    _write_json(folder, contents)
+    return tokenizer
+
+
+def _write_json(folder: Path, contents: dict[str, Any]) -> None:
     for name, content in contents.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
-    return tokenizer

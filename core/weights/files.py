@@ -20,7 +20,8 @@ _STANDARD_NAMES = (
     ("consolidated.*.pth", None),
 )
 _FREE_NAMES = "*.safetensors", "*.gguf", "*.pt"
-_NOT_WEIGHTS = re.compile(r"(^|/)(\.|adapter_)|mmproj")  # hidden files, LoRA adapters and GGUF's vision encoders
+_NOT_WEIGHTS = re.compile(r"(^|/)(\.|adapter_)|(?i:mmproj)")  # hidden files, LoRA adapters and GGUF's vision towers
+MMPROJ = "paired-mmproj.gguf"  # in a converted folder, the link to the file with a GGUF model's vision tower
 _GGUF_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 

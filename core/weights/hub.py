@@ -10,6 +10,7 @@ from msgspec import Struct
 from heddle.core.errors import StartError
 from heddle.core.tokenization.files import NAMED_TEMPLATES
 from heddle.core.weights import files
+from heddle.core.weights.pairing import Neighbors
 
 if TYPE_CHECKING:
     from heddle.core.weights.repository import Repository
@@ -31,6 +32,7 @@ class ModelSource(Struct, frozen=True):
     weights: dict[str, int]  # the size of each file of weights
     repository: "Repository | None" = None
     chosen_by_user: bool = False  # the model's name selects some of the folder's weights
+    gguf_files: dict[str, int] = {}  # the size of each in the folder or the repository, whichever model's it is
 
     @property
     def is_gguf(self) -> bool:
@@ -41,6 +43,10 @@ class ModelSource(Struct, frozen=True):
         """The files of weights that only the hub has."""
         return [name for name in self.weights if self.repository and not (self.folder / name).exists()]
 
+    @property
+    def neighbors(self) -> Neighbors:
+        return Neighbors.of(min(self.weights), self.gguf_files)
+
     def fetch_weights(self) -> None:
         """Downloads the weights into the folder, from the same commit."""
         if not self.repository:
@@ -49,6 +55,12 @@ class ModelSource(Struct, frozen=True):
             self.repository.download([glob.escape(name) for name in missing])
         elif not self.weights and self.repository.listed_sizes() is None:
             raise self.repository.lacks("the weights")
+
+    def fetch_file(self, name: str) -> Path:
+        """Likewise for one more file."""
+        if self.repository and not (self.folder / name).exists():
+            self.repository.download([glob.escape(name)])
+        return self.folder / name
 
 
 def locate(model: str, revision: str | None = None) -> ModelSource:
@@ -99,7 +111,8 @@ def _choose_weights(
         selector = None  # a file of the standard checkpoint stands for all of it
     names = [name for name in sizes if "/" not in name or name.endswith(".gguf")]
     chosen = files.choose(names, repository.name if repository else folder, selector)
-    return ModelSource(folder, {name: sizes[name] for name in chosen}, repository, chosen_by_user=bool(selector))
+    gguf_files = {name: size for name, size in sizes.items() if name.endswith(".gguf")}
+    return ModelSource(folder, {name: sizes[name] for name in chosen}, repository, bool(selector), gguf_files)
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:

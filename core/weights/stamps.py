@@ -8,7 +8,7 @@ import msgspec
 
 from heddle.core.config import FileStamp, WorkerConfig
 from heddle.core.errors import StartError
-from heddle.core.weights.files import weight_files
+from heddle.core.weights.files import MMPROJ, weight_files
 
 # What a worker reads beside the weights: how they are laid out and quantized, and the vocabulary for grammars.
 _DESCRIPTIONS = (
@@ -55,7 +55,7 @@ def digest_of(worker_config: WorkerConfig) -> str:
 
 
 def _weights(worker_config: WorkerConfig) -> list[Path]:
-    weights = [file for folder in _folders(worker_config) for file in weight_files(folder)]
+    weights = [file for folder in _folders(worker_config) for file in (*weight_files(folder), folder / MMPROJ)]
     adapters = [file for folder in worker_config.adapters for file in sorted(Path(folder).glob("adapter_*"))]
     return [file for file in weights + adapters if file.exists()]
 

@@ -39,6 +39,7 @@ class CachedConfig:
     def __init__(self, settings: EngineSettings, cluster: Cluster, source: hub.ModelSource) -> None:
         self._settings = settings
         self._sources = [source]
+        self._takes_mmproj = source.is_gguf and settings.max_images > 0
         self._companions: list[Path] = []  # the tokenizer, and the adapters' folders
         self._is_located = False
         with suppress(StartError):  # `find_model` reports it, in its place among the other faults
@@ -51,6 +52,7 @@ class CachedConfig:
             choose_device(settings, cluster),
             _processor(),
             [str(path.absolute()) for path in (*(each.folder for each in self._sources), *self._companions)],
+            source.neighbors if self._takes_mmproj else None,
             sources_digest(Path(resolve.__file__).parent),
         )
 
@@ -76,7 +78,7 @@ class CachedConfig:
         def fill(entry: Path) -> None:
             (entry / _FILE).write_bytes(msgspec.msgpack.encode(resolved))
 
-        if self._is_located and {*self._stamps} <= {*stamps}:
+        if self._is_located and not resolved.is_provisional and {*self._stamps} <= {*stamps}:
             model_cache.store(self._key(stamps), fill)
 
     def _key(self, stamps: list[model_cache.Stamp]) -> str:
@@ -105,9 +107,17 @@ class CachedConfig:
             files += [source.folder / name for name in source.weights]
             if not source.is_gguf:
                 files += _descriptions(source.folder)
+        if self._takes_mmproj:
+            files += _possible_mmprojs(self._sources[0], self._settings.mmproj)
         for path in self._companions:
             files += tokenizer_files(path) + _descriptions(path if path.is_dir() else path.parent)
         return sorted({*model_cache.stamps_of(files)})
+
+
+def _possible_mmprojs(source: hub.ModelSource, named: str | None) -> list[Path]:
+    if named:
+        return [Path(named).expanduser(), source.folder / named]
+    return [source.folder / name for name in source.neighbors.candidates]
 
 
 def _descriptions(folder: Path) -> list[Path]:

@@ -61,7 +61,7 @@ def _resolve(settings: EngineSettings, cluster: Cluster, source: ModelSource) ->
         config = candidate.downloaded()
         if config.folder != candidate.config.folder:
             describe_model(settings, config, None, no_templates)
-        return Resolved(config, candidate.warnings)
+        return Resolved(config, candidate.warnings, candidate.files.is_provisional)
 
 
 class _Forwarder(QueueHandler):

@@ -8,6 +8,7 @@ import gguf
 import pytest
 from gguf_models import source_model, source_tokenizer
 from huggingface_hub import close_session, constants
+from mmproj_layouts import TOYS, MmprojLayout, write_text_model
 from mock_hub import MockHub
 from vocabularies import write_tekken
 from writers import write_gguf, write_meta
@@ -22,6 +23,7 @@ from heddle.core.cache_layout import cache_groups
 from heddle.core.errors import StartError
 from heddle.core.toy import toy_model
 from heddle.core.weights.checkpoint import read_quantization_config
+from heddle.core.weights.files import MMPROJ
 from heddle.core.weights.formats.gguf import remote
 from heddle.core.weights.stamps import check_unchanged
 from heddle.scheduler.multihost.cluster import Cluster
@@ -124,6 +126,42 @@ def test_a_gguf_file_that_is_not_served_is_refused_by_its_header_under_its_own_n
     with pytest.raises(StartError, match=r"^org/gguf/model-Q8_0\.gguf sets attention\.max_alibi_bias"):
         opened("org/gguf")
     assert hub.sent_of(".gguf") < gguf_file.stat().st_size / 4
+
+
+@pytest.fixture
+def mmproj_file(hub, tmp_path, monkeypatch):
+    """As for a fine-tuned model, it is the base model's, and says so."""
+    monkeypatch.setattr(remote, "FIRST_BYTES", 4000)
+    toy = TOYS["qwen3_vl"](tmp_path / "source")
+    (folder := tmp_path / "seer").mkdir()
+    hub.repositories["org/seer"] = folder
+    write_text_model(toy.model, toy.processor.tokenizer, folder / "tuned-Q8_0.gguf", title="Tuned")
+    layout = MmprojLayout(toy.model, toy.processor.image_processor)
+    layout.keys["name"] = "Base"
+    layout.write(folder / "mmproj-F32.gguf")
+    return layout.write(folder / "mmproj-F16.gguf", "F16")
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_one_mmproj_file_is_downloaded_and_only_to_be_served(hub, mmproj_file, takes_ranges):
+    hub.takes_ranges = takes_ranges
+    if takes_ranges:
+        assert inspected("org/seer").memory.weights > inspected("org/seer", max_images=0).memory.weights
+        assert hub.sent[mmproj_file.name] < mmproj_file.stat().st_size / 4
+    config = opened("org/seer").worker_config
+    assert config.model.vision and Path(config.folder, MMPROJ).read_bytes() == mmproj_file.read_bytes()
+    assert not hub.sent["mmproj-F32.gguf"]
+    check_unchanged(config)
+
+
+def test_a_cached_model_serves_text_until_the_hub_can_give_its_mmproj_file(hub, mmproj_file, monkeypatch, caplog):
+    assert not opened("org/seer", max_images=0).worker_config.model.vision
+    assert not hub.sent[mmproj_file.name]
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert not opened("org/seer").worker_config.model.vision
+        assert "Only text is served. The cache lacks mmproj-F16.gguf of org/seer" in caplog.text
+    assert opened("org/seer").worker_config.model.vision
 
 
 def test_what_only_the_weights_tell_is_unknown_to_inspect_and_downloaded_by_serve(hub, gguf_file, tmp_path):

@@ -32,6 +32,12 @@ def rope_parameters(model: GGUFModel, head_dim: int, default_scaling: str = "lin
     return rope | _attn_factor(model)
 
 
+def mrope_parameters(model: GGUFModel, head_dim: int) -> Parameters:
+    """With the number of frequencies that turn by an image's time, rows and columns. Text is the same without them."""
+    sections = model.get("rope.dimension_sections")
+    return rope_parameters(model, head_dim) | (dict(mrope_section=sections[:3]) if sections else {})
+
+
 def sliding_rope_parameters(model: GGUFModel) -> Parameters:
     """Gemma's sliding-window layers have a base of their own, and no scaling."""
     return dict(rope_type="default", rope_theta=model.get("rope.freq_base_swa", 1e4)) | _attn_factor(model)

@@ -8,7 +8,7 @@ from gguf import ExpertGatingFuncType
 from heddle.core.weights import transforms
 from heddle.core.weights.files import LazyTensor, Tensors
 from heddle.core.weights.formats.gguf.model import GGUFModel
-from heddle.core.weights.formats.gguf.rope import rope_parameters
+from heddle.core.weights.formats.gguf.rope import mrope_parameters, rope_parameters
 
 Fields = dict[str, Any]  # of a config.json
 
@@ -105,6 +105,11 @@ def llama_fields(model: GGUFModel, model_type: str) -> Fields:
     if model.get("feed_forward_length"):  # a model with experts in every layer needs none
         fields["intermediate_size"] = model.uniform("feed_forward_length")
     return fields
+
+
+def mrope_fields(model: GGUFModel, model_type: str) -> Fields:
+    """The fields of such a model that has M-RoPE."""
+    return llama_fields(model, model_type) | dict(rope_parameters=mrope_parameters(model, head_dim(model)))
 
 
 def expert_fields(model: GGUFModel, count_field: str = "num_experts") -> Fields:

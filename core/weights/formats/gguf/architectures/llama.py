@@ -1,4 +1,4 @@
-"""Llama and its near kin: Mistral, Mixtral, Ministral 3, Phi-3, Qwen2, Qwen3 and Qwen3-MoE."""
+"""Llama and its near kin: Mistral, Mixtral, Ministral 3, Phi-3, Qwen2, Qwen3, Qwen3-MoE and the text of Qwen-VL."""
 
 import functools
 
@@ -12,6 +12,7 @@ from heddle.core.weights.formats.gguf.architectures.base import (
     expert_fields,
     expert_names,
     llama_fields,
+    mrope_fields,
 )
 from heddle.core.weights.formats.gguf.model import GGUFModel
 from heddle.core.weights.formats.gguf.rope import original_context, with_mscale
@@ -55,9 +56,16 @@ def _qwen3_moe_fields(model: GGUFModel) -> Fields:
     return llama_fields(model, "qwen3_moe") | expert_fields(model) | dict(norm_topk_prob=True)
 
 
+def _qwen3_vl_moe_fields(model: GGUFModel) -> Fields:
+    return mrope_fields(model, "qwen3_vl_moe_text") | expert_fields(model)
+
+
 LLAMA = Architecture(config_fields=_llama_fields, restore=_restore_llama, layer_names=LAYER_NAMES | _MIXTRAL_NAMES)
 MISTRAL3 = Architecture(config_fields=_mistral3_fields, restore=deinterleave_rope)
 PHI3 = Architecture(config_fields=_phi3_fields, layer_names=LAYER_NAMES | {"ffn_up": "mlp.gate_up_proj"})
 QWEN2 = Architecture(config_fields=functools.partial(llama_fields, model_type="qwen2"))
 QWEN3 = Architecture(config_fields=functools.partial(llama_fields, model_type="qwen3"))
 QWEN3_MOE = Architecture(config_fields=_qwen3_moe_fields)
+QWEN2_VL = Architecture(config_fields=functools.partial(mrope_fields, model_type="qwen2_5_vl_text"))
+QWEN3_VL = Architecture(config_fields=functools.partial(mrope_fields, model_type="qwen3_vl_text"))
+QWEN3_VL_MOE = Architecture(config_fields=_qwen3_vl_moe_fields)

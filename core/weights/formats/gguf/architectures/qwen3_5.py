@@ -8,8 +8,8 @@ from heddle.core.weights.formats.gguf.architectures.base import (
     Architecture,
     Fields,
     expert_fields,
-    llama_fields,
     mlp_names,
+    mrope_fields,
     transform,
 )
 from heddle.core.weights.formats.gguf.model import GGUFModel
@@ -41,10 +41,9 @@ _OFFSET_NORMS = tuple(f"{name}_norm.weight" for name in ("output", "attn", "attn
 
 
 def _hybrid_fields(model: GGUFModel, model_type: str) -> Fields:
-    """Text has one position on all of M-RoPE's axes, so the sections change nothing."""
     recurrent = model.layers_with("ssm_conv1d.weight")
     value_heads = model["ssm.time_step_rank"]
-    return llama_fields(model, model_type) | dict(
+    return mrope_fields(model, model_type) | dict(
         layer_types=["linear_attention" if layer in recurrent else "full_attention" for layer in range(model.layers)],
         linear_conv_kernel_dim=model["ssm.conv_kernel"],
         linear_num_key_heads=model["ssm.group_count"],
