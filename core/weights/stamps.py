@@ -13,6 +13,7 @@ from heddle.core.weights.files import MMPROJ, weight_files
 # What a worker reads beside the weights: how they are laid out and quantized, and the vocabulary for grammars.
 _DESCRIPTIONS = (
     "config.json",
+    "pr*ocessor_config.json",
     "quantize_config.json",
     "hf_quant_config.json",
     "params.json",
