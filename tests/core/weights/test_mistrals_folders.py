@@ -42,7 +42,7 @@ def assert_matches(folder, model):
     assert mean_kl(expected_logits(model, TOKENS), logits_of(backend, (0, 0, TOKENS))) <= 1e-9
 
 
-def test_ministral_3_in_fp8_with_its_vision_tower(tmp_path):
+def test_ministral_3_in_fp8_with_its_vision_tower(tmp_path, caplog):
     model = source_model("ministral 3", vocab_size=600, tie_word_embeddings=True)
     scale = torch.tensor(1 / 512, dtype=torch.bfloat16)
     for name, weight in model.named_parameters():
@@ -57,6 +57,7 @@ def test_ministral_3_in_fp8_with_its_vision_tower(tmp_path):
     write_tekken(tmp_path)
     folder = prepared(tmp_path)
     assert_matches(folder, model)
+    assert caplog.text.count("Only text is served.") == 1
     assert read_generation_config(folder).end_tokens == [2]
     assert Tokenizer(folder).encode("[INST]") == [1, 3]
 
