@@ -41,12 +41,10 @@ def _token_edge(hf_config: HFConfig) -> int:
 
 def encode(model: Any, inputs: Inputs) -> list[Any]:
     """`get_image_features` would keep each layer's output, and mask each pair of patches: 1.8 GB for a large image."""
-    import torch
-
     tower = model.vision_tower
     [grid] = tower.patch_conv(inputs["pixel_values"])  # [hidden, down, across]
     patches = tower.ln_pre(grid.flatten(1).T[None])
-    positions = torch.cartesian_prod(*(torch.arange(side, device=grid.device) for side in grid.shape[1:]))
+    positions = grid.new_ones(grid.shape[1:]).nonzero()  # each patch's line and column
     output = tower.transformer(patches, position_embeddings=tower.rotary_emb(patches, positions))
     return [model.multi_modal_projector(output.last_hidden_state[0], inputs["image_sizes"])]
 
