@@ -483,7 +483,7 @@ def lost_images(page):
     box.fill("Too large")
     drop(page, "large.png")
     page.keyboard.press("Enter")  # while the file is being read
-    expect(page.get_by_role("alert")).to_contain_text("larger than 16 MiB. Send less text, or fewer or smaller images")
+    expect(page.get_by_role("alert")).to_contain_text("proxy. Send less text, or fewer or smaller images")
     expect(box).to_have_value("Too large")
     page.get_by_role("button", name="Remove large.png").click()
     expect(box).to_be_focused()

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -47,14 +48,13 @@ def server(heddle_server, tmp_path_factory):
     return heddle_server("--api-key=k", "--served-model-name=toy", "--max-running=1", "--threads=1", model=folder)
 
 
-@pytest.fixture(scope="module")
-def proxy(server, tmp_path_factory):
+@contextmanager
+def behind_nginx(server, folder):
     """nginx with its default settings."""
     nginx = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
     assert nginx, "Install nginx."
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    folder = tmp_path_factory.mktemp("nginx")
     (folder / "conf").write_text(NGINX.format(port=port, url=server.url))
     with subprocess.Popen([nginx, "-p", folder, "-c", "conf", "-e", "stderr"]) as process:
         try:
@@ -65,12 +65,19 @@ def proxy(server, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seeing_server(heddle_server, heddle_toy, tmp_path_factory):
+def proxy(server, tmp_path_factory):
+    with behind_nginx(server, tmp_path_factory.mktemp("nginx")) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def seeing_proxy(heddle_server, heddle_toy, tmp_path_factory):
     """Its model `toy` sees, and `text` does not."""
     folder = tmp_path_factory.mktemp("seeing")
     toy_idefics3(folder)
     flags = "--api-key=k", "--served-model-name=toy", "--threads=1", f"--extra-model=text={heddle_toy}"
-    return heddle_server(*flags, model=folder)
+    with behind_nginx(heddle_server(*flags, model=folder), tmp_path_factory.mktemp("nginx")) as url:
+        yield url
 
 
 @pytest.fixture
@@ -92,11 +99,11 @@ def test_the_page_works_in_chromium(browse, server, proxy, check):
 
 
 @pytest.mark.parametrize("check", ["images", "refused_images", "lost_images"])
-def test_the_page_takes_images_in_chromium(browse, seeing_server, tmp_path, check):
+def test_the_page_takes_images_in_chromium(browse, seeing_proxy, tmp_path, check):
     for seed, kind in enumerate(["png", "jpeg", "webp", "gif", "bmp"]):
         (tmp_path / f"noise.{kind}").write_bytes(file_of(noise(60 + 20 * seed, 60, seed), kind))
-    (tmp_path / "large.png").write_bytes(file_of(noise(2200, 2200), compress_level=0))
-    browse(seeing_server.url, check)
+    (tmp_path / "large.png").write_bytes(file_of(noise(900, 900)))  # nginx takes 1 MiB
+    browse(seeing_proxy, check)
 
 
 def test_an_answer_is_copied_over_plain_http_from_another_host(browse, proxy):
