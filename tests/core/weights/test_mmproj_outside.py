@@ -47,10 +47,10 @@ def test_llama_cpp_computes_the_sources_logits_from_the_files_that_we_test_with(
     toy = TOYS[name](tmp_path / "source", **AS_IN_LLAMA_CPP.get(name, {}))
     if name == "qwen2_5_vl":
         toy.model.config.vision_config.window_size = toy.model.model.visual.window_size = 112
+    if "gemma4" in name:  # some builds put the norm after the projection, so this one keeps the root mean square
+        weight = toy.model.model.embed_vision.embedding_projection.weight.data
+        weight.copy_(torch.linalg.qr(weight).Q * (weight.shape[0] / weight.shape[1]) ** 0.5)
     file = write_pair(toy, tmp_path / "gguf")
-    if "gemma4" in name:  # the converter names no activation, so llama.cpp takes its default
-        for layer in toy.model.model.vision_tower.encoder.layers:
-            layer.mlp.act_fn = transformers.activations.ACT2FN["quick_gelu"]
     picture = noise(*next(size for prefix, size in SIZES.items() if name.startswith(prefix)))
     chat = [{"role": "user", "content": (f"\n\n{MARKER}\n\n" if name == "gemma3" else MARKER) + QUESTION}]
     text = toy.processor.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
