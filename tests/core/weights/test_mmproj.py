@@ -1,5 +1,6 @@
 """A GGUF file and its mmproj file give the logits of the model that they were made from."""
 
+import base64
 import copy
 
 import gguf
@@ -7,13 +8,13 @@ import pytest
 import torch
 from gguf_models import source_tokenizer
 from mmproj_layouts import TOYS, MmprojLayout, write_pair, write_text_model
-from seeing import Seeing, noise
-from vision_models import VOCAB_SIZE
+from seeing import Seeing, file_of, noise
+from vision_models import QUESTION, VOCAB_SIZE
 
 from heddle.core.models.hf_config import read_hf_config
 from heddle.core.tokenization.tokenizer import Tokenizer
 from heddle.core.weights.formats.gguf import mmproj
-from support import expected_logits, logits_of, mean_kl, open_backend, prepared, random_tokens
+from support import expected_logits, fetch, logits_of, mean_kl, open_backend, prepared, random_tokens
 
 pytestmark = pytest.mark.slow
 QUICK = "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4_small", "mistral3"
@@ -73,3 +74,18 @@ def test_gemma_3s_image_token_gets_an_unused_id_where_the_vocabulary_ends_before
     folder = prepared(write_text_model(toy.model, tokenizer, tmp_path / "a.gguf"))
     assert read_hf_config(folder).image_token_id == VOCAB_SIZE - 1
     assert Tokenizer(folder).control_token("<image_soft_token>") == VOCAB_SIZE - 1
+
+
+@pytest.mark.full
+def test_a_server_with_two_ranks_answers_about_an_image_as_the_source_does(heddle_server, tmp_path):
+    toy = TOYS["qwen3_vl"](tmp_path / "source")
+    server = heddle_server("--ranks", "2", model=write_pair(toy, tmp_path / "gguf", kind="F16").parent)
+    url = f"data:image/png;base64,{base64.b64encode(file_of(PICTURES[0])).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+    body = dict(messages=[dict(role="user", content=content)], max_tokens=1, logprobs=True, top_logprobs=5)
+    reply = fetch(f"{server.url}/v1/chat/completions", body)[1]
+    tokens, expected = toy.asked(PICTURES[:1])
+    assert reply["usage"]["prompt_tokens"] == len(tokens)
+    found = [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    assert found == pytest.approx(expected[-1].log_softmax(0).topk(5).values.tolist(), abs=0.03)
+    assert "mmproj-toy-F16.gguf" in server.log
