@@ -213,5 +213,8 @@ class ImageSource(Protocol):
     def has(self, image: PromptImage) -> bool:
         """Whether the image's rows are in the encoder cache. Only `work` changes that."""
 
-    def work(self, demand: ImageDemand, seconds: float, may_wait: bool) -> ImageWork | None:
-        """Go on with the first missing image that has been decoded, for about this long. `may_wait` for one to be."""
+    def work(self, demand: ImageDemand, seconds: float, is_idle: bool) -> ImageWork | None:
+        """Go on with the first missing image that has been decoded, for about this long.
+
+        `is_idle` says that no sequence can go on without an image. It then waits for one to be decoded.
+        """

@@ -114,7 +114,7 @@ class ModelRunner:
         start = slot.computed
         slot.add_span(count, batch)
         end = slot.computed
-        if slot.images:
+        if start < slot.images_end:
             self._add_image_rows(slot, start, batch)
         output = ChunkOutput(end)
         predicted = range(max(start + 1, slot.logprobs_from), end + 1)

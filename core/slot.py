@@ -1,5 +1,7 @@
 """What a runner remembers of a sequence from one step to the next."""
 
+from msgspec.structs import replace
+
 from heddle.core.backends.base import Batch, StateUpdate
 from heddle.core.plan import NO_PAGE, PAGE_SIZE, STATE, Chunk, NewSequence
 from heddle.core.sampling.sampler import Sampler
@@ -12,7 +14,8 @@ class Slot:
         self.tokens = list(sequence.tokens)
         self.computed = sequence.computed  # positions that the KV cache holds once the launched steps have run
         self.logprobs_from = sequence.logprobs_from
-        self.images = sequence.images
+        self.images = [replace(image, data=b"") for image in sequence.images]  # a slot outlasts its sequence
+        self.images_end = self.images[-1].end if self.images else 0
         self.image_spans = [span for image in sequence.images for span in image.spans]
         self.block_table: list[int] = []  # that of the first group of attention layers
         self.has_state = False
@@ -27,7 +30,7 @@ class Slot:
 
     @property
     def is_decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1 and not (self.images and self.computed < self.images[-1].end)
+        return self.computed == len(self.tokens) - 1 and self.computed >= self.images_end
 
     def follow(self, chunk: Chunk, batch: Batch) -> None:
         """Take in the chunk's commands for the cache, and pass them on to the back end."""

@@ -20,9 +20,7 @@ class ImageGate:
 
     def chunk_end(self, sequence: Sequence, start: int, end: int, budget: PrefillBudget) -> int:
         """Where a chunk that would run from `start` to `end` has to end. At `start`, the sequence has to wait."""
-        for image in sequence.images:
-            if image.end <= start:
-                continue
+        for image in sequence.images_from(start):
             if self.source.has(image):
                 self.demand.held.add(image.digest)
                 continue

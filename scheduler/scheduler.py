@@ -173,13 +173,11 @@ class Scheduler:
         if not self._images:
             return []
         seconds = max(STEP_SECONDS, step_seconds)
-        work = self._images.source.work(self._images.demand, seconds, may_wait=self._plan_was_empty)
+        work = self._images.source.work(self._images.demand, seconds, is_idle=self._plan_was_empty)
         if not work:
             return []
-        runs = [
-            run for run in self._running.values() if any(work.digest == each.digest for each in run.sequence.images)
-        ]
-        if runs and self._cost:
+        runs = [run for run in self._running.values() if run.needs_image(work.digest)]
+        if runs and self._cost and self._cost.is_measured:
             tokens = self._step_tokens * work.seconds / self._cost.seconds(self._step_tokens, 0)
             self._shares.of(runs[0].sequence.task).charge(round(tokens))
         failed = runs if work.failed else []
@@ -217,7 +215,7 @@ class Scheduler:
             return True
         if count > 1 or run.sequence.images:
             count = self._chunk_length(run, count, step.budget)
-        if not count:  # it waits for an image
+        if not count:  # it waits for an image, or for a step with room for a two-way span
             self._prefilling.add(run)
             if not run.begun:
                 self._kv_cache.free(run)
@@ -306,7 +304,8 @@ class Scheduler:
     def _pages_lacking(self, share: Share) -> int:
         """For the caller's next waiting sequence."""
         watermark = len(self._running) * self._groups // 4  # so that the others' next pages do not preempt it at once
-        if len(share.running) < len(self._running) or self.awaits_images:  # others may be amid their prefills
+        # Other callers may be amid their prefills, and so may its own, if an image has cut them short of the budget.
+        if len(share.running) < len(self._running) or any(run.sequence.images for run in self._prefilling):
             watermark += self._pages_to_come()
         return self._kv_cache.pages_needed(share.next_waiting) + watermark - self._pool.free_pages
 

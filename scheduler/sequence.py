@@ -3,14 +3,18 @@
 import hashlib
 import time
 from array import array
+from bisect import bisect_right
+from operator import attrgetter
 
 from msgspec.structs import replace
 
-from heddle.core.plan import PAGE_SIZE, ChunkOutput, ImageSpan, NewSequence
+from heddle.core.plan import PAGE_SIZE, ChunkOutput, ImageSpan, NewSequence, PromptImage
 from heddle.scheduler.messages import Finish, Task, Update
 
 MIN_TURN_TOKENS = 256  # that a sequence generates before it gives up its caller's only slot
 GENERATION_PROMPT_TOKENS = 32  # at most, that a chat template puts after the last message
+
+_END = attrgetter("end")
 
 
 class Sequence:
@@ -29,6 +33,7 @@ class Sequence:
         shareable = task.pooling.shared if task.pooling else self.max_length
         self.shareable_pages = shareable // PAGE_SIZE if has_prefix_cache else 0
         self._page_hashes: list[bytes] = []
+        self._two_way_spans = [span for image in task.images for span in image.spans if span.is_two_way]
 
     @property
     def reusable_pages(self) -> int:
@@ -56,16 +61,23 @@ class Sequence:
             parent = hashes[-1] if hashes else self._root_hash()
             start = len(hashes) * PAGE_SIZE
             content = self.tokens[start : start + PAGE_SIZE].tobytes()
-            for image in self.images:
-                if start <= image.start < start + PAGE_SIZE:
+            for image in self.images_from(start):
+                if image.start >= start + PAGE_SIZE:
+                    break
+                if image.start >= start:
                     content += image.start.to_bytes(4) + image.digest
             hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]
 
+    def images_from(self, position: int) -> list[PromptImage]:
+        """Those that have tokens at this position or after it."""
+        return self.images[bisect_right(self.images, position, key=_END) :]
+
     def two_way_span_around(self, position: int) -> ImageSpan | None:
         """The span that would be split if a chunk or a prefix cache hit ended here."""
-        spans = (span for image in self.images if image.start < position < image.end for span in image.spans)
-        return next((span for span in spans if span.is_two_way and span.start < position < span.end), None)
+        spans = self._two_way_spans
+        index = bisect_right(spans, position, key=_END)
+        return spans[index] if index < len(spans) and spans[index].start < position else None
 
     def begin(self, computed: int) -> NewSequence:
         """What the runner needs to start the sequence, or to resume it after preemption."""
@@ -144,6 +156,9 @@ class Run:
         """A long sequence gets a long turn, since it costs more to recompute."""
         generated = len(self.sequence.tokens) - self._first_length
         return generated >= max(MIN_TURN_TOKENS, self._first_length // 8)
+
+    def needs_image(self, digest: bytes) -> bool:
+        return any(image.digest == digest for image in self.sequence.images_from(self.computed))
 
     @property
     def page_count(self) -> int:

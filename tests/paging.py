@@ -1,13 +1,43 @@
 """A runner without a model, which checks that every page holds what the scheduler takes it to hold."""
 
+import contextlib
 import itertools
 from collections import defaultdict, deque
+from concurrent.futures import Future
 
-from heddle.core.plan import PAGE_SIZE, SNAPSHOT, STATE, ChunkOutput, Score
+import numpy as np
+
+from heddle.core.plan import PAGE_SIZE, SNAPSHOT, STATE, ChunkOutput, ImageSpan, PromptImage, Score
+from heddle.core.vision.encoder import ImageEncoder
 
 
 def next_token(tokens, seed):
     return hash((*tokens, seed)) % 97
+
+
+def fake_image(name, start, rows, is_two_way=False):
+    return PromptImage(f"{name} of {rows}".encode(), bytes(rows), [ImageSpan(start, rows, is_two_way=is_two_way)])
+
+
+class FakeTower:
+    """It decodes at once, and makes a row of one byte for each byte of the file."""
+
+    running = contextlib.nullcontext
+    preprocess = len
+
+    def encoder(self, cache_bytes):
+        encoder = ImageEncoder(self, 0, cache_bytes)
+        encoder._threads = self
+        return encoder
+
+    def submit(self, function, data):
+        future = Future()
+        future.set_result(function(data))
+        return future
+
+    def encode(self, rows, pause):
+        pause()
+        return np.zeros(rows, np.uint8)
 
 
 class FakeSlot:
@@ -17,20 +47,23 @@ class FakeSlot:
         self.computed = self.state_position = sequence.computed
         self.tables = defaultdict(dict)
         self.hashes = [0]  # of each prefix
+        self.digests = {image.start: int.from_bytes(image.digest) for image in sequence.images}
 
     def prefix_hash(self, length):
         while len(self.hashes) <= length:
-            self.hashes.append(hash((self.hashes[-1], self.tokens[len(self.hashes) - 1])))
+            position = len(self.hashes) - 1
+            self.hashes.append(hash((self.hashes[-1], self.tokens[position], self.digests.get(position, 0))))
         return self.hashes[length]
 
 
 class FakeRunner:
     """Each page holds hashes of the tokens up to its positions, or up to its state, so reading a wrong page shows."""
 
-    def __init__(self, groups, yields=(1,)):
+    def __init__(self, groups, yields=(1,), images=None):
         """`yields` has each decode's tokens in turn, or for a recurrent model its accepted draft tokens."""
         self.yields = itertools.cycle(yields)
         self.groups = groups
+        self.images = images
         self.pool = defaultdict(dict)
         self.slots = {}
         self.launched = deque()
@@ -60,6 +93,10 @@ class FakeRunner:
         known = len(slot.tokens)
         capacity = (max(slot.tables[0]) + 1) * PAGE_SIZE
         end = settled = min(start + chunk.count, known, capacity)
+        for image in slot.sequence.images:
+            if image.start < end and image.end > start:
+                assert len(self.images.rows_of(image)) == image.rows
+                assert not image.spans[0].is_two_way or start <= image.start < image.end <= end
         if end == known:
             if self.groups.state_pages:
                 new_tokens = 1 + min(new_tokens, chunk.draft_tokens)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -21,6 +22,10 @@ from heddle.core.vision.kernels import PIECE_ROWS, TowerKernels
 MAX_ROWS = 2**14  # over all its heads
 MAX_HEADS = 16
 TINY = 1e-20  # the size of a channel of zeros
+
+ACTIVATION_MODULES = "transformers.activations", "torch.nn.modules.activation"
+GRAIN_VALUES = 2**15  # PyTorch gives a thread no fewer
+VECTOR_VALUES = 64  # a multiple of what its vector loops take at once
 
 
 class CpuTowerKernels(TowerKernels):
@@ -49,6 +54,24 @@ class CpuTowerKernels(TowerKernels):
             self._attention_for(dim, scale)(query[piece], key[piece], value[piece], out.transpose(1, 2)[piece])
             self.pause()
         return out
+
+
+def make_activations_exact(model: nn.Module) -> None:
+    """So that they give the same bits on any number of threads."""
+    for module in model.modules():
+        if type(module).__module__ in ACTIVATION_MODULES and not list(module.parameters()):
+            module.forward = functools.partial(_on_whole_vectors, module.forward)
+
+
+def _on_whole_vectors(activation: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Behind a thread's last whole vector PyTorch runs scalar code, whose `exp` and `tanh` round differently."""
+    threads = torch.get_num_threads()
+    counts = range(2, min(threads, x.numel() // GRAIN_VALUES) + 1)
+    torch.set_num_threads(max((count for count in counts if x.numel() % (count * VECTOR_VALUES) == 0), default=1))
+    try:
+        return activation(x.contiguous())
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _UnmaskedAttention:

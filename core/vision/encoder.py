@@ -43,6 +43,7 @@ class _Encoding:
 
 
 def _pause() -> None:
+    """Return from the tower's greenlet to `advance`, with no rows."""
     worker = getcurrent().parent
     assert worker is not None
     worker.switch(None)
@@ -64,10 +65,16 @@ class ImageEncoder:
         self._cache.move_to_end(image.digest)
         return self._cache[image.digest]
 
-    def work(self, demand: ImageDemand, seconds: float, may_wait: bool) -> ImageWork | None:
-        self._follow(demand)
+    def work(self, demand: ImageDemand, seconds: float, is_idle: bool) -> ImageWork | None:
+        for digest in self._encodings.keys() - demand.missing.keys():  # nobody waits for these any more
+            self._encodings.pop(digest).inputs.cancel()
+        if not demand.missing:
+            return None
+        # With a full cache, prefill has to catch up first. An idle one cannot: it lacks the pages of those who wait.
+        if is_idle or sum(self._cache[digest].nbytes for digest in demand.held) <= self._cache_bytes:
+            self._begin_encodings(demand)
         encodings = [self._encodings[digest] for digest in demand.missing if digest in self._encodings]
-        if may_wait:
+        if is_idle:
             futures.wait([each.inputs for each in encodings], seconds, futures.FIRST_COMPLETED)
         encoding = next((each for each in encodings if each.inputs.done()), None)
         if not encoding:
@@ -86,12 +93,7 @@ class ImageEncoder:
             self._evict(kept={*demand.held, digest})
         return ImageWork(digest, time.perf_counter() - began)
 
-    def _follow(self, demand: ImageDemand) -> None:
-        """Drop the encodings that nobody waits for, and begin others."""
-        for digest in self._encodings.keys() - demand.missing.keys():
-            self._encodings.pop(digest).inputs.cancel()
-        if sum(self._cache[digest].nbytes for digest in demand.held) > self._cache_bytes:
-            return  # prefill has to catch up first
+    def _begin_encodings(self, demand: ImageDemand) -> None:
         for digest, image in demand.missing.items():
             if digest not in self._encodings and len(self._encodings) < MAX_ENCODINGS:
                 self._encodings[digest] = _Encoding(image, self._tower, self._threads)

@@ -34,9 +34,10 @@ class VisionTower:
             on_gpu.kernels.compile(self._threads, worker_config.model.vocab_size)
             self._try_an_image()
         else:
-            from heddle.core.vision.cpu import CpuTowerKernels
+            from heddle.core.vision.cpu import CpuTowerKernels, make_activations_exact
 
             self._load(worker_config, on_cpu := CpuTowerKernels(self._threads))
+            make_activations_exact(self._model)
             on_cpu.compile(self._model)
 
     def preprocess(self, data: bytes) -> Inputs:

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
+from paging import FakeRunner, FakeTower, fake_image
 from seeing import Seeing, noise, prompt_images, toy_idefics3
+from vision_models import QUESTION, qwen3_5
 
-from heddle.core.plan import PAGE_SIZE, ImageSpan, PromptImage
+from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ImageDemand, ImageSpan, PromptImage
 from heddle.core.runner import ModelRunner
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.step_cost import StepCost
@@ -124,6 +126,62 @@ def test_a_cancelled_task_stops_its_encoding(model, monkeypatch):
     worker.run()
     assert not encoder._encodings
     assert not encoder._cache
+
+
+def test_a_finished_task_leaves_no_file_in_the_runner(model):
+    worker = ask(model.worker(), model, 0, 1).run()
+    assert [image.data for slot in worker.runner._slots.values() for image in slot.images] == [b""]
+
+
+def test_a_hybrids_follow_up_starts_from_a_snapshot_after_its_own_image(tmp_path):
+    toy = qwen3_5(tmp_path)
+    seeing = Seeing(tmp_path, tokenizer_size=256)
+    first, second = noise(90, 50), noise(90, 50, 1)
+    question = toy.inputs([first], QUESTION * 2)["input_ids"][0].tolist()
+
+    def asked(worker, task_id, tokens, picture):
+        return worker.add(task_id, tokens, 40, images=prompt_images(seeing.config, tokens, [picture])).run()
+
+    worker = asked(seeing.worker(), 0, question, first)
+    follow_up = question + worker.tokens[0] + list(range(50))
+    asked(asked(worker, 1, follow_up, first), 2, follow_up, second)
+    assert worker.cached[1] > len(question)
+    assert worker.cached[2] == 0
+    for task_id, picture in (1, first), (2, second):
+        assert worker.answer(task_id) == asked(seeing.worker(), task_id, follow_up, picture).answer(task_id)
+
+
+def fake_worker(cache_bytes=1000, **options):
+    encoder = FakeTower().encoder(cache_bytes)
+    return SteppedWorker(FakeRunner(FULL_ATTENTION, images=encoder), images=encoder, **options)
+
+
+def test_a_failed_encoding_spares_a_stream_that_is_past_that_image():
+    worker = fake_worker(cache_bytes=0)
+    image = fake_image("a", 5, 10)
+    worker.add(0, [1] * 20, 100, images=[image]).run(5)
+    worker.add(1, [2] * 20, images=[fake_image("evicts it", 5, 10)]).run(5)
+    worker.add(2, [3] * 20, images=[replace(image, data=b"too short")]).run()
+    assert worker.finishes == {0: "length", 1: "length", 2: "unencodable"}
+
+
+def test_a_full_encoder_cache_holds_encodings_back_only_while_prefill_can_drain_it():
+    """Its reader may lack the pages of the sequence that waits for the next image."""
+    encoder = FakeTower().encoder(cache_bytes=50)
+    large, small = fake_image("large", 0, 100), fake_image("small", 0, 5)
+    encoder.work(ImageDemand({large.digest: large}), 10, is_idle=True)
+    for is_idle in False, True:
+        encoder.work(ImageDemand({small.digest: small}, held={large.digest}), 10, is_idle)
+        assert (encoder.has(large), encoder.has(small)) == (True, is_idle)
+
+
+def test_a_prefill_that_stops_before_a_two_way_span_keeps_its_claim_to_pages():
+    worker = fake_worker(pages=16, budget=128)
+    images = [fake_image("a", start, 100, is_two_way=True) for start in (1, 102, 203, 304)]
+    worker.add(0, [1] * 410, images=images).run(2)
+    worker.add(1, [2] * 200, 30).run()
+    assert worker.finishes == {0: "length", 1: "length"}
+    assert not worker.scheduler.stats.preemptions
 
 
 @pytest.mark.parametrize("budget", [100, 130, 512])

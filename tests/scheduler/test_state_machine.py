@@ -6,7 +6,7 @@ from array import array
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from paging import FakeRunner, next_token
+from paging import FakeRunner, FakeTower, fake_image, next_token
 
 from heddle.core.plan import CacheGroups, SamplingParams
 from heddle.core.step_cost import StepCost
@@ -15,6 +15,8 @@ from heddle.scheduler.scheduler import Scheduler
 
 STOP = 0
 CONTEXT = 224
+IMAGE_ROWS = 35
+IMAGE_STARTS = 0, 50, 86, 160
 KINDS_OF_CACHE = [
     CacheGroups(),  # a latent cache is managed like this one
     CacheGroups((33,)),
@@ -32,12 +34,16 @@ class Serving(RuleBasedStateMachine):
         budget=st.sampled_from([7, 40, 200]),
         speculative=st.booleans(),
         timed=st.booleans(),
+        encoder_cache=st.sampled_from([None, 0, 50]),
+        two_way=st.booleans(),
     )
-    def start(self, groups, spare_pages, slots, budget, speculative, timed):
+    def start(self, groups, spare_pages, slots, budget, speculative, timed, encoder_cache, two_way):
         cost = StepCost()  # it never measures a step, so streams get the smallest prefill budget
         pages = groups.pages_needed(CONTEXT, budget) + spare_pages
-        self.scheduler = Scheduler(pages, slots, budget, cost if timed else None, speculative, groups)
-        self.runner = FakeRunner(groups)
+        self.images = None if encoder_cache is None else FakeTower().encoder(encoder_cache)
+        self.two_way = two_way and budget >= IMAGE_ROWS
+        self.scheduler = Scheduler(pages, slots, budget, cost if timed else None, speculative, groups, self.images)
+        self.runner = FakeRunner(groups, images=self.images)
         # A snapshot's position is planned from the tokens that have come back, so drafts rule out a step in flight.
         self.runs_ahead = not (speculative and groups.state_pages)
         self.live = {}
@@ -53,8 +59,14 @@ class Serving(RuleBasedStateMachine):
         scores=st.booleans(),
         caller=st.sampled_from("abc"),
         weight=st.sampled_from([1, 5]),
+        pictures=st.lists(st.sampled_from([None, "a", "b", "c"]), max_size=len(IMAGE_STARTS)),
     )
-    def arrive(self, stem, length, common, continues_turn, new, copies, scores, caller, weight):
+    def arrive(self, stem, length, common, continues_turn, new, copies, scores, caller, weight, pictures):
+        images = [
+            fake_image(name, start, IMAGE_ROWS, self.two_way)
+            for name, start in zip(pictures, IMAGE_STARTS, strict=False)
+            if self.images and name and start + IMAGE_ROWS <= length
+        ]
         for _ in range(copies):
             self.count += 1
             task = Task(
@@ -68,6 +80,7 @@ class Serving(RuleBasedStateMachine):
                 weight=weight,
                 streamed=scores,
                 continues_turn=continues_turn,
+                images=images,
             )
             self.live[task.id] = task, [], []
             self.scheduler.add(task)
@@ -88,6 +101,7 @@ class Serving(RuleBasedStateMachine):
             if len(self.runner.launched) > (self.runs_ahead and bool(plan)):
                 for update in self.scheduler.record(self.runner.collect()):
                     self.check(update)
+            assert not self.scheduler.encode_images(0)
 
     def check(self, update):
         task, tokens, scores = self.live[update.id]

@@ -1,15 +1,18 @@
 """Ranks that die or hang under a real server."""
 
+import base64
+import json
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from seeing import file_of, noise, toy_idefics3
 
 from heddle.core.toy import write_toy
 from streams import SABOTAGED, Crowd
-from support import SMOL, eventually, fetch, refusal
+from support import SMOL, eventually, fetch, refusal, send
 
 
 def ranks_of(server):
@@ -58,6 +61,27 @@ def test_kills_and_stops_lose_no_request_and_change_no_byte(server):
     mapped = [each.path for rank in ranks_of(server) for each in rank.memory_maps() if each.path.endswith(".weights")]
     assert len(set(mapped)) == len(mapped) == 4  # each rank's shard of the model, and of the self-draft
     assert "Traceback" not in server.log
+
+
+def test_a_kill_changes_no_byte_of_an_answer_about_an_image(heddle_server, tmp_path):
+    toy_idefics3(tmp_path)
+    server = heddle_server("--ranks", "2", model=tmp_path)
+    url = f"data:image/png;base64,{base64.b64encode(file_of(noise(90, 60))).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    body = {"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 500, "ignore_eos": True}
+
+    def events():
+        with send(f"{server.url}/v1/chat/completions", body | {"stream": True, "logprobs": True}) as response:
+            yield from (json.loads(line[6:])["choices"] for line in response if line.startswith(b"data: {"))
+
+    expected = list(events())
+    assert expected[-1][0]["finish_reason"] == "length"
+    victim = ranks_of(server)[0]
+    stream = events()
+    before = [next(stream) for _ in range(5)]
+    victim.kill()
+    assert before + list(stream) == expected
+    assert "Rank 0 ended with SIGKILL" in server.log
 
 
 @pytest.mark.full
