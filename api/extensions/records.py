@@ -34,6 +34,6 @@ class Record(Struct, frozen=True, kw_only=True):
     first_token_seconds: float | None  # from arrival
     seconds: float
     # The rest holds the user's text.
-    body: Any  # in the route's request type. None if it has images, or was refused before that was known
+    body: Any  # in the route's request type. None without a valid body, or if it may hold an image
     prompts: list[Prompt]  # the source of each image is empty
     answers: list[str]

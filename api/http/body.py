@@ -1,6 +1,7 @@
 """Reads a request's JSON body, within limits that bound the time and the memory that decoding it takes."""
 
 import codecs
+import re
 import string
 import zlib
 from typing import Any
@@ -20,6 +21,9 @@ LONG_STRING = 4096  # bytes
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 _BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode() + b"\\:;,."  # with escapes, and a data URL's start
+# A key or a type by which a dialect names an image. Within a text, the closing quote would be escaped.
+_IMAGE_NAME = re.compile(rb'"image\w{0,24}"(?!: ?(?:null|\[\]))')
+_NAME_BYTES = 64  # more than a match and its lookahead take
 
 
 async def read_body(call: Call[Any], route: Route) -> Any:
@@ -34,7 +38,8 @@ async def read_body(call: Call[Any], route: Route) -> Any:
         if encoding in ("gzip", "deflate"):
             data = await call.in_turn(_decompressed, data)
         call.body_bytes = len(data)
-        return await call.offload(_decoded, data, route.request)
+        body, call.body_names_images = await call.offload(lambda: (_decoded(data, route.request), _names_images(data)))
+        return body
     except web.HTTPRequestEntityTooLarge:
         raise _too_large() from None
     except msgspec.ValidationError as error:
@@ -60,8 +65,13 @@ def _decoded(data: bytes, kind: Any) -> Any:
     return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
 
 
+def _names_images(data: bytes) -> bool:
+    starts = range(0, len(data), SCAN_BYTES)
+    return any(_IMAGE_NAME.search(data, start, start + SCAN_BYTES + _NAME_BYTES) for start in starts)
+
+
 def _base64_bytes(data: bytes) -> int:
-    """It looks only at every so many bytes, which no long string can lie between."""
+    """In long strings. It skips LONG_STRING bytes at a time, so that many short strings cost nothing."""
     total = end = 0
     while (next_end := data.find(b'"', end + LONG_STRING)) >= 0:
         start, end = data.rfind(b'"', end, next_end), next_end
@@ -72,7 +82,7 @@ def _base64_bytes(data: bytes) -> int:
 
 
 def _is_base64(data: bytes, start: int, end: int) -> bool:
-    """Some encoders write `+` or `=` as an escape. One of a wider character would widen the whole string."""
+    """Some encoders escape `+` or `=`. An escape beyond Latin-1 is not allowed: it would double the string's memory."""
     for first in range(start, end, SCAN_BYTES):
         last = min(first + SCAN_BYTES, end)
         has_wide = data.count(b"\\u", first, last + 1) != data.count(b"\\u00", first, last + 3)

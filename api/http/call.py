@@ -25,7 +25,6 @@ from heddle.api.engine.types import (
     PoolingJob,
     Prompt,
     Text,
-    flattened,
     has_images,
     without_image_data,
 )
@@ -68,7 +67,7 @@ class _Activity(Struct):
     pooled_tokens: int = 0
     has_images: bool | None = None  # None until a prompt has been seen
 
-    def note_images(self, prompts: list[Prompt]) -> None:
+    def note_images(self, prompts: Sequence[Prompt]) -> None:
         self.has_images = self.has_images or any(map(has_images, prompts))
 
 
@@ -156,11 +155,14 @@ class Model:
 
     async def _admit(self, job: Job) -> Job:
         self._activity.model_name = self.name
-        prompts = await self._call.offload(lambda: [flattened(prompt) for prompt in job.prompts])
-        await self._call.offload(self._activity.note_images, prompts)
+        prompts = await self._call.offload(self._for_hooks, job.prompts)
         job = await self._server.admit(self._call, replace(job, prompts=prompts))
         self._activity.prompts += await self._call.offload(lambda: list(map(without_image_data, job.prompts)))
         return job
+
+    def _for_hooks(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        self._activity.note_images(prompts)
+        return list(map(self._served.info.image_policy.for_hooks, prompts))
 
     async def _admit_texts(self, texts: Sequence[Text]) -> list[Text]:
         job = await self._admit(Job([*texts], defaults=NO_ANSWER))
@@ -183,6 +185,7 @@ class Call(Generic[Body]):
         self.id = secrets.token_hex(12)
         self.terms = Caller("")
         self.body_bytes = 0  # once it has been decompressed
+        self.body_names_images = False  # all that is known of its images until a model has the prompt
         self.reply_headers: dict[str, str] = {}
         self.routes = server.routes
         self.guarded = server.guarded
@@ -239,7 +242,7 @@ class Call(Generic[Body]):
         timers = [generation.timer for generation in activity.generations]
         waits = [timer.queue_seconds for timer in timers if timer.queue_seconds is not None]
         first_tokens = [timer.first_token_at - activity.arrived for timer in timers if timer.first_token_at]
-        may_have_images = status >= 400 if activity.has_images is None else activity.has_images
+        may_have_images = self.body_names_images if activity.has_images is None else activity.has_images
         return Record(
             id=self.id,
             time=self._wall_time,

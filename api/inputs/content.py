@@ -25,7 +25,7 @@ Part = TextPart | ImagePart
 Content = str | list[Part]  # a string is short for one text part
 
 
-def unseen(what: str, why: str = "this model reads only text") -> TextPart:
+def unseen(what: str, why: str = "it cannot be shown to this model") -> TextPart:
     """Stands for an image or a file in a tool's result. An agent resends that in every turn, so it is not refused."""
     return TextPart(f"[{what} omitted: {why}.]")
 

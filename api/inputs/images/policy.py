@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from heddle.api.engine.types import Chat, Message
+from heddle.api.engine.types import Chat, Message, Prompt, flattened, has_images
 from heddle.api.errors import ApiError
 from heddle.api.inputs.content import ImagePart, TextPart, images_in, joined_parts, unseen
 from heddle.api.inputs.turns import with_text
@@ -13,24 +13,32 @@ from heddle.core.tokenization.markup import MarkedText, Piece
 from heddle.core.vision.families.base import ImageLayout
 
 _ROLES = "user", "tool"  # of the messages that may hold images
+_ONLY_TEXT = "this model reads only text"
 
 
 class ImagePolicy(Struct, frozen=True, kw_only=True):
-    layout: ImageLayout | None = None  # None if it takes no images
+    layout: ImageLayout | None = None  # None if the model takes no images
     max_images: int = 0  # in one prompt
     hosts: list[str] = []  # that may be fetched from
-    why_not: str = ""  # it takes none, where more is known than that it is a model of text
+    why_not: str = ""  # why it takes no images. Empty for a model without a vision tower
 
     @property
     def text(self) -> str:
         """For the log and `heddle inspect`."""
         if not self.layout:
-            return f"none, since {self.why_not or 'this model reads only text'}"
+            return f"none, since {self.why_not or _ONLY_TEXT}"
         urls = f", and URLs of {', '.join(self.hosts)}" if self.hosts else ""
         return f"up to {self.max_images:,} in a prompt, as data{urls}"
 
+    def for_hooks(self, prompt: Prompt) -> Prompt:
+        """Where the model cannot see, hooks get only strings: a tool's image is a note, and any other is refused."""
+        if isinstance(prompt, Chat) and not self.layout and has_images(prompt):
+            self.shown_parts(prompt)
+            return self.marked(prompt, iter(()))
+        return flattened(prompt)
+
     def shown_parts(self, chat: Chat) -> list[ImagePart]:
-        """Of the other images, any but a tool's is refused."""
+        """The images that the model gets. Any other is refused, unless it is a tool's."""
         shown = []
         for message in chat.messages:
             parts = images_in(message.content)
@@ -45,7 +53,7 @@ class ImagePolicy(Struct, frozen=True, kw_only=True):
 
     def marked(self, chat: Chat, pieces: Iterator[Piece | TextPart]) -> Chat:
         """The chat without its ImageParts. `pieces` has a mark or a note for each of the `shown_parts`."""
-        note = unseen("An image", "this message cannot hold one") if self.layout else unseen("An image")
+        note = unseen("An image", "this message cannot hold one" if self.layout else _ONLY_TEXT)
         messages = []
         for message in chat.messages:
             if not isinstance(message.content, str):
@@ -65,7 +73,7 @@ class ImagePolicy(Struct, frozen=True, kw_only=True):
         if self.layout:
             return f"only a user's message or a tool's result may hold an image, and this has the role {message.role}"
         reason = f", since {self.why_not}" if self.why_not else ""
-        return f"it is an image, and this model reads only text{reason}"
+        return f"it is an image, and {_ONLY_TEXT}{reason}"
 
 
 def refusal(place: str, problem: str) -> ApiError:

@@ -37,19 +37,19 @@ def render_with_images(render: Render, messages: Messages, placeholder: str) -> 
 def _expanded(
     render: Render, messages: Messages, marks: dict[int, ImageMark], placeholder: str
 ) -> tuple[str, list[int]]:
-    first, *rest = re.split(f"(?<!{AS_TEXT_START}){re.escape(placeholder)}", render(_written(messages, None)))
+    unguarded = re.compile(f"(?<!{AS_TEXT_START}){re.escape(placeholder)}")
+    first, *rest = unguarded.split(render(_written(messages, None)))
     if len(rest) != len(marks):
         raise TemplateError(f"it writes {placeholder} {len(rest)} times, and the chat's images are {len(marks)}")
-    order = _order(render, messages) if len(marks) > 1 else list(marks)
+    # All placeholders look alike, so the chat is rendered again with a number in place of each image.
+    tag = f"{secrets.randbits(64):020}"
+    numbered = render(_written(messages, tag))
+    if unguarded.search(numbered):  # as when it prints a list of parts, which escapes the marks around a client's text
+        raise TemplateError(f"it writes {placeholder} where the chat has no image")
+    order = [int(number) for number in re.findall(rf"{tag}(\d+)-", numbered)]
     if sorted(order) != sorted(marks):
         raise TemplateError("it leaves out or repeats some of the chat's images")
     return first + "".join(marks[index].expansion + text for index, text in zip(order, rest, strict=True)), order
-
-
-def _order(render: Render, messages: Messages) -> list[int]:
-    """All placeholders look alike, so the chat is rendered again with a number in place of each image."""
-    tag = f"{secrets.randbits(64):020}"
-    return [int(number) for number in re.findall(rf"{tag}(\d+)-", render(_written(messages, tag)))]
 
 
 def _images_of(message: dict[str, Any]) -> list[ImageMark]:

@@ -21,7 +21,7 @@ from heddle.plugins.anthropic.request import MessagesRequest
 from heddle.plugins.responses.request import ResponsesRequest
 
 USER = {"role": "user", "content": "Hi"}
-NOTE = "omitted: this model reads only text.]"
+NOTE = "omitted: it cannot be shown to this model.]"
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file-1"}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
 # In the examples each string is its field's name in brackets. The model has to see these, and never the next.
