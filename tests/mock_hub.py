@@ -18,6 +18,7 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}  # each one's folder
         self.sent = Counter()  # bytes of each file
         self.takes_ranges = True
+        self.withheld = set()  # the files that it sends only ranges of
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def sent_of(self, suffix):
@@ -48,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, file):
         data = file.read_bytes()
         asked = self.server.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not asked and file.name in self.server.withheld:
+            return self._answer(403, b"")
         if asked:
             data = data[int(asked[1]) : int(asked[2]) + 1]
         if self.command == "GET":

@@ -80,7 +80,16 @@ class ModelFiles:
         if not self._scratch:
             return folder
         folder = conversion.folder_for(self.source, self._tokenizer)
-        return conversion.with_mmproj(folder, self.source.fetch_file(self._mmproj)) if self._mmproj else folder
+        try:
+            return conversion.with_mmproj(folder, self.source.fetch_file(self._mmproj)) if self._mmproj else folder
+        except StartError as error:
+            self.is_provisional = True
+            self.serve_only_text(error)
+            return folder
+
+    @property
+    def lacks_mmproj(self) -> bool:
+        return self.source.is_gguf and not self._mmproj
 
     def serve_only_text(self, reason: StartError) -> None:
         """That is an error for a user who has named an mmproj file."""

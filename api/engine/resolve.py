@@ -51,10 +51,10 @@ class Candidate(Struct, frozen=True):
     def downloaded(self) -> WorkerConfig:
         from heddle.api.engine.vision import with_downloaded_files
 
+        logged = len(self.files.warnings)
         has_new_weights = bool(self.files.source.undownloaded)
         folder = self.files.download().absolute()  # a library's user may change directory
         config = replace(self.config, folder=str(folder), adapters=list(map(str, self.files.adapters)))
-        logged = len(self.files.warnings)
         config = with_downloaded_files(config, self.files, has_new_weights)
         for warning in self.files.warnings[logged:]:
             log.warning(warning)

@@ -36,6 +36,8 @@ def with_downloaded_files(config: WorkerConfig, files: ModelFiles, has_new_weigh
     """What only the weights and the adapters' tensors tell."""
     if not (vision := config.model.vision):
         return config
+    if files.lacks_mmproj:  # its download has failed
+        return replace(config, model=without_vision(config.model))
     try:
         if has_new_weights:
             _check_tower(config, files)

@@ -161,6 +161,11 @@ def test_a_cached_model_serves_text_until_the_hub_can_give_its_mmproj_file(hub, 
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         assert not opened("org/seer").worker_config.model.vision
         assert "Only text is served. The cache lacks mmproj-F16.gguf of org/seer" in caplog.text
+    hub.withheld.add(mmproj_file.name)
+    caplog.clear()
+    assert not opened("org/seer").worker_config.model.vision
+    assert caplog.text.count("Only text is served") == 1
+    hub.withheld.clear()
     assert opened("org/seer").worker_config.model.vision
 
 

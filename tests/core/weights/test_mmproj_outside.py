@@ -61,7 +61,6 @@ def test_llama_cpp_computes_the_sources_logits_from_the_files_that_we_test_with(
         expected = toy.asked([picture])[1][-1].log_softmax(0)
         return max(abs(expected[token].item() - logprob) for token, logprob in theirs.items())
 
-    print("ERRORS", name, error(picture), error(noise(*picture.size, seed=1)))
     assert error(picture) < error(noise(*picture.size, seed=1)) / 10
 
 
