@@ -108,7 +108,9 @@ def _estimated_tokens(job: Job) -> int:
 
 def _estimated_length(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(_estimated_length(message.text) + IMAGE_TOKENS * _image_count(message) for message in prompt.messages)
+        return sum(
+            _estimated_length(message.text) + IMAGE_TOKENS * _image_count(message) for message in prompt.messages
+        )
     return len(prompt) if isinstance(prompt, list) else math.ceil(len(prompt) / CHARACTERS_PER_TOKEN)
 
 

@@ -1,5 +1,7 @@
 """A tower's activations on the CPU, which PyTorch computes."""
 
+import functools
+
 import pytest
 import torch
 from transformers.activations import ACT2FN
@@ -10,7 +12,7 @@ from heddle.core.vision.cpu import make_activations_exact
 @pytest.mark.parametrize("name", ["gelu_pytorch_tanh", "silu", "quick_gelu"])
 @pytest.mark.parametrize("shape", [(100, 4304), (101, 3421), (40, 3072)])
 def test_the_number_of_threads_changes_no_bit(name, shape, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     torch.set_num_threads(1)
     activation = ACT2FN[name]
