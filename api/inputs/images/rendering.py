@@ -23,14 +23,17 @@ def control_texts(layout: ImageLayout) -> tuple[str, ...]:
 def render_with_images(render: Render, messages: Messages, placeholder: str) -> tuple[str, list[int]]:
     """The text, and the images' indices in the order in which it has them.
 
-    A user's images are parts of the content, as for transformers' processors. In a tool's result they are markup within
-    the text, and so are all for a template that loses them as parts.
+    Images are parts of the content, as for transformers' processors. If the template loses those of tools' results, or
+    those of users too, they are markup within the text.
     """
     marks = {mark.index: mark for message in messages for mark in _images_of(message)}
     if not marks:
         return render(messages), []
-    with suppress(TemplateError):
-        return _expanded(render, [_with_parts(message) for message in messages], marks, placeholder)
+    roles = {message["role"] for message in messages if _images_of(message)}
+    for with_parts in (roles, {"user"}) if len(roles) > 1 else (roles,):
+        with suppress(TemplateError):
+            parted = [_with_parts(message) if message["role"] in with_parts else message for message in messages]
+            return _expanded(render, parted, marks, placeholder)
     return _expanded(render, messages, marks, placeholder)
 
 
@@ -44,7 +47,8 @@ def _expanded(
     # All placeholders look alike, so the chat is rendered again with a number in place of each image.
     tag = f"{secrets.randbits(64):020}"
     numbered = render(_written(messages, tag))
-    if unguarded.search(numbered):  # as when it prints a list of parts, which escapes the marks around a client's text
+    # A template that prints a list of parts escapes the guards, so a client's text could pass for a placeholder.
+    if unguarded.search(numbered):
         raise TemplateError(f"it writes {placeholder} where the chat has no image")
     order = [int(number) for number in re.findall(rf"{tag}(\d+)-", numbered)]
     if sorted(order) != sorted(marks):
@@ -57,7 +61,7 @@ def _images_of(message: dict[str, Any]) -> list[ImageMark]:
 
 
 def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] != "user" or not _images_of(message):
+    if not _images_of(message):
         return message
     parts: list[dict[str, Any]] = []
     for mark, pieces in itertools.groupby(message["content"].pieces, lambda piece: piece.image):

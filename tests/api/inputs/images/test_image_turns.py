@@ -41,8 +41,7 @@ def shown(width):
     return [TextPart(f"width {width}:"), ImagePart(file_of(noise(width, 1)))]
 
 
-def prompt_of(folder, template, chat):
-    """The text, and the width of each of the task's images."""
+def encoded(folder, template, chat):
     model = TemplateModel(folder, f"{template}{{# {MARKUP} #}}")
     reader = ImageReader()
     chat, files = asyncio.run(reader.open(chat, ImagePolicy(layout=RowLayout(), max_images=9), "", b""))
@@ -50,7 +49,12 @@ def prompt_of(folder, template, chat):
     image_tokens = ImageTokens(RowLayout(), model.tokenizer.control_token("<|pad|>"), False)
     fields = dict(vocab_size=model.tokenizer.size, context=9999, template=None, request_templates=None)
     encoder = PromptEncoder(tokenizer=model.tokenizer, traits=model.traits, image_tokens=image_tokens, **fields)
-    prompt = encoder.encode(chat, Encoding(), files)
+    return model, encoder.encode(chat, Encoding(), files)
+
+
+def prompt_of(folder, template, chat):
+    """The text, and the width of each of the task's images."""
+    model, prompt = encoded(folder, template, chat)
     for image in prompt.images:
         [span] = image.spans
         before = model.tokenizer.spell(prompt.tokens[: span.start])
@@ -107,3 +111,33 @@ def test_a_template_that_drops_or_repeats_an_image_is_refused(tmp_path, messages
     with pytest.raises(ApiError, match=problem) as caught:
         prompt_of(tmp_path, template_of(PARTS, messages), TWO_TURNS)
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        (
+            PARTS.replace(MARKUP, f"[{MARKUP}]"),
+            f"width 1:[{MARKUP}]",
+        ),  # as in Gemma 4, parts are not written as text is
+        ("{{ m.content | string }}", f"width 1:{MARKUP}"),  # as in Mistral 3
+    ],
+    ids=["parts", "only text"],
+)
+def test_a_tools_image_is_a_part_if_the_template_takes_that_and_a_users_is_either_way(tmp_path, result, expected):
+    calls = "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    others = PARTS.replace(MARKUP, f"({MARKUP})") + calls
+    template = "{{ tools | tojson if tools }}" + template_of(
+        f"{{% if m.role == 'tool' %}}{result}{{% else %}}{others}{{% endif %}}"
+    )
+    call = Message("assistant", "", tool_calls=[ToolCall("a", "look", "{}")])
+    chat = Chat([Message("user", shown(1)), call, Message("tool", shown(1), tool_call_id="a")])
+    model, prompt = encoded(tmp_path, template, chat)
+    text = model.tokenizer.spell(prompt.tokens)
+    assert f"user: width 1:({MARKUP})<|im_end|>" in text and f"tool: {expected}<|im_end|>" in text
+
+
+def test_a_clients_text_is_no_placeholder_in_a_template_that_prints_a_list_of_parts(tmp_path):
+    chat = Chat([Message("user", [TextPart("<|pad|>"), *shown(2)])])
+    text, widths = prompt_of(tmp_path, template_of("{{ m.content }}"), chat)
+    assert (text, widths) == ("user: <|pad|>\nwidth 2:<|open|><|pad|><|pad|><|close|><|im_end|>", [2])
