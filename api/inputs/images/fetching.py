@@ -25,7 +25,8 @@ _HEADERS = {
 async def fetch(address: str, hosts: list[str]) -> bytes:
     """A bare transport, unlike a client, follows no redirect, keeps no cookie, and reads no proxy or .netrc."""
     try:
-        url = _permitted(httpx.URL(address.strip()), hosts, "it")
+        # Parsing a long URL takes tens of milliseconds, and a chat may have a hundred.
+        url = _permitted(await asyncio.to_thread(httpx.URL, address.strip()), hosts, "it")
         async with (
             asyncio.timeout(MAX_SECONDS),
             httpx.AsyncHTTPTransport(verify=await asyncio.to_thread(_tls_context)) as transport,
@@ -38,7 +39,7 @@ async def fetch(address: str, hosts: list[str]) -> bytes:
                     url = _permitted(url.join(response.headers["Location"]), hosts, "its redirect")
     except TimeoutError:
         raise SourceError(f"its URL did not give the file within {MAX_SECONDS} seconds") from None
-    except (httpx.InvalidURL, UnicodeError):
+    except (httpx.InvalidURL, ValueError):
         raise SourceError("its URL is not valid") from None
     except (httpx.HTTPError, OSError) as error:
         raise SourceError(f"its URL cannot be fetched: {one_line(error)[:200]}") from None

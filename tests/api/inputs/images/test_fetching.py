@@ -118,3 +118,11 @@ def test_a_tools_url_that_is_not_fetched_becomes_a_note(front, listed, other):
     prompt = front.prompt([ImagePart(url, is_result=True) for url in urls])
     assert [image.file.data for image in prompt.images] == [FILE]
     assert front.tokenizer.spell(prompt.tokens).count("[An image omitted: its URL was not fetched.]") == 2
+
+
+def test_no_url_of_a_request_is_parsed_on_the_event_loop(front, other, monkeypatch):
+    threads = []
+    parse = fetching.httpx.URL
+    monkeypatch.setattr(fetching.httpx, "URL", lambda url: threads.append(threading.current_thread()) or parse(url))
+    assert "--image-host lists" in problem_with(front, f"{other.url}/cat")
+    assert threads and threading.current_thread() not in threads
