@@ -22,7 +22,7 @@ GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 _BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode() + b"\\:;,."  # with escapes, and a data URL's start
 # A key or a type by which a dialect names an image. Within a text, the closing quote would be escaped.
-_IMAGE_NAME = re.compile(rb'"image\w{0,24}"(?!: ?(?:null|\[\]))')
+_IMAGE_NAME = re.compile(rb'image(?<=["_]image)\w{0,24}"(?!: ?(?:null|\[\]))')
 _NAME_BYTES = 64  # more than a match and its lookahead take
 
 

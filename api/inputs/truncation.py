@@ -9,7 +9,7 @@ from heddle.api.engine.types import Chat
 
 
 def last_tokens(tokens: list[int], count: int, bos: int | None, images: Iterable[range] = ()) -> list[int]:
-    """A BOS stays in front, since a model that expects one goes astray without it. An image goes whole, or stays so."""
+    """A BOS stays in front, since a model that expects one goes astray without it. No image is cut in two."""
     if len(tokens) <= count:
         return tokens
     head = tokens[:1] if tokens[0] == bos and count > 1 else []

@@ -105,6 +105,7 @@ def test_the_word_is_read_in_a_tools_result(gpt, claude):
     assert gpt.responses.create(model=NAME, input=items, temperature=0, max_output_tokens=16).output_text == block.text
 
 
+@pytest.mark.full  # it starts a second engine
 def test_the_library_reads_the_word(folder, answer, tmp_path):
     (tmp_path / "word.png").write_bytes(FILE)
     with Engine(folder, max_context=512, weight_cache="off") as engine:

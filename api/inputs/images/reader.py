@@ -25,7 +25,7 @@ MAX_KNOWN_SIZES = 2**16
 
 
 class ImageFile(Struct, frozen=True):
-    """Its header has been read, and its pixels may yet be broken."""
+    """An image whose header has been read. Its pixels may yet turn out to be broken."""
 
     place: str
     data: bytes
@@ -40,7 +40,7 @@ class ImageReader:
         # Two threads, so that an image which was decoded in an earlier turn waits for nobody's decoding.
         self._opening = FairThread("image files")
         self._decoding = FairThread("image pixels")
-        self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # of sound files. The event loop writes it
+        self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # of files that have been decoded, by key
 
     async def open(self, chat: Chat, policy: ImagePolicy, caller: str, scope: bytes) -> tuple[Chat, list[ImageFile]]:
         """The chat with a mark for each of the files. It reads only their headers."""
@@ -63,7 +63,7 @@ class ImageReader:
         return await self._opening.run(caller, lambda: policy.marked(chat, iter(pieces))), files
 
     async def check(self, files: Iterable[ImageFile], caller: str) -> None:
-        """Decodes those that their scope has not shown lately."""
+        """Decodes each file, unless its caller has sent it lately with the same salt."""
         for file in files:
             if file.key not in self._sizes:
                 await self._decoding.run(caller, functools.partial(_check_pixels, file))

@@ -17,7 +17,8 @@ from vision_models import VISION_MODELS
 from writers import write_gguf
 
 from heddle.api.inputs.images import reader
-from heddle.api.plugin import Chat, ContextLengthError, ImagePart, Message, Options, TextPart
+from heddle.api.inputs.images.policy import ImagePolicy
+from heddle.api.plugin import ApiError, Chat, ContextLengthError, ImagePart, Message, Options, TextPart
 from heddle.core.vision import pixels
 from support import write_adapter
 
@@ -277,3 +278,12 @@ def test_a_rotated_photo_has_the_tokens_of_its_upright_size(front):
     turned = front.prompt([ImagePart(file_of(WIDE, "JPEG", exif=exif))]).tokens
     assert turned == front.prompt([ImagePart(file_of(noise(20, 90)))]).tokens
     assert turned != front.prompt([ImagePart(file_of(WIDE))]).tokens
+
+
+def test_hooks_get_only_strings_unless_the_model_sees(front):
+    chat = Chat([Message("tool", [TextPart("Done."), ImagePart(FILE, is_result=True)])])
+    assert front.info.image_policy.for_hooks(chat) == chat
+    [message] = ImagePolicy().for_hooks(chat).messages
+    assert message.content == "Done.\n[An image omitted: this model reads only text.]"
+    with pytest.raises(ApiError, match="reads only text"):
+        ImagePolicy().for_hooks(Chat([Message("user", [ImagePart(FILE)])]))

@@ -90,6 +90,8 @@ def test_no_image_reaches_a_log_or_a_record(server):
     data = base64_of(noise(30, 30, 2))
     assert fetch(f"{server.url}/tokenize", body_of(data))[0] == 200
     assert fetch(f"{server.url}/v1/chat/completions", body_of(data, model="another"))[0] == 404
+    output = {"type": "function_call_output", "output": [{"type": "output_image", "data": data}]}
+    assert fetch(f"{server.url}/v1/responses", {"model": "another", "input": [output]})[0] == 404
     assert fetch(f"{server.url}/v1/chat/completions", body_of(data))[0] == 200
     status, reply = fetch(f"{server.url}/v1/chat/completions", body_of(data[:400]))
     assert status == 400 and "messages[0].content[0]" in reply["error"]["message"]
@@ -97,3 +99,9 @@ def test_no_image_reaches_a_log_or_a_record(server):
     server.wait_for("Record:.*The end")
     server.wait_for('"prompts":."The end')
     assert data[100:140] not in server.log and json.dumps(QUESTION["text"]) in server.log
+
+
+def test_the_record_of_a_failed_request_without_images_has_its_body(server):
+    message = {"role": "user", "content": 'No "image" in this image', "images": None}
+    assert fetch(f"{server.url}/api/chat", {"model": "another", "messages": [message]})[0] == 404
+    server.wait_for('Record:.*body=OllamaChat.*No "image" in this image')
