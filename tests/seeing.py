@@ -47,12 +47,12 @@ def one_tile_smolvlm(folder):
     return folder
 
 
-def toy_idefics3(folder):
+def toy_idefics3(folder, tile_edge=32):
     """Returns the model and its processor. It has SmolVLM's tokenizer and chat template, and tiles of 4 tokens."""
     processor = transformers.AutoProcessor.from_pretrained(downloaded(SMOLVLM), backend="pil")
     processor.image_seq_len = 4
-    processor.image_processor.size = {"longest_edge": 96}
-    processor.image_processor.max_image_size = {"longest_edge": 32}
+    processor.image_processor.size = {"longest_edge": 3 * tile_edge}
+    processor.image_processor.max_image_size = {"longest_edge": tile_edge}
     config = transformers.Idefics3Config(
         text_config=TOY_CONFIG | dict(model_type="llama", vocab_size=len(processor.tokenizer), pad_token_id=2),
         vision_config=dict(
@@ -60,7 +60,7 @@ def toy_idefics3(folder):
             intermediate_size=80,
             num_hidden_layers=2,
             num_attention_heads=2,
-            image_size=32,
+            image_size=tile_edge,
             patch_size=8,
         ),
         image_token_id=processor.image_token_id,

@@ -48,13 +48,14 @@ def _scaled(width: int, height: int, longest: int) -> tuple[int, int]:
 
 
 def layout(hf_config: HFConfig, processor: Processor) -> TiledLayout:
-    vision = hf_config.vision_config
-    if processor.max_image_size["longest_edge"] % (vision.patch_size * hf_config.scale_factor):
-        raise ValueError("max_image_size is not a whole number of tokens wide")
+    edge = processor.max_image_size["longest_edge"]
+    patches = edge // hf_config.vision_config.patch_size  # the tower drops a margin that is less than a patch
+    if patches % hf_config.scale_factor:
+        raise ValueError(f"a tile of max_image_size is {patches} patches wide, which scale_factor does not divide")
     return TiledLayout(
         longest_edge=processor.size["longest_edge"] if processor.do_resize else None,
-        tile_edge=processor.max_image_size["longest_edge"] if processor.do_image_splitting else None,
-        tile_rows=(processor.max_image_size["longest_edge"] // vision.patch_size // hf_config.scale_factor) ** 2,
+        tile_edge=edge if processor.do_image_splitting else None,
+        tile_rows=(patches // hf_config.scale_factor) ** 2,
     )
 
 

@@ -31,6 +31,13 @@ def test_tiles_of_several_images_give_transformers_logits(tmp_path, kind, limit)
         assert torch.equal(seeing.prompt_logits(tokens, pictures, budget=6), found)
 
 
+def test_a_tile_need_not_be_a_whole_number_of_patches(tmp_path):
+    """SmolVLM-2.2B has 384 pixels, in patches of 14."""
+    pictures = [noise(90, 50)]
+    tokens, expected = asked(*toy_idefics3(tmp_path, tile_edge=38), pictures)
+    assert mean_kl(expected, Seeing(tmp_path).prompt_logits(tokens, pictures)) < 3e-4
+
+
 @pytest.mark.parametrize("is_cut", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_smolvlm_matches_transformers_as_closely_as_text_does(tmp_path, is_cut):
     folder = downloaded(SMOLVLM) if is_cut else one_tile_smolvlm(tmp_path)
