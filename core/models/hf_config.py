@@ -38,7 +38,7 @@ def read_hf_config(folder: Path) -> HFConfig:
             f"{file} has the model_type {model_type!r}, which transformers lacks. No code from a model is run."
         )
     packed.check_method(packed.quantization_of(fields), file)
-    with errors_about(file):
+    with _errors_about(file):
         # transformers writes a float that JSON lacks, such as infinity, as a tagged object.
         fields = transformers.PreTrainedConfig._decode_special_floats(fields) | {"model_type": model_type}
         return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
@@ -47,13 +47,13 @@ def read_hf_config(folder: Path) -> HFConfig:
 def read_model_config(folder: Path, max_context: int | None = None, use_transformers: bool = False) -> ModelConfig:
     """The config is for the transformers back end if that is asked for, or if the family is not registered."""
     hf_config = read_hf_config(folder)
-    with errors_about(folder / "config.json"):
+    with _errors_about(folder / "config.json"):
         _check_unread_options(hf_config.get_text_config())
         return _model_config(folder, hf_config, max_context, use_transformers)
 
 
 @contextmanager
-def errors_about(file: Path) -> Iterator[None]:
+def _errors_about(file: Path) -> Iterator[None]:
     try:
         yield
     except StartError:

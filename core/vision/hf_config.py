@@ -51,7 +51,8 @@ def _seeing(layer: LayerConfig, family: VisionFamily, hf_config: HFConfig) -> La
     """The layer, with the positions and the attention that images have in it."""
     if not isinstance(mixer := layer.mixer, AttentionConfig):
         return layer
-    two_way = family.two_way_layers(hf_config) in ("all", "sliding" if mixer.window else None)
+    layers = family.two_way_layers(hf_config)
+    two_way = layers == "all" or (layers == "sliding" and bool(mixer.window))
     return _with_attention(layer, family.rope_axes(hf_config, len(mixer.rope.frequencies)), two_way)
 
 
