@@ -1,5 +1,6 @@
 """A worker's start: it loads its shard of the model, and on rank 0 sets up the scheduler and its runner."""
 
+import functools
 import gc
 from typing import NoReturn
 
@@ -42,6 +43,8 @@ def load_and_serve(channel: Channel, command: Load) -> NoReturn:
     channel.backend_progress = backend.progress
     if worker_config.device == "cuda":
         channel.gpu_is_idle = torch.cuda.current_stream(group.device).query
+    elif images:
+        channel.backend_progress = functools.partial(_progress_of, backend, images)
     if group.rank != 0:
         broadcast.follow(backend, group)
     if group.size > 1:
@@ -74,6 +77,10 @@ def _load_image_encoder(channel: Channel, worker_config: WorkerConfig, group: Pr
     from heddle.core.vision.tower import VisionTower  # it imports transformers, which takes seconds
 
     return ImageEncoder(VisionTower(worker_config, group.device), vision.embedded_token)
+
+
+def _progress_of(backend: Backend, images: ImageEncoder) -> int:
+    return backend.progress() + images.progress()
 
 
 def _generation_loop(

@@ -25,14 +25,18 @@ class FakeTower:
     running = contextlib.nullcontext
     preprocess = len
 
+    def __init__(self, bytes_per_row=1):
+        self.working_bytes = lambda rows: rows * bytes_per_row
+        self.check_memory = lambda rows: None
+
     def encoder(self, cache_bytes):
         encoder = ImageEncoder(self, 0, cache_bytes)
         encoder._threads = self
         return encoder
 
-    def submit(self, function, data):
+    def submit(self, function):
         future = Future()
-        future.set_result(function(data))
+        future.set_result(function())
         return future
 
     def encode(self, rows, pause):

@@ -11,12 +11,17 @@ from greenlet import getcurrent, greenlet
 
 from heddle.core.errors import one_line
 from heddle.core.plan import ImageDemand, ImageWork, PromptImage
+from heddle.core.vision.families.base import Inputs
+from heddle.core.weights.memory import IMAGE_BYTES
 
 if TYPE_CHECKING:
     from heddle.core.vision.tower import VisionTower
 
 CACHE_BYTES = 2**28  # of rows. Those that sequences are about to read may exceed it
-MAX_ENCODINGS = 4  # under way at once, since each holds its pixels and its activations
+# Encodings under way share the rest of what the memory plan reserves. One that needs more than all of that is
+# oversized: it takes whatever memory is free, so only one such is under way at a time.
+WORK_BYTES = IMAGE_BYTES - CACHE_BYTES
+MAX_ENCODINGS = 4  # under way at once
 
 log = logging.getLogger("heddle")
 
@@ -26,9 +31,15 @@ class _Encoding:
 
     def __init__(self, image: PromptImage, tower: "VisionTower", threads: futures.Executor) -> None:
         self.image = image
-        self.inputs = threads.submit(tower.preprocess, image.data)
+        self.size = tower.working_bytes(image.rows)
         self._tower = tower
         self._greenlet = greenlet(tower.encode)
+        self.inputs = threads.submit(self._preprocess)
+
+    def _preprocess(self) -> Inputs:
+        if self.size > WORK_BYTES:
+            self._tower.check_memory(self.image.rows)
+        return self._tower.preprocess(self.image.data)
 
     def advance(self, seconds: float) -> np.ndarray | None:
         """The image's rows, if it gets to the end."""
@@ -57,6 +68,11 @@ class ImageEncoder:
         self._threads = futures.ThreadPoolExecutor(2, "images")
         self._encodings: dict[bytes, _Encoding] = {}
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, least recently used first
+        self._is_in_tower = False
+
+    def progress(self) -> int:
+        """For a CPU's heartbeats, since a slice lasts as long as the step before it, and one piece may take seconds."""
+        return int(time.process_time()) if self._is_in_tower else 0
 
     def has(self, image: PromptImage) -> bool:
         return image.digest in self._cache
@@ -70,7 +86,8 @@ class ImageEncoder:
             self._encodings.pop(digest).inputs.cancel()
         if not demand.missing:
             return None
-        # With a full cache, prefill has to catch up first. An idle one cannot: it lacks the pages of those who wait.
+        # With a full cache, prefill has to read some rows first, unless it is idle: the rows' readers may be waiting
+        # for pages that are held by a sequence whose image is missing.
         if is_idle or sum(self._cache[digest].nbytes for digest in demand.held) <= self._cache_bytes:
             self._begin_encodings(demand)
         encodings = [self._encodings[digest] for digest in demand.missing if digest in self._encodings]
@@ -81,12 +98,15 @@ class ImageEncoder:
             return None
         digest = encoding.image.digest
         began = time.perf_counter()
+        self._is_in_tower = True
         try:
             rows = encoding.advance(seconds)
         except Exception as error:  # of Pillow or of transformers, or for want of memory
             log.error("An image cannot be encoded: %s: %s", type(error).__name__, one_line(error)[:300])
             del self._encodings[digest]
             return ImageWork(digest, time.perf_counter() - began, failed=True)
+        finally:
+            self._is_in_tower = False
         if rows is not None:
             del self._encodings[digest]
             self._cache[digest] = rows
@@ -94,8 +114,20 @@ class ImageEncoder:
         return ImageWork(digest, time.perf_counter() - began)
 
     def _begin_encodings(self, demand: ImageDemand) -> None:
+        sizes = [encoding.size for encoding in self._encodings.values()]
+        room = WORK_BYTES - sum(size for size in sizes if size <= WORK_BYTES)
+        has_oversized = any(size > WORK_BYTES for size in sizes)
         for digest, image in demand.missing.items():
-            if digest not in self._encodings and len(self._encodings) < MAX_ENCODINGS:
+            if digest in self._encodings or len(self._encodings) == MAX_ENCODINGS:
+                continue
+            size = self._tower.working_bytes(image.rows)
+            if size > WORK_BYTES:
+                may_begin = not has_oversized
+                has_oversized = True
+            else:
+                room -= size  # even if it has to wait, so that smaller ones cannot starve it
+                may_begin = room >= 0
+            if may_begin:
                 self._encodings[digest] = _Encoding(image, self._tower, self._threads)
 
     def _evict(self, kept: set[bytes]) -> None:

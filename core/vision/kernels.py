@@ -34,9 +34,13 @@ class TowerKernels(SharedProducts):
         self._pause()
 
     def multiply(self, x: torch.Tensor, matrix: Matrix, choices: torch.Tensor | None = None) -> torch.Tensor:
+        return self.in_pieces(lambda rows: self.kernels.multiply(rows, matrix, None).to(x.dtype), x)
+
+    def in_pieces(self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        """For a function that treats each row by itself."""
         pieces = []
         for rows in x.split(PIECE_ROWS):
-            pieces.append(self.kernels.multiply(rows, matrix, None).to(x.dtype))
+            pieces.append(function(rows))
             self.pause()
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 

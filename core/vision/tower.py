@@ -1,5 +1,6 @@
 """The vision tower: transformers' image processor, and its modules over Heddle's kernels."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,18 @@ import transformers
 from PIL import Image
 
 from heddle.core.config import WorkerConfig
-from heddle.core.errors import StartError, one_line
+from heddle.core.errors import StartError, one_line, size_text
+from heddle.core.machine import free_memory
 from heddle.core.models.hf_config import read_hf_config
 from heddle.core.vision import loading, pixels
 from heddle.core.vision.families import VISION_FAMILIES
 from heddle.core.vision.families.base import Inputs
 from heddle.core.vision.kernels import ATTENTION, TowerKernels
+
+# At its peak, an encoding holds about this many copies of its hidden states, of its MLP's, and of its rows.
+HIDDEN_COPIES = 8
+MLP_COPIES = 3
+ROW_COPIES = 2
 
 
 class VisionTower:
@@ -39,6 +46,23 @@ class VisionTower:
             self._load(worker_config, on_cpu := CpuTowerKernels(self._threads))
             make_activations_exact(self._model)
             on_cpu.compile(self._model)
+
+    def working_bytes(self, rows: int) -> int:
+        """An estimate of the memory that it takes to encode an image of this many rows."""
+        config = self._hf_config
+        values = ROW_COPIES * rows * (1 + self._family.deepstack_layers(config)) * config.text_config.hidden_size
+        if patches := self._family.patches(config, rows):
+            tower = config.vision_config
+            values += patches * (HIDDEN_COPIES * tower.hidden_size + MLP_COPIES * tower.intermediate_size)
+        return values * torch.float32.itemsize
+
+    def check_memory(self, rows: int) -> None:
+        """Raises MemoryError where a CPU's worker would be killed. A GPU's allocator raises an error by itself."""
+        if self._kernels.kernels.device.type == "cpu" and (need := self.working_bytes(rows)) > (free := free_memory()):
+            raise MemoryError(
+                f"its {rows} tokens need about {size_text(need)}, and {size_text(free)} is free: "
+                "lower the size in the image processor's config, or --cache-memory"
+            )
 
     def preprocess(self, data: bytes) -> Inputs:
         """Decodes a file, and runs the image processor. Any thread may call it."""
@@ -73,6 +97,8 @@ class VisionTower:
         for module in self._model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config._attn_implementation = ATTENTION
+            elif isinstance(module, torch.nn.Conv3d):  # Qwen's embedding of patches, which has a row for each
+                module.forward = functools.partial(kernels.in_pieces, module.forward)  # type: ignore[method-assign]
 
     def _try_an_image(self) -> None:
         """CUDA loads its libraries as they are first called."""

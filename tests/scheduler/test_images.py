@@ -13,7 +13,7 @@ from heddle.core.plan import FULL_ATTENTION, PAGE_SIZE, ImageDemand, ImageSpan, 
 from heddle.core.runner import ModelRunner
 from heddle.core.speculative.controller import SpeculationController
 from heddle.core.step_cost import StepCost
-from heddle.core.vision.encoder import ImageEncoder
+from heddle.core.vision.encoder import WORK_BYTES, ImageEncoder
 from heddle.scheduler import scheduler
 from heddle.scheduler.startup import try_one_step
 from stepping import Simulation, SteppedWorker, Timed
@@ -173,6 +173,46 @@ def test_a_full_encoder_cache_holds_encodings_back_only_while_prefill_can_drain_
     for is_idle in False, True:
         encoder.work(ImageDemand({small.digest: small}, held={large.digest}), 10, is_idle)
         assert (encoder.has(large), encoder.has(small)) == (True, is_idle)
+
+
+@pytest.mark.parametrize(
+    ("percents", "begun"),
+    [([400, 200, 30, 60], [400, 30, 60]), ([60, 50, 10, 300], [60, 300]), ([1, 2, 3, 4, 5], [1, 2, 3, 4])],
+)
+def test_encodings_share_their_memory_in_order_and_only_one_exceeds_it(percents, begun):
+    encoder = FakeTower(bytes_per_row=WORK_BYTES // 100).encoder(cache_bytes=1000)
+    images = [fake_image("a", 0, rows) for rows in percents]
+    encoder.work(ImageDemand({image.digest: image for image in images}), 0, is_idle=True)
+    assert [encoding.image.rows for encoding in encoder._encodings.values()] == begun
+    for _ in images:
+        encoder.work(ImageDemand({image.digest: image for image in images if not encoder.has(image)}), 10, is_idle=True)
+    assert all(map(encoder.has, images))
+
+
+def test_an_image_that_the_free_memory_cannot_hold_ends_only_its_own_task(model, decoded, monkeypatch, caplog):
+    tokens = model.image_tokens + random_tokens(5)
+    [image] = prompt_images(model.config, tokens, [noise(90, 90)])
+    monkeypatch.setattr("heddle.core.vision.encoder.WORK_BYTES", 0)
+    monkeypatch.setattr("heddle.core.vision.tower.free_memory", lambda: model.tower.working_bytes(image.rows))
+    worker = model.worker().add(0, tokens * 2, images=[replace(image, digest=b"large", spans=[ImageSpan(0, 99)])])
+    assert worker.add(1, tokens, images=[image]).run().finishes == {0: "unencodable", 1: "length"}
+    assert "99 tokens need about" in caplog.text
+    assert len(decoded) == 1
+
+
+def test_cpu_time_counts_as_progress_only_while_the_tower_runs(monkeypatch):
+    monkeypatch.setattr("time.process_time", itertools.count(1).__next__)
+    tower, image, heartbeats = FakeTower(), fake_image("a", 0, 5), []
+    encoder = tower.encoder(cache_bytes=1000)
+
+    def encode(rows, pause):
+        heartbeats.extend(encoder.progress() for _ in range(2))
+        pause()
+
+    tower.encode = encode
+    encoder.work(ImageDemand({image.digest: image}), 0, is_idle=True)
+    assert heartbeats[0] < heartbeats[1]
+    assert encoder.progress() == encoder.progress()  # so that a step which hangs is still noticed
 
 
 def test_a_prefill_that_stops_before_a_two_way_span_keeps_its_claim_to_pages():

@@ -53,6 +53,11 @@ def image_features(model: Any, inputs: Inputs) -> Sequence[Any]:
     return [model.get_image_features(**inputs, return_dict=True).pooler_output[0]]
 
 
+def tile_patches(hf_config: HFConfig, rows: int) -> int:
+    """For a tower whose inputs all have one size."""
+    return (hf_config.vision_config.image_size // hf_config.vision_config.patch_size) ** 2
+
+
 class VisionFamily(Struct, frozen=True, kw_only=True):
     layout: Callable[[HFConfig, Processor], Any]  # an ImageLayout
     # What checkpoints call the image processor, before "ImageProcessor". The first one's version for Pillow is used.
@@ -62,6 +67,8 @@ class VisionFamily(Struct, frozen=True, kw_only=True):
     encode: Callable[[Any, Inputs], Sequence[Any]] = image_features
     # The parts of an image that attention keeps apart. They are encoded one by one, which takes less memory.
     tiles: Callable[[Inputs], list[Inputs]] = lambda inputs: [inputs]
+    # How many patches go through the tower's layers at once, for an image of this many rows.
+    patches: Callable[[HFConfig, int], int] = tile_patches
     deepstack_layers: Callable[[HFConfig], int] = lambda hf_config: 0
     embedded_token: Callable[[HFConfig], int] = lambda hf_config: 0
     two_way_layers: Callable[[HFConfig], TwoWayLayers] = lambda hf_config: "none"

@@ -49,7 +49,7 @@ def unified_layout(hf_config: HFConfig, processor: Processor) -> BudgetLayout:
 
 
 def unified_options(hf_config: HFConfig) -> dict[str, Any]:
-    """Its own processor needs torchvision. That one joins each square of patches, which is to cut larger ones."""
+    """Its own processor, which needs torchvision, merges small patches. Gemma 4's cuts the large ones directly."""
     return {"patch_size": hf_config.vision_config.model_patch_size, "pooling_kernel_size": 1}
 
 
@@ -67,9 +67,14 @@ FAMILY = VisionFamily(
     layout=layout,
     processors=("Gemma4",),
     tiles=tiles,
+    patches=lambda hf_config, rows: rows * hf_config.vision_config.pooling_kernel_size**2,
     embedded_token=lambda hf_config: hf_config.text_config.pad_token_id or 0,
     two_way_layers=two_way_layers,
 )
 UNIFIED_FAMILY = replace(
-    FAMILY, layout=unified_layout, processors=("Gemma4", "Gemma4Unified"), processor_options=unified_options
+    FAMILY,
+    layout=unified_layout,
+    processors=("Gemma4", "Gemma4Unified"),
+    processor_options=unified_options,
+    patches=lambda hf_config, rows: 0,  # it has no layers
 )

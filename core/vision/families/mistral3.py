@@ -54,4 +54,5 @@ FAMILY = VisionFamily(
     processors=("Pixtral",),
     processor_options=lambda hf_config: {"patch_size": _token_edge(hf_config)},
     encode=encode,
+    patches=lambda hf_config, rows: rows * hf_config.spatial_merge_size**2,
 )

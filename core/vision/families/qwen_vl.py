@@ -89,7 +89,12 @@ def deepstack_layers(hf_config: HFConfig) -> int:
     return sum(index in tower.deepstack_visual_indexes for index in range(tower.depth))
 
 
-QWEN2_5_VL = VisionFamily(layout=layout, processors=("Qwen2VL", "Qwen2_5_VL"), rope_axes=consecutive_axes)
+QWEN2_5_VL = VisionFamily(
+    layout=layout,
+    processors=("Qwen2VL", "Qwen2_5_VL"),
+    patches=lambda hf_config, rows: rows * hf_config.vision_config.spatial_merge_size**2,
+    rope_axes=consecutive_axes,
+)
 QWEN3_5 = replace(QWEN2_5_VL, rope_axes=functools.partial(interleaved_axes, (11, 11, 10)))
 QWEN3_VL = replace(
     QWEN2_5_VL,

@@ -95,6 +95,17 @@ def test_pictures_then_text_then_decodes_give_transformers_logits(toys, name, ki
         assert torch.equal(answered(seeing, tokens, budget)[1], found)
 
 
+def test_a_large_images_patches_are_embedded_in_pieces(toys, monkeypatch):
+    monkeypatch.setattr("heddle.core.vision.kernels.PIECE_ROWS", 50)
+    folder, toy = toys("qwen3_vl")
+    seeing = Seeing(folder)
+    convolve, counts = torch.nn.functional.conv3d, []
+    tokens, expected = toy.asked(PICTURES)
+    monkeypatch.setattr("torch.nn.functional.conv3d", lambda x, *rest: counts.append(len(x)) or convolve(x, *rest))
+    assert mean_kl(expected, seeing.prompt_logits(tokens, PICTURES)) < LIMITS["cpu"]
+    assert max(counts) == 50
+
+
 def with_inputs(model, change):
     model.register_forward_pre_hook(lambda _, arguments, inputs: (arguments, change(inputs)), with_kwargs=True)
 
