@@ -49,7 +49,8 @@ def test_every_route_but_health_and_the_pages_files_needs_a_key(server):
     files = [
         "/",
         "/page/style.css",
-        *(f"/page/{name}.js" for name in ("answer", "chat", "dom", "markdown-it", "live", "markdown", "server")),
+        "/page/markdown-it.js",
+        *(f"/page/{name}.js" for name in ("answer", "chat", "dom", "images", "live", "markdown", "server")),
     ]
     statuses = {(method, path): send(server.url + path, method=method).status for method, path in routes}
     assert statuses == dict.fromkeys(routes, 401) | {("GET", path): 200 for path in ["/health", *files]}
