@@ -142,7 +142,7 @@ def test_a_body_that_is_not_a_json_object_is_a_400(server, body):
 
 
 def test_wrong_paths_methods_and_sizes_get_openais_error_shape(server):
-    for status, path, headers in [(404, "/v2", {}), (405, CHAT, {}), (413, CHAT, {"Content-Length": str(2**25)})]:
+    for status, path, headers in [(404, "/v2", {}), (405, CHAT, {}), (413, CHAT, {"Content-Length": str(2**26)})]:
         found, body = fetch(server.url + path, b"{" if headers else None, headers)
         assert (found, set(body["error"])) == (status, {"message", "type", "param", "code"})
 
