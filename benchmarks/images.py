@@ -20,6 +20,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from heddle.api.testing import RunningServer
 from heddle.perf.hardware.machine import processor as machine
+from heddle.perf.loadgen import pictures
 
 MODEL = sys.argv[1]
 ROUNDS = int(sys.argv[2]) if sys.argv[2:] else 3
@@ -30,9 +31,7 @@ WORDS = " ".join(topics.values()).split()
 
 
 def picture(seed: int) -> bytes:
-    file = io.BytesIO()
-    Image.frombytes("RGB", (64, 48), random.Random(seed).randbytes(64 * 48 * 3)).resize(SIZE).save(file, "JPEG")
-    return file.getvalue()
+    return base64.b64decode(pictures.picture(random.Random(seed), SIZE))
 
 
 def about(file: bytes) -> list[dict]:

@@ -261,8 +261,7 @@ def _median_seconds(work: Callable[[], object], group: ProcessGroup) -> float:
 
 
 def _random_image_rows(config: ModelConfig) -> bytearray:
-    parts = 1 + config.vision.deepstack_layers if config.vision else 0
-    rows = torch.randn(IMAGE.length, parts, config.hidden, generator=torch.Generator().manual_seed(0))
+    rows = torch.randn(IMAGE.length, config.image_parts, config.hidden, generator=torch.Generator().manual_seed(0))
     return bytearray(rows.numpy().tobytes())
 
 

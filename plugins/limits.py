@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from heddle.api.plugin import ApiError, Call, Chat, ImagePart, Job, Message, Prompt, Record, hookimpl
+from heddle.api.plugin import ApiError, Call, Chat, Job, Prompt, Record, hookimpl
 
 CHARACTERS_PER_TOKEN = 4
 IMAGE_TOKENS = 1024  # held for each image, whose size is not known yet
@@ -108,14 +108,8 @@ def _estimated_tokens(job: Job) -> int:
 
 def _estimated_length(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(
-            _estimated_length(message.text) + IMAGE_TOKENS * _image_count(message) for message in prompt.messages
-        )
+        return sum(_estimated_length(message.text) + IMAGE_TOKENS * len(message.images) for message in prompt.messages)
     return len(prompt) if isinstance(prompt, list) else math.ceil(len(prompt) / CHARACTERS_PER_TOKEN)
-
-
-def _image_count(message: Message) -> int:
-    return 0 if isinstance(message.content, str) else sum(isinstance(part, ImagePart) for part in message.content)
 
 
 def _headers(account: Account, max_requests: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Pictures, models that see them, and a worker that runs such a model step by step."""
 
+import base64
 import hashlib
 import io
 import itertools
@@ -26,6 +27,10 @@ def file_of(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def data_url(image):
+    return f"data:image/png;base64,{base64.b64encode(file_of(image)).decode()}"
 
 
 def noise(width, height, seed=0):

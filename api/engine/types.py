@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from heddle.api.inputs.content import Content, ImagePart, flatten, images_in
+from heddle.api.inputs.content import Content, ImagePart, flatten
 
 MAX_N = 128
 
@@ -135,6 +135,10 @@ class Message(Struct, frozen=True, omit_defaults=True):
     def text(self) -> str:
         return flatten(self.content)
 
+    @property
+    def images(self) -> list[ImagePart]:
+        return [] if isinstance(self.content, str) else [part for part in self.content if isinstance(part, ImagePart)]
+
 
 class Chat(Struct, frozen=True):
     messages: list[Message]
@@ -189,12 +193,12 @@ def flattened(prompt: _Prompt) -> _Prompt:
     """The prompt as hooks and templates get it: the content of each message without images is one string."""
     if not isinstance(prompt, Chat) or all(isinstance(message.content, str) for message in prompt.messages):
         return prompt
-    messages = [each if images_in(each.content) else replace(each, content=each.text) for each in prompt.messages]
+    messages = [each if each.images else replace(each, content=each.text) for each in prompt.messages]
     return replace(prompt, messages=messages)
 
 
 def has_images(prompt: Prompt) -> bool:
-    return isinstance(prompt, Chat) and any(images_in(message.content) for message in prompt.messages)
+    return isinstance(prompt, Chat) and any(message.images for message in prompt.messages)
 
 
 def without_image_data(prompt: Prompt) -> Prompt:

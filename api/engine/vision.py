@@ -58,7 +58,7 @@ def _text_only(config: WorkerConfig, files: ModelFiles, error: StartError) -> Wo
 
 
 def _check_two_way_spans(config: WorkerConfig, vision: VisionConfig) -> None:
-    if not any(layer.two_way_images for layer in config.model.attention_layers.values()):
+    if not config.model.has_two_way_images:
         return
     step_tokens = backend_class_of(config).step_tokens
     if vision.layout.longest_span > step_tokens:

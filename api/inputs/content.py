@@ -30,10 +30,6 @@ def unseen(what: str, why: str = "it cannot be shown to this model") -> TextPart
     return TextPart(f"[{what} omitted: {why}.]")
 
 
-def images_in(content: Content) -> list[ImagePart]:
-    return [] if isinstance(content, str) else [part for part in content if isinstance(part, ImagePart)]
-
-
 def flatten(content: Content) -> str:
     """The text, without any images."""
     if isinstance(content, str):

@@ -288,6 +288,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return any(layer.moe for layer in self.layers)
 
     @property
+    def has_mrope(self) -> bool:
+        return any(layer.rope.axes for layer in self.attention_layers.values())
+
+    @property
+    def has_two_way_images(self) -> bool:
+        return any(layer.two_way_images for layer in self.attention_layers.values())
+
+    @property
+    def image_parts(self) -> int:
+        """The tower's rows for each image token: its embedding, and one for each DeepStack layer."""
+        return 1 + self.vision.deepstack_layers if self.vision else 0
+
+    @property
     def parameters(self) -> int:
         """The weights in the matrices and the embedding tables."""
         if self.transformers:

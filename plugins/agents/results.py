@@ -64,7 +64,7 @@ def parts_of(message: Message) -> list[Part]:
 
 
 def has_content(message: Message) -> bool:
-    return bool(message.text) or any(isinstance(part, ImagePart) for part in parts_of(message))
+    return bool(message.text or message.images)
 
 
 def _file_text(record: dict[str, Any]) -> str | None:

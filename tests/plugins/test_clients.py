@@ -32,16 +32,6 @@ def server(heddle_server):
 
 
 @pytest.fixture(scope="module")
-def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="k", max_retries=0, _strict_response_validation=True)
-
-
-@pytest.fixture(scope="module")
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="k", max_retries=0, _strict_response_validation=True)
-
-
-@pytest.fixture(scope="module")
 def llama(server):
     return ollama.Client(server.url, headers={"Authorization": "Bearer k"})
 

@@ -2,11 +2,9 @@
 
 import base64
 
-import anthropic
 import ollama
-import openai
 import pytest
-from seeing import drawn, file_of, one_tile_smolvlm
+from seeing import data_url, drawn, file_of, one_tile_smolvlm
 from transformers import AutoProcessor
 
 from heddle import Engine
@@ -22,16 +20,12 @@ BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 GREEDY = {"temperature": 0, "max_tokens": 16}
 
 
-def data_url(word):
-    return f"data:image/png;base64,{base64.b64encode(file_of(drawn(word))).decode()}"
-
-
 def user(*parts):
     return {"role": "user", "content": list(parts)}
 
 
 def asking(word):
-    return [user({"type": "image_url", "image_url": {"url": data_url(word), "detail": "auto"}}, TEXT)]
+    return [user({"type": "image_url", "image_url": {"url": data_url(drawn(word)), "detail": "auto"}}, TEXT)]
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +36,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(heddle_server, folder):
     return heddle_server("--max-context", "512", "--served-model-name", NAME, model=folder)
-
-
-@pytest.fixture(scope="module")
-def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="k", max_retries=0, _strict_response_validation=True)
-
-
-@pytest.fixture(scope="module")
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="k", max_retries=0, _strict_response_validation=True)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +57,7 @@ def test_openais_chat_streams_the_word(gpt, answer):
 
 
 def test_responses_reads_the_word(gpt, answer):
-    image = {"type": "input_image", "image_url": data_url(WORD), "detail": "auto"}
+    image = {"type": "input_image", "image_url": data_url(drawn(WORD)), "detail": "auto"}
     sent = [user(image, {"type": "input_text", "text": QUESTION})]
     assert gpt.responses.create(model=NAME, input=sent, temperature=0, max_output_tokens=16).output_text == answer
 
@@ -99,7 +83,7 @@ def test_the_word_is_read_in_a_tools_result(gpt, claude):
     [block] = claude.messages.create(model=NAME, messages=sent, max_tokens=16, extra_body={"temperature": 0}).content
     assert WORD in block.text.upper()
     call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
-    image = {"type": "input_image", "image_url": data_url(WORD)}
+    image = {"type": "input_image", "image_url": data_url(drawn(WORD))}
     question = {"role": "user", "content": QUESTION}
     items = [question, call, {"type": "function_call_output", "call_id": "1", "output": [image]}, question]
     assert gpt.responses.create(model=NAME, input=items, temperature=0, max_output_tokens=16).output_text == block.text

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from heddle.api.engine.types import Chat, Message, Prompt, flattened, has_images
 from heddle.api.errors import ApiError
-from heddle.api.inputs.content import ImagePart, TextPart, images_in, joined_parts, unseen
+from heddle.api.inputs.content import ImagePart, TextPart, joined_parts, unseen
 from heddle.api.inputs.turns import with_text
 from heddle.core.tokenization.markup import MarkedText, Piece
 from heddle.core.vision.families.base import ImageLayout
@@ -41,7 +41,7 @@ class ImagePolicy(Struct, frozen=True, kw_only=True):
         """The images that the model gets. Any other is refused, unless it is a tool's."""
         shown = []
         for message in chat.messages:
-            parts = images_in(message.content)
+            parts = message.images
             if self._shows(message):
                 shown += parts
             elif refused := next((part for part in parts if not part.is_result), None):

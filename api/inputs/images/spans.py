@@ -33,8 +33,7 @@ class ImageTokens(Struct, frozen=True):
 
     @classmethod
     def of(cls, model: ModelConfig) -> "ImageTokens | None":
-        is_two_way = any(layer.two_way_images for layer in model.attention_layers.values())
-        return cls(model.vision.layout, model.vision.image_token, is_two_way) if model.vision else None
+        return cls(model.vision.layout, model.vision.image_token, model.has_two_way_images) if model.vision else None
 
     def placed(self, tokens: list[int], files: list[ImageFile]) -> list[PlacedImage]:
         """`files` are in the order of the tokens."""

@@ -18,7 +18,7 @@ class BatchLayout:
     def __init__(self, capacity: Capacity, config: ModelConfig, threads: int) -> None:
         self._threads = threads
         self._is_encoder = config.is_encoder
-        self._has_mrope = any(layer.rope.axes for layer in config.attention_layers.values())
+        self._has_mrope = config.has_mrope
         self.block_tables = BlockTables(capacity, cache_groups(config))
         self.token_count = RowCount(capacity.rows)
         self.logit_count = RowCount(capacity.rows)
@@ -29,8 +29,7 @@ class BatchLayout:
         self.rotary_positions = np.zeros((capacity.rows, 3), np.int64)  # only M-RoPE reads them
         self.image_count = np.zeros(1, np.int64)
         self.image_indices = np.zeros(capacity.rows, np.int64)
-        parts = 1 + config.vision.deepstack_layers if config.vision else 0
-        self.image_rows = np.zeros((capacity.rows, parts, config.hidden), np.float32)
+        self.image_rows = np.zeros((capacity.rows, config.image_parts, config.hidden), np.float32)
         self._tasks: dict[tuple[TaskShape, bool], Tasks] = {}
         self._adapter_routes: dict[RowCount, Routes] = {}  # for all rows, and for the logit rows
 

@@ -39,18 +39,17 @@ class Fields(NamedTuple, Generic[Array]):
 class BatchLayout:
     def __init__(self, gpu: Gpu, capacity: Capacity, config: ModelConfig, tilings: list[Tiling]) -> None:
         groups = cache_groups(config)
-        has_mrope = any(layer.rope.axes for layer in config.attention_layers.values())
         self._gpu = gpu
         self.tilings = tilings
         self._causal = not config.is_encoder
-        self._has_two_way_images = any(tiling.two_way_images for tiling in tilings)
+        self._has_two_way_images = config.has_two_way_images
         self._tables = BlockTables(capacity, groups)
         self.block_tables = torch.zeros(self._tables.pages.shape, dtype=torch.int32, device=gpu.device)
         rows = -(-capacity.rows // 4) * 4  # kernels are compiled for addresses that are multiples of 16
         shapes = [
             *[(rows,)] * 7,
             (rows if config.vision else 0,),
-            (rows if has_mrope else 0, 3),
+            (rows if config.has_mrope else 0, 3),
             (len(groups.windows), rows),
             (len(tilings), 4),
             (len(tilings), rows, MERGE_WORDS.value),
@@ -61,8 +60,7 @@ class BatchLayout:
         self._host_fields = _fields_of(self._host, shapes)
         self.fields = _fields_of(self._device, shapes)
         self.sampled = torch.zeros_like(self.fields.tokens)  # the token of each logit row of the last step
-        parts = 1 + config.vision.deepstack_layers if config.vision else 0
-        self.image_rows = gpu.empty(capacity.rows, parts, config.hidden, dtype=torch.float32)
+        self.image_rows = gpu.empty(capacity.rows, config.image_parts, config.hidden, dtype=torch.float32)
 
     def counts_of(self, tiling: Tiling) -> torch.Tensor:
         return self.fields.counts[self.tilings.index(tiling)]

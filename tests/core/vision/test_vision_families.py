@@ -90,8 +90,7 @@ def test_pictures_then_text_then_decodes_give_transformers_logits(toys, name, ki
     assert mean_kl(expected, found) < LIMITS[kind]
     assert mean_kl(expected[-DECODES:], found[-DECODES:]) < LIMITS[kind]
     if kind == "cpu":  # a step has to have room for a whole two-way span
-        layers = seeing.config.attention_layers.values()
-        budget = seeing.config.vision.layout.longest_span if any(each.two_way_images for each in layers) else 5
+        budget = seeing.config.vision.layout.longest_span if seeing.config.has_two_way_images else 5
         assert torch.equal(answered(seeing, tokens, budget)[1], found)
 
 

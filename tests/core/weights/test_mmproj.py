@@ -1,6 +1,5 @@
 """A GGUF file and its mmproj file give the logits of the model that they were made from."""
 
-import base64
 import copy
 
 import gguf
@@ -8,7 +7,7 @@ import pytest
 import torch
 from gguf_models import source_tokenizer
 from mmproj_layouts import TOYS, MmprojLayout, write_pair, write_text_model
-from seeing import Seeing, file_of, noise
+from seeing import Seeing, data_url, noise
 from vision_models import QUESTION, VOCAB_SIZE
 
 from heddle.core.models.hf_config import read_hf_config
@@ -80,7 +79,7 @@ def test_gemma_3s_image_token_gets_an_unused_id_where_the_vocabulary_ends_before
 def test_a_server_with_two_ranks_answers_about_an_image_as_the_source_does(heddle_server, tmp_path):
     toy = TOYS["qwen3_vl"](tmp_path / "source")
     server = heddle_server("--ranks", "2", model=write_pair(toy, tmp_path / "gguf", kind="F16").parent)
-    url = f"data:image/png;base64,{base64.b64encode(file_of(PICTURES[0])).decode()}"
+    url = data_url(PICTURES[0])
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
     body = dict(messages=[dict(role="user", content=content)], max_tokens=1, logprobs=True, top_logprobs=5)
     reply = fetch(f"{server.url}/v1/chat/completions", body)[1]

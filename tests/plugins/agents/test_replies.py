@@ -5,7 +5,6 @@ import json
 import re
 
 import anthropic
-import openai
 import pydantic
 import pytest
 from anthropic.types import ErrorResponse, RawMessageStreamEvent
@@ -50,16 +49,6 @@ def server(heddle_server, tmp_path_factory):
     tokenizer.save_pretrained(folder)
     toy_model(vocab_size=260).save_pretrained(folder)
     return heddle_server("--served-model-name", "a/toy", "--max-context", str(CONTEXT), model=folder)
-
-
-@pytest.fixture(scope="module")
-def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="k", max_retries=0, _strict_response_validation=True)
-
-
-@pytest.fixture(scope="module")
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="k", max_retries=0, _strict_response_validation=True)
 
 
 def streamed(url, body, adapter):

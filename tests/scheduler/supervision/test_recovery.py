@@ -1,6 +1,5 @@
 """Ranks that die or hang under a real server."""
 
-import base64
 import json
 import random
 import signal
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from seeing import file_of, noise, toy_idefics3
+from seeing import data_url, noise, toy_idefics3
 
 from heddle.core.toy import write_toy
 from streams import SABOTAGED, Crowd
@@ -66,7 +65,7 @@ def test_kills_and_stops_lose_no_request_and_change_no_byte(server):
 def test_a_kill_changes_no_byte_of_an_answer_about_an_image(heddle_server, tmp_path):
     toy_idefics3(tmp_path)
     server = heddle_server("--ranks", "2", model=tmp_path)
-    url = f"data:image/png;base64,{base64.b64encode(file_of(noise(90, 60))).decode()}"
+    url = data_url(noise(90, 60))
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
     body = {"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 500, "ignore_eos": True}
 
