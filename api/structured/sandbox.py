@@ -1,6 +1,6 @@
-"""Runs the programs that requests bring, templates and grammars, where they can harm nobody.
+"""Runs the templates, grammars and image files that requests bring where they can harm nobody.
 
-Either can loop, allocate or recurse without end, even while it is compiled. So a helper process loads what it needs
+Each can loop, allocate or recurse without end, even while it is only read. So a helper process loads what it needs
 once, and forks a child with limits for each request. The helper's standard input is a socket, over
 which it is handed one more socket for each request.
 """
@@ -89,7 +89,7 @@ class Sandbox:
             self._helper.wait()
 
 
-def serve(work: Callable[[bytes], bytes], cpu_seconds: int = CPU_SECONDS) -> None:
+def serve(work: Callable[[bytes], bytes], cpu_seconds: int = CPU_SECONDS, memory: int = MEMORY) -> None:
     """`work` returns one line."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
     for number in signal.SIGTERM, signal.SIGHUP:  # systemd sends them to every process, while requests still run
@@ -101,13 +101,14 @@ def serve(work: Callable[[bytes], bytes], cpu_seconds: int = CPU_SECONDS) -> Non
                 with suppress(BaseException):
                     control.close()
                     connection.sendall(_BEGUN)
-                    _limit(cpu_seconds)
+                    limit(cpu_seconds, memory)
                     connection.sendall(work(connection.makefile("rb").read()) + b"\n")
                 os._exit(0)
 
 
-def _limit(cpu_seconds: int) -> None:
+def limit(cpu_seconds: float, memory: int) -> None:
+    """What a child may use from now on. Its work may call this again, but never with more memory."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + memory,) * 2)
     resource.setrlimit(resource.RLIMIT_STACK, (STACK, STACK))
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal kills, even inside one long multiplication

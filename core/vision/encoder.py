@@ -22,6 +22,7 @@ CACHE_BYTES = 2**28  # of rows. Those that sequences are about to read may excee
 # oversized: it takes whatever memory is free, so only one such is under way at a time.
 WORK_BYTES = IMAGE_BYTES - CACHE_BYTES
 MAX_ENCODINGS = 4  # under way at once
+DECODING_THREADS = 3  # more than one caller's encodings, since a huge file takes seconds
 
 log = logging.getLogger("heddle")
 
@@ -65,7 +66,7 @@ class ImageEncoder:
         self.embedded_token = embedded_token
         self._tower = tower
         self._cache_bytes = cache_bytes
-        self._threads = futures.ThreadPoolExecutor(2, "images")
+        self._threads = futures.ThreadPoolExecutor(DECODING_THREADS, "images")
         self._encodings: dict[bytes, _Encoding] = {}
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()  # by digest, least recently used first
         self._is_in_tower = False

@@ -4,19 +4,13 @@ For a broken file, Pillow raises exceptions of many kinds.
 """
 
 import io
-import math
 import re
-import time
-from contextlib import suppress
 
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
 MAX_ASPECT_RATIO = 200  # beyond it image processors fail, so a longer strip is padded
 BACKGROUND = "white"
-# Of CPU time. Pillow loops in Python over a file's segments, of which a small image may have millions.
-HEADER_SECONDS = 0.5
-CHECK_SECONDS = 10
 
 # By how their files start. `Image.open` would warn of a large image before Heddle's own limit could refuse it.
 _READERS: dict[bytes, type[ImageFile]] = {
@@ -39,23 +33,9 @@ _TURNS = {
 _UPRIGHT = 1
 
 
-class _TimedFile(io.BytesIO):
-    """Fails once its thread has used so much CPU time, since other callers' images wait for that thread."""
-
-    def __init__(self, data: bytes, seconds: float) -> None:
-        super().__init__(data)
-        self._seconds = seconds
-        self._deadline = time.thread_time() + seconds
-
-    def read(self, size: int | None = -1) -> bytes:
-        if time.thread_time() > self._deadline:
-            raise ValueError(f"it takes over {self._seconds} seconds of CPU time")
-        return super().read(size)
-
-
 def size_of(data: bytes) -> tuple[int, int]:
     """The size that `decoded` gives, from the header alone."""
-    image = _opened(data, HEADER_SECONDS)
+    image = _opened(data)
     width, height = image.size
     return padded_size(height, width) if _orientation(image) >= 5 else padded_size(width, height)
 
@@ -67,7 +47,7 @@ def padded_size(width: int, height: int) -> tuple[int, int]:
 
 def check(data: bytes) -> None:
     """Fails where `decoded` would, in less time."""
-    image = _opened(data, CHECK_SECONDS)
+    image = _opened(data)
     image.draft(None, (1, 1))  # all of a JPEG is read, but scaled to an eighth
     image.load()
 
@@ -89,20 +69,22 @@ def decoded(data: bytes) -> Image.Image:
     return canvas
 
 
-def _opened(data: bytes, seconds: float = math.inf) -> ImageFile:
+def _opened(data: bytes) -> ImageFile:
     for start, reader in _READERS.items():
         if re.match(start, data, re.DOTALL):
-            return reader(_TimedFile(data, seconds))
+            return reader(io.BytesIO(data))
     raise ValueError("it is not a JPEG, PNG, WebP, GIF or BMP file")
 
 
 def _orientation(image: Image.Image) -> int:
     """As in a browser, a tag does not count if it is broken or follows the pixels."""
-    with suppress(Exception):
+    try:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own method decodes the file
-        if orientation in _TURNS:
-            return int(orientation)
-    return _UPRIGHT
+        return int(orientation) if orientation in _TURNS else _UPRIGHT
+    except MemoryError:  # the front's limit, which a worker would not have
+        raise
+    except Exception:
+        return _UPRIGHT
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

@@ -38,7 +38,7 @@ class ImagePolicy(Struct, frozen=True, kw_only=True):
         return flattened(prompt)
 
     def shown_parts(self, chat: Chat) -> list[ImagePart]:
-        """The images that the model gets. Any other is refused, unless it is a tool's."""
+        """The images that the model may get. Any other is refused, unless it is a tool's."""
         shown = []
         for message in chat.messages:
             parts = message.images
@@ -46,10 +46,17 @@ class ImagePolicy(Struct, frozen=True, kw_only=True):
                 shown += parts
             elif refused := next((part for part in parts if not part.is_result), None):
                 raise refusal(refused.place, self._why_not_shown(message))
-        if len(shown) > self.max_images:
-            problem = f"a prompt may have {self.max_images:,} images (--max-images), and this has {len(shown):,}"
-            raise refusal(shown[self.max_images].place, problem)
+        own = [part for part in shown if not part.is_result]
+        if len(own) > self.max_images:
+            problem = f"a prompt may have {self.max_images:,} images (--max-images), and this has {len(own):,}"
+            raise refusal(own[self.max_images].place, problem)
         return shown
+
+    def chosen(self, parts: list[ImagePart]) -> list[int]:
+        """The indices of as many as a prompt may have: the user's own, and then the tools' from the newest on."""
+        own = [index for index, part in enumerate(parts) if not part.is_result]
+        results = [index for index, part in enumerate(parts) if part.is_result]
+        return (own + results[::-1])[: self.max_images]
 
     def marked(self, chat: Chat, pieces: Iterator[Piece | TextPart]) -> Chat:
         """The chat without its ImageParts. `pieces` has a mark or a note for each of the `shown_parts`."""

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -12,16 +11,16 @@ from heddle.api.engine.types import Chat
 from heddle.api.inputs.content import ImagePart, TextPart, unseen
 from heddle.api.inputs.fair_thread import FairThread
 from heddle.api.inputs.images import fetching
+from heddle.api.inputs.images.checker import FileChecker
 from heddle.api.inputs.images.policy import ImagePolicy, refusal
 from heddle.api.inputs.images.sources import SourceError, file_in, is_url
-from heddle.core.errors import one_line
 from heddle.core.tokenization.markup import ImageMark, Piece
-from heddle.core.vision import pixels
 from heddle.core.vision.families.base import Expansion, ImageLayout
 
 MAX_PIXELS = 2**26  # of one image
 MAX_IMAGE_BYTES = 64 * 2**20  # over all choices of one job, since each task carries its own copy
-MAX_KNOWN_SIZES = 2**16
+MAX_KNOWN_FILES = 2**16
+CALLERS_AT_ONCE = 2  # so that one caller's huge file delays no other. Each may take over 1 GiB
 
 
 class ImageFile(Struct, frozen=True):
@@ -35,58 +34,98 @@ class ImageFile(Struct, frozen=True):
     expansion: Expansion
 
 
+class _Verdict(Struct, frozen=True):
+    """On a file whose pixels have been read."""
+
+    size: tuple[int, int]
+    problem: str = ""
+
+
 class ImageReader:
     def __init__(self) -> None:
-        # Two threads, so that an image which was decoded in an earlier turn waits for nobody's decoding.
-        self._opening = FairThread("image files")
-        self._decoding = FairThread("image pixels")
-        self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # of files that have been decoded, by key
+        # Apart, so that an image which was decoded in an earlier turn waits for nobody's decoding.
+        self._opening = FairThread("image files", CALLERS_AT_ONCE)
+        self._decoding = FairThread("image pixels", CALLERS_AT_ONCE)
+        self._checker = FileChecker()
+        self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()  # by key
 
     async def open(self, chat: Chat, policy: ImagePolicy, caller: str, scope: bytes) -> tuple[Chat, list[ImageFile]]:
-        """The chat with a mark for each of the files. It reads only their headers."""
+        """The chat with a mark for each of the files, and a note for each of the tools' that cannot be shown.
+
+        So a tool's file is decoded here, and of a user's only the header is read.
+        """
         parts = await self._opening.run(caller, lambda: policy.shown_parts(chat))
-        files: list[ImageFile] = []
-        pieces: list[Piece | TextPart] = []
-        for part in parts:
-            assert policy.layout
+        results: dict[int, ImageFile | TextPart] = {}  # by the index of the part
+        total = 0
+        for index in await self._opening.run(caller, lambda: policy.chosen(parts)):
+            part = parts[index]
             try:
-                source = await fetching.fetch(str(part.source), policy.hosts) if is_url(part.source) else None
+                file = await self._file_of(part, policy, caller, scope)
+                if part.is_result:
+                    if total + len(file.data) > MAX_IMAGE_BYTES:
+                        raise SourceError(f"a request may have {MAX_IMAGE_BYTES // 2**20} MiB of image files")
+                    await self._decode(file, caller)
             except SourceError as error:
                 if not part.is_result:
                     raise refusal(part.place, str(error)) from None
-                pieces.append(unseen("An image", "its URL was not fetched"))
-                continue
-            file = await self._opening.run(caller, functools.partial(self._file_of, part, source, policy.layout, scope))
-            pieces.append(Piece(policy.layout.markup, True, ImageMark(len(files), file.expansion.text)))
-            files.append(file)
-            check_image_bytes(sum(len(file.data) for file in files))
-        return await self._opening.run(caller, lambda: policy.marked(chat, iter(pieces))), files
+                results[index] = unseen("An image", str(error))
+            else:
+                results[index] = file
+                total += len(file.data)
+                check_image_bytes(total)
+        surplus = unseen("An image", f"a prompt may have {policy.max_images:,} images, and the newest are kept")
+        in_order = (results.get(index, surplus) for index in range(len(parts)))
+        return await self._opening.run(caller, lambda: _marked(chat, policy, in_order))
 
     async def check(self, files: Iterable[ImageFile], caller: str) -> None:
-        """Decodes each file, unless its caller has sent it lately with the same salt."""
         for file in files:
-            if file.key not in self._sizes:
-                await self._decoding.run(caller, functools.partial(_check_pixels, file))
-            self._sizes[file.key] = file.size
-            self._sizes.move_to_end(file.key)
-            if len(self._sizes) > MAX_KNOWN_SIZES:
-                self._sizes.popitem(last=False)
+            try:
+                await self._decode(file, caller)
+            except SourceError as error:
+                raise refusal(file.place, str(error)) from None
 
     def close(self) -> None:
         self._opening.close()
         self._decoding.close()
+        self._checker.close()
 
-    def _file_of(self, part: ImagePart, fetched: bytes | None, layout: ImageLayout, scope: bytes) -> ImageFile:
-        with _errors_at(part.place):
-            data = file_in(part.source) if fetched is None else fetched
-            digest = hashlib.sha256(data).digest()
-            key = hashlib.sha256(scope + digest).digest()
-            width, height = size = self._sizes.get(key) or pixels.size_of(data)
+    async def _file_of(self, part: ImagePart, policy: ImagePolicy, caller: str, scope: bytes) -> ImageFile:
+        assert policy.layout
+        try:
+            source = await fetching.fetch(str(part.source), policy.hosts) if is_url(part.source) else part.source
+        except SourceError:
+            if part.is_result:  # the note stays the same from turn to turn, for the prefix cache
+                raise SourceError("its URL was not fetched") from None
+            raise
+        return await self._opening.run(caller, functools.partial(self._read, source, part.place, policy.layout, scope))
+
+    def _read(self, source: bytes | str, place: str, layout: ImageLayout, scope: bytes) -> ImageFile:
+        data = file_in(source)
+        digest = hashlib.sha256(data).digest()
+        key = hashlib.sha256(scope + digest).digest()
+        verdict = self._verdicts.get(key)
+        width, height = size = verdict.size if verdict else self._checker.size_of(data)
         if width * height > MAX_PIXELS:
             padding = ", with the padding of a long strip" if max(size) >= 100 * min(size) else ""
-            problem = f"an image may have {MAX_PIXELS:,} pixels, and this has {width:,} by {height:,}{padding}"
-            raise refusal(part.place, problem)
-        return ImageFile(part.place, data, digest, key, size, layout.expand(width, height))
+            raise SourceError(f"an image may have {MAX_PIXELS:,} pixels, and this has {width:,} by {height:,}{padding}")
+        return ImageFile(place, data, digest, key, size, layout.expand(width, height))
+
+    async def _decode(self, file: ImageFile, caller: str) -> None:
+        """Only once, if its caller has sent it lately with the same salt."""
+        verdict = self._verdicts.get(file.key) or await self._decoding.run(caller, lambda: self._verdict_on(file))
+        self._verdicts[file.key] = verdict
+        self._verdicts.move_to_end(file.key)
+        if len(self._verdicts) > MAX_KNOWN_FILES:
+            self._verdicts.popitem(last=False)
+        if verdict.problem:
+            raise SourceError(verdict.problem)
+
+    def _verdict_on(self, file: ImageFile) -> _Verdict:
+        try:
+            self._checker.check_pixels(file.data, file.size)
+        except SourceError as error:
+            return _Verdict(file.size, str(error))
+        return _Verdict(file.size)
 
 
 def check_image_bytes(size: int) -> None:
@@ -95,16 +134,14 @@ def check_image_bytes(size: int) -> None:
         raise refusal("messages", f"{problem}, and this has at least {size / 2**20:.1f}")
 
 
-def _check_pixels(file: ImageFile) -> None:
-    with _errors_at(file.place):
-        pixels.check(file.data)
-
-
-@contextmanager
-def _errors_at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except SourceError as error:
-        raise refusal(place, str(error)) from None
-    except Exception as error:  # Pillow's readers raise many kinds
-        raise refusal(place, f"the image cannot be read: {one_line(error)[:200]}") from None
+def _marked(chat: Chat, policy: ImagePolicy, results: Iterable[ImageFile | TextPart]) -> tuple[Chat, list[ImageFile]]:
+    files: list[ImageFile] = []
+    pieces: list[Piece | TextPart] = []
+    for each in results:
+        if isinstance(each, ImageFile):
+            assert policy.layout
+            pieces.append(Piece(policy.layout.markup, True, ImageMark(len(files), each.expansion.text)))
+            files.append(each)
+        else:
+            pieces.append(each)
+    return policy.marked(chat, iter(pieces)), files

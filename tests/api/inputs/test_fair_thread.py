@@ -24,3 +24,17 @@ def test_callers_take_turns_and_work_that_fails_or_is_cancelled_harms_no_other()
         thread.close()
 
     asyncio.run(run())
+
+
+def test_a_caller_gets_only_one_of_several_threads():
+    async def run():
+        threads = FairThread("test", 2)
+        gate = threading.Event()
+        threads.run("a", gate.wait)
+        second = threads.run("a", gate.is_set)
+        assert not await threads.run("b", gate.is_set)
+        threads.close()
+        gate.set()
+        assert await second
+
+    asyncio.run(run())

@@ -134,11 +134,3 @@ def test_a_long_strip_is_padded_with_white():
     assert (read(file_of(image)) == expected).all()
     assert (read(file_of(image, exif=exif_of(5))) == expected.swapaxes(0, 1)).all()
     assert read(file_of(noise(400, 2))).shape == (2, 400, 3)
-
-
-@pytest.mark.parametrize(("function", "limit"), [(pixels.size_of, "HEADER_SECONDS"), (pixels.check, "CHECK_SECONDS")])
-def test_a_file_of_endless_segments_is_given_up(function, limit, monkeypatch):
-    data = file_of(PICTURE, "JPEG")
-    monkeypatch.setattr(pixels, limit, 0.01)
-    with pytest.raises(ValueError, match="seconds of CPU time"):
-        function(data[:2] + b"\xff\xfe\0\2" * 2**21 + data[2:])  # empty comments

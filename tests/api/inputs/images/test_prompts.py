@@ -17,9 +17,9 @@ from vision_models import VISION_MODELS
 from writers import write_gguf
 
 from heddle.api.inputs.images import reader
+from heddle.api.inputs.images.checker import FileChecker
 from heddle.api.inputs.images.policy import ImagePolicy
 from heddle.api.plugin import ApiError, Chat, ContextLengthError, ImagePart, Message, Options, TextPart
-from heddle.core.vision import pixels
 from support import write_adapter
 
 WIDE, SQUARE, TALL = PICTURES = noise(90, 20), noise(30, 30, 1), noise(41, 70, 2)
@@ -42,8 +42,10 @@ def front(idefics3):
 def decoded(monkeypatch):
     """The files whose pixels the front reads."""
     files = []
-    check = pixels.check
-    monkeypatch.setattr(pixels, "check", lambda data: files.append(data) or check(data))
+    check = FileChecker.check_pixels
+    monkeypatch.setattr(
+        FileChecker, "check_pixels", lambda self, data, size: files.append(data) or check(self, data, size)
+    )
     return files
 
 
@@ -191,10 +193,31 @@ def test_base64_is_read_as_people_write_it(front, source, monkeypatch):
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value[:20],
 )
-def test_a_bad_image_is_refused_by_its_place(front, source, problem):
+def test_a_users_bad_image_is_refused_by_its_place_and_a_tools_becomes_a_note(front, source, problem):
     for _ in range(2):
         error = front.refusal([ImagePart(FILE), ImagePart(source, PLACE)])
         assert error.param == PLACE and error.message.startswith(f"Invalid {PLACE}: ") and problem in error.message
+        prompt = front.prompt([ImagePart(source, is_result=True), ImagePart(FILE, is_result=True)])
+        assert [image.file.data for image in prompt.images] == [FILE]
+        why = "its URL was not fetched." if "URL" in problem else error.message.removeprefix(f"Invalid {PLACE}: ")
+        assert f"[An image omitted: {why}]" in front.tokenizer.spell(prompt.tokens)
+
+
+def test_the_oldest_of_the_tools_images_make_room_where_a_prompt_has_too_many(idefics3, monkeypatch):
+    front = Front(idefics3[0], max_images=3)
+    files = [file_of(noise(30, 30, seed), "BMP") for seed in range(5)]
+    content = [ImagePart(files[0]), *(ImagePart(file, is_result=True) for file in files[1:])]
+    assert [image.file.data for image in front.prompt(content).images] == [files[0], *files[3:]]
+    assert front.text(content).count("[An image omitted: a prompt may have 3 images") == 2
+    monkeypatch.setattr(reader, "MAX_IMAGE_BYTES", 2 * len(files[0]))
+    assert [image.file.data for image in front.prompt(content).images] == [files[0], files[4]]
+    assert front.text(content).count("MiB of image files.]") == 1
+
+
+def test_a_tools_broken_image_is_decoded_only_once(front, decoded):
+    broken = file_of(noise(30, 30, 6))[:-200]
+    assert len({front.text([ImagePart(broken, is_result=True)]) for _ in range(2)}) == 1
+    assert decoded == [broken]
 
 
 def test_the_limits_are_checked_before_any_image_is_decoded(front, decoded, monkeypatch):
@@ -217,8 +240,8 @@ def test_an_image_is_decoded_once_for_each_caller_and_salt_while_it_is_remembere
     front.prompt([ImagePart(first)], "bob")
     front.prompt([ImagePart(first)], "ann", Options(cache_salt="other"))
     assert decoded == [first, second, first, first]
-    monkeypatch.setattr(reader, "MAX_KNOWN_SIZES", 1)
-    front.model.base.images._sizes.clear()
+    monkeypatch.setattr(reader, "MAX_KNOWN_FILES", 1)
+    front.model.base.images._verdicts.clear()
     for file in first, second, first:
         front.prompt([ImagePart(file)], "ann")
     assert decoded[4:] == [first, second, first]
