@@ -2,21 +2,25 @@
 
 One client polls `/health`, and another caller sends short chats. The model is a tiny one with SmolLM2's tokenizer, a
 long context and a short window, so that the front gets all the work that it can. WORDS picks the cases that have them.
+The cases of image files get a tiny SmolVLM, to which the other caller sends a new small image each time.
 """
 
 import gzip
 import http.client
+import itertools
 import json
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import bodies
+import image_bodies
 import msgspec
 import psutil
+from huggingface_hub import snapshot_download
 
 from heddle.api.testing import RunningServer
 from heddle.core.toy import TOY_CONFIG
@@ -26,16 +30,17 @@ CALLER_BOUND = 1
 PAUSE = 0.09  # a thread that oversleeps this long shows that the host has stopped a virtual machine
 SPARE_MEMORY = 2**30  # that the front may take beyond what it has when it is ready
 PATIENCE = 20  # seconds without a byte of the reply, after which the client leaves
-FLAGS = [
-    "--random-weights",
+FLAGS = ["--random-weights", "--served-model-name=tiny", "--threads=1"]
+TEXT_FLAGS = [
     "--tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct",
     "--extra-model=embedder=sentence-transformers/all-MiniLM-L6-v2",
     "--extra-model=cross-encoder/ms-marco-MiniLM-L6-v2",
-    "--served-model-name=tiny",
-    "--threads=1",
 ]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HEAVY = {"x-api-key": "heavy"}
 SHORT_CHAT = msgspec.json.encode({"messages": [bodies.QUESTION], "max_tokens": 1})
+
+Request = tuple[str, str, bytes, dict[str, str]]  # the route, the shape's name, the body and the headers
 
 
 def ask(address: str, route: str, body: bytes | None, headers: dict[str, str]) -> tuple[str, int]:
@@ -83,8 +88,8 @@ class Repeater(threading.Thread):
         )
 
 
-def bystander(address: str, route: str, body: bytes | None) -> Repeater:
-    return Repeater(lambda: ask(address, route, body, {"x-api-key": "light"})[0] == "200", rest=0.01)
+def bystander(address: str, route: str, body: Callable[[], bytes | None]) -> Repeater:
+    return Repeater(lambda: ask(address, route, body(), {"x-api-key": "light"})[0] == "200", rest=0.01)
 
 
 def doze() -> bool:
@@ -92,26 +97,30 @@ def doze() -> bool:
     return True
 
 
-def requests(words: str) -> Iterator[tuple[str, str, bytes, dict[str, str]]]:
-    for route, name, make in bodies.cases():
+def requests(cases: Iterable[bodies.Case], words: str) -> Iterator[Request]:
+    for route, name, make in cases:
         if words in f"{route} {name}":
             yield route, name, msgspec.json.encode(make()), HEAVY
+
+
+def compressed_requests(words: str) -> Iterator[Request]:
     if words in "gzip":
         bomb = gzip.compress(b" " * 1000 * 2**20)
         yield "/v1/completions", "gzip of 1,000 MiB", bomb, HEAVY | {"Content-Encoding": "gzip"}
         yield "/v1/completions", "gzip of 1,000 MiB, with no key", bomb, {"Content-Encoding": "gzip"}
 
 
-def measure(server: RunningServer, words: str) -> bool:
+def measure(server: RunningServer, heavy: Iterable[Request], light: Callable[[], bytes]) -> bool:
     address = server.url.removeprefix("http://")
     front = psutil.Process(server.process.pid)
     front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + SPARE_MEMORY,) * 2)
+    ask(address, "/v1/chat/completions", light(), {"x-api-key": "light"})  # what starts on first use is no stall
     health = other = 0.0
     failures = machine_pauses = 0
     print(f"{'route':26}{'shape':34}status  seconds  reply MiB  /health ms  other caller ms")
-    for route, name, body, headers in requests(words):
+    for route, name, body, headers in heavy:
         sleeper = Repeater(doze, rest=0)
-        bystanders = bystander(address, "/health", None), bystander(address, "/v1/chat/completions", SHORT_CHAT)
+        bystanders = bystander(address, "/health", lambda: None), bystander(address, "/v1/chat/completions", light)
         began = time.perf_counter()
         status, size = ask(address, route, body, headers)
         seconds = time.perf_counter() - began
@@ -135,17 +144,48 @@ def measure(server: RunningServer, words: str) -> bool:
     return not failures
 
 
-def main() -> None:
+def write_text_model(folder: Path) -> list[str]:
+    sizes = {"vocab_size": 49152, "max_position_embeddings": 2**17, "model_type": "mistral", "sliding_window": 32}
+    (folder / "config.json").write_text(json.dumps(TOY_CONFIG | sizes))
+    return TEXT_FLAGS
+
+
+def write_seeing_model(folder: Path) -> list[str]:
+    """SmolVLM's tokenizer and processor, with one small tile for an image."""
+    for file in Path(snapshot_download(SMOLVLM, allow_patterns="*.json")).glob("*.json"):
+        (folder / file.name).write_bytes(file.read_bytes())
+    text = TOY_CONFIG | {"model_type": "llama", "vocab_size": 49280, "max_position_embeddings": 8192}
+    tower = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "num_attention_heads": 2}
+    edge = {"longest_edge": 64}
+    changes = {
+        "config.json": {"text_config": text, "vision_config": tower | {"image_size": 64, "patch_size": 16}},
+        "preprocessor_config.json": {"size": edge, "max_image_size": edge},
+    }
+    for name, change in changes.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    return []
+
+
+def passes(write_model: Callable[[Path], list[str]], heavy: Iterator[Request], light: Callable[[], bytes]) -> bool:
+    if not (first := next(heavy, None)):
+        return True
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {"vocab_size": 49152, "max_position_embeddings": 2**17, "model_type": "mistral", "sliding_window": 32}
-        Path(folder, "config.json").write_text(json.dumps(TOY_CONFIG | sizes))
         Path(folder, "keys.toml").write_text('heavy = "heavy"\nlight = "light"\n')
-        server = RunningServer(folder, *FLAGS, "--api-key-file", Path(folder, "keys.toml"))
+        server = RunningServer(folder, *FLAGS, *write_model(Path(folder)), "--api-key-file", Path(folder, "keys.toml"))
         try:
-            passed = measure(server, " ".join(sys.argv[1:]))
+            return measure(server, itertools.chain([first], heavy), light)
         finally:
             server.stop()
-    sys.exit(not passed)
+
+
+def main() -> None:
+    words = " ".join(sys.argv[1:])
+    texts = itertools.chain(requests(bodies.cases(), words), compressed_requests(words))
+    results = [
+        passes(write_text_model, texts, lambda: SHORT_CHAT),
+        passes(write_seeing_model, requests(image_bodies.cases(), words), image_bodies.new_small_image),
+    ]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":
