@@ -1,7 +1,7 @@
 """Prints the KL of Heddle, ik_llama.cpp and Ollama on one GGUF file, from Heddle's `--quantize int16`.
 
-That keeps the file's weights exact, and fits in memory where transformers' float32 would not. Ollama reports only its 20
-likeliest tokens, so for every server the KL is among the tokens that it and the reference both list.
+That keeps the file's weights exact, and fits in memory where transformers' float32 would not. Ollama reports only its
+20 likeliest tokens, so for every server the KL is among the tokens that it and the reference both list.
 """
 
 import asyncio
